@@ -1,0 +1,114 @@
+"""The errors that damacy raises."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import ClassVar, Self
+
+
+class Status(IntEnum):
+    OK = 0
+    AGAIN = 1
+    INVAL = 2
+    NOTFOUND = 3
+    DTYPE = 4
+    RANK = 5
+    IO = 6
+    DECODE = 7
+    CUDA = 8
+    OOM = 9
+    BUDGET = 10
+    SHUTDOWN = 11
+
+
+class DamacyError(RuntimeError):
+    """Base of all errors. `status` is the kind of fault and `what` the call that met it."""
+
+    status: ClassVar[Status] = Status.INVAL
+
+    def __init__(self, message: str = "", what: str = "pop") -> None:
+        super().__init__(printable(message))
+        self.what = what
+
+    def during(self, what: str) -> Self:
+        """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
+        copy = type(self)(str(self), what)
+        copy.__cause__ = self.__cause__
+        return copy
+
+
+class TryAgain(DamacyError):
+    """Nothing is pushed or in flight. Not terminal."""
+
+    status = Status.AGAIN
+
+
+class InvalidArgument(DamacyError):
+    """A box, URI or setting that cannot be honoured."""
+
+    status = Status.INVAL
+
+
+class NotFound(DamacyError):
+    """There is no array at the URI."""
+
+    status = Status.NOTFOUND
+
+
+class DtypeMismatch(DamacyError):
+    """The array's type cannot be delivered as the requested one."""
+
+    status = Status.DTYPE
+
+
+class RankMismatch(DamacyError):
+    """A box, the sample shape and the array disagree on the number of axes."""
+
+    status = Status.RANK
+
+
+class StorageError(DamacyError):
+    """Bytes could not be read."""
+
+    status = Status.IO
+
+
+class DecodeError(DamacyError):
+    """Metadata, a shard index or a chunk is damaged, or in a format that is not supported."""
+
+    status = Status.DECODE
+
+
+class NativeCudaError(DamacyError):
+    """The CUDA driver or nvCOMP reported a failure."""
+
+    status = Status.CUDA
+
+
+class OutOfMemory(DamacyError):
+    """The machine could not provide the memory that the budget allows."""
+
+    status = Status.OOM
+
+
+class BudgetExceeded(DamacyError):
+    """The work does not fit the memory budget or a stated limit."""
+
+    status = Status.BUDGET
+
+
+class ShutdownError(DamacyError):
+    """The pipeline is closed, or has stopped at an earlier error."""
+
+    status = Status.SHUTDOWN
+
+
+class PoolStarved(DamacyError):
+    """No batch was ready within `pop_timeout_s`. Not terminal."""
+
+    status = Status.SHUTDOWN
+
+
+def printable(text: str) -> str:
+    """Escape control characters: paths and metadata end up in terminals."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
