@@ -1,0 +1,90 @@
+"""Compressors whose header states the decoded size, which is checked before they run."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numcodecs import blosc, lz4
+
+from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.fields import shorten
+from damacy.formats.metadata import Bytes, Compression
+
+_BLOSC_HEADER = struct.Struct("<BxBxIxxxxI")  # version, flags, nbytes, cbytes
+_BLOSC_VERSION = 2  # of the format that c-blosc 1 writes
+_BLOSC_STORED_RAW = 0x02
+_BLOSC_SNAPPY = 2  # in the top three bits of the flags
+
+
+class Compressor(Codec):
+    compression = Compression.OTHER
+
+    def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        # Incompressible data grows: by an eighth at worst, under deflate's fixed codes.
+        super().__init__(name, decoded, decoded.at_most(decoded.nbytes * 9 // 8 + 4096))
+
+    def destination(self, declared: int, out: Bytes | None) -> Bytes:
+        self.decoded.check(declared, f"the {self.name} header declares")
+        return np.empty(declared, np.uint8) if out is None else out
+
+
+class Lz4(Compressor):
+    compression = Compression.LZ4
+
+    def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
+        if data.size <= 4:
+            raise ValueError(f"it is truncated to {data.size} bytes")
+        out = self.destination(int.from_bytes(data.data[:4], "little"), out)
+        lz4.decompress(data, out)
+        return out
+
+
+class Blosc(Compressor):
+    """Each chunk's header says how it was compressed and shuffled, so the metadata need not."""
+
+    compression = Compression.BLOSC
+
+    def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        super().__init__(name, configuration, decoded)
+        cname = configuration.get("cname")
+        self.cname = shorten(cname, 16) if isinstance(cname, str) and cname.isalnum() else "lz4"
+
+    @property
+    def description(self) -> str:
+        return f"blosc({self.cname})"
+
+    def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
+        if data.size < _BLOSC_HEADER.size:
+            raise ValueError(f"it is truncated to {data.size} bytes")
+        version, flags, nbytes, cbytes = _BLOSC_HEADER.unpack_from(data.data)
+        if version != _BLOSC_VERSION:
+            raise ValueError(f"it is not a Blosc 1 frame: its format version is {version}")
+        # c-blosc is never told the length of its input: it reads as far as the header says.
+        if not _BLOSC_HEADER.size < cbytes <= data.size:
+            raise ValueError(f"its header declares {cbytes} stored bytes, of {data.size} present")
+        out = self.destination(nbytes, out)
+        if _blosc_decompressor()(data, out) == nbytes:
+            return out
+        if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_STORED_RAW:
+            raise ValueError("numcodecs is built without snappy; recompress with lz4 or zstd")
+        raise ValueError("its blocks are damaged")
+
+
+@cache
+def _blosc_decompressor() -> Callable[[Bytes, Bytes], int]:
+    """The re-entrant call of the c-blosc inside numcodecs, which returns the decoded size.
+
+    numcodecs' wrapper starts a pool of lasting threads when the main thread calls it, and its
+    lock fixes the start method of `multiprocessing`. Only process-wide settings would stop that.
+    """
+    try:
+        decompress = ctypes.CDLL(blosc.__file__).blosc_decompress_ctx
+    except (AttributeError, OSError):  # a build that hides its symbols
+        return lambda data, out: len(blosc.decompress(data, out))
+    decompress.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return lambda data, out: decompress(data.ctypes.data, out.ctypes.data, out.size, 1)

@@ -1,0 +1,60 @@
+"""The names of data types, in both versions."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from damacy.errors import DecodeError, DtypeMismatch
+from damacy.formats.fields import parse_extension, quote
+
+_CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_BY_CODE: dict[str, np.dtype[Any]] = {code: np.dtype(code) for code in _CODES}
+_BY_NAME: dict[str, np.dtype[Any]] = {
+    dtype.name: dtype for dtype in (*_BY_CODE.values(), np.dtype(ml_dtypes.bfloat16))
+}
+_TYPESTR = re.compile(r"([<>|=]?)([a-zA-Z])(\d*)(\[\w+\])?")
+_KINDS = {
+    "c": "complex numbers",
+    "m": "time spans",
+    "M": "datetimes",
+    "O": "Python objects",
+    "S": "byte strings",
+    "U": "strings",
+    "V": "raw bytes",
+}
+
+
+def parse_data_type(value: object) -> np.dtype[Any]:
+    """Version 3's `data_type`."""
+    name = parse_extension(value, "data_type").name
+    if name not in _BY_NAME:
+        raise _unsupported(f"data_type {quote(name)}")
+    return _BY_NAME[name]
+
+
+def parse_typestr(value: object) -> tuple[np.dtype[Any], bool]:
+    """Version 2's `dtype`: the type in native byte order, and whether it is stored big-endian."""
+    if isinstance(value, list):
+        raise _unsupported(f"dtype {quote(value)} (structs)")
+    if not isinstance(value, str):
+        raise DecodeError(f"dtype must be a string such as '<u2', not {quote(value)}")
+    if value in _BY_NAME:  # TensorStore writes "bfloat16", which has no code
+        return _BY_NAME[value], False
+    if match := _TYPESTR.fullmatch(value):
+        byte_order, kind, size, unit = match.groups()
+        if kind + size in _BY_CODE and not unit:
+            return _BY_CODE[kind + size], byte_order == ">"
+        if kind in _KINDS:
+            raise _unsupported(f"dtype {quote(value)} ({_KINDS[kind]})")
+    raise _unsupported(f"dtype {quote(value)}")
+
+
+def _unsupported(what: str) -> DtypeMismatch:
+    return DtypeMismatch(
+        f"{what} is not supported: only bool, integers of 8 to 64 bits, float16, float32, "
+        "float64 and bfloat16 are read"
+    )
