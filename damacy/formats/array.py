@@ -115,7 +115,11 @@ def _refuse_extensions(document: dict[str, Any]) -> None:
                 'it, move it into "attributes" or mark it "must_understand": false'
             )
     if transformers := document.get("storage_transformers"):
-        raise DecodeError(f"storage_transformers are not supported: {quote(transformers)}")
+        first = transformers[0] if isinstance(transformers, list) else transformers
+        name = parse_extension(first, "storage_transformers").name
+        raise DecodeError(
+            f"{quote(name)} in storage_transformers is not supported; rewrite the array without it"
+        )
 
 
 def _parse_chunk_grid(value: object, shape: Shape) -> Shape:

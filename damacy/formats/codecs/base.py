@@ -75,6 +75,13 @@ class Codec(ABC):
     def description(self) -> str:
         return self.name
 
+    def claimed_size(self) -> int | None:
+        """The encoded size, if a codec from another package says that it is fixed.
+
+        Many say so wrongly, so only a shard index, which cannot be found otherwise, relies on it.
+        """
+        return None
+
     @abstractmethod
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         """Return the decoded bytes: in `out`, where that is given and saves a copy.

@@ -12,9 +12,9 @@ import numpy as np
 from numcodecs import blosc, lz4
 
 from damacy.formats.codecs.base import ChunkSpec, Codec
-from damacy.formats.fields import shorten
 from damacy.formats.metadata import Bytes, Compression
 
+_BLOSC_COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
 _BLOSC_HEADER = struct.Struct("<BxBxIxxxxI")  # version, flags, nbytes, cbytes
 _BLOSC_VERSION = 2  # of the format that c-blosc 1 writes
 _BLOSC_STORED_RAW = 0x02
@@ -51,8 +51,8 @@ class Blosc(Compressor):
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, configuration, decoded)
-        cname = configuration.get("cname")
-        self.cname = shorten(cname, 16) if isinstance(cname, str) and cname.isalnum() else "lz4"
+        cname = configuration.get("cname") or "lz4"  # numcodecs' default
+        self.cname = cname if cname in _BLOSC_COMPRESSORS else "unknown"
 
     @property
     def description(self) -> str:

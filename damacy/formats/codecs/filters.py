@@ -55,13 +55,14 @@ class ElementFilter(Filter):
                 raise DecodeError(f"the {field} of codec '{name}' cannot be {quote(value)}")
         with np.errstate(all="ignore"):
             fill_value = np.array([decoded.fill_value]).astype(target)[0]
+        same_elements = source.itemsize == decoded.dtype.itemsize
         encoded = replace(
             decoded.resized(count * target.itemsize),
-            shape=decoded.shape if source.itemsize == decoded.dtype.itemsize else (count,),
+            shape=decoded.shape if same_elements else (count,),
             fill_value=fill_value,
         )
         super().__init__(name, configuration, decoded, encoded)
-        self.is_identity = name in ("astype", "quantize") and source == target
+        self.is_identity = name in ("astype", "quantize") and source == target and same_elements
 
 
 class PackBits(Filter):

@@ -20,17 +20,20 @@ class NumberCompressor(Codec):
     """Named as its package is."""
 
     kind = Kind.ARRAY_TO_BYTES
+    requirement: str
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, decoded, decoded.at_most(4 * decoded.nbytes + 2**16))
         try:
             self._package = importlib.import_module(name)
         except ImportError as error:
-            raise missing_package(name, name) from error
+            raise missing_package(name, self.requirement) from error
 
 
 class Pcodec(NumberCompressor):
     """Called directly: numcodecs' wrapper allocates what the chunk says, or checks no size."""
+
+    requirement = "pcodec"
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         stored = data.tobytes()
@@ -58,15 +61,17 @@ class Pcodec(NumberCompressor):
 class Zfpy(NumberCompressor):
     """zfp never learns where its input ends, so it gets padding for the most that it can read."""
 
+    requirement = "zfpy==1.0.1"  # beside 1.0.1.post0, numcodecs fails to import
+
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         stored = data.tobytes()
         header = self._package.header(stored[:_ZFP_HEADER_BYTES].ljust(_ZFP_HEADER_BYTES, b"\0"))
         shape = [length for axis in ("nx", "ny", "nz", "nw") if (length := header[axis])]
         itemsize = np.dtype(header["type"]).itemsize
-        self.decoded.check(math.prod(shape) * itemsize, "the zfp header declares")
+        self.decoded.check(math.prod(shape) * itemsize, "the zfpy header declares")
 
         n_blocks = math.prod(-(-length // 4) for length in shape)
-        if n_blocks * header["config"]["minbits"] > 8 * len(stored):
+        if n_blocks * header["config"]["expert"]["minbits"] > 8 * len(stored):
             raise ValueError("it is truncated")
         block_bits = 4 ** len(shape) * (8 * itemsize + 1) + _ZFP_BLOCK_HEADER_BITS
         padding = n_blocks * block_bits // 8 + 2 * _ZFP_HEADER_BYTES

@@ -91,14 +91,15 @@ def _index_format(
     chain = Chain(
         resolve(configuration.get("index_codecs", _DEFAULT_INDEX_CODECS), entries), entries
     )
-    if not chain.encoded.exact:
+    nbytes = chain.encoded.nbytes if chain.encoded.exact else chain.codecs[-1].claimed_size()
+    if nbytes is None:
         names = [codec.name for codec in chain.codecs]
         raise DecodeError(f"the index_codecs {quote(names)} do not give the index a fixed size")
     location = parse_choice(
         configuration.get("index_location", "end"), "index_location", ("start", "end")
     )
     return ShardIndexFormat(
-        nbytes=chain.encoded.nbytes,
+        nbytes=nbytes,
         at_start=location == "start",
         grid=grid,
         axis_order=tuple(range(len(grid))),

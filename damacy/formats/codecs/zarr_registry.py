@@ -55,10 +55,13 @@ class ZarrCodec(Codec):
             with np.errstate(all="ignore"):
                 fill_value = np.array([spec.fill_value]).astype(spec.dtype.to_native_dtype())[0]
             return ChunkSpec.of(tuple(spec.shape), fill_value)
-        if getattr(self._codec, "is_fixed_size", False):
-            with suppress(NotImplementedError):
-                return decoded.resized(self._codec.compute_encoded_size(decoded.nbytes, self._spec))
         return unknown_encoding(decoded)
+
+    def claimed_size(self) -> int | None:
+        if self.decoded.exact and getattr(self._codec, "is_fixed_size", False):
+            with suppress(NotImplementedError):
+                return int(self._codec.compute_encoded_size(self.decoded.nbytes, self._spec))
+        return None
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         data = data.copy()  # the codec may keep or change its input
