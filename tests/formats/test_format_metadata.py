@@ -152,6 +152,7 @@ def test_what_need_not_be_understood_is_skipped():
         (v2_document(dimension_separator="-"), "dimension_separator"),
         (v2_document(compressor={"level": 1}), "compressor"),
         (v2_chain(compressor="squeeze"), "squeeze"),
+        (v2_chain(compressor="imagecodecs_squeeze"), "pip install imagecodecs-numcodecs"),
         (v2_chain({"id": "shuffle", "elementsize": 7}), "elementsize"),
         (v2_chain({"id": "delta", "dtype": "U3"}), "delta"),
         (v2_chain({"id": "astype", "encode_dtype": "u2", "decode_dtype": "O"}), "astype"),

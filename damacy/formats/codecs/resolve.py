@@ -60,7 +60,7 @@ _NUMCODECS_PREFIX = "numcodecs."
 # By the start of a codec's name.
 _PACKAGES = {
     "cast_value": "--upgrade zarr cast-value-rs",
-    "imagecodecs_": "imagecodecs",
+    "imagecodecs_": "imagecodecs-{registry}",
     "scale_offset": "--upgrade zarr",
     "wavpack": "wavpack-numcodecs",
 }
@@ -96,7 +96,7 @@ def resolve_v3(entries: object, chunk: ChunkSpec, depth: int = 0) -> list[Codec]
         codec = _build_v3(extension, chunk, depth)
         if codec is None:
             if extension.must_understand:
-                raise _unknown(extension.name, "zarr-python")
+                raise _unknown(extension.name, "zarr")
             continue
         if is_array == (codec.kind is Kind.BYTES_TO_BYTES):
             raise DecodeError(
@@ -159,7 +159,7 @@ def _as_chain(value: object, field: str) -> list[Any]:
 def _unknown(name: str, registry: str) -> DecodeError:
     for start, package in _PACKAGES.items():
         if name.startswith(start):
-            return DecodeError(f"{missing_package(name, package)}, and register it with {registry}")
+            return missing_package(name, package.format(registry=registry))
     return DecodeError(
         f"codec {quote(name)} is not known; install the package that provides it, and register it "
         f"with {registry} if installing does not"
