@@ -1,0 +1,119 @@
+"""Memory that transfers can fill, and a pool that lends out parts of it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from damacy.agent.errors import AgentClosed
+
+ALIGNMENT = 4096
+
+
+class MemoryKind(Enum):
+    HOST = "host"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A span of memory. It keeps `owner` alive, so a late write never hits freed memory."""
+
+    address: int
+    nbytes: int
+    kind: MemoryKind
+    owner: object = field(repr=False)
+    device: int = 0
+
+    @classmethod
+    def of(cls, buffer: object) -> Region:
+        """The memory of a contiguous, writable host buffer, such as a NumPy array."""
+        view = memoryview(buffer)  # type: ignore[arg-type]
+        if view.readonly or not view.c_contiguous:
+            raise ValueError("a buffer must be writable and C-contiguous to be registered")
+        array = np.frombuffer(view, np.uint8)
+        return cls(array.ctypes.data, array.nbytes, MemoryKind.HOST, array)
+
+    def bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """A view of part of a host region."""
+        if not isinstance(self.owner, np.ndarray):
+            raise TypeError("only the bytes of a host region can be viewed")
+        return self.owner[start:stop]
+
+
+def allocate_host(nbytes: int) -> Region:
+    """Page-aligned host memory, which costs nothing until it is touched."""
+    pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # huge pages make pinning and copying faster, if offered
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return Region.of(pages)
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """The sole right to write part of a pool's region."""
+
+    pool: Pool
+    start: int
+    stop: int
+
+    @property
+    def address(self) -> int:
+        return self.pool.region.address + self.start
+
+    @property
+    def bytes(self) -> NDArray[np.uint8]:
+        return self.pool.region.bytes(self.start, self.stop)
+
+    def release(self) -> None:
+        """Call only when every transfer into the lease is known to have ended."""
+        self.pool._take_back(self)
+
+
+class Pool:
+    """Lends out aligned parts of one region, lowest address first, to `max_leases` at a time."""
+
+    def __init__(self, region: Region, max_leases: int) -> None:
+        self.region = region
+        self._max_leases = max_leases
+        self._lent: dict[int, int] = {}  # start -> stop
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def lease(self, nbytes: int) -> Lease:
+        """Wait until `nbytes` contiguous bytes are free."""
+        if not 0 < nbytes <= self.region.nbytes:
+            raise ValueError(f"cannot lease {nbytes} bytes of a pool of {self.region.nbytes}")
+        with self._changed:
+            while not self._closed:
+                start = self._first_gap(nbytes)
+                if start + nbytes <= self.region.nbytes and len(self._lent) < self._max_leases:
+                    self._lent[start] = start + nbytes
+                    return Lease(self, start, start + nbytes)
+                self._changed.wait()
+        raise AgentClosed("the pool is closed")
+
+    def close(self) -> None:
+        """Wake every waiter with AgentClosed."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _first_gap(self, nbytes: int) -> int:
+        candidate = 0
+        for start, stop in sorted(self._lent.items()):
+            if candidate + nbytes <= start:
+                break
+            candidate = -(-stop // ALIGNMENT) * ALIGNMENT
+        return candidate
+
+    def _take_back(self, lease: Lease) -> None:
+        with self._changed:
+            del self._lent[lease.start]
+            self._changed.notify_all()

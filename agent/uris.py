@@ -1,0 +1,52 @@
+"""One spelling for each way that people name a location."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import unquote
+
+from damacy.agent.errors import BackendUnavailable, TransferError
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*))?(?P<path>/.*)?", re.IGNORECASE | re.DOTALL)
+
+
+def scheme_of(uri: str) -> str:
+    """In lower case; empty for a path."""
+    match = None if uri.startswith("/") else _SCHEME.match(uri)
+    return match[1].lower() if match else ""
+
+
+def normalize(uri: str | os.PathLike[str], cwd: str | None = None) -> str:
+    """An absolute path or a URL, with no slash at its end."""
+    text = os.fsdecode(uri)
+    if not text or "\0" in text:
+        raise BackendUnavailable(f"{text!r} is neither a path nor a URL")
+    if url := _FILE_URL.fullmatch(text):
+        host, path = url["host"] or "", url["path"] or ""
+        if host.lower() not in ("", "localhost"):
+            raise BackendUnavailable(
+                f"{text} names the host {host!r}; a local path is written file:///absolute/path"
+            )
+        text = _path_of_file_url(path or "/")
+    elif scheme_of(text):
+        return text.rstrip("/")
+    # Not abspath: it drops "link/..", which the system resolves through the link.
+    text = os.path.expanduser(text)
+    path = text if text.startswith("/") else os.path.join(cwd or os.getcwd(), text)
+    return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+
+
+def _path_of_file_url(path: str) -> str:
+    """`Path.as_uri()` escapes a path and f"file://{path}" does not; both are in common use."""
+    unescaped = unquote(path, errors="surrogateescape")
+    if unescaped == path or "\0" in unescaped:
+        return path
+    if not os.path.lexists(path):
+        return unescaped
+    if os.path.lexists(unescaped):
+        raise TransferError(
+            f"file://{path} is ambiguous: both {path} and {unescaped} exist; give a plain path"
+        )
+    return path
