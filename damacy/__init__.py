@@ -1,0 +1,40 @@
+"""Streams random crops of Zarr arrays into GPU training batches."""
+
+from damacy.agent.workers import usable_cores as max_concurrency
+from damacy.batch import Batch, BatchInfo
+from damacy.config import Config, LatencyModel, NumaStrategy
+from damacy.dtype import Dtype
+from damacy.errors import (
+    BudgetExceeded,
+    DamacyError,
+    DecodeError,
+    DtypeMismatch,
+    InvalidArgument,
+    NativeCudaError,
+    NotFound,
+    OutOfMemory,
+    PoolStarved,
+    RankMismatch,
+    ShutdownError,
+    Status,
+    StorageError,
+    TryAgain,
+)
+from damacy.log import (
+    LOG_DEBUG,
+    LOG_ERROR,
+    LOG_FATAL,
+    LOG_INFO,
+    LOG_TRACE,
+    LOG_WARN,
+    set_log_level,
+    set_log_quiet,
+)
+from damacy.pipeline import Pipeline
+from damacy.sample import Sample
+from damacy.stats import Metric, Stats
+from damacy.version import __version__
+
+__all__ = [
+    "LOG_DEBUG", "LOG_ERROR", "LOG_FATAL", "LOG_INFO", "LOG_TRACE", "LOG_WARN", "Batch", "BatchInfo", "BudgetExceeded", "Config", "DamacyError", "DecodeError", "Dtype", "DtypeMismatch", "InvalidArgument", "LatencyModel", "Metric", "NativeCudaError", "NotFound", "NumaStrategy", "OutOfMemory", "Pipeline", "PoolStarved", "RankMismatch", "Sample", "ShutdownError", "Stats", "Status", "StorageError", "TryAgain", "__version__", "max_concurrency", "set_log_level", "set_log_quiet",
+]

@@ -1,0 +1,1 @@
+"""What is known of the stored data: metadata, shard indexes and blosc layouts, each cached."""

@@ -1,0 +1,93 @@
+"""An array's metadata, in the form that the planner takes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from damacy.dtype import Dtype
+from damacy.formats.metadata import ArrayMetadata, Compression, Shape
+from damacy.plan.tables import ARRAY, Codec
+
+_CODECS = {
+    Compression.NONE: Codec.COPY,
+    Compression.ZSTD: Codec.ZSTD,
+    Compression.LZ4: Codec.LZ4,
+    Compression.GZIP: Codec.DEFLATE,
+    Compression.ZLIB: Codec.DEFLATE,
+}
+_BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.DEFLATE}
+
+
+def chunk_bytes(metadata: ArrayMetadata) -> int:
+    return math.prod(metadata.chunk_shape) * metadata.dtype.itemsize
+
+
+def device_decodes(metadata: ArrayMetadata, codecs: int, stream_bytes: int) -> bool:
+    """Whether a device with these limits takes the array's chunks, going by its metadata."""
+    encoding = metadata.encoding
+    if encoding.compression is Compression.BLOSC:
+        codec = None if encoding.shuffle_bytes else _BLOSC_CODECS.get(encoding.blosc_compressor)
+    else:
+        codec = _CODECS.get(encoding.compression)
+        if codec != Codec.COPY and chunk_bytes(metadata) > stream_bytes:
+            return False
+    return codec is not None and bool(codecs >> codec & 1)
+
+
+class Array:
+    nbytes = 4096  # about what the cache holds for one
+
+    def __init__(
+        self, uri: str, document_uri: str, metadata: ArrayMetadata, request_bytes: int, on_host: bool
+    ) -> None:
+        self.uri = uri
+        self.document_uri = document_uri
+        self.metadata = metadata
+        self.dtype = Dtype.coerce(metadata.dtype)
+        self.chunk_bytes = chunk_bytes(metadata)
+        self.keys_confirmed = False  # a file was found under the declared key encoding
+        self.chunks_per_file = _divided(metadata.file_shape, metadata.chunk_shape)
+        self._file_grid = _divided(metadata.shape, metadata.file_shape)
+
+        encoding = metadata.encoding
+        strides, stride = [0] * len(metadata.shape), metadata.dtype.itemsize
+        for axis in reversed(encoding.axis_order):
+            strides[axis] = stride
+            stride *= metadata.chunk_shape[axis]
+        rows = metadata.shape, metadata.chunk_shape, self.chunks_per_file, self._file_grid, strides
+        self.geometry = np.array(rows, np.int64)
+
+        fill = np.array(metadata.fill_value, metadata.dtype).tobytes().ljust(8, b"\0")
+        fields = {
+            "dtype": self.dtype,
+            "itemsize": metadata.dtype.itemsize,
+            "big_endian": encoding.big_endian,
+            "fill": int.from_bytes(fill, "little", signed=True),
+            "chunk_bytes": self.chunk_bytes,
+            "compression": encoding.compression,
+            "shuffle_bytes": encoding.shuffle_bytes,
+            "crc32c": encoding.crc32c,
+            "on_host": on_host,
+            "request_bytes": request_bytes,
+        }
+        self.row = np.array([fields[name] for name in ARRAY.names or ()], np.int64)
+
+    def file_position(self, number: int) -> Shape:
+        return unravel(number, self._file_grid)
+
+    def file_uri(self, number: int) -> str:
+        return f"{self.uri}/{self.metadata.key_encoding.key(self.file_position(number))}"
+
+
+def unravel(number: int, grid: Shape) -> Shape:
+    position = []
+    for size in reversed(grid):
+        number, index = divmod(number, size)
+        position.append(index)
+    return tuple(reversed(position))
+
+
+def _divided(whole: Shape, part: Shape) -> Shape:
+    return tuple(-(-a // b) for a, b in zip(whole, part, strict=True))

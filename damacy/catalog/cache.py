@@ -1,0 +1,88 @@
+"""A bounded cache in which concurrent misses on one key share one load."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Generic, Protocol, TypeVar
+
+
+class Sized(Protocol):
+    nbytes: int
+
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value", bound=Sized)
+
+
+class Cache(Generic[Key, Value]):
+    """Drops the least recently used entries when it has too many, or too many bytes."""
+
+    def __init__(self, max_entries: int, max_bytes: int) -> None:
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[Key, Value] = OrderedDict()
+        self._nbytes = 0
+        self._loading: dict[Key, Future[dict[Key, Value | Exception]]] = {}
+        self._lock = threading.Lock()
+
+    def get_all(
+        self, keys: Sequence[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
+    ) -> tuple[list[Value], int]:
+        """The values, and how many were loaded for this call. Raises the first key's error.
+
+        `load` gives an error per key, so that a bad one fails only those who asked for it.
+        """
+        own: Future[dict[Key, Value | Exception]] = Future()
+        found: list[Value | Future[dict[Key, Value | Exception]]] = []
+        missing = []
+        with self._lock:
+            for key in keys:
+                if (entry := self._entries.get(key)) is not None:
+                    self._entries.move_to_end(key)
+                    found.append(entry)
+                    continue
+                if key not in self._loading:
+                    self._loading[key] = own
+                    missing.append(key)
+                found.append(self._loading[key])
+        if missing:
+            own.set_result(self._load(missing, load))
+
+        values = []
+        for key, each in zip(keys, found, strict=True):
+            value = each.result()[key] if isinstance(each, Future) else each
+            if isinstance(value, Exception):
+                raise value
+            values.append(value)
+        return values, len(missing)
+
+    def grow(self, key: Key, value: Value, nbytes: int) -> None:
+        """Account for memory that a value has gained."""
+        with self._lock:
+            value.nbytes += nbytes
+            if self._entries.get(key) is value:
+                self._nbytes += nbytes
+                self._evict()
+
+    def _load(
+        self, keys: list[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
+    ) -> dict[Key, Value | Exception]:
+        try:
+            loaded = dict(zip(keys, load(keys), strict=True))
+        except Exception as error:
+            loaded = dict.fromkeys(keys, error)
+        with self._lock:
+            for key, value in loaded.items():
+                del self._loading[key]
+                if not isinstance(value, Exception):
+                    self._entries[key] = value
+                    self._nbytes += value.nbytes
+            self._evict()
+        return loaded
+
+    def _evict(self) -> None:
+        while len(self._entries) > self._max_entries or self._nbytes > self._max_bytes:
+            self._nbytes -= self._entries.popitem(last=False)[1].nbytes

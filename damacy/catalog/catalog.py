@@ -1,0 +1,77 @@
+"""The caches in front of all metadata. Each call blocks, and is safe from many threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from damacy.catalog.arrays import Array, device_decodes
+from damacy.catalog.cache import Cache
+from damacy.catalog.files import ChunkFile, FileKey, load_files
+from damacy.catalog.layouts import LayoutReader
+from damacy.catalog.nodes import read_array_node
+from damacy.catalog.requests import Requests
+from damacy.codec_library import codec_library
+from damacy.config import Config
+from damacy.plan.ranges import lacking_layouts
+from damacy.plan.tables import Arrays, Chunks, Limits, Placements
+from damacy.stats import Recorder
+
+_MAX_ARRAYS = 65536
+_MAX_FILES = 1 << 20
+_CACHE_BYTES = 512 << 20  # of each cache, whatever number of entries is allowed
+
+
+class Catalog:
+    def __init__(
+        self, requests: Requests, config: Config, limits: Limits, recorder: Recorder, threads: int
+    ) -> None:
+        self._requests = requests
+        self._limits = limits
+        self._recorder = recorder
+        self._arrays = Cache[str, Array](config.n_array_meta_cache or _MAX_ARRAYS, _CACHE_BYTES)
+        self._files = Cache[FileKey, ChunkFile](
+            config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
+        )
+        self._layouts = LayoutReader(requests.agent, threads)
+
+    def arrays(self, uris: Sequence[str]) -> list[Array]:
+        arrays, misses = self._arrays.get_all(uris, partial(self._requests.each, self._load_array))
+        self._recorder.count(array_meta_hits=len(uris) - misses, array_meta_misses=misses)
+        return arrays
+
+    def files(self, keys: Sequence[FileKey]) -> list[ChunkFile]:
+        files, misses = self._files.get_all(keys, partial(load_files, self._requests))
+        self._recorder.count(shard_index_hits=len(keys) - misses, shard_index_misses=misses)
+        return files
+
+    def attach_layouts(
+        self,
+        arrays: Arrays,
+        chunks: Chunks,
+        placements: Placements,
+        keys: Sequence[FileKey],
+        files: Sequence[ChunkFile],
+    ) -> None:
+        rows, known = lacking_layouts(arrays, chunks, placements)
+        self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
+        if len(rows):
+            with self._requests.request("submit"):
+                for file, nbytes in self._layouts.attach(arrays, chunks, rows, files):
+                    self._files.grow(keys[file], files[file], nbytes)
+
+    def stop(self) -> None:
+        self._requests.stop()
+        self._layouts.pool.close()
+
+    def join(self, deadline: float) -> bool:
+        return self._requests.join(deadline)
+
+    def _load_array(self, uri: str) -> Array:
+        node = read_array_node(self._requests, uri)
+        metadata = node.array()
+        on_device = device_decodes(metadata, self._limits.codecs, self._limits.stream_bytes)
+        if metadata.encoding.crc32c and not codec_library().crc32c_extend:
+            on_device = False
+        request_bytes = self._requests.agent.backend(uri).request_bytes
+        return Array(uri, node.document_uri, metadata, request_bytes, on_host=not on_device)

@@ -1,0 +1,42 @@
+"""Addresses of the C functions of zstd, LZ4 and crc32c, for compiled code to call.
+
+They come from the copies inside numcodecs and google-crc32c, or else from the system's libraries.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from typing import NamedTuple
+
+
+class CodecLibrary(NamedTuple):
+    """An address is 0 where no library exports it; the Python codec then does that work."""
+
+    zstd_create: int
+    zstd_free: int
+    zstd_decompress: int
+    lz4_decompress: int
+    crc32c_extend: int
+
+
+@functools.cache
+def codec_library() -> CodecLibrary:
+    zstd = ["ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"]
+    return CodecLibrary(
+        *_find(zstd, "numcodecs.zstd", "libzstd.so.1"),
+        *_find(["LZ4_decompress_safe"], "numcodecs.lz4", "liblz4.so.1"),
+        *_find(["crc32c_extend"], "google_crc32c._crc32c", "libcrc32c.so.1"),
+    )
+
+
+def _find(names: list[str], module: str, system_library: str) -> list[int]:
+    for in_module in (True, False):
+        try:
+            path = importlib.import_module(module).__file__ if in_module else system_library
+            library = ctypes.CDLL(path)
+            return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+        except (ImportError, OSError, AttributeError):
+            continue
+    return [0] * len(names)

@@ -1,0 +1,195 @@
+"""The settings of a pipeline."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from damacy.dtype import Dtype
+
+MAX_RANK = 31
+_UNLIMITED = 2**63 - 1
+
+
+class NumaStrategy(IntEnum):
+    AUTO = 0
+    DISABLED = 1
+    PIN_TO = 2
+
+    @classmethod
+    def coerce(cls, value: object) -> NumaStrategy:
+        """From a member's number, or its name in any case."""
+        for member in cls:
+            if value.strip().upper() == member.name if isinstance(value, str) else value == member:
+                return member
+        raise ValueError(f"unknown numa_strategy {value!r}; use auto, disabled or pin_to")
+
+
+@dataclass(frozen=True)
+class LatencyModel:
+    """An artificial delay per metadata request: a baseline plus a log-normal tail, capped."""
+
+    baseline_ns: int = 0
+    lognormal_mu_ln_ns: float = 0.0
+    lognormal_sigma_ln_ns: float = 0.0
+    cap_ns: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            signed = each.name == "lognormal_mu_ln_ns"
+            if not (isinstance(value, Real) and math.isfinite(value) and (signed or not value < 0)):
+                kind = "a finite number" if signed else "a finite number, 0 or more"
+                raise ValueError(f"metadata_latency: {each.name} must be {kind}, not {value!r}")
+
+
+class _Derived(int):
+    """A default that follows other fields, and so is derived again by `dataclasses.replace`."""
+
+
+_RANGES = {
+    "max_gpu_memory_bytes": (1, _UNLIMITED),
+    "max_chunk_uncompressed_bytes": (1, _UNLIMITED),
+    "max_read_op_bytes": (1, _UNLIMITED),
+    "n_io_threads": (1, 1024),
+    "metadata_io_concurrency": (1, 4096),
+    "host_buffer_waves": (2, 8),
+    "max_chunks_per_wave": (1, 65535),
+    "max_substreams_per_chunk": (1, 65535),
+    "n_array_meta_cache": (1, _UNLIMITED),
+    "n_shard_index_cache": (1, _UNLIMITED),
+    "n_chunk_layout_cache": (1, _UNLIMITED),
+    "max_shards_per_sample": (1, _UNLIMITED),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What a Pipeline delivers, and where. `None` for a size or a count leaves it to damacy.
+
+    docs/api.md describes each field.
+    """
+
+    samples_per_batch: int
+    sample_shape: Sequence[int]
+    max_gpu_memory_bytes: int | None = None
+    dtype: Dtype | int | str | np.dtype[Any] | type = Dtype.F32
+    device: int | Literal["cpu", "auto"] | None = None
+    drop_last: bool = True
+    lookahead_samples: int | None = None
+    pop_timeout_s: float | None = 30.0
+    gpu_deflate: bool = False
+    enable_gds: bool | None = None
+    numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
+    numa_node: int = -1
+    max_chunk_uncompressed_bytes: int | None = None
+    max_read_op_bytes: int | None = None
+    n_io_threads: int | None = None
+    metadata_io_concurrency: int | None = None
+    host_buffer_waves: int | None = None
+    max_chunks_per_wave: int | None = None
+    max_substreams_per_chunk: int | None = None
+    n_array_meta_cache: int | None = None
+    n_shard_index_cache: int | None = None
+    n_chunk_layout_cache: int | None = None
+    max_shards_per_sample: int | None = None
+    metadata_latency: LatencyModel = field(default_factory=LatencyModel)
+
+    @classmethod
+    def default(cls, **fields: Any) -> Config:
+        return cls(**fields)
+
+    def __post_init__(self) -> None:
+        batch = _integer("samples_per_batch", self.samples_per_batch, 1)
+        strategy = NumaStrategy.coerce(self.numa_strategy)
+        checked = {
+            "samples_per_batch": batch,
+            "sample_shape": _shape(self.sample_shape),
+            "dtype": Dtype.coerce(self.dtype),
+            "device": _device(self.device),
+            "drop_last": _flag("drop_last", self.drop_last),
+            "lookahead_samples": _lookahead(self.lookahead_samples, batch),
+            "pop_timeout_s": _timeout(self.pop_timeout_s),
+            "gpu_deflate": _flag("gpu_deflate", self.gpu_deflate),
+            "enable_gds": None if self.enable_gds is None else _flag("enable_gds", self.enable_gds),
+            "numa_strategy": strategy,
+            "numa_node": _numa_node(self.numa_node, strategy),
+            "metadata_latency": _latency(self.metadata_latency),
+        }
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                checked[name] = _integer(name, value, low, high)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def _integer(name: str, value: Any, low: int, high: int = _UNLIMITED) -> int:
+    if isinstance(value, float) and value.is_integer():  # people write 4e9 for a size
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ValueError(f"{name} must be an integer, not {value!r}")
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == _UNLIMITED and value < low else f"{low} to {high}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+    return operator.index(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
+        raise ValueError(f"sample_shape must be a sequence of integers, not {value!r}")
+    shape = tuple(_integer("each axis of sample_shape", extent, 1) for extent in value)
+    if not 1 <= len(shape) <= MAX_RANK:
+        raise ValueError(f"sample_shape must have 1 to {MAX_RANK} axes, not {len(shape)}")
+    return shape
+
+
+def _device(value: Any) -> int | str | None:
+    if isinstance(value, str):
+        if value not in ("cpu", "auto"):
+            raise ValueError(f'device must be a GPU index, None, "cpu" or "auto", not {value!r}')
+        return value
+    return None if value is None else _integer("device", value, 0, 2**31 - 1)
+
+
+def _lookahead(value: Any, batch: int) -> int:
+    if value is None or isinstance(value, _Derived):
+        return _Derived(2 * batch)
+    return _integer("lookahead_samples", value, batch)
+
+
+def _timeout(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise ValueError(f"pop_timeout_s must be positive or None, not {value!r}")
+    return float(value)
+
+
+def _numa_node(value: Any, strategy: NumaStrategy) -> int:
+    node = _integer("numa_node", value, -1)
+    if (node >= 0) != (strategy is NumaStrategy.PIN_TO):
+        raise ValueError(
+            f"numa_node must be 0 or more with numa_strategy PIN_TO, and -1 otherwise;"
+            f" got {node} with {strategy.name}"
+        )
+    return node
+
+
+def _latency(value: Any) -> LatencyModel:
+    if value is not None and not isinstance(value, LatencyModel):
+        raise ValueError(f"metadata_latency must be a LatencyModel, not {value!r}")
+    return value or LatencyModel()

@@ -1,0 +1,1 @@
+"""The CPU device: decodes and assembles on threads, into host memory."""

@@ -1,0 +1,1 @@
+"""The CUDA device: compressed bytes cross PCIe, nvCOMP decodes them, one kernel assembles."""

@@ -1,0 +1,47 @@
+"""Where a wave lies in the GPU's one block of working memory.
+
+Waves take turns at its two ends, so that one is uploaded while the one before is decoded:
+
+    even   | input | decoded, host-decoded, scratch      |  next input  |
+    odd    |  next input  | decoded, host-decoded, scratch      | input |
+
+A chunk too large for that takes the whole block, and the next upload waits for it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+ALIGNMENT = 256
+PADDING = 4 * ALIGNMENT  # that aligning a wave's parts may add
+
+
+class Room(NamedTuple):
+    """Offsets in the arena."""
+
+    input: int
+    decoded: int
+    host_decoded: int
+    scratch: int
+    scratch_bytes: int
+    input_bytes: int
+    free_bytes: int  # at the other end
+
+
+class Arena(NamedTuple):
+    nbytes: int
+    input_bytes: int  # of an ordinary wave, at most
+    min_scratch_bytes: int
+
+    def room(self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int) -> Room:
+        inputs, decoded, host = map(_aligned, (input_bytes, decoded_bytes, host_bytes))
+        fixed = inputs + decoded + host
+        is_ordinary = fixed + self.min_scratch_bytes + self.input_bytes <= self.nbytes
+        free = self.input_bytes if is_ordinary else 0
+        start, work = (self.nbytes - inputs, free) if wave % 2 else (0, inputs)
+        scratch = work + decoded + host
+        return Room(start, work, work + decoded, scratch, self.nbytes - free - fixed, inputs, free)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,33 @@
+// After nvCOMP: copies the streams that were stored raw, and judges the others.
+// Block x takes the stream in row x of nvCOMP's columns.
+
+__device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
+  const u32 nbytes = stream.target_bytes, expected = stream.checksum_value;
+  switch (stream.checksum) {
+    case Checksum::XXH64: return (u32)xxh::hash(bytes, nbytes) == expected;
+    case Checksum::CRC32: return crc32(bytes, nbytes) == expected;
+    case Checksum::ADLER32: return adler32(bytes, nbytes) == expected;
+    default: return true;
+  }
+}
+
+// `verdict` keeps the least (chunk << 8 | fault).
+extern "C" __global__ void check_streams(const Stream* streams, const i64* stream_of_row,
+                                         const i64* actual_bytes, const int* statuses,
+                                         const u8* staged, u8* decoded, u64* verdict) {
+  const u32 row = blockIdx.x;
+  const Stream& stream = streams[stream_of_row[row]];
+  u8* __restrict__ target = decoded + stream.target;
+  if (stream.codec == Codec::COPY) {
+    const u8* __restrict__ source = staged + stream.source;
+    const u32 nbytes = stream.target_bytes;
+#pragma unroll 8
+    for (u32 i = threadIdx.x; i < nbytes; i += blockDim.x) target[i] = __ldg(source + i);
+  } else if (threadIdx.x == 0) {
+    const int fault = statuses[row] != 0                         ? Fault::STREAM
+                      : actual_bytes[row] != stream.target_bytes ? Fault::SIZE
+                      : !checksum_matches(stream, target)        ? Fault::CHECKSUM
+                                                                 : 0;
+    if (fault) atomicMin(verdict, (u64)stream.chunk << 8 | fault);
+  }
+}

@@ -1,0 +1,82 @@
+// The checksums that zstd, gzip and zlib keep of decoded bytes. nvCOMP verifies none of them.
+// One thread takes a stream; that is still several times faster than decoding it.
+
+template <typename Word>
+__device__ __forceinline__ Word word_at(const u8* at) {
+  if ((u64)at % sizeof(Word) == 0) return *(const Word*)at;
+  Word word = 0;
+  for (u32 i = 0; i < sizeof(Word); ++i) word |= (Word)at[i] << 8 * i;
+  return word;
+}
+
+namespace xxh {
+constexpr u64 P1 = 0x9E3779B185EBCA87, P2 = 0xC2B2AE3D27D4EB4F, P3 = 0x165667B19E3779F9,
+              P4 = 0x85EBCA77C2B2AE63, P5 = 0x27D4EB2F165667C5;
+
+__device__ __forceinline__ u64 rotated(u64 x, int bits) { return x << bits | x >> (64 - bits); }
+__device__ __forceinline__ u64 mixed(u64 lane, u64 word) { return rotated(lane + word * P2, 31) * P1; }
+
+__device__ u64 hash(const u8* at, u32 nbytes) {
+  const u8* end = at + nbytes;
+  u64 h = P5;
+  if (nbytes >= 32) {
+    u64 lanes[4] = {P1 + P2, P2, 0, 0 - P1};
+#pragma unroll 4
+    for (; at + 32 <= end; at += 32) {
+      for (int i = 0; i < 4; ++i) lanes[i] = mixed(lanes[i], word_at<u64>(at + 8 * i));
+    }
+    h = rotated(lanes[0], 1) + rotated(lanes[1], 7) + rotated(lanes[2], 12) + rotated(lanes[3], 18);
+    for (int i = 0; i < 4; ++i) h = (h ^ mixed(0, lanes[i])) * P1 + P4;
+  }
+  h += nbytes;
+  for (; at + 8 <= end; at += 8) h = rotated(h ^ mixed(0, word_at<u64>(at)), 27) * P1 + P4;
+  for (; at + 4 <= end; at += 4) h = rotated(h ^ word_at<u32>(at) * P1, 23) * P2 + P3;
+  for (; at < end; ++at) h = rotated(h ^ *at * P5, 11) * P1;
+  h = (h ^ h >> 33) * P2;
+  h = (h ^ h >> 29) * P3;
+  return h ^ h >> 32;
+}
+}  // namespace xxh
+
+// after[n][b]: the CRC state after the byte b and n zero bytes.
+struct CrcTable {
+  u32 after[4][256];
+
+  __device__ constexpr CrcTable() : after() {
+    for (u32 byte = 0; byte < 256; ++byte) {
+      u32 crc = byte;
+      for (int bit = 0; bit < 32; ++bit) {
+        crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+        after[bit / 8][byte] = crc;
+      }
+    }
+  }
+};
+__device__ constexpr CrcTable CRC_TABLE;
+
+__device__ u32 crc32(const u8* at, u32 nbytes) {
+  const auto& after = CRC_TABLE.after;
+  const u8* end = at + nbytes;
+  u32 crc = ~0u;
+#pragma unroll 4
+  for (; at + 4 <= end; at += 4) {
+    crc ^= word_at<u32>(at);
+    crc = after[3][crc & 255] ^ after[2][crc >> 8 & 255] ^ after[1][crc >> 16 & 255] ^
+          after[0][crc >> 24];
+  }
+  for (; at < end; ++at) crc = crc >> 8 ^ after[0][(crc ^ *at) & 255];
+  return ~crc;
+}
+
+__device__ u32 adler32(const u8* at, u32 nbytes) {
+  constexpr u32 MODULUS = 65521, BEFORE_OVERFLOW = 5552;
+  u32 low = 1, high = 0;
+  for (u32 start = 0; start < nbytes; start += BEFORE_OVERFLOW) {
+    const u32 stop = min(nbytes, start + BEFORE_OVERFLOW);
+#pragma unroll 16
+    for (u32 i = start; i < stop; ++i) high += low += at[i];
+    low %= MODULUS;
+    high %= MODULUS;
+  }
+  return high << 16 | low;
+}

@@ -1,0 +1,144 @@
+"""The CUDA device: its memory, and the order in which waves may use it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from dataclasses import dataclass
+
+from damacy.agent import AgentClosed, MemoryKind, Region
+from damacy.agent.memory import allocate_host
+from damacy.budget import Budget
+from damacy.config import Config
+from damacy.cuda import driver, nvcomp
+from damacy.cuda.arena import PADDING, Arena
+from damacy.cuda.columns import DEFLATE_ALIGNMENT
+from damacy.cuda.context import pci_address
+from damacy.cuda.kernels import Kernels
+from damacy.cuda.run import CudaRun, input_bytes
+from damacy.cuda.slot import CudaSlot
+from damacy.device import Device, Run, StagedWave
+from damacy.errors import NativeCudaError
+from damacy.numa import choose_cpus, running_on
+from damacy.plan.tables import Codec, Limits
+from damacy.stats import Recorder
+
+# A GPU decodes a stream with one warp, and a longer one sooner ends on a CPU core.
+MAX_STREAM_BYTES = 4 << 20
+
+_STAGING_WAVES = 3
+_MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
+_DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
+# Data that compresses 1.7 to 1 fills a wave's input and, with zstd's scratch, the rest together.
+_INPUT_SHARE = 0.113
+_LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
+_PAGE = 4096
+
+
+@dataclass
+class Queues:
+    """What a wave needs to queue its work."""
+
+    context: driver.Context
+    kernels: Kernels
+    copy: driver.Stream
+    compute: driver.Stream
+    arena_address: int
+    recorder: Recorder
+    last_decoded: driver.Event | None = None
+
+
+def gpu_codecs(deflate: bool) -> int:
+    return 1 << Codec.COPY | 1 << Codec.ZSTD | 1 << Codec.LZ4 | deflate << Codec.DEFLATE
+
+
+class CudaDevice(Device):
+    """Construct it with `context` current."""
+
+    def __init__(
+        self, context: driver.Context, config: Config, budget: Budget, recorder: Recorder
+    ) -> None:
+        self.label = context.index
+        self.cpus = choose_cpus(config, pci_address(context))
+        self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
+        kernels = Kernels(context)
+        self._arena, self.limits = _size_waves(config, budget, self.staging_waves)
+
+        self._memory = driver.Memory(context, self._arena.nbytes)
+        self.slots = [CudaSlot(context, budget.slot_bytes) for _ in range(budget.slots)]
+        self.committed_bytes = self._arena.nbytes + budget.slots * budget.slot_bytes
+        self.staging = staging = allocate_host(self.limits.lone_input_bytes)
+        with running_on(self.cpus):  # pinning touches the pages, which places them
+            driver.call("cuMemHostRegister_v2", staging.address, staging.nbytes, 0, waits=True)
+        self._unpin = context.on_release(staging, "cuMemHostUnregister", staging.address, True)
+        pool = Region(self._memory.address, self._arena.nbytes, MemoryKind.GPU, self._memory, self.label)
+        self.regions = [staging, pool]
+
+        streams = driver.Stream(context), driver.Stream(context)
+        self._queues = Queues(context, kernels, *streams, self._memory.address, recorder)
+        self._recent: deque[CudaRun] = deque(maxlen=2)
+        self._waves = 0
+        self._stopped = False
+
+    def upload(self, wave: StagedWave) -> Run:
+        room = self._arena.room(self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes)
+        run = CudaRun(self._queues, wave, room)
+        # The wave before last used this end of the arena; the last one, only if either is large.
+        in_the_way = list(self._recent)
+        if in_the_way and in_the_way[-1].room.free_bytes >= room.input_bytes:
+            in_the_way.pop()
+        for earlier in in_the_way:
+            if not self._stopped:
+                earlier.queued.wait()
+        if self._stopped:
+            raise AgentClosed("the device has stopped")
+        run.upload([earlier.ended for earlier in in_the_way if earlier.ended])
+        self._recent.append(run)
+        self._waves += 1
+        return run
+
+    def stop(self) -> None:
+        self._stopped = True
+        for run in list(self._recent):
+            run.queued.set()
+
+    def close(self, deadline: float) -> None:
+        queues = self._queues
+        with contextlib.suppress(NativeCudaError), queues.context:  # a dead context runs nothing
+            queues.copy.synchronize()
+            queues.compute.synchronize()
+        self._recent.clear()
+        self.slots.clear()
+        self._unpin()
+        self._memory.free()
+        queues.kernels.unload()
+
+
+def _size_waves(config: Config, budget: Budget, staging_waves: int) -> tuple[Arena, Limits]:
+    usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
+    nbytes = min(usable, _MAX_ARENA_BYTES) // _PAGE * _PAGE
+    wave_input = int(nbytes * _INPUT_SHARE) // _PAGE * _PAGE
+    stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
+    codecs = gpu_codecs(config.gpu_deflate)
+    min_scratch = 0
+    for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
+        provided = DEFLATE_ALIGNMENT if codec is Codec.DEFLATE else 1
+        input_alignment, output_alignment = nvcomp.alignments(codec)
+        if input_alignment > provided or output_alignment > 1:
+            codecs &= ~(1 << codec)
+        min_scratch = max(min_scratch, nvcomp.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
+
+    large = 1 << 28
+    limits = Limits(
+        input_bytes=wave_input,
+        work_bytes=nbytes - 2 * wave_input - PADDING,
+        chunks=config.max_chunks_per_wave or 1 << 20,
+        lone_input_bytes=max(staging_waves * wave_input, min(nbytes, _LONE_STAGING_BYTES)),
+        lone_decoded_bytes=nbytes - min_scratch - PADDING,
+        lone_total_bytes=nbytes - min_scratch - PADDING,
+        codecs=codecs,
+        stream_bytes=stream_bytes,
+        zstd_scratch_percent=nvcomp.scratch_bytes(Codec.ZSTD, 1, large, large) * 100 // large + 1,
+        zstd_scratch_per_stream=nvcomp.scratch_bytes(Codec.ZSTD, 1, 256, 256),
+    )
+    return Arena(nbytes, wave_input, min_scratch), limits

@@ -1,0 +1,138 @@
+"""The few calls of the CUDA driver that we need.
+
+Not through CuPy, whose every call gives up the GIL: beside a busy training thread, getting it back
+takes 5 ms, and a wave makes dozens of calls. Here only the calls that wait give it up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from damacy.errors import InvalidArgument, NativeCudaError, OutOfMemory
+
+_LIBRARY = "libcuda.so.1"
+_OUT_OF_MEMORY = 2
+_NON_BLOCKING_STREAM = 1
+_BLOCKING_SYNC_EVENT = 1
+
+
+@functools.cache
+def _libraries() -> tuple[Any, Any]:
+    try:
+        return ctypes.PyDLL(_LIBRARY), ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        raise InvalidArgument(
+            f'there is no NVIDIA driver ({error}); pass device="cpu" or device="auto"'
+        ) from None
+
+
+def has(name: str) -> bool:
+    return hasattr(_libraries()[0], name)
+
+
+def call(name: str, *arguments: Any, waits: bool = False) -> None:
+    words = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
+    status = getattr(_libraries()[waits], name)(*words)
+    if status:
+        text = ctypes.c_char_p()
+        _libraries()[0].cuGetErrorName(status, ctypes.byref(text))
+        problem = f"{name} failed with CUDA error {status} ({(text.value or b'unknown').decode()})"
+        if status == _OUT_OF_MEMORY:
+            raise OutOfMemory(f"{problem}; lower max_gpu_memory_bytes, or free some memory")
+        raise NativeCudaError(problem)
+
+
+def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
+    """For a call whose first parameter receives a handle, an address or a count."""
+    result = ctypes.c_uint64()
+    call(name, ctypes.byref(result), *arguments, waits=waits)
+    return result.value
+
+
+class Context:
+    """A CUDA context. Within `with`, it is the calling thread's."""
+
+    def __init__(self, handle: int, index: int) -> None:
+        self.handle = handle
+        self.index = index
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self.handle)
+
+    def __exit__(self, *exception: object) -> None:
+        result_of("cuCtxPopCurrent_v2")
+
+    def on_release(
+        self, owner: object, name: str, handle: int, waits: bool = False
+    ) -> Callable[[], object]:
+        """Call `name(handle)` when `owner` goes, or earlier through the function returned."""
+        finalizer = weakref.finalize(owner, self._release, name, handle, waits, os.getpid())
+        finalizer.atexit = False  # tensors may still be in use, and the driver frees all anyway
+        return finalizer
+
+    def _release(self, name: str, handle: int, waits: bool, pid: int) -> None:
+        if os.getpid() == pid:
+            with contextlib.suppress(NativeCudaError), self:
+                call(name, handle, waits=waits)
+
+
+class Memory:
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.address = result_of("cuMemAlloc_v2", nbytes, waits=True)
+        self.free = context.on_release(self, "cuMemFree_v2", self.address, waits=True)
+
+
+class Event:
+    def __init__(self, context: Context, stream: int | None) -> None:
+        """Recorded on `stream`; with None, after all work in the context."""
+        self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
+        context.on_release(self, "cuEventDestroy_v2", self.handle)
+        if stream is None:
+            call("cuCtxRecordEvent", context.handle, self.handle)
+        else:
+            call("cuEventRecord", self.handle, stream)
+
+    def synchronize(self) -> None:
+        call("cuEventSynchronize", self.handle, waits=True)
+
+    def seconds_since(self, start: Event) -> float:
+        ms = ctypes.c_float()
+        call("cuEventElapsedTime", ctypes.byref(ms), start.handle, self.handle)
+        return ms.value / 1e3
+
+
+class Stream:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.handle = result_of("cuStreamCreate", _NON_BLOCKING_STREAM)
+        context.on_release(self, "cuStreamDestroy_v2", self.handle)
+
+    def record(self) -> Event:
+        return Event(self._context, self.handle)
+
+    def wait(self, event: int) -> None:
+        call("cuStreamWaitEvent", self.handle, event, 0)
+
+    def synchronize(self) -> None:
+        call("cuStreamSynchronize", self.handle, waits=True)
+
+    def upload(self, target: int, source: int, nbytes: int, pinned: bool = True) -> None:
+        """Unless the source is pinned, this returns only when it has been read."""
+        call("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
+
+    def download(self, target: int, source: int, nbytes: int) -> None:
+        call("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
+
+    def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
+        """Every parameter of our kernels is 64 bits wide."""
+        values = (ctypes.c_int64 * len(words))(*words)
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+        call("cuLaunchKernel", kernel, *grid, 1, threads, 1, 1, 0, self.handle, pointers, None)

@@ -1,0 +1,89 @@
+"""Picks the device that a Config asks for."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+
+from damacy.budget import Budget, divide_budget
+from damacy.config import Config
+from damacy.cuda import context
+from damacy.device import Device
+from damacy.errors import DamacyError, InvalidArgument, OutOfMemory
+from damacy.log import log
+from damacy.stats import Recorder
+
+_USER_FRAME = 4
+
+
+def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
+    _refuse_gds(config)
+    budget = divide_budget(batch_bytes, config.max_gpu_memory_bytes)
+    if config.max_gpu_memory_bytes is None:
+        log.info("max_gpu_memory_bytes is not set; using %d", budget.total_bytes)
+    choice = _automatic_choice() if config.device == "auto" else config.device
+    try:
+        if isinstance(choice, str):
+            from damacy.cpu.device import CpuDevice
+
+            return CpuDevice(config, budget, recorder)
+        return _open_gpu(choice, config, budget, recorder)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemory(
+            f"cannot allocate host memory ({error}); lower max_gpu_memory_bytes or"
+            " samples_per_batch",
+            "create",
+        ) from error
+    except DamacyError as error:
+        error.what = "create"
+        raise
+
+
+def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recorder) -> Device:
+    gpu = context.current() if index is None else context.primary(index)
+    if index is None:
+        _warn_if_surprising(gpu.index)
+    from damacy.cuda.device import CudaDevice
+
+    with gpu:
+        return CudaDevice(gpu, config, budget, recorder)
+
+
+def _refuse_gds(config: Config) -> None:
+    from_variable = config.enable_gds is None and os.environ.get("DAMACY_GDS_ENABLE") == "1"
+    if config.enable_gds or from_variable:
+        fix = "unset DAMACY_GDS_ENABLE" if from_variable else "set enable_gds=False"
+        raise InvalidArgument(f"this version has no GPUDirect Storage backend; {fix}", "create")
+
+
+def _local_rank() -> int | None:
+    text = os.environ.get("LOCAL_RANK", "").strip()
+    return int(text) if text.isascii() and text.isdigit() else None
+
+
+def _automatic_choice() -> int | str:
+    count = context.gpu_count()
+    if not count:
+        log.info('device="auto" found no GPU, and uses the CPU')
+        return "cpu"
+    if importlib.util.find_spec("cupy") is None:
+        log.warning('device="auto" uses the CPU: the GPU needs the extra cu12 or cu13 of damacy')
+        return "cpu"
+    rank = _local_rank()
+    if rank is None:
+        return context.current_index() or 0
+    return rank % count  # a launcher may show each rank only its own GPU
+
+
+def _warn_if_surprising(index: int) -> None:
+    """The default warning filter shows each of these once."""
+    rank, count = _local_rank(), context.gpu_count()
+    fix = "pass device=, or call torch.cuda.set_device first"
+    if rank is not None and rank != index:
+        message = f"the current CUDA context is on GPU {index}, but LOCAL_RANK={rank}; {fix}"
+    elif rank is None and count > 1:
+        message = f"{count} GPUs are visible, and the current context picks GPU {index}; {fix}"
+    else:
+        return
+    warnings.warn(message, stacklevel=_USER_FRAME + 1)

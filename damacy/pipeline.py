@@ -1,0 +1,241 @@
+"""Samples in, batches out."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Literal, Self
+
+from damacy.agent import AgentClosed
+from damacy.batch import Batch, BatchInfo
+from damacy.config import Config
+from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
+from damacy.open_device import open_device
+from damacy.sample import Sample
+from damacy.stats import Recorder, Stats
+
+if TYPE_CHECKING:
+    from damacy.engine.engine import Engine, Finished
+
+
+class _Mailbox:
+    """Where the engine leaves its results. It does not refer to the Pipeline, which can so die."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.items: deque[Finished | DamacyError] = deque()
+
+    def put(self, item: Finished | DamacyError) -> None:
+        with self.changed:
+            self.items.append(item)
+            self.changed.notify_all()
+
+
+class Pipeline:
+    """Reads the samples that are pushed, ahead of time, and hands them out as batches, in order.
+
+    `push`, `pop` and `close` are safe from different threads.
+    """
+
+    def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise TypeError(f"Pipeline takes a Config, not {type(config).__name__}")
+        self._config = config
+        self._dtype = Dtype.coerce(config.dtype)
+        self._recorder = Recorder()
+        self._mailbox = _Mailbox()
+        size, shape = config.samples_per_batch, tuple(config.sample_shape)
+        batch_bytes = size * math.prod(shape) * NUMPY_DTYPES[self._dtype].itemsize
+        device = open_device(config, batch_bytes, self._recorder)
+        # Imported here, because they load compiled code, and compile it on a first run.
+        from damacy.engine.engine import Engine
+        from damacy.feed import Feed
+
+        self._feed = Feed(size, shape, self._dtype)
+        self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
+        self._pid = os.getpid()
+        self._finalizer = weakref.finalize(self, _close_engine, self._engine, self._pid)
+        self._recorder.count(gpu_bytes_committed=device.committed_bytes)
+
+        self._pulling = threading.Lock()
+        self._depth = math.ceil((config.lookahead_samples or size) / size) + 2  # in batches
+        self._submitted = self._emitted = 0
+        self._failure: DamacyError | None = None
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def device(self) -> int | Literal["cpu"]:
+        """The GPU's index, or "cpu"."""
+        return self._open_engine("device").device.label
+
+    @property
+    def pending(self) -> bool:
+        """Whether a pushed iterable may hold more samples."""
+        return self._engine is not None and bool(self._feed.iterators)
+
+    def push(self, samples: Iterable[Sample]) -> None:
+        """Queue an iterable, which may be endless. It is pulled only within `push` and `pop`."""
+        self._open_engine("push")
+        if self._failure:
+            raise ShutdownError(f"the pipeline stopped at an error: {self._failure}", "push")
+        self._feed.iterators.append(iter(samples))
+        with self._mailbox.changed:
+            self._mailbox.changed.notify_all()
+        self._pull("push")
+
+    def pop(self) -> Batch:
+        """Wait for the next batch."""
+        batch = self._pop(until_used_up=False)
+        if batch is None:
+            raise TryAgain("no samples are pushed or in flight; push some first")
+        return batch
+
+    def batches(self, n: int) -> Iterator[Batch]:
+        for _ in range(n):
+            yield self.pop()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Batches, until what was pushed is used up."""
+        return iter(lambda: self._pop(until_used_up=True), None)
+
+    def stats(self) -> Stats:
+        self._open_engine("stats")
+        return self._recorder.snapshot()
+
+    def stats_reset(self) -> None:
+        self._open_engine("stats_reset")
+        self._recorder.reset()
+
+    def close(self) -> None:
+        """Stop, and free everything but the batches and tensors that are still held."""
+        if os.getpid() != self._pid:
+            return
+        with self._mailbox.changed:
+            self._engine = None
+            self._mailbox.changed.notify_all()
+        self._finalizer()
+        self._mailbox.items.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_engine(self, what: str) -> Engine:
+        if os.getpid() != self._pid:
+            raise ShutdownError(
+                "this pipeline belongs to the process that forked this one, and its threads did not"
+                " come along; use it there (with a DataLoader: num_workers=0)",
+                what,
+            )
+        if engine := self._engine:
+            return engine
+        raise ShutdownError("the pipeline is closed", what)
+
+    def _pop(self, until_used_up: bool) -> Batch | None:
+        started = time.monotonic()
+        timeout = self._config.pop_timeout_s
+        deadline = math.inf if timeout is None else started + timeout
+        mailbox, feed = self._mailbox, self._feed
+        waited = False
+        while True:
+            self._open_engine("pop")
+            if self._failure:
+                raise self._failure.during("pop")
+            self._pull("pop")
+            with mailbox.changed:
+                engine = self._open_engine("pop")
+                if mailbox.items:
+                    self._recorder.stage("pop_wait", time.monotonic() - started)
+                    return self._take(engine)
+                if not self._pulling.locked():
+                    if self._can_pull():
+                        continue
+                    idle = self._submitted == self._emitted
+                    if idle and (until_used_up or not feed.samples):
+                        return None
+                if not waited and self._depth < engine.useful_depth:
+                    self._depth += 1  # read further ahead only when the reader is kept waiting
+                waited = True
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    raise PoolStarved(f"no batch after {timeout:g} s: {self._why_starved(engine)}")
+                mailbox.changed.wait(min(left, threading.TIMEOUT_MAX))
+
+    def _take(self, engine: Engine) -> Batch:
+        item = self._mailbox.items[0]
+        if isinstance(item, DamacyError):
+            self._failure = item
+            raise item.during("pop")
+        slot = item.slot
+        shape = item.request.shape
+        info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)
+        self._recorder.count(batches_emitted=1)
+        self._mailbox.items.popleft()
+        self._emitted += 1
+        return Batch(info, slot, engine.slots.give_back)
+
+    def _has_room(self) -> bool:
+        return self._submitted - self._emitted < self._depth
+
+    def _can_pull(self) -> bool:
+        return self._has_room() and (bool(self._feed.iterators) or self._remainder_is_due())
+
+    def _remainder_is_due(self) -> bool:
+        """Only when it is the very next batch: until then, a later push may still complete it."""
+        is_next = self._submitted == self._emitted and not self._feed.iterators
+        return is_next and bool(self._feed.samples) and not self._config.drop_last
+
+    def _pull(self, what: str) -> None:
+        """Submit batches while there is room, unless another thread is doing that."""
+        if not (self._can_pull() and self._pulling.acquire(blocking=False)):
+            return
+        try:
+            while self._has_room() and (
+                self._feed.fill(what) or (what == "pop" and self._remainder_is_due())
+            ):
+                self._open_engine(what).submit(self._feed.request())
+                self._feed.samples.clear()
+                self._submitted += 1
+        except AgentClosed:
+            self._open_engine(what)
+            raise
+        finally:
+            with self._mailbox.changed:
+                self._pulling.release()
+                self._mailbox.changed.notify_all()
+
+    def _why_starved(self, engine: Engine) -> str:
+        if self._submitted == self._emitted:
+            if self._pulling.locked():
+                return "another thread is waiting for the pushed iterable"
+            return (
+                f"the last batch is partial, with {len(self._feed.samples)} of"
+                f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
+            )
+        if self._emitted - engine.slots.returned >= engine.slots.count:
+            return (
+                f"all {engine.slots.count} output slots are held; release batches and drop the"
+                " tensors made from them (clone those to keep), or raise max_gpu_memory_bytes"
+            )
+        return "storage is slow or stalled; check it, or raise pop_timeout_s"
+
+
+def _close_engine(engine: Engine, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if threading.current_thread().name.startswith("damacy-"):
+        # The garbage collector runs on any thread, and close() waits for these.
+        threading.Thread(target=engine.close, name="closing-damacy").start()
+    else:
+        engine.close()

@@ -1,0 +1,132 @@
+"""Cuts crops along the chunk grid."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.compiled import Ints, Ints2, Ints3, compiled, inlined
+from damacy.plan.tables import (
+    AXIS,
+    CHUNK,
+    CHUNK_SHAPE,
+    CHUNK_STRIDE,
+    CHUNKS_PER_FILE,
+    FILE_GRID,
+    PLACEMENT,
+    Axes,
+    Chunks,
+    Crops,
+    Placements,
+)
+
+
+class Placed(NamedTuple):
+    files: Ints2  # rows of (array, number of the file in its grid)
+    chunks: Chunks
+    placements: Placements  # grouped by chunk
+    axes: Axes
+
+
+def count_placements(crops: Crops, geometry: Ints3) -> float:
+    """A float, since it is asked before anything has bounded it."""
+    chunk_shape = geometry[crops.array, CHUNK_SHAPE]
+    spanned = (crops.start + crops.extent - 1) // chunk_shape - crops.start // chunk_shape + 1
+    return float(spanned.prod(axis=1, dtype=np.float64).sum())
+
+
+def place(crops: Crops, geometry: Ints3, count: int) -> Placed:
+    long_axes = max(1, int((crops.extent > 1).any(axis=0).sum()))
+    placements, axes = np.empty(count, PLACEMENT), np.empty(count * long_axes, AXIS)
+    keys = np.empty((3, count), np.int64)
+    _cut_crops(crops, geometry, placements, axes, keys)
+    order = np.lexsort(keys)
+    chunks, files = np.zeros(count, CHUNK), np.empty((count, 2), np.int64)
+    n_chunks, n_files = _group(keys, order, chunks, files)
+    return Placed(files[:n_files], chunks[:n_chunks], placements.take(order), axes)
+
+
+_INNER, _FILE, _ARRAY = range(3)  # rows of `keys`, in the order that lexsort wants
+
+
+@inlined
+def _add_axis(axes: Axes, first: int, count: int, extent: int, source: int, target: int) -> int:
+    """Fold the axis into the one inside it where both ends continue it. Returns the new count."""
+    if count:
+        inner = axes[first + count - 1]
+        if (
+            source == inner.extent * inner.source_stride
+            and target == inner.extent * inner.target_stride
+        ):
+            inner.extent *= extent
+            return count
+    axis = axes[first + count]
+    axis.extent, axis.source_stride, axis.target_stride = extent, source, target
+    return count + 1
+
+
+@compiled
+def _cut_crops(
+    crops: Crops, geometry: Ints3, placements: Placements, axes: Axes, keys: Ints2
+) -> None:
+    rank = crops.start.shape[1]
+    corner = np.empty(rank, np.int64)  # the crop's first voxel in the current chunk
+    row = n_axes = 0
+    for crop in range(len(crops.array)):
+        array = crops.array[crop]
+        for axis in range(rank):
+            corner[axis] = crops.start[crop, axis]
+        more = True
+        while more:
+            part = placements[row]
+            part.source, part.target, part.dtype = 0, crops.target[crop], crops.dtype[crop]
+            part.size, part.first_axis, part.n_axes = 1, n_axes, 0
+            inner = file = 0
+            inner_stride = file_stride = 1
+            more = False
+            for axis in range(rank - 1, -1, -1):
+                start, at = crops.start[crop, axis], corner[axis]
+                stop = start + crops.extent[crop, axis]
+                size = geometry[array, CHUNK_SHAPE, axis]
+                per_file = geometry[array, CHUNKS_PER_FILE, axis]
+                source, target = geometry[array, CHUNK_STRIDE, axis], crops.stride[crop, axis]
+                chunk = at // size
+                extent = min(stop, (chunk + 1) * size) - at
+
+                part.source += (at - chunk * size) * source
+                part.target += (at - start) * target
+                part.size *= extent
+                if extent > 1:
+                    part.n_axes = _add_axis(axes, n_axes, part.n_axes, extent, source, target)
+                inner += chunk % per_file * inner_stride
+                file += chunk // per_file * file_stride
+                inner_stride *= per_file
+                file_stride *= geometry[array, FILE_GRID, axis]
+                if not more:  # step to the next chunk, like an odometer
+                    more = at + extent < stop
+                    corner[axis] = at + extent if more else start
+            if part.n_axes == 0:
+                part.n_axes = _add_axis(axes, n_axes, 0, 1, 0, 0)
+            keys[_INNER, row], keys[_FILE, row], keys[_ARRAY, row] = inner, file, array
+            n_axes += part.n_axes
+            row += 1
+
+
+@compiled
+def _group(keys: Ints2, order: Ints, chunks: Chunks, files: Ints2) -> tuple[int, int]:
+    n_chunks = n_files = 0
+    for row in range(len(order)):
+        key = order[row]
+        inner, file, array = keys[_INNER, key], keys[_FILE, key], keys[_ARRAY, key]
+        new_file = row == 0 or files[n_files - 1, 0] != array or files[n_files - 1, 1] != file
+        if new_file:
+            files[n_files, 0], files[n_files, 1] = array, file
+            n_files += 1
+        if new_file or chunks[n_chunks - 1].inner != inner:
+            chunk = chunks[n_chunks]
+            chunk.array, chunk.file, chunk.inner = array, n_files - 1, inner
+            chunk.first_placement = row
+            n_chunks += 1
+        chunks[n_chunks - 1].n_placements += 1
+    return n_chunks, n_files

@@ -1,0 +1,256 @@
+"""Turns fetched chunks into a device's work: streams to decode, and where each block ends up."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.compiled import Flags, as_int, call_c, compiled, inlined, round_up, uint32_at
+from damacy.formats.metadata import Compression
+from damacy.plan import blosc, frames
+from damacy.plan.ranges import mark_blocks, new_marks
+from damacy.plan.tables import (
+    ALIGN,
+    Checksum,
+    Chunk,
+    Codec,
+    Limits,
+    Plan,
+    Route,
+    Shuffle,
+    Source,
+    Space,
+    Stream,
+    Usage,
+    Work,
+)
+
+_CRC32C_BYTES = 4
+
+
+class Filling(NamedTuple):
+    """A wave's tables while they are written."""
+
+    work: Work
+    usage: Usage  # the rows and bytes filled so far
+    staged: int  # address of the fetched bytes
+
+
+@compiled
+def first_bad_crc32c(plan: Plan, first: int, stop: int, step: int, staged: int, extend: int) -> int:
+    """Among every `step`-th chunk; -1 if all are sound. The host's codecs check their own."""
+    for row in range(first, stop, step):
+        chunk = plan.chunks[row]
+        if chunk.route == Route.WHOLE and plan.arrays[chunk.array].crc32c:
+            start = staged + plan.ranges[chunk.first_range].staged
+            nbytes = chunk.nbytes - _CRC32C_BYTES
+            if nbytes < 0:
+                return row
+            if call_c(extend, (0, start, nbytes)) & 0xFFFFFFFF != uint32_at(start + nbytes):
+                return row
+    return -1
+
+
+@inlined
+def _new_stream(
+    out: Filling, source: Source, codec: int, start: int, stored: int, nbytes: int
+) -> Stream:
+    """The chunk's next stream. Its output follows that of the one before."""
+    stream = out.work.streams[source.first_stream + source.n_streams]
+    stream.chunk, stream.codec = out.usage[0].chunks, codec
+    stream.source, stream.source_bytes = start, stored
+    stream.target, stream.target_bytes = source.decoded_start + source.decoded_bytes, nbytes
+    stream.checksum, stream.checksum_value = Checksum.NONE.value, 0
+    source.n_streams += 1
+    source.decoded_bytes += nbytes
+    return stream
+
+
+@compiled
+def _set_blocks(
+    out: Filling, source: Source, space: int, block_bytes: int, first: int, stop: int
+) -> None:
+    source.space, source.block_bytes = space, block_bytes
+    source.first_block, source.stop_block = first, stop
+    source.block_base = out.usage[0].blocks - first
+    for block in range(first, stop):
+        out.work.blocks[source.block_base + block] = -1
+
+
+@compiled
+def _set_one_block(out: Filling, source: Source, space: int, offset: int) -> None:
+    _set_blocks(out, source, space, source.nbytes, 0, 1)
+    out.work.blocks[source.block_base] = offset
+
+
+@compiled
+def _add_raw_runs(out: Filling, source: Source, plan: Plan, chunk: Chunk) -> None:
+    first, size = plan.ranges[chunk.first_range].block, chunk.block_bytes
+    _set_blocks(out, source, Space.STAGED.value, size, first, first + chunk.n_blocks)
+    for row in range(chunk.first_range, chunk.first_range + chunk.n_ranges):
+        run = plan.ranges[row]
+        for i in range((run.nbytes + size - 1) // size):
+            out.work.blocks[source.block_base + run.block + i] = run.staged + i * size
+
+
+@compiled
+def _start_blosc(out: Filling, source: Source, layout: int, first: int, stop: int) -> None:
+    block_bytes = blosc.field(layout, blosc.BLOCK_BYTES)
+    _set_blocks(out, source, Space.DECODED.value, block_bytes, first, stop)
+    source.shuffle = blosc.field(layout, blosc.SHUFFLE)
+    source.typesize = blosc.field(layout, blosc.TYPESIZE)
+
+
+@compiled
+def _add_blosc_block(out: Filling, source: Source, layout: int, block: int, at: int) -> bool:
+    """A block is one stream or several, each after its stored size. False if it is damaged."""
+    start, stop = blosc.block_span(layout, block)
+    end = at + stop - start
+    nbytes = min(source.block_bytes, source.nbytes - block * source.block_bytes)
+    splits = blosc.field(layout, blosc.SPLITS) if nbytes == source.block_bytes else 1
+    out.work.blocks[source.block_base + block] = source.decoded_start + source.decoded_bytes
+    for _ in range(splits):
+        if at + 4 > end:
+            return False
+        stored = uint32_at(out.staged + at)
+        at += 4
+        if not 0 < stored <= end - at:
+            return False
+        codec = Codec.COPY.value if stored == nbytes // splits else blosc.field(layout, blosc.CODEC)
+        stream = _new_stream(out, source, codec, at, stored, nbytes // splits)
+        if codec == Codec.ZSTD and not frames.check_zstd(stream, out.staged):
+            return False
+        if codec == Codec.DEFLATE and not frames.check_zlib(stream, out.staged):
+            return False
+        at += stored
+    return True
+
+
+@compiled
+def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, chunk: Chunk) -> bool:
+    first = plan.ranges[chunk.first_range].block
+    _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
+    for row in range(chunk.first_range, chunk.first_range + chunk.n_ranges):
+        span = plan.ranges[row]
+        if not _add_blosc_block(out, source, chunk.layout, span.block, span.staged):
+            return False
+    return True
+
+
+@compiled
+def _add_whole_blosc(
+    out: Filling, source: Source, plan: Plan, chunk: Chunk, layout: int, marks: Flags
+) -> bool:
+    start = plan.ranges[chunk.first_range].staged
+    if blosc.field(layout, blosc.KIND) == blosc.STORED:
+        _set_one_block(out, source, Space.STAGED.value, start + blosc.HEADER_BYTES)
+        return True
+    block_bytes = blosc.field(layout, blosc.BLOCK_BYTES)
+    first, stop = mark_blocks(
+        chunk, plan.placements, plan.axes, source.itemsize, block_bytes, marks
+    )
+    _start_blosc(out, source, layout, first, stop)
+    sound = True
+    for block in range(first, stop):
+        if marks[block] and sound:
+            at = start + blosc.block_span(layout, block)[0]
+            sound = _add_blosc_block(out, source, layout, block, at)
+        marks[block] = False
+    return sound
+
+
+@compiled
+def _add_single_stream(
+    out: Filling, source: Source, compression: int, start: int, stored: int
+) -> bool:
+    if compression == Compression.NONE and source.shuffle == Shuffle.NONE:
+        _set_one_block(out, source, Space.STAGED.value, start)
+        return bool(stored == source.nbytes)
+    _set_one_block(out, source, Space.DECODED.value, source.decoded_start)
+    stream = _new_stream(out, source, Codec.COPY.value, start, stored, source.nbytes)
+    if compression == Compression.NONE:
+        return bool(stored == source.nbytes)
+    if compression == Compression.ZSTD:
+        stream.codec = Codec.ZSTD.value
+        return frames.check_zstd(stream, out.staged)
+    if compression == Compression.LZ4:
+        stream.codec = Codec.LZ4.value
+        return frames.check_sized_lz4(stream, out.staged)
+    stream.codec = Codec.DEFLATE.value
+    if compression == Compression.GZIP:
+        return frames.check_gzip(stream, out.staged)
+    return frames.check_zlib(stream, out.staged)
+
+
+@compiled
+def _add_whole(
+    out: Filling, source: Source, plan: Plan, chunk: Chunk, limits: Limits, marks: Flags, layout: int
+) -> bool:
+    """False if the chunk is irregular in any way. `layout` is room for one."""
+    array = plan.arrays[chunk.array]
+    start = plan.ranges[chunk.first_range].staged
+    stored = chunk.nbytes - (_CRC32C_BYTES if array.crc32c else 0)
+    if array.compression == Compression.BLOSC:
+        blosc.read_layout(out.staged + start, stored, source.nbytes, layout)
+        if not blosc.is_decodable(layout, limits.codecs, limits.stream_bytes):
+            return False
+        return _add_whole_blosc(out, source, plan, chunk, layout, marks)
+    if array.shuffle_bytes > 1:
+        source.shuffle, source.typesize = Shuffle.BYTE.value, array.shuffle_bytes
+    return _add_single_stream(out, source, array.compression, start, stored)
+
+
+@compiled
+def _start_source(out: Filling, plan: Plan, chunk: Chunk) -> None:
+    """Describe the chunk as absent, and copy its placements."""
+    work, used, array = out.work, out.usage[0], plan.arrays[chunk.array]
+    source = work.sources[used.chunks]
+    source.dtype, source.itemsize, source.fill = array.dtype, array.itemsize, array.fill
+    source.big_endian, source.nbytes = array.big_endian, array.chunk_bytes
+    source.shuffle, source.typesize = Shuffle.NONE.value, 1
+    source.decoded_start, source.decoded_bytes = used.decoded_bytes, 0
+    source.first_stream, source.n_streams = used.streams, 0
+    source.first_placement, source.n_placements = used.placements, chunk.n_placements
+    _set_blocks(out, source, Space.FILL.value, source.nbytes, 0, 0)
+    for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
+        work.placements[used.placements] = plan.placements[row]
+        part = work.placements[used.placements]
+        for axis in range(part.n_axes):
+            work.axes[used.axes + axis] = plan.axes[part.first_axis + axis]
+        part.chunk, part.first_axis = used.chunks, used.axes
+        used.axes += part.n_axes
+        used.placements += 1
+
+
+@compiled
+def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
+    """Append chunks to the wave's tables. Returns the first that is damaged, or -1.
+
+    A whole chunk that is irregular is left to the host's codecs, which decode it or name its fault.
+    """
+    used = out.usage[0]
+    marks = new_marks(plan.arrays)
+    layout = np.empty(blosc.LAYOUT_FIELDS + 2 * len(marks), np.int32)
+    for row in range(first, stop):
+        chunk = plan.chunks[row]
+        _start_source(out, plan, chunk)
+        source = out.work.sources[used.chunks]
+        on_host = chunk.route == Route.HOST
+        if chunk.route == Route.RAW_RUNS:
+            _add_raw_runs(out, source, plan, chunk)
+        elif chunk.route == Route.BLOSC_BLOCKS:
+            if not _add_blosc_blocks(out, source, plan, chunk):
+                return row
+        elif chunk.route == Route.WHOLE:
+            room = as_int(layout.ctypes.data)
+            on_host = not _add_whole(out, source, plan, chunk, limits, marks, room)
+        if on_host:
+            source.shuffle, source.n_streams, source.decoded_bytes = Shuffle.NONE.value, 0, 0
+            _set_one_block(out, source, Space.HOST_DECODED.value, used.host_bytes)
+            used.host_bytes += round_up(source.nbytes, ALIGN)
+        used.chunks += 1
+        used.blocks += source.stop_block - source.first_block
+        used.streams += source.n_streams
+        used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
+    return -1

@@ -1,0 +1,241 @@
+"""The tables of a plan and of a wave. The CUDA kernels get their structs from these definitions.
+
+Every field is an int64. Offsets and strides count bytes.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from damacy.compiled import Ints, Ints2, rows_of
+from damacy.dtype import NUMPY_DTYPES, Dtype
+
+
+def _record(*names: str) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+class Crops(NamedTuple):
+    """Boxes to copy out of arrays, a row each. A sample of one field is one crop."""
+
+    array: Ints  # index into the batch's arrays
+    start: Ints2
+    extent: Ints2
+    target: Ints  # of the box's first voxel, in the batch
+    stride: Ints2  # in the batch
+    dtype: Ints  # a Dtype
+
+
+class Route(IntEnum):
+    """What is fetched of a chunk."""
+
+    ABSENT = 0  # nothing: it reads as the fill value
+    RAW_RUNS = 1  # uncompressed: the runs of blocks that crops touch
+    BLOSC_BLOCKS = 2  # the blosc blocks that crops touch
+    WHOLE = 3  # all of it, for the device to decode if it turns out regular
+    HOST = 4  # all of it, for the host's codecs
+
+
+class Space(IntEnum):
+    """Where a chunk's bytes lie when they are assembled."""
+
+    FILL = 0
+    STAGED = 1  # as fetched
+    DECODED = 2  # by the device
+    HOST_DECODED = 3
+
+
+class Shuffle(IntEnum):
+    NONE = 0
+    BYTE = 1
+    BIT = 2
+
+
+class Codec(IntEnum):
+    COPY = 0
+    ZSTD = 1
+    LZ4 = 2
+    DEFLATE = 3
+
+
+class Checksum(IntEnum):
+    """Of a stream's decoded bytes."""
+
+    NONE = 0
+    XXH64 = 1
+    CRC32 = 2
+    ADLER32 = 3
+
+
+class Fault(IntEnum):
+    """Why a chunk did not decode."""
+
+    STREAM = 1
+    SIZE = 2
+    CHECKSUM = 3
+    BLOCK = 4
+    CRC32C = 5
+
+
+class Limits(NamedTuple):
+    """What a device can take."""
+
+    input_bytes: int  # of a wave: fetched bytes, tables and host-decoded bytes
+    work_bytes: int  # of a wave: decoded bytes and the decoder's scratch
+    chunks: int  # of a wave
+    lone_input_bytes: int  # a chunk too large for a wave runs alone, within these three
+    lone_decoded_bytes: int
+    lone_total_bytes: int
+    codecs: int  # bit mask of the Codecs that it decodes
+    stream_bytes: int  # the longest decoded stream that it takes
+    zstd_scratch_percent: int  # of the decoded bytes
+    zstd_scratch_per_stream: int
+
+
+# Rows of an array's geometry, each with a column per axis.
+SHAPE, CHUNK_SHAPE, CHUNKS_PER_FILE, FILE_GRID, CHUNK_STRIDE = range(5)
+# Columns of a file's index, which has a row per chunk.
+INDEX_OFFSET, INDEX_NBYTES, INDEX_LAYOUT = range(3)
+
+ARRAY = _record(
+    "dtype",
+    "itemsize",
+    "big_endian",
+    "fill",  # the fill value's bits
+    "chunk_bytes",  # decoded
+    "compression",
+    "shuffle_bytes",
+    "crc32c",
+    "on_host",  # the device cannot decode this chain
+    "request_bytes",  # of its backend
+)
+CHUNK = _record(
+    "array",
+    "file",
+    "inner",  # row of the file's index
+    "first_placement",
+    "n_placements",
+    "offset",  # in the file
+    "nbytes",  # stored; -1 if absent
+    "layout",  # address of its blosc layout, or 0
+    "route",
+    "block_bytes",
+    "first_range",
+    "n_ranges",
+    # What it needs of a wave, at most:
+    "n_axes",
+    "n_blocks",
+    "n_streams",
+    "fetched_bytes",
+    "table_bytes",
+    "decoded_bytes",
+    "scratch_bytes",
+)
+RANGE = _record(
+    "offset",  # in the file
+    "nbytes",
+    "block",  # the first that it holds
+    "staged",  # its offset in the wave's buffer
+)
+# The part of one crop that lies in one chunk: a strided copy.
+PLACEMENT = _record("chunk", "source", "target", "dtype", "size", "first_axis", "n_axes")
+AXIS = _record("extent", "source_stride", "target_stride")  # innermost first
+
+# A chunk as a device reads it. Its byte b is at `blocks[block_base + b // block_bytes] +
+# b % block_bytes` of its space, before the shuffle. Consecutive blocks lie side by side.
+SOURCE = _record(
+    "space",
+    "dtype",
+    "itemsize",
+    "big_endian",
+    "fill",
+    "nbytes",
+    "shuffle",
+    "typesize",  # of the shuffle
+    "block_bytes",
+    "block_base",
+    "first_block",  # `blocks` has entries for these only; -1 for one that no crop touches
+    "stop_block",
+    "decoded_start",
+    "decoded_bytes",
+    "first_stream",
+    "n_streams",
+    "first_placement",
+    "n_placements",
+)
+STREAM = _record(
+    "chunk",
+    "codec",
+    "source",  # in the staged space
+    "source_bytes",
+    "target",  # in the decoded space
+    "target_bytes",
+    "checksum",
+    "checksum_value",
+)
+# Rows and bytes of a wave, reserved or filled so far.
+USAGE = _record(
+    "chunks",
+    "blocks",
+    "placements",
+    "axes",
+    "streams",
+    "staged_bytes",
+    "table_bytes",
+    "decoded_bytes",
+    "host_bytes",
+    "scratch_bytes",
+)
+
+DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables
+STREAM_TABLE_BYTES = STREAM.itemsize + 8 * DEVICE_COLUMNS
+ALIGN = 64  # of reads in the staged space, and of chunks in the others
+
+Array = Annotated[Any, ARRAY]
+Arrays = Annotated[Any, rows_of(ARRAY)]
+Chunk = Annotated[Any, CHUNK]
+Chunks = Annotated[Any, rows_of(CHUNK)]
+Source = Annotated[Any, SOURCE]
+Sources = Annotated[Any, rows_of(SOURCE)]
+Stream = Annotated[Any, STREAM]
+Streams = Annotated[Any, rows_of(STREAM)]
+Placement = Annotated[Any, PLACEMENT]
+Placements = Annotated[Any, rows_of(PLACEMENT)]
+Ranges = Annotated[Any, rows_of(RANGE)]
+Axes = Annotated[Any, rows_of(AXIS)]
+Usage = Annotated[Any, rows_of(USAGE)]  # one row
+
+
+class Plan(NamedTuple):
+    """A batch. Each distinct chunk appears once, in the order of files and offsets."""
+
+    arrays: Arrays
+    chunks: Chunks
+    ranges: Ranges
+    placements: Placements
+    axes: Axes
+
+
+class Work(NamedTuple):
+    """A wave as a device runs it. These tables lie in its buffer, behind the fetched bytes."""
+
+    sources: Sources
+    blocks: Ints
+    placements: Placements
+    axes: Axes
+    streams: Streams
+
+    def placements_of(self, sources: range) -> Placements:
+        first, last = self.sources[sources.start], self.sources[sources.stop - 1]
+        stop = last["first_placement"] + last["n_placements"]
+        return self.placements[first["first_placement"] : stop]
+
+
+_ITEMSIZES = np.array([NUMPY_DTYPES[dtype].itemsize for dtype in Dtype])
+
+
+def output_bytes(placements: Placements) -> int:
+    return int(placements["size"] @ _ITEMSIZES[placements["dtype"]])

@@ -1,0 +1,66 @@
+"""One crop of one array."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import index
+from typing import Any, SupportsIndex
+
+Box = tuple[tuple[int, int], ...]
+Interval = Sequence[SupportsIndex] | slice
+
+_set = object.__setattr__
+
+
+@dataclass(frozen=True, init=False, slots=True)
+class Sample:
+    """The box `aabb` of the array at `uri`: a half-open `(start, stop)` or a slice per axis."""
+
+    uri: str
+    aabb: Box
+
+    def __init__(self, uri: str | os.PathLike[str], aabb: Iterable[Interval] | slice) -> None:
+        _set(self, "uri", uri if type(uri) is str else _as_text(uri))
+        axes: Any = aabb if type(aabb) in (list, tuple) else _as_axes(aabb)
+        box = []
+        for interval in axes:
+            if type(interval) is tuple and len(interval) == 2:  # the usual case, made cheap
+                start, stop = interval
+                if type(start) is int and type(stop) is int:
+                    box.append(interval)
+                    continue
+            box.append(_as_pair(interval, len(box)))
+        _set(self, "aabb", tuple(box))
+
+
+def _as_text(uri: Any) -> str:
+    if not isinstance(uri, str | bytes | os.PathLike):
+        raise TypeError(f"uri must be a str or a path, not {type(uri).__name__}")
+    return str(os.fsdecode(uri))
+
+
+def _as_axes(aabb: Any) -> Iterable[Any]:
+    if isinstance(aabb, slice):  # np.s_[a:b]
+        return [aabb]
+    if not isinstance(aabb, Iterable):
+        raise TypeError(f"aabb must hold a (start, stop) pair or a slice per axis, not {aabb!r}")
+    return aabb
+
+
+def _as_pair(interval: Any, axis: int) -> tuple[int, int]:
+    if isinstance(interval, slice):
+        if interval.step not in (None, 1):
+            raise ValueError(f"aabb axis {axis}: a slice's step must be 1, not {interval.step!r}")
+        if interval.stop is None:
+            raise ValueError(f"aabb axis {axis}: a slice needs an explicit stop")
+        interval = (0 if interval.start is None else interval.start, interval.stop)
+    try:
+        start, stop = interval
+        return index(start), index(stop)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"aabb axis {axis}: expected a slice or a (start, stop) pair of integers,"
+            f" not {interval!r}; one plane is (i, i + 1)"
+        ) from None

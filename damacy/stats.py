@@ -1,0 +1,112 @@
+"""What a pipeline has done, and how long it took."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One stage: its total and its shortest time over `count` runs."""
+
+    name: str
+    ms: float = 0.0
+    best_ms: float = 0.0
+    input_bytes: int = 0
+    output_bytes: int = 0
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot. Stages overlap, so their times add up to more than the time that has passed."""
+
+    plan: Metric
+    io: Metric
+    input_transfer: Metric
+    decode: Metric
+    post_decode: Metric
+    decode_gap: Metric
+    assemble: Metric
+    bind_wait: Metric
+    pop_wait: Metric
+    host_decode: Metric
+    batches_emitted: int
+    waves_emitted: int
+    chunks_planned: int
+    chunks_to_load: int
+    chunks_dispatched: int
+    chunks_host_decoded: int
+    reads_issued: int
+    worker_steps: int
+    gpu_bytes_committed: int
+    array_meta_hits: int
+    array_meta_misses: int
+    shard_index_hits: int
+    shard_index_misses: int
+    chunk_layout_hits: int
+    chunk_layout_misses: int
+    metadata_backend_read_jobs: int
+    metadata_backend_read_active: int
+    metadata_backend_read_max_active: int
+    metadata_latency_ops: int
+    metadata_latency_stat_ops: int
+    metadata_latency_submit_ops: int
+    metadata_latency_active: int
+    metadata_latency_max_active: int
+    metadata_latency_total_sleep_ns: int
+    metadata_latency_max_sleep_ns: int
+
+
+_STAGES = [each.name for each in fields(Stats) if each.type == "Metric"]
+_COUNTERS = [each.name for each in fields(Stats) if each.type == "int"]
+_KEPT_ON_RESET = ("_hits", "_misses", "_read_active", "_latency_active", "gpu_bytes_committed")
+
+
+class Recorder:
+    """Collects Stats from every thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._metrics = {name: Metric(name) for name in _STAGES}
+        self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
+
+    def stage(self, name: str, seconds: float, input_bytes: int = 0, output_bytes: int = 0) -> None:
+        ms = seconds * 1e3
+        with self._lock:
+            old = self._metrics[name]
+            self._metrics[name] = Metric(
+                name,
+                old.ms + ms,
+                min(old.best_ms, ms) if old.count else ms,
+                old.input_bytes + input_bytes,
+                old.output_bytes + output_bytes,
+                old.count + 1,
+            )
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            self._counters.update(amounts)
+
+    def peak(self, name: str, value: int) -> None:
+        with self._lock:
+            self._counters[name] = max(self._counters[name], value)
+
+    def active(self, gauge: str, change: int) -> None:
+        """Move the counter `<gauge>_active`, and keep its peak."""
+        with self._lock:
+            now = self._counters[f"{gauge}_active"] = self._counters[f"{gauge}_active"] + change
+        self.peak(f"{gauge}_max_active", now)
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            return Stats(**self._metrics, **self._counters)  # type: ignore[arg-type]
+
+    def reset(self) -> None:
+        with self._lock:
+            self._metrics = {name: Metric(name) for name in _STAGES}
+            for name in _COUNTERS:
+                if not name.endswith(_KEPT_ON_RESET):
+                    self._counters[name] = 0
