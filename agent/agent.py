@@ -94,12 +94,16 @@ class Agent:
         for scheme, uri in dict(zip(schemes, (blob.uri for blob in blobs), strict=True)).items():
             backend = self.backend(uri)
             if region.kind not in backend.memory:
-                raise BackendUnavailable(f"{backend.name} cannot read into {region.kind.value} memory")
+                raise BackendUnavailable(
+                    f"{backend.name} cannot read into {region.kind.value} memory"
+                )
             its_table, its_rows = table, rows
             if schemes.count(scheme) < len(schemes):
                 chosen = np.array([each == scheme for each in schemes])[table[:, BLOB]]
                 its_table, its_rows = table[chosen], rows[chosen]
-            for first, outcome in backend.submit(blobs, its_table, region) if len(its_table) else ():
+            for first, outcome in (
+                backend.submit(blobs, its_table, region) if len(its_table) else ()
+            ):
                 parts.append(Part(outcome, its_rows[first:], blobs[its_table[first, BLOB]].uri))
         return Transfer(parts, len(table), self.settings.timeout_s)
 

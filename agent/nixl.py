@@ -54,7 +54,9 @@ def _import_bindings() -> Any:
             module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
         except ImportError as error:
-            raise BackendUnavailable(f"{variant} is installed but does not load: {error}") from error
+            raise BackendUnavailable(
+                f"{variant} is installed but does not load: {error}"
+            ) from error
         sys.modules[name] = module
         return module
     raise BackendUnavailable("NIXL is not installed; run: pip install --no-deps 'nixl-cu12>=1.5'")
@@ -113,7 +115,11 @@ class NixlAgent:
         """
         nixl, agent, backends = self._nixl, self._agent, [self._backend]
         local = np.empty_like(remote)
-        local[:, 0], local[:, 1], local[:, 2] = targets + region.address, remote[:, 1], region.device
+        local[:, 0], local[:, 1], local[:, 2] = (
+            targets + region.address,
+            remote[:, 1],
+            region.device,
+        )
         with _translated():
             registered = self._sources(segment, sources)
             agent.registerMem(registered, backends)

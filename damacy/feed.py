@@ -29,7 +29,9 @@ class Feed:
         self._dtype = dtype
         itemsize = NUMPY_DTYPES[dtype].itemsize
         self._sample_bytes = math.prod(sample_shape) * itemsize
-        self._strides = [itemsize * math.prod(sample_shape[n:]) for n in range(1, len(sample_shape) + 1)]
+        self._strides = [
+            itemsize * math.prod(sample_shape[n:]) for n in range(1, len(sample_shape) + 1)
+        ]
 
     def fill(self, what: str) -> bool:
         """Pull until the next batch is whole. An iterator that fails is dropped."""

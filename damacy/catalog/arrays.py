@@ -40,7 +40,12 @@ class Array:
     nbytes = 4096  # about what the cache holds for one
 
     def __init__(
-        self, uri: str, document_uri: str, metadata: ArrayMetadata, request_bytes: int, on_host: bool
+        self,
+        uri: str,
+        document_uri: str,
+        metadata: ArrayMetadata,
+        request_bytes: int,
+        on_host: bool,
     ) -> None:
         self.uri = uri
         self.document_uri = document_uri

@@ -38,7 +38,9 @@ class ChunkFile:
 
 def load_files(requests: Requests, keys: Sequence[FileKey]) -> list[ChunkFile | Exception]:
     shards = [key for key in keys if key[0].metadata.shard_index]
-    loaded = dict(zip(shards, requests.each(lambda key: _shard(requests, *key), shards), strict=True))
+    loaded = dict(
+        zip(shards, requests.each(lambda key: _shard(requests, *key), shards), strict=True)
+    )
 
     by_scheme = defaultdict(list)
     for key in keys:
@@ -98,7 +100,9 @@ def _confirm_absent(requests: Requests, array: Array, numbers: list[int]) -> Non
         raise StorageError(f"{array.uri} was removed or unmounted while in use")
     for (key, expected), found in zip(elsewhere.items(), others, strict=True):
         if isinstance(found, Blob):
-            setting = "chunk_key_encoding" if array.metadata.zarr_format > 2 else "dimension_separator"
+            setting = (
+                "chunk_key_encoding" if array.metadata.zarr_format > 2 else "dimension_separator"
+            )
             raise DecodeError(
                 f"{array.uri}: its files follow another key layout than its metadata declares:"
                 f" there is no {expected}, but there is {key}; correct {setting} in"

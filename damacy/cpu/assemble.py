@@ -109,7 +109,9 @@ def assemble_chunks(
             if fault:
                 break
         for i in range(source.first_placement, source.first_placement + source.n_placements):
-            _place(work, source, work.placements[i], space, addresses.slot, as_int(spare.ctypes.data))
+            _place(
+                work, source, work.placements[i], space, addresses.slot, as_int(spare.ctypes.data)
+            )
         row = fetch_and_increment(addresses.cursor)
     if zstd:
         call_c(library.zstd_free, (zstd,))

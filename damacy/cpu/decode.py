@@ -78,7 +78,9 @@ def decode_chunk(
             if size == _ZSTD_TARGET_TOO_SMALL:
                 return Fault.SIZE.value
         elif stream.codec == Codec.LZ4:
-            size = as_int(np.int32(call_c(library.lz4_decompress, (start, target, stored, expected))))
+            size = as_int(
+                np.int32(call_c(library.lz4_decompress, (start, target, stored, expected)))
+            )
         else:
             copy_bytes(target, start, expected)
             size = expected

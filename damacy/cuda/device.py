@@ -71,7 +71,9 @@ class CudaDevice(Device):
         with running_on(self.cpus):  # pinning touches the pages, which places them
             driver.call("cuMemHostRegister_v2", staging.address, staging.nbytes, 0, waits=True)
         self._unpin = context.on_release(staging, "cuMemHostUnregister", staging.address, True)
-        pool = Region(self._memory.address, self._arena.nbytes, MemoryKind.GPU, self._memory, self.label)
+        pool = Region(
+            self._memory.address, self._arena.nbytes, MemoryKind.GPU, self._memory, self.label
+        )
         self.regions = [staging, pool]
 
         streams = driver.Stream(context), driver.Stream(context)

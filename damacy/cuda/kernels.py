@@ -27,7 +27,9 @@ _ENUMS: tuple[type[IntEnum], ...] = (
     tables.Checksum,
     tables.Fault,
 )
-INSTALL_HINT = 'install damacy with the extra cu13, or cu12 for a CUDA 12 driver, or pass device="cpu"'
+INSTALL_HINT = (
+    'install damacy with the extra cu13, or cu12 for a CUDA 12 driver, or pass device="cpu"'
+)
 
 
 class Kernels:

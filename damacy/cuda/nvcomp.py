@@ -41,7 +41,9 @@ class Columns(NamedTuple):
 def _library() -> Any:
     """As a PyDLL: its calls only queue work, so they keep the GIL (see driver.py)."""
     folders: list[str] = []
-    if importlib.util.find_spec("nvidia") and (wheel := importlib.util.find_spec("nvidia.libnvcomp")):
+    if importlib.util.find_spec("nvidia") and (
+        wheel := importlib.util.find_spec("nvidia.libnvcomp")
+    ):
         folders += wheel.submodule_search_locations or ()
     in_wheel = [str(Path(folder, "lib64", name)) for folder in folders for name in _SONAMES]
     for candidate in *in_wheel, *_SONAMES:

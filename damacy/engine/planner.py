@@ -97,7 +97,9 @@ class Planner:
             files,
             [file.blob for file in files],
             lone_input_bytes(chunks),
-            max(fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks),
+            max(
+                fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
+            ),
         )
         _check_chunks_fit(batch, limits)
         to_load = int(np.count_nonzero(chunks["n_ranges"]))

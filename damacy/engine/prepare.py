@@ -108,7 +108,9 @@ class Preparer:
         transfer = segment.transfer
         if failures := transfer.failures():
             read, chunks = segment.reads[min(failures)], segment.batch.plan.chunks
-            hit = (chunks["file"] == read[BLOB]) & (chunks["offset"] + chunks["nbytes"] > read[OFFSET])
+            hit = (chunks["file"] == read[BLOB]) & (
+                chunks["offset"] + chunks["nbytes"] > read[OFFSET]
+            )
             error = failures[min(failures)]
             raise StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}") from error
         if transfer.requests:

@@ -185,7 +185,13 @@ def _add_single_stream(
 
 @compiled
 def _add_whole(
-    out: Filling, source: Source, plan: Plan, chunk: Chunk, limits: Limits, marks: Flags, layout: int
+    out: Filling,
+    source: Source,
+    plan: Plan,
+    chunk: Chunk,
+    limits: Limits,
+    marks: Flags,
+    layout: int,
 ) -> bool:
     """False if the chunk is irregular in any way. `layout` is room for one."""
     array = plan.arrays[chunk.array]

@@ -1,0 +1,93 @@
+"""A repeatable stream of random crops, and the check of some of them against zarr-python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from damacy.cli.consumer import Consumer
+from damacy.cli.terminal import CommandError
+from damacy.sample import Box
+
+Shape = tuple[int, ...]
+Crop = tuple[str, Box]
+
+
+@dataclass(frozen=True)
+class CropStream:
+    """Endless batches of crops, uniform over arrays of one shape and over origins."""
+
+    uris: Sequence[str]
+    array_shape: Shape
+    crop_shape: Shape
+    batch_size: int
+
+    def batch(self, number: int) -> list[Crop]:
+        """Seeded by its number, so that a check can find a batch again without a replay."""
+        random = np.random.default_rng(number)
+        arrays = random.integers(len(self.uris), size=self.batch_size).tolist()
+        last_origin = np.subtract(self.array_shape, self.crop_shape)
+        starts = random.integers(last_origin + 1, size=(self.batch_size, len(last_origin)))
+        stops = starts + self.crop_shape
+        return [
+            (self.uris[array], tuple(zip(start, stop, strict=True)))
+            for array, start, stop in zip(arrays, starts.tolist(), stops.tolist(), strict=True)
+        ]
+
+    def __iter__(self) -> Iterator[Crop]:
+        number = 0
+        while True:
+            yield from self.batch(number)
+            number += 1
+
+
+def as_slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in box)
+
+
+def open_with_zarr(uri: str) -> Any:
+    import zarr
+
+    return zarr.open_array(uri, mode="r")
+
+
+@dataclass
+class SpotCheck:
+    """Keeps a crop of a few batches, early and late, to compare once the clock has stopped."""
+
+    stream: CropStream
+    consumer: Consumer
+    kept: dict[tuple[int, int], NDArray[Any]] = field(default_factory=dict)
+
+    def offer(self, number: int, batch: Any) -> None:
+        if number < 8 or number.bit_count() == 1:
+            row = (len(self.kept) * 7 - 1) % self.stream.batch_size
+            self.kept[number, row] = self.consumer.copy_to_host(batch[row])
+
+    def verify(self) -> int:
+        """Return how many crops were compared, or raise if one differs."""
+        wrong = []
+        for (number, row), delivered in self.kept.items():
+            uri, box = self.stream.batch(number)[row]
+            expected = _read_with_zarr(uri, box).astype(delivered.dtype)
+            if not np.array_equal(delivered, expected, equal_nan=True):
+                wrong.append(f"{list(box)} of {uri}")
+        if wrong:
+            raise CommandError(
+                f"{len(wrong)} of {len(self.kept)} crops differ from what zarr-python reads;"
+                f" the first is {wrong[0]}"
+            )
+        return len(self.kept)
+
+
+def _read_with_zarr(uri: str, box: Box) -> NDArray[Any]:
+    try:
+        return np.asarray(open_with_zarr(uri)[as_slices(box)])
+    except Exception as error:  # zarr and its codecs raise every kind
+        raise CommandError(
+            f"the crops could not be checked: zarr-python cannot read {uri}: {error}"
+        ) from error

@@ -1,0 +1,73 @@
+"""What commands show. Results go to stdout; progress and errors go to stderr.
+
+Paths and metadata come from anywhere, so text is never read as markup, and is made printable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.status import Status
+from rich.text import Text
+
+from damacy.errors import DamacyError, printable
+
+STARTING = "Starting the pipeline (the first run compiles it, which takes a while)"
+
+
+class CommandError(Exception):
+    """A command cannot go on. The message says why, and what to do."""
+
+
+EXPECTED_ERRORS = (CommandError, DamacyError, OSError)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def plain(text: str) -> Text:
+    return Text(printable(text))
+
+
+def print_line(text: str, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(plain(text), soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    text = Text.assemble(("Error: ", "bold red"), plain(message))
+    console(stderr=True).print(text, soft_wrap=True)
+
+
+def spinner(activity: str) -> Status:
+    """Shown while the context lasts. Where stderr is no terminal, a line stands in for it."""
+    stderr = console(stderr=True)
+    if not stderr.is_terminal:
+        print_line(activity, stderr=True)
+    return stderr.status(plain(activity), refresh_per_second=5)
+
+
+def progress_bar() -> Progress:
+    stderr = console(stderr=True)
+    columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
+    return Progress(
+        *columns,
+        console=stderr,
+        transient=True,
+        refresh_per_second=5,
+        disable=not stderr.is_terminal,
+    )
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def bytes_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"

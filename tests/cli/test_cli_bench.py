@@ -1,0 +1,127 @@
+import dataclasses
+import json
+import os
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import zarr
+from cli_support import error_of, run_damacy
+
+from damacy.cli.bench import bench
+from damacy.cli.benchmark import datasets
+from damacy.cli.benchmark.loaders import Loader
+from damacy.cli.benchmark.measure import measure
+from damacy.cli.benchmark.workloads import Size, WorkloadName, workload_of
+from damacy.cli.isolation import call_isolated
+from damacy.cli.terminal import CommandError
+
+RAW = workload_of(WorkloadName.CAMERA_RAW, Size.SMALL)
+QUICK = ["bench", "--workload", RAW.name, "--seconds", 0.05]
+
+
+def shrunk(name):
+    workload = workload_of(name, Size.SMALL)
+    layout = workload.layout
+    shape = layout.chunk
+    layout = dataclasses.replace(layout, shape=shape, shard=layout.shard and shape)
+    crop = tuple(min(extent, 8) for extent in shape)
+    return dataclasses.replace(workload, layout=layout, n_arrays=3, crop_shape=crop, batch_size=2)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    datasets.write(folder, RAW)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_json_has_every_loader_and_temporary_data_is_removed(tmp_path):
+    finished = run_damacy(*QUICK, "--json", TMPDIR=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    run = json.loads(finished.stdout)
+    assert [each["loader"] for each in run["outcomes"]] == ["damacy", "tensorstore", "zarr"]
+    for each in run["outcomes"]:
+        samples = each["batches"] * RAW.batch_size
+        assert each["samples_per_s"] == pytest.approx(samples / each["seconds"])
+        assert each["crops_checked"] > 0
+        assert each["peak_host_bytes"] > 0
+        assert (each["peak_gpu_bytes"] is None) == (run["device"] == "cpu")
+    assert {"plan", "io"} <= set(run["outcomes"][0]["stage_ms_per_batch"])
+    assert not list(tmp_path.glob("damacy-*"))
+
+
+def test_tables_on_reused_data(data):
+    written = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+    finished = run_damacy(*QUICK, "--loader", "damacy", "--data", data, COLUMNS=30)
+    assert finished.returncode == 0, finished.stderr
+    assert re.search(r"camera-raw +damacy +[\d,]+ +[\d.]+ +[\d.]+ +[\d.]+ [MG]iB", finished.stdout)
+    assert "plan" in finished.stdout
+    assert written == {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+
+
+def test_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
+    with pytest.raises(CommandError, match="tensorstore is not installed"):
+        bench(loaders=[Loader.TENSORSTORE])
+    bench(workload_names=[RAW.name], seconds=0.01, data=data, as_json=True)
+    stdout, stderr = capsys.readouterr()
+    assert "tensorstore is not installed" in stderr
+    assert [each["loader"] for each in json.loads(stdout)["outcomes"]] == ["damacy", "zarr"]
+
+
+def test_a_loader_that_fails_is_reported_and_fails_the_run(data, tmp_path):
+    shutil.copytree(data, tmp_path, dirs_exist_ok=True, copy_function=os.link)
+    damaged = datasets.array_paths(tmp_path, RAW)[0] / "zarr.json"
+    size = damaged.stat().st_size
+    damaged.unlink()
+    damaged.write_text("?" * size)
+    finished = run_damacy(*QUICK, "--loader", "damacy", "--data", tmp_path, "--json")
+    assert "damacy on camera-raw" in error_of(finished)
+    assert str(damaged.parent) in json.loads(finished.stdout)["outcomes"][0]["error"]
+
+
+@pytest.mark.parametrize("name", WorkloadName)
+def test_damacy_reads_each_kind_of_workload(tmp_path, name):
+    workload = shrunk(name)
+    datasets.write(tmp_path, workload)
+    uris = [str(path) for path in datasets.array_paths(tmp_path, workload)]
+    assert not np.array_equal(zarr.open_array(uris[0])[...], zarr.open_array(uris[1])[...])
+    assert measure(Loader.DAMACY, workload, uris, "cpu", 0.01).crops_checked > 0
+
+
+def test_incomplete_data_is_written_again_around_other_files(tmp_path):
+    workload = shrunk(WorkloadName.CAMERA_ZSTD)
+    datasets.write(tmp_path, workload)
+    assert not datasets.is_missing(tmp_path, workload)
+    assert datasets.is_missing(tmp_path, dataclasses.replace(workload, content="sparse"))
+
+    array = datasets.array_paths(tmp_path, workload)[0]
+    expected = zarr.open_array(array)[...]
+    (array / "notes.txt").write_text("mine")
+    os.truncate(array / "c/0/0/0", 10)
+    assert datasets.is_missing(tmp_path, workload)
+    datasets.write(tmp_path, workload)
+    assert not datasets.is_missing(tmp_path, workload)
+    np.testing.assert_array_equal(zarr.open_array(array)[...], expected)
+    assert (array / "notes.txt").read_text() == "mine"
+
+
+def test_refuses_a_folder_that_it_did_not_write(tmp_path):
+    theirs = datasets.array_paths(tmp_path, RAW)[0]
+    theirs.mkdir(parents=True)
+    assert "did not write" in error_of(run_damacy(*QUICK, "--data", tmp_path))
+    assert set(tmp_path.rglob("*")) == {theirs, theirs.parent}
+
+
+def test_refuses_data_that_the_disk_cannot_hold(tmp_path):
+    with pytest.raises(CommandError, match="--data"):
+        datasets.check_room(tmp_path / "new", [dataclasses.replace(RAW, n_arrays=10**12)])
+
+
+def test_a_subprocess_that_dies_is_an_error():
+    with pytest.raises(CommandError, match="status 3"):
+        call_isolated(os._exit, 3)
