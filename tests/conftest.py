@@ -1,0 +1,77 @@
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from pipeline_helpers import CPU, EMULATED, GPU, unavailable
+
+import damacy
+from damacy.cuda import context, driver
+
+GPU_PARAMETER = pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")
+
+
+def pytest_collection_modifyitems(items):
+    if not context.gpu_count():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """For this test, GPU 0 is the emulated one."""
+    from emulator.driver import Driver
+    from emulator.nvcomp import Nvcomp
+
+    from damacy.cuda import kernels, nvcomp
+
+    if not shutil.which("g++"):
+        unavailable("the GPU emulator needs g++")
+    try:
+        library = nvcomp._library()
+    except damacy.InvalidArgument:
+        unavailable("the GPU emulator needs nvCOMP: make install-cu13")
+    fake = Driver()
+    decoder = Nvcomp(library, fake)
+    monkeypatch.setattr(driver, "_libraries", lambda: (fake, fake))
+    monkeypatch.setattr(nvcomp, "_library", lambda: decoder)
+    monkeypatch.setattr(kernels, "compile_for", lambda sm: b"")
+    return fake
+
+
+def _selected(request):
+    if request.param is EMULATED:
+        request.getfixturevalue("emulator")
+    return request.param
+
+
+@pytest.fixture(params=[CPU, EMULATED, GPU_PARAMETER], ids=str)
+def device(request):
+    return _selected(request)
+
+
+@pytest.fixture(params=[CPU, GPU_PARAMETER], ids=str)
+def real_device(request):
+    """For tests that hand batches to a framework, or that are too large to emulate."""
+    return request.param
+
+
+@pytest.fixture(params=[CPU, EMULATED], ids=str)
+def safe_device(request):
+    """For damaged zstd and deflate streams, on which nvCOMP is undefined."""
+    return _selected(request)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Arrays by many writers, with a manifest. DAMACY_TEST_CORPUS names the archive."""
+    beside = Path(__file__).parents[2] / "shared/corpus.tar.xz"
+    archive = Path(os.environ.get("DAMACY_TEST_CORPUS", beside))
+    if not archive.exists():
+        pytest.skip("DAMACY_TEST_CORPUS does not name the corpus archive")
+    folder = tmp_path_factory.mktemp("corpus")
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="tar")
+    return folder / "corpus"

@@ -1,0 +1,225 @@
+"""The CUDA driver, on host memory.
+
+Queued work runs as late as it may, or on a seeded whim at once, so a missing wait gives wrong bytes.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import random
+import re
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from damacy.cuda import kernels
+
+POISON = 0xCD
+OUT_OF_MEMORY = 2
+MAX_PARAMETERS = 12
+
+
+def build_kernels():
+    text = (Path(__file__).parent / "shim.h").read_text() + kernels.source()
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    library = Path(__file__).parent / "__pycache__" / f"kernels-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+            command += ["-ffp-contract=off", "-xc++", "-", "-o", f"{folder}/out"]
+            subprocess.run(command, input=text.encode(), check=True)
+            Path(folder, "out").rename(library)
+    return ctypes.CDLL(str(library))
+
+
+class Marker:
+    """A point in a stream."""
+
+    def __init__(self, stream):
+        self.stream = stream
+        self.passed = False
+
+    def __call__(self):
+        self.passed = True
+
+
+class Driver:
+    def __init__(self, gpus=1, memory_bytes=4 << 30):
+        self.gpus = gpus
+        self.memory_bytes = memory_bytes
+        self.allocations = {}
+        self.pinned = {}
+        self.streams = {0: deque(), 1: deque()}
+        self.events = {}
+        self._kernels = build_kernels()
+        self._parameters = {}
+        self._handles = itertools.count(1000)
+        self._random = random.Random(0)
+        self._lock = threading.RLock()
+        self._thread = threading.local()
+
+    @property
+    def allocated_bytes(self):
+        return sum(memory.nbytes for memory in self.allocations.values())
+
+    def __getattr__(self, name):
+        if not name.startswith("cu"):
+            raise AttributeError(name)
+        method = getattr(self, "_" + name.removesuffix("_v2"))
+
+        def call(*arguments):
+            plain = [a.value if isinstance(a, ctypes.c_uint64) else a for a in arguments]
+            with self._lock:
+                return method(*[getattr(a, "_obj", a) for a in plain]) or 0
+
+        return call
+
+    def enqueue(self, stream, work):
+        with self._lock:
+            queue = self.streams[stream]
+            queue.append(work)
+            if self._random.random() < 0.2:
+                self._drain(queue)
+
+    def _drain(self, queue, until=None):
+        while queue and not (until and until.passed):
+            queue.popleft()()
+
+    def _reach(self, markers):
+        for marker in markers:
+            self._drain(marker.stream, marker)
+
+    def _mark(self, stream):
+        marker = Marker(self.streams[stream])
+        self.enqueue(stream, marker)
+        return marker
+
+    def _contexts(self):
+        return self._thread.__dict__.setdefault("contexts", [])
+
+    def _cuInit(self, flags):
+        pass
+
+    def _cuGetErrorName(self, status, text):
+        text.value = b"CUDA_ERROR_EMULATED"
+
+    def _cuDeviceGetCount(self, out):
+        out.value = self.gpus
+
+    def _cuDeviceGetAttribute(self, out, attribute, gpu):
+        out.value = {75: 9, 76: 0}[attribute]
+
+    def _cuDeviceGetPCIBusId(self, text, size, gpu):
+        text.value = b"FFFF:FF:FF.0"
+
+    def _cuDevicePrimaryCtxRetain(self, out, gpu):
+        out.value = 100 + gpu
+
+    def _cuCtxGetCurrent(self, out):
+        out.value = [0, *self._contexts()][-1]
+
+    def _cuCtxGetDevice(self, out):
+        out.value = self._contexts()[-1] - 100
+
+    def _cuCtxPushCurrent(self, context):
+        self._contexts().append(context)
+
+    def _cuCtxPopCurrent(self, out):
+        out.value = self._contexts().pop()
+
+    def _cuMemAlloc(self, out, nbytes):
+        assert self._contexts()
+        if self.allocated_bytes + nbytes > self.memory_bytes:
+            return OUT_OF_MEMORY
+        memory = np.full(nbytes + 256, POISON, np.uint8)
+        memory = memory[-memory.ctypes.data % 256 :][:nbytes]
+        out.value = memory.ctypes.data
+        self.allocations[out.value] = memory
+        return None
+
+    def _cuMemFree(self, address):
+        for queue in list(self.streams.values()):
+            self._drain(queue)
+        del self.allocations[address]
+
+    def _cuMemHostRegister(self, address, nbytes, flags):
+        self.pinned[address] = nbytes
+
+    def _cuMemHostUnregister(self, address):
+        del self.pinned[address]
+
+    def _cuStreamCreate(self, out, flags):
+        out.value = next(self._handles)
+        self.streams[out.value] = deque()
+
+    def _cuStreamDestroy(self, stream):
+        self._drain(self.streams.pop(stream))
+
+    def _cuStreamSynchronize(self, stream):
+        self._drain(self.streams[stream])
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        markers = self.events[event]
+        self.enqueue(stream, lambda: self._reach(markers))
+
+    def _cuEventCreate(self, out, flags):
+        out.value = next(self._handles)
+        self.events[out.value] = []
+
+    def _cuEventDestroy(self, event):
+        del self.events[event]
+
+    def _cuEventRecord(self, event, stream):
+        self.events[event] = [self._mark(stream)]
+
+    def _cuCtxRecordEvent(self, context, event):
+        self.events[event] = [self._mark(stream) for stream in list(self.streams)]
+
+    def _cuEventSynchronize(self, event):
+        self._reach(self.events[event])
+
+    def _cuEventElapsedTime(self, out, start, end):
+        assert all(marker.passed for marker in self.events[start] + self.events[end])
+        out.value = 0.001
+
+    def check_span(self, address, nbytes):
+        spans = [(start, memory.nbytes) for start, memory in list(self.allocations.items())]
+        assert any(start <= address <= start + size - nbytes for start, size in spans)
+
+    def _is_pinned(self, address):
+        return any(start <= address < start + size for start, size in self.pinned.items())
+
+    def _cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
+        self.check_span(target, nbytes)
+        content = source if self._is_pinned(source) else ctypes.string_at(source, nbytes)
+        self.enqueue(stream, lambda: ctypes.memmove(target, content, nbytes))
+
+    def _cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
+        self.check_span(source, nbytes)
+        self.enqueue(stream, lambda: ctypes.memmove(target, source, nbytes))
+        if not self._is_pinned(target):
+            self._drain(self.streams[stream])
+
+    def _cuModuleLoadData(self, out, image):
+        out.value = next(self._handles)
+
+    def _cuModuleUnload(self, module):
+        pass
+
+    def _cuModuleGetFunction(self, out, module, name):
+        out.value = ctypes.cast(self._kernels[name.decode()], ctypes.c_void_p).value
+        (declared,) = re.findall(rf"\s{name.decode()}\(([^)]*)\) {{", kernels.source())
+        self._parameters[out.value] = declared.count(",") + 1
+
+    def _cuLaunchKernel(self, kernel, x, y, z, threads, ty, tz, shared, stream, pointers, extra):
+        assert len(pointers) == self._parameters[kernel]
+        assert 0 < x < 2**31 and 0 < y < 2**16
+        values = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
+        words = (ctypes.c_int64 * MAX_PARAMETERS)(*values)
+        launch = self._kernels.launch
+        self.enqueue(stream, lambda: launch(ctypes.c_void_p(kernel), x, y, threads, words))

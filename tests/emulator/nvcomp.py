@@ -1,0 +1,52 @@
+"""nvCOMP's real answers on sizes and alignments, with the host's codecs in place of its kernels."""
+
+import ctypes
+import struct
+import zlib
+from functools import partial
+
+import numcodecs
+import numpy as np
+
+CANNOT_DECOMPRESS = 12
+DECODERS = {
+    "Zstd": lambda stored, size: numcodecs.Zstd().decode(stored),
+    "LZ4": lambda stored, size: numcodecs.LZ4().decode(struct.pack("<I", size) + stored),
+    "Deflate": lambda stored, size: zlib.decompress(stored, -15),
+}
+
+
+def column(address, count, kind=ctypes.c_int64):
+    return np.ctypeslib.as_array((kind * count).from_address(address))
+
+
+class Nvcomp:
+    def __init__(self, library, driver):
+        self._library = library
+        self._driver = driver
+        for name in DECODERS:
+            setattr(self, f"nvcompBatched{name}DecompressAsync", partial(self._queue, name))
+
+    def __getattr__(self, name):
+        return getattr(self._library, name)
+
+    def _queue(self, name, *arguments):
+        *values, stream = (each.value for each in arguments if hasattr(each, "value"))
+        self._driver.enqueue(stream, partial(self._decode, name, *values))
+        return 0
+
+    def _decode(self, name, sources, stored, sizes, actual, n, scratch, room, targets, statuses):
+        if room:
+            self._driver.check_span(scratch, room)
+            ctypes.memset(scratch, 0xEE, room)
+        rows = zip(*(column(a, n).tolist() for a in (sources, stored, targets, sizes)), strict=True)
+        for row, (source, nbytes, target, size) in enumerate(rows):
+            self._driver.check_span(target, size)
+            assert name != "Deflate" or source % 4 == 0
+            try:
+                decoded = bytes(DECODERS[name](ctypes.string_at(source, nbytes), size))
+            except (RuntimeError, ValueError, zlib.error):
+                column(statuses, n, ctypes.c_int32)[row] = CANNOT_DECOMPRESS
+                continue
+            ctypes.memmove(target, decoded, min(size, len(decoded)))
+            column(actual, n)[row] = len(decoded)
