@@ -72,8 +72,9 @@ def rows_of(dtype: np.dtype[Any]) -> Any:
 def _sources_digest() -> str:
     root = Path(__file__).parent
     files = [Path(__file__), root / "dtype.py", root / "formats/metadata.py"]
-    for folder in ("plan", "cpu", "cuda"):
-        files += sorted((root / folder).glob("*.py"))
+    files += [root / "codec_library.py", root / "agent/backend.py"]
+    for folder in ("plan", "cpu"):
+        files += sorted(file for file in (root / folder).glob("*.py") if file.stem != "device")
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

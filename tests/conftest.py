@@ -19,14 +19,15 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
 
-@pytest.fixture
-def emulator(monkeypatch):
-    """For this test, GPU 0 is the emulated one."""
+@pytest.fixture(scope="session")
+def emulated_libraries():
     from emulator.driver import Driver
     from emulator.nvcomp import Nvcomp
 
-    from damacy.cuda import kernels, nvcomp
+    from damacy.cuda import nvcomp
 
+    if context.gpu_count():
+        pytest.skip("the real driver must never be handed the emulator's handles")
     if not shutil.which("g++"):
         unavailable("the GPU emulator needs g++")
     try:
@@ -34,7 +35,15 @@ def emulator(monkeypatch):
     except damacy.InvalidArgument:
         unavailable("the GPU emulator needs nvCOMP: make install-cu13")
     fake = Driver()
-    decoder = Nvcomp(library, fake)
+    return fake, Nvcomp(library, fake)
+
+
+@pytest.fixture
+def emulator(emulated_libraries, monkeypatch):
+    """For this test, GPU 0 is the emulated one."""
+    from damacy.cuda import kernels, nvcomp
+
+    fake, decoder = emulated_libraries
     monkeypatch.setattr(driver, "_libraries", lambda: (fake, fake))
     monkeypatch.setattr(nvcomp, "_library", lambda: decoder)
     monkeypatch.setattr(kernels, "compile_for", lambda sm: b"")

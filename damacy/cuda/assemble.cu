@@ -144,12 +144,14 @@ __device__ __forceinline__ void place_tiles(const Placement& part, const Source&
                                             const Chunk& chunk, const Walk& walk, u8* out) {
   constexpr int COUNT = WHOLE ? IN_FLIGHT : 1;
   const u32 size = part.size;
-  const int dtype = source.dtype, output = part.dtype;
+  int dtype = source.dtype, output = part.dtype;
   const bool is_fill = source.space == Space::FILL, swap = source.big_endian && !is_fill;
   const Voxel fill = source.fill;
   for (u32 tile = blockIdx.y * TILE; tile < size; tile += gridDim.y * TILE) {
     const u32 stop = min(size, tile + TILE);
     for (u32 first = tile + threadIdx.x; first < stop; first += COUNT * blockDim.x) {
+      // Else the compiler copies this loop for each outcome of each test of a type, without end.
+      asm volatile("" : "+r"(dtype), "+r"(output));
       Voxel voxels[COUNT];
       i64 targets[COUNT];
 #pragma unroll

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from damacy.errors import InvalidArgument, NativeCudaError, OutOfMemory
+from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
@@ -78,7 +78,7 @@ class Context:
 
     def _release(self, name: str, handle: int, waits: bool, pid: int) -> None:
         if os.getpid() == pid:
-            with contextlib.suppress(NativeCudaError), self:
+            with contextlib.suppress(DamacyError), self:
                 call(name, handle, waits=waits)
 
 

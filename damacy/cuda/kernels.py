@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
+from damacy.cuda import image_cache
 from damacy.cuda.context import architecture
 from damacy.cuda.driver import Context, result_of
 from damacy.dtype import Dtype
@@ -66,10 +69,20 @@ def compile_for(sm: int) -> bytes:
         raise InvalidArgument(f"CuPy or NVRTC does not load ({error}); {INSTALL_HINT}") from error
     # For a GPU newer than this NVRTC, the driver compiles the PTX.
     target = f"sm_{sm}" if sm in known else f"compute_{max([a for a in known if a < sm] or [sm])}"
-    program = nvrtc.createProgram(source(), "damacy.cu", [], [])
+    text = source()
+    key = hashlib.sha256(f"{nvrtc.getVersion()} {target} {text}".encode()).hexdigest()[:32]
+    image = image_cache.load(key)
+    if image is None:
+        image = _compile(nvrtc, text, target)
+        image_cache.store(key, image)
+    return image
+
+
+def _compile(nvrtc: Any, text: str, target: str) -> bytes:
+    program = nvrtc.createProgram(text, "damacy.cu", [], [])
     try:
         nvrtc.compileProgram(program, [f"-arch={target}", "-std=c++17"])
-        image: bytes = nvrtc.getCUBIN(program) if sm in known else nvrtc.getPTX(program)
+        image: bytes = nvrtc.getCUBIN(program) if "sm_" in target else nvrtc.getPTX(program)
         return image + b"\0"
     except nvrtc.NVRTCError:
         raise NativeCudaError(

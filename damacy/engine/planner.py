@@ -118,7 +118,7 @@ class Planner:
             if self._max_chunk_bytes and array.chunk_bytes > self._max_chunk_bytes:
                 raise BudgetExceeded(
                     f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
-                    f" max_chunk_uncompressed_bytes={self._max_chunk_bytes}; raise it or leave it out"
+                    f" max_chunk_uncompressed_bytes={self._max_chunk_bytes}; raise it or omit it"
                 )
         for index, output in set(zip(crops.array.tolist(), crops.dtype.tolist(), strict=True)):
             source = arrays[index].dtype

@@ -1,6 +1,6 @@
 """The CUDA driver, on host memory.
 
-Queued work runs as late as it may, or on a seeded whim at once, so a missing wait gives wrong bytes.
+Queued work runs as late as it may, or by chance at once, so a missing wait gives wrong bytes.
 """
 
 import ctypes

@@ -1,0 +1,108 @@
+"""The agent on its own, over NIXL's POSIX backend."""
+
+import threading
+
+import numpy as np
+import pytest
+from pipeline_helpers import run_script
+
+from damacy.agent import Agent, AgentClosed, Settings, TransferError, TransferTimeout
+from damacy.agent.memory import Pool, allocate_host
+from damacy.plugins import posix, select_backend
+
+CONTENT = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
+
+
+@pytest.fixture
+def file(tmp_path):
+    CONTENT.tofile(tmp_path / "file")
+    return tmp_path / "file"
+
+
+@pytest.fixture
+def through_nixl_alone(monkeypatch):
+    monkeypatch.delattr(posix, "_read_one_by_one")
+
+
+@pytest.mark.usefixtures("through_nixl_alone")
+@pytest.mark.parametrize("longest", [7, 1 << 20])
+def test_ranges_land_where_asked(file, longest):
+    buffer = np.zeros(600_000, np.uint8)
+    with Agent(select_backend, Settings(max_read_bytes=longest)) as agent:
+        ranges = [(3, 500_000, 100), (0, 0, 0), (len(CONTENT) - 5, 5, 0)]
+        agent.read(file, ranges, agent.register(buffer)).wait()
+    expected = np.zeros_like(buffer)
+    expected[100:500_100], expected[:5] = CONTENT[3:500_003], CONTENT[-5:]
+    assert (buffer == expected).all()
+
+
+def test_short_read_fails_its_own_range_alone(file):
+    buffer = np.zeros(30, np.uint8)
+    with Agent(select_backend) as agent:
+        region = agent.register(buffer)
+        ranges = [(0, 10, 0), (len(CONTENT) - 5, 10, 10), (20, 10, 20)]
+        failures = agent.read(file, ranges, region).failures()
+        assert list(failures) == [1]
+        assert f"{file}: it has {len(CONTENT)} bytes" in str(failures[1])
+        assert (buffer[20:] == CONTENT[20:30]).all()
+        agent.read(file, [(50, 30, 0)], region).wait()
+    assert (buffer == CONTENT[50:80]).all()
+
+
+def test_bad_requests(file):
+    with Agent(select_backend) as agent:
+        region = agent.register(bytearray(8))
+        for ranges in [(0, 9, 0)], [(-1, 1, 0)], [(0, 1)], [(0.5, 1, 0)]:
+            with pytest.raises(ValueError, match="range"):
+                agent.read(file, ranges, region)
+        with pytest.raises(ValueError, match="writable"):
+            agent.register(b"constant")
+        with pytest.raises(TransferError, match="does not exist"):
+            agent.read(f"{file}-absent", [(0, 1, 0)], region)
+    with pytest.raises(AgentClosed):
+        agent.read(file, [(0, 1, 0)], region)
+
+
+def test_deadline_and_close_with_a_stalled_read(file, monkeypatch):
+    reading, resume = threading.Event(), threading.Event()
+
+    def stalled(*arguments):
+        reading.set()
+        return resume.wait()
+
+    monkeypatch.setattr(posix.Posix, "_read_through_nixl", stalled)
+    agent = Agent(select_backend, Settings(timeout_s=0.05))
+    transfer = agent.read(file, [(0, 1, 0)], agent.register(bytearray(1)))
+    with pytest.raises(TransferTimeout, match=r"within 0\.05 s"):
+        transfer.wait()
+    reading.wait()
+    assert not transfer.done
+    assert not agent.close(timeout_s=0.05)
+    resume.set()
+
+
+def test_pool_lends_disjoint_parts_and_waits():
+    pool = Pool(allocate_host(3 * 4096), max_leases=8)
+    first, second = pool.lease(1), pool.lease(4097)
+    assert (first.start, second.start) == (0, 4096)
+    threading.Timer(0.05, first.release).start()
+    assert pool.lease(4096).start == 0
+    threading.Timer(0.05, pool.close).start()
+    with pytest.raises(AgentClosed):
+        pool.lease(1)
+
+
+def test_nixl_leaves_the_programs_logging_alone(file):
+    script = """
+        import logging, sys
+        from damacy.agent import Agent
+        from damacy.plugins import select_backend
+        logging.basicConfig(filename=sys.argv[1] + ".log", filemode="w")
+        with Agent(select_backend) as agent:
+            agent.read(sys.argv[1], [(0, 1, 0)], agent.register(bytearray(1))).wait()
+        logging.error("still here")
+        assert "torch" not in sys.modules
+    """
+    finished = run_script(script, file)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert "still here" in file.with_suffix(".log").read_text()

@@ -1,0 +1,93 @@
+import dataclasses
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+import damacy
+from damacy import Config, Dtype, NumaStrategy, Sample
+
+REQUIRED = {"samples_per_batch": 4, "sample_shape": (2, 3)}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("samples_per_batch", 0),
+        ("samples_per_batch", True),
+        ("sample_shape", ()),
+        ("sample_shape", (4, 0)),
+        ("sample_shape", (1,) * 32),
+        ("sample_shape", 4),
+        ("max_gpu_memory_bytes", -1),
+        ("dtype", "complex64"),
+        ("device", "tpu"),
+        ("device", -1),
+        ("lookahead_samples", 3),
+        ("pop_timeout_s", 0),
+        ("pop_timeout_s", float("nan")),
+        ("n_io_threads", 1025),
+        ("metadata_io_concurrency", 4097),
+        ("host_buffer_waves", 1),
+        ("max_substreams_per_chunk", 65536),
+        ("numa_strategy", "near"),
+        ("numa_node", 0),
+        ("enable_gds", "yes"),
+        ("metadata_latency", 5),
+    ],
+)
+def test_bad_value_names_its_field(name, value):
+    with pytest.raises(ValueError, match=name):
+        Config(**REQUIRED | {name: value})
+
+
+def test_config_is_a_frozen_keyword_dataclass():
+    config = Config.default(**REQUIRED)
+    assert config == Config(samples_per_batch=np.int64(4), sample_shape=[2, 3])
+    assert (config.dtype, config.pop_timeout_s, config.lookahead_samples) == (Dtype.F32, 30, 8)
+    assert dataclasses.replace(config, samples_per_batch=64).lookahead_samples == 128
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.device = 0
+    with pytest.raises(TypeError):
+        Config(4, (2, 3))
+
+
+def test_coercion():
+    spellings = [1, "bf16", "BF16", "bfloat16", torch.bfloat16]
+    assert {Dtype.coerce(each) for each in spellings} == {Dtype.BF16}
+    assert {Dtype.coerce(each) for each in ("u8", np.uint8, np.dtype("u1"))} == {Dtype.U8}
+    assert [NumaStrategy.coerce(each) for each in (0, "Disabled", "pin_to")] == [0, 1, 2]
+
+
+def test_sample_spellings_are_one_value():
+    boxes = [[(0, 4), (2, 6)], np.s_[:4, 2:6], np.array([[0, 4], [2, 6]]), ([0, 4], slice(2, 6))]
+    (sample,) = {Sample("a", box) for box in boxes}
+    assert repr(sample.aabb) == "((0, 4), (2, 6))"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        sample.uri = "b"
+
+
+@pytest.mark.parametrize(
+    ("box", "error"),
+    [
+        (np.s_[3, 0:4], TypeError),
+        ([(0.5, 4)], TypeError),
+        (np.s_[0:4:2, 0:4], ValueError),
+        (np.s_[0:, 0:4], ValueError),
+    ],
+)
+def test_bad_box(box, error):
+    with pytest.raises(error, match="axis 0"):
+        Sample("a", box)
+
+
+def test_log_level_and_the_derived_budget(caplog):
+    logger = logging.getLogger("damacy")
+    try:
+        damacy.set_log_level(damacy.LOG_INFO)
+        damacy.Pipeline(Config(**REQUIRED, device="cpu")).close()
+    finally:
+        logger.setLevel(logging.NOTSET)
+    assert "max_gpu_memory_bytes is not set" in caplog.text
+    assert damacy.max_concurrency() >= 1

@@ -1,0 +1,81 @@
+"""From one-voxel chunks to huge arrays."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorstore
+from format_helpers import LITTLE, ZSTD, sharding, v3_document
+from pipeline_helpers import (
+    CPU,
+    MiB,
+    blosc,
+    check_crops,
+    read_crops,
+    run_script,
+    store,
+    volume,
+    write,
+)
+
+import damacy
+
+
+@pytest.mark.parametrize("shards", [None, (8, 8)])
+def test_one_voxel_chunks(device, tmp_path, shards):
+    values = write(tmp_path, volume((12, 12)), (1, 1), shards=shards)
+    check_crops(device, tmp_path, values, [[(1, 12), (0, 11)]])
+
+
+@pytest.mark.parametrize("compressor", [[], [ZSTD], [blosc("lz4")]], ids=["raw", "zstd", "blosc"])
+def test_256_mib_chunk_with_the_default_budget(real_device, tmp_path, compressor):
+    values = np.arange(64 * MiB, dtype=np.uint32).reshape(64, 1024, 1024) % 100_003
+    write(tmp_path, values, values.shape, [LITTLE, *compressor])
+    boxes = [[(z, z + 2), (1000, 1024), (500, 600)] for z in (0, 62)]
+    check_crops(real_device, tmp_path, values, boxes, max_gpu_memory_bytes=None)
+    (tmp_path / "c/0/0/0").unlink()
+
+
+def test_chunk_over_the_budget(device, tmp_path):
+    write(tmp_path, np.ones((2048, 2048), np.uint8), (2048, 2048))
+    with pytest.raises(damacy.BudgetExceeded, match=r"c/0/0 needs .* raise max_gpu_memory_bytes"):
+        read_crops(device, tmp_path, [[(0, 1), (0, 1)]], max_gpu_memory_bytes=2 * MiB)
+
+
+def test_trillion_voxels_in_a_million_shards(device, tmp_path):
+    codecs = [sharding((50, 50, 50), [LITTLE, ZSTD])]
+    document = v3_document((100,) * 3, shape=[10_000] * 3, fill_value=9, codecs=codecs)
+    spec = {"driver": "zarr3", "kvstore": f"file://{tmp_path}/", "metadata": document}
+    array = tensorstore.open(spec, create=True).result()
+    array[9890:9905, 9990:, 9990:] = volume((15, 10, 10))
+    crops = read_crops(device, tmp_path, [[(9880, 9910), (9970, 10_000), (9970, 10_000)]])
+    assert (crops[0] == array[9880:9910, 9970:, 9970:].read().result()).all()
+
+
+@pytest.mark.parametrize(
+    ("document", "extent"),
+    [
+        (v3_document((2**20, 2**20), shape=[2**20] * 2), 1),
+        (v3_document((2**20, 2**20), shape=[2**20] * 2, codecs=[sharding((1, 1))]), 1),
+        (v3_document((1, 1), shape=[2**20] * 2), 1500),
+    ],
+    ids=["chunk", "shard index", "chunks in a batch"],
+)
+def test_past_a_limit(tmp_path, document, extent):
+    store(tmp_path, {"zarr.json": json.dumps(document).encode()})
+    with pytest.raises(damacy.BudgetExceeded, match="limit"):
+        read_crops(CPU, tmp_path, [[(0, extent)] * 2])
+
+
+def test_more_chunk_files_than_descriptors(tmp_path):
+    write(tmp_path, np.arange(1, 2001, dtype=np.uint16), (1,), [LITTLE])
+    script = """
+        import resource, sys, numpy, damacy
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        config = damacy.Config(samples_per_batch=1, sample_shape=[2000], device="cpu")
+        with damacy.Pipeline(config) as pipeline:
+            pipeline.push([damacy.Sample(sys.argv[1], [(0, 2000)])])
+            print(numpy.from_dlpack(pipeline.pop()).sum())
+    """
+    finished = run_script(script, tmp_path)
+    assert (finished.stdout, finished.stderr) == ("2001000.0\n", "")
