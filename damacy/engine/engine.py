@@ -15,6 +15,7 @@ import math
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -114,7 +115,8 @@ class Engine:
             if self._stopped:
                 return
             self._stopped = True
-            for queue in self._plans, self._fetching, self._uploading, self._assembling:
+            queues = self._plans, self._fetching, self._uploading, self._assembling
+            for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
             self._staging.close()
@@ -125,6 +127,9 @@ class Engine:
             ended += [part.join(deadline) for part in parts]
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
+                for queue in queues:  # what is left in them holds slots
+                    while not queue.empty():
+                        queue.get()
             if not (stages_ended and all(ended)):
                 log.warning("closed while storage or the GPU is stuck; its memory stays allocated")
 
@@ -206,6 +211,7 @@ def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -
     try:
         stage()
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # else the error would keep a slot allocated
         report(error)
 
 

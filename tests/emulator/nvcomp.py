@@ -9,8 +9,15 @@ import numcodecs
 import numpy as np
 
 CANNOT_DECOMPRESS = 12
+
+
+def without_checksum(frame):
+    """nvCOMP does not verify it."""
+    return frame[:4] + bytes([frame[4] ^ 4]) + frame[5:-4] if frame[4] & 4 else frame
+
+
 DECODERS = {
-    "Zstd": lambda stored, size: numcodecs.Zstd().decode(stored),
+    "Zstd": lambda stored, size: numcodecs.Zstd().decode(without_checksum(stored)),
     "LZ4": lambda stored, size: numcodecs.LZ4().decode(struct.pack("<I", size) + stored),
     "Deflate": lambda stored, size: zlib.decompress(stored, -15),
 }

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numcodecs
 import numpy as np
 import pytest
 from format_helpers import CRC32C, GZIP, LITTLE, ZSTD, assert_same_bits, codec
@@ -107,8 +108,6 @@ def test_damaged_shard_index(tmp_path, damage):
 @pytest.mark.parametrize("seed", range(60))
 def test_mutated_blosc_header(safe_device, tmp_path, seed):
     """What c-blosc reads we read alike or refuse; what it refuses never gives other voxels."""
-    import numcodecs
-
     rng = np.random.default_rng(seed)
     values = rng.integers(0, 700, (8, 128, 128), np.uint16)
     write(

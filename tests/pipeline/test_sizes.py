@@ -75,7 +75,7 @@ def test_more_chunk_files_than_descriptors(tmp_path):
         config = damacy.Config(samples_per_batch=1, sample_shape=[2000], device="cpu")
         with damacy.Pipeline(config) as pipeline:
             pipeline.push([damacy.Sample(sys.argv[1], [(0, 2000)])])
-            print(numpy.from_dlpack(pipeline.pop()).sum())
+            print(float(numpy.from_dlpack(pipeline.pop()).sum()))
     """
     finished = run_script(script, tmp_path)
     assert (finished.stdout, finished.stderr) == ("2001000.0\n", "")
