@@ -101,10 +101,12 @@ class Agent:
             if schemes.count(scheme) < len(schemes):
                 chosen = np.array([each == scheme for each in schemes])[table[:, BLOB]]
                 its_table, its_rows = table[chosen], rows[chosen]
-            for first, outcome in (
-                backend.submit(blobs, its_table, region) if len(its_table) else ()
-            ):
-                parts.append(Part(outcome, its_rows[first:], blobs[its_table[first, BLOB]].uri))
+            jobs = backend.submit(blobs, its_table, region) if len(its_table) else []
+            firsts = [job.first_row for job in jobs]
+            sizes = np.add.reduceat(its_table[:, LENGTH], firsts).tolist() if jobs else []
+            for (first, outcome, mover), nbytes in zip(jobs, sizes, strict=True):
+                name = blobs[its_table[first, BLOB]].uri
+                parts.append(Part(outcome, its_rows[first:], name, mover, nbytes))
         return Transfer(parts, len(table), self.settings.timeout_s)
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Job(NamedTuple):
 
     first_row: int
     outcome: Future[Failures]
+    mover: str  # what moves the bytes, as stats name it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Settings:
     max_read_bytes: int = 8 << 20  # a longer range is split
     timeout_s: float | None = 300.0  # of a transfer, from its start
     cpus: frozenset[int] = frozenset()  # where I/O threads run; empty for anywhere
+    gds: bool = False  # read files with GPUDirect Storage
+    storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
 
 class Backend(ABC):

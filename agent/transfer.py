@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -19,6 +20,8 @@ class Part(NamedTuple):
     outcome: Future[Failures]
     rows: NDArray[np.int64]  # the caller's row for each of the job's
     uri: str  # of its first range
+    mover: str
+    nbytes: int
 
 
 class Transfer:
@@ -41,6 +44,13 @@ class Transfer:
     def seconds(self) -> float:
         """From the start to the end of the last part that has ended."""
         return self._last_end[0] - self._started
+
+    @property
+    def bytes_by_backend(self) -> Counter[str]:
+        totals = Counter[str]()
+        for part in self._parts:
+            totals[part.mover] += part.nbytes
+        return totals
 
     def wait(self) -> None:
         """Wait for the end, and raise the TransferError of the first range that failed."""

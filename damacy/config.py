@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from numbers import Real
@@ -56,6 +56,8 @@ class _Derived(int):
 
 
 _RANGES = {
+    "host_cache_bytes": (0, _UNLIMITED),
+    "gpu_cache_bytes": (0, _UNLIMITED),
     "max_gpu_memory_bytes": (1, _UNLIMITED),
     "max_chunk_uncompressed_bytes": (1, _UNLIMITED),
     "max_read_op_bytes": (1, _UNLIMITED),
@@ -88,6 +90,9 @@ class Config:
     pop_timeout_s: float | None = 30.0
     gpu_deflate: bool = False
     enable_gds: bool | None = None
+    storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
+    host_cache_bytes: int = 0
+    gpu_cache_bytes: int = 0
     numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
     numa_node: int = -1
     max_chunk_uncompressed_bytes: int | None = None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Stats:
     metadata_latency_max_active: int
     metadata_latency_total_sleep_ns: int
     metadata_latency_max_sleep_ns: int
+    bytes_by_backend: dict[str, int]  # chunk bytes, by what moved them
 
 
 _STAGES = [each.name for each in fields(Stats) if each.type == "Metric"]
@@ -72,6 +75,7 @@ class Recorder:
         self._lock = threading.Lock()
         self._metrics = {name: Metric(name) for name in _STAGES}
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._moved = Counter[str]()
 
     def stage(self, name: str, seconds: float, input_bytes: int = 0, output_bytes: int = 0) -> None:
         ms = seconds * 1e3
@@ -90,6 +94,10 @@ class Recorder:
         with self._lock:
             self._counters.update(amounts)
 
+    def moved(self, bytes_by_backend: Mapping[str, int]) -> None:
+        with self._lock:
+            self._moved.update(bytes_by_backend)
+
     def peak(self, name: str, value: int) -> None:
         with self._lock:
             self._counters[name] = max(self._counters[name], value)
@@ -102,11 +110,13 @@ class Recorder:
 
     def snapshot(self) -> Stats:
         with self._lock:
-            return Stats(**self._metrics, **self._counters)  # type: ignore[arg-type]
+            values: dict[str, Any] = {**self._metrics, **self._counters}
+            return Stats(**values, bytes_by_backend=dict(self._moved))
 
     def reset(self) -> None:
         with self._lock:
             self._metrics = {name: Metric(name) for name in _STAGES}
+            self._moved.clear()
             for name in _COUNTERS:
                 if not name.endswith(_KEPT_ON_RESET):
                     self._counters[name] = 0

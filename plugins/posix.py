@@ -91,7 +91,11 @@ class Posix(Backend):
         job = cost[:-1] // share + files  # of each row but the first
         starts = [0, *(np.flatnonzero(np.diff(job, prepend=0)) + 1).tolist()]
         return [
-            Job(start, self._workers.submit(self._read, blobs, ranges[start:stop], region))
+            Job(
+                start,
+                self._workers.submit(self._read, blobs, ranges[start:stop], region),
+                self.name,
+            )
             for start, stop in itertools.pairwise([*starts, len(ranges)])
         ]
 

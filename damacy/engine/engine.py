@@ -78,7 +78,12 @@ class Engine:
 
         cpus, limits = device.cpus, device.limits
         longest = config.max_read_op_bytes or Settings.max_read_bytes
-        settings = Settings(threads=config.n_io_threads, max_read_bytes=longest, cpus=cpus)
+        settings = Settings(
+            threads=config.n_io_threads,
+            max_read_bytes=longest,
+            cpus=cpus,
+            storage_options=config.storage_options or {},
+        )
         self._agent = Agent(select_backend, settings)
         for region in device.regions:
             self._agent.register(region)

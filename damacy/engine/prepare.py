@@ -117,6 +117,7 @@ class Preparer:
             nbytes = int(segment.reads[:, LENGTH].sum())
             self._recorder.stage("io", transfer.seconds, nbytes, nbytes)
             self._recorder.count(reads_issued=transfer.requests)
+            self._recorder.moved(transfer.bytes_by_backend)
 
     def _check_crc32c(self, segment: Segment, staged: int) -> None:
         """Here, so that a chunk which fails it never reaches a decoder."""
