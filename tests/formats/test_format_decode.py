@@ -4,13 +4,14 @@ import bz2
 import gzip
 import lzma
 import struct
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numcodecs
 import numpy as np
 import pytest
-from format_helpers import decode, v2_document
+from format_helpers import assert_same_bits, decode, read_array, v2_document, write_with_tensorstore
 
 from damacy.errors import DecodeError
 from damacy.formats import parse_array
@@ -84,13 +85,30 @@ def test_blosc_header_overrules_the_metadata():
         assert decode(array_of("blosc"), stored).tobytes() == DATA
 
 
-def test_blosc_snappy_is_named():
-    if "snappy" in numcodecs.blosc.list_compressors():
-        pytest.skip("this numcodecs has snappy")
-    stored = bytearray(encode("blosc", bytes(4096)))
-    stored[2] = stored[2] & 0x1F | 2 << 5
-    with pytest.raises(DecodeError, match="snappy"):
-        decode(array_of("blosc"), stored)
+def snappy_files(values, **settings):
+    compressor = {"id": "blosc", "cname": "snappy", "clevel": 5, "shuffle": 1} | settings
+    shape = list(values.shape)
+    document = v2_document(shape=shape, chunks=shape, dtype=values.dtype.str, compressor=compressor)
+    return write_with_tensorstore(document, values)[0]
+
+
+@pytest.mark.parametrize("shuffle", [0, 1, 2])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f8"])
+@pytest.mark.parametrize(
+    ("length", "settings"),
+    [(3, {}), (200, {}), (5000, {"clevel": 0}), (5003, {"blocksize": 512}), (300_007, {})],
+)
+def test_blosc_snappy(shuffle, dtype, length, settings):
+    rng = np.random.default_rng(0)
+    values = rng.integers(1, 3, length).astype(dtype)
+    values[: length // 3] = rng.integers(256, size=length // 3)  # some streams stay raw
+    assert_same_bits(read_array(snappy_files(values, shuffle=shuffle, **settings)), values)
+
+
+def test_blosc_snappy_names_its_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cramjam", None)
+    with pytest.raises(DecodeError, match="pip install cramjam"):
+        read_array(snappy_files(np.ones(4096, np.uint16)))
 
 
 @pytest.mark.parametrize("name", [*COMPRESSORS, *CHECKSUMS, "shuffle", "base64"])

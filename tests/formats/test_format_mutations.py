@@ -21,6 +21,7 @@ from format_helpers import (
     transpose,
     v2_document,
     v3_document,
+    write_with_tensorstore,
     write_with_zarr,
 )
 
@@ -159,6 +160,7 @@ CHAINS = {
     "blosc lz4": ([LITTLE, blosc("lz4", "shuffle")], False),
     "blosc zstd": ([LITTLE, blosc("zstd", "bitshuffle")], False),
     "blosc blosclz": ([LITTLE, blosc("blosclz", "shuffle")], False),
+    "blosc snappy": ([LITTLE, blosc("snappy", "shuffle")], False),
     "nested shards": (
         [sharding([16, 32], [sharding([8, 16], [LITTLE, ZSTD], [LITTLE])], [LITTLE])],
         False,
@@ -175,7 +177,8 @@ def test_mutated_chunk(name):
         pytest.importorskip(name)
     codecs, is_guarded = CHAINS[name]
     document = v3_document([32, 32], shape=[32, 32], data_type="float32", codecs=codecs)
-    files, expected = write_with_zarr(
+    write = write_with_tensorstore if "snappy" in name else write_with_zarr
+    files, expected = write(
         document, random_values(np.random.default_rng(0), (32, 32), "float32")
     )
     metadata = parse_array(document)

@@ -12,13 +12,12 @@ import numpy as np
 from numcodecs import blosc, lz4
 
 from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.codecs.blosc_snappy import holds_snappy, without_snappy
 from damacy.formats.metadata import Bytes, Compression
 
 _BLOSC_COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
 _BLOSC_HEADER = struct.Struct("<BxBxIxxxxI")  # version, flags, nbytes, cbytes
 _BLOSC_VERSION = 2  # of the format that c-blosc 1 writes
-_BLOSC_STORED_RAW = 0x02
-_BLOSC_SNAPPY = 2  # in the top three bits of the flags
 
 
 class Compressor(Codec):
@@ -68,11 +67,11 @@ class Blosc(Compressor):
         if not _BLOSC_HEADER.size < cbytes <= data.size:
             raise ValueError(f"its header declares {cbytes} stored bytes, of {data.size} present")
         out = self.destination(nbytes, out)
-        if _blosc_decompressor()(data, out) == nbytes:
-            return out
-        if flags >> 5 == _BLOSC_SNAPPY and not flags & _BLOSC_STORED_RAW:
-            raise ValueError("numcodecs is built without snappy; recompress with lz4 or zstd")
-        raise ValueError("its blocks are damaged")
+        if holds_snappy(flags):
+            data = without_snappy(data[:cbytes])
+        if _blosc_decompressor()(data, out) != nbytes:
+            raise ValueError("its blocks are damaged")
+        return out
 
 
 @cache
