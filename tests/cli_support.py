@@ -1,20 +1,29 @@
+import io
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 import damacy
+from damacy.cli import main
 
 COMMAND = [sys.executable, "-m", "damacy"]
+
+
+def _without_colour():
+    forcing_colour = ("FORCE_COLOR", "TTY_COMPATIBLE", "PY_COLORS", "GITHUB_ACTIONS")
+    return {name: value for name, value in os.environ.items() if name not in forcing_colour}
 
 
 def environment(**variables):
     """The subprocess imports the damacy under test, installed or not."""
     paths = [str(Path(damacy.__file__).parent.parent), os.environ.get("PYTHONPATH")]
     changes = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
-    forcing_colour = ("FORCE_COLOR", "TTY_COMPATIBLE", "PY_COLORS", "GITHUB_ACTIONS")
-    inherited = {name: value for name, value in os.environ.items() if name not in forcing_colour}
-    return inherited | {name: str(value) for name, value in changes.items()}
+    return _without_colour() | {name: str(value) for name, value in changes.items()}
 
 
 def run_damacy(*arguments, **variables):
@@ -24,6 +33,22 @@ def run_damacy(*arguments, **variables):
         capture_output=True,
         text=True,
     )
+
+
+def call_damacy(*arguments):
+    """As `run_damacy`, but in this process, which spares seconds of imports."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with (
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        mock.patch.object(sys, "argv", ["damacy", *map(str, arguments)]),
+        mock.patch.dict(os.environ, _without_colour(), clear=True),
+        mock.patch("signal.signal"),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    status = ended.value.code or 0
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
 
 def error_of(finished):

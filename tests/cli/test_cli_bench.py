@@ -2,13 +2,12 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 import sys
 
 import numpy as np
 import pytest
 import zarr
-from cli_support import error_of, run_damacy
+from cli_support import call_damacy, error_of, run_damacy
 
 from damacy.cli.bench import bench
 from damacy.cli.benchmark import datasets
@@ -16,7 +15,7 @@ from damacy.cli.benchmark.loaders import Loader
 from damacy.cli.benchmark.measure import measure
 from damacy.cli.benchmark.workloads import Size, WorkloadName, workload_of
 from damacy.cli.isolation import call_isolated
-from damacy.cli.terminal import CommandError
+from damacy.cli.terminal import EXPECTED_ERRORS, CommandError
 
 RAW = workload_of(WorkloadName.CAMERA_RAW, Size.SMALL)
 QUICK = ["bench", "--workload", RAW.name, "--seconds", 0.05]
@@ -31,32 +30,50 @@ def shrunk(name):
     return dataclasses.replace(workload, layout=layout, n_arrays=3, crop_shape=crop, batch_size=2)
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    datasets.write(folder, RAW)
-    yield folder
-    shutil.rmtree(folder)
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """A folder with a tiny workload, which the command then times without subprocesses."""
+
+    def call(function, *arguments):
+        try:
+            return function(*arguments)
+        except EXPECTED_ERRORS as error:
+            raise CommandError(str(error)) from error
+
+    monkeypatch.setattr(sys.modules[bench.__module__], "call_isolated", call)
+    monkeypatch.setattr(
+        sys.modules[bench.__module__], "workload_of", lambda name, size: shrunk(name)
+    )
+    datasets.write(tmp_path, shrunk(RAW.name))
+    return tmp_path
 
 
-def test_json_has_every_loader_and_temporary_data_is_removed(tmp_path):
-    finished = run_damacy(*QUICK, "--json", TMPDIR=tmp_path)
+def test_a_whole_run_removes_its_temporary_data(tmp_path):
+    finished = run_damacy(*QUICK, "--loader", "damacy", "--json", TMPDIR=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    [outcome] = json.loads(finished.stdout)["outcomes"]
+    assert outcome["crops_checked"] > 0
+    assert not list(tmp_path.glob("damacy-*"))
+
+
+def test_json_has_every_loader(data):
+    finished = call_damacy(*QUICK, "--json", "--data", data)
     assert finished.returncode == 0, finished.stderr
     run = json.loads(finished.stdout)
     assert [each["loader"] for each in run["outcomes"]] == ["damacy", "tensorstore", "zarr"]
     for each in run["outcomes"]:
-        samples = each["batches"] * RAW.batch_size
+        samples = each["batches"] * shrunk(RAW.name).batch_size
         assert each["samples_per_s"] == pytest.approx(samples / each["seconds"])
         assert each["crops_checked"] > 0
         assert each["peak_host_bytes"] > 0
         assert (each["peak_gpu_bytes"] is None) == (run["device"] == "cpu")
     assert {"plan", "io"} <= set(run["outcomes"][0]["stage_ms_per_batch"])
-    assert not list(tmp_path.glob("damacy-*"))
 
 
-def test_tables_on_reused_data(data):
+def test_tables_on_reused_data(data, monkeypatch):
     written = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
-    finished = run_damacy(*QUICK, "--loader", "damacy", "--data", data, COLUMNS=30)
+    monkeypatch.setenv("COLUMNS", "30")
+    finished = call_damacy(*QUICK, "--loader", "damacy", "--data", data)
     assert finished.returncode == 0, finished.stderr
     assert re.search(r"camera-raw +damacy +[\d,]+ +[\d.]+ +[\d.]+ +[\d.]+ [MG]iB", finished.stdout)
     assert "plan" in finished.stdout
@@ -73,13 +90,10 @@ def test_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
     assert [each["loader"] for each in json.loads(stdout)["outcomes"]] == ["damacy", "zarr"]
 
 
-def test_a_loader_that_fails_is_reported_and_fails_the_run(data, tmp_path):
-    shutil.copytree(data, tmp_path, dirs_exist_ok=True, copy_function=os.link)
-    damaged = datasets.array_paths(tmp_path, RAW)[0] / "zarr.json"
-    size = damaged.stat().st_size
-    damaged.unlink()
-    damaged.write_text("?" * size)
-    finished = run_damacy(*QUICK, "--loader", "damacy", "--data", tmp_path, "--json")
+def test_a_loader_that_fails_is_reported_and_fails_the_run(data):
+    damaged = datasets.array_paths(data, RAW)[0] / "zarr.json"
+    damaged.write_text("?" * damaged.stat().st_size)
+    finished = call_damacy(*QUICK, "--loader", "damacy", "--data", data, "--json")
     assert "damacy on camera-raw" in error_of(finished)
     assert str(damaged.parent) in json.loads(finished.stdout)["outcomes"][0]["error"]
 
@@ -113,7 +127,7 @@ def test_incomplete_data_is_written_again_around_other_files(tmp_path):
 def test_refuses_a_folder_that_it_did_not_write(tmp_path):
     theirs = datasets.array_paths(tmp_path, RAW)[0]
     theirs.mkdir(parents=True)
-    assert "did not write" in error_of(run_damacy(*QUICK, "--data", tmp_path))
+    assert "did not write" in error_of(call_damacy(*QUICK, "--data", tmp_path))
     assert set(tmp_path.rglob("*")) == {theirs, theirs.parent}
 
 
@@ -125,3 +139,8 @@ def test_refuses_data_that_the_disk_cannot_hold(tmp_path):
 def test_a_subprocess_that_dies_is_an_error():
     with pytest.raises(CommandError, match="status 3"):
         call_isolated(os._exit, 3)
+
+
+def test_an_error_in_a_subprocess_keeps_its_message(tmp_path):
+    with pytest.raises(CommandError, match=r"No such file.*absent"):
+        call_isolated(os.listdir, tmp_path / "absent")

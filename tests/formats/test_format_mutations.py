@@ -178,9 +178,7 @@ def test_mutated_chunk(name):
     codecs, is_guarded = CHAINS[name]
     document = v3_document([32, 32], shape=[32, 32], data_type="float32", codecs=codecs)
     write = write_with_tensorstore if "snappy" in name else write_with_zarr
-    files, expected = write(
-        document, random_values(np.random.default_rng(0), (32, 32), "float32")
-    )
+    files, expected = write(document, random_values(np.random.default_rng(0), (32, 32), "float32"))
     metadata = parse_array(document)
     rng = random.Random(0)
     n_refused = 0

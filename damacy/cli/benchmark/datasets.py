@@ -6,6 +6,7 @@ folder is ever removed, so whatever else people put there survives.
 
 from __future__ import annotations
 
+import itertools
 import json
 import shutil
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from damacy.cli.benchmark.workloads import Workload
-from damacy.cli.synthetic import make_volume, write_array
+from damacy.cli.synthetic import Layout, make_volume, write_array
 from damacy.cli.terminal import CommandError, bytes_text
 
 MANIFEST = "damacy-bench.json"
@@ -63,7 +64,7 @@ def write(root: Path, workload: Workload) -> None:
 
     volume = make_volume(workload.content, workload.layout.shape)
     for path in paths[:_DISTINCT_ARRAYS]:
-        (path / "zarr.json").unlink(missing_ok=True)  # zarr's own overwrite empties the folder
+        _remove_array(path, workload.layout)
         write_array(path, volume, workload.layout)
         volume += 1
 
@@ -83,6 +84,14 @@ def load_into_page_cache(root: Path, workload: Workload) -> None:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def _remove_array(path: Path, layout: Layout) -> None:
+    """zarr's own overwrite empties the folder, and without it zarr reads the old shards."""
+    (path / "zarr.json").unlink(missing_ok=True)
+    parts = zip(layout.shape, layout.shard or layout.chunk, strict=True)
+    for position in itertools.product(*(range(-(-whole // part)) for whole, part in parts)):
+        path.joinpath("c", *map(str, position)).unlink(missing_ok=True)
 
 
 def _folder(root: Path, workload: Workload) -> Path:

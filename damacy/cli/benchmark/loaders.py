@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import damacy
+from damacy.agent.workers import usable_cores
 from damacy.cli.benchmark.workloads import Workload
 from damacy.cli.consumer import Consumer, Device
 from damacy.cli.crops import CropStream, as_slices, open_with_zarr
@@ -36,10 +36,6 @@ class Loader(StrEnum):
 class Running:
     batches: Iterator[Any]
     pipeline: damacy.Pipeline | None = None
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 @contextmanager

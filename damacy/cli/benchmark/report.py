@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass
 from rich import box
 from rich.table import Column, Table
 
-from damacy.cli.benchmark.loaders import Loader, usable_cores
+from damacy.agent.workers import usable_cores
+from damacy.cli.benchmark.loaders import Loader
 from damacy.cli.benchmark.measure import Failure, Result
 from damacy.cli.benchmark.workloads import Size, Workload
 from damacy.cli.consumer import Device

@@ -65,6 +65,6 @@ def _inflate(frame: Bytes, start: int, out: Bytes) -> int:
         raise ValueError("a block is truncated")
     if size == out.size:
         out[:] = stored
-    elif snappy.decompress_raw_into(stored, out) != out.size:
+    elif snappy.decompress_raw_into(stored.data, out.data) != out.size:
         raise ValueError("a block decodes to too few bytes")
     return start + _WORD.size + size
