@@ -11,7 +11,7 @@ from typing import Any
 
 from damacy.agent import Blob, TransferError
 from damacy.catalog.requests import Requests
-from damacy.errors import DamacyError, NotFound
+from damacy.errors import BudgetExceeded, DamacyError, NotFound
 from damacy.formats import is_group, parse_array, parse_document
 from damacy.formats.limits import MAX_METADATA_BYTES
 from damacy.formats.metadata import ArrayMetadata
@@ -83,17 +83,19 @@ def read_array_node(requests: Requests, uri: str) -> Node:
 def walk(
     requests: Requests, root: str, max_folders: int
 ) -> Iterator[tuple[str, Node | DamacyError | TransferError]]:
-    """The nodes under `root`, breadth first, each with its path from there."""
-    folders = deque([""])
-    while folders and max_folders > 0:
+    """The nodes under `root`, breadth first, each with its path from there.
+
+    If there are more than `max_folders`, the last item is a BudgetExceeded.
+    """
+    folders, left = deque([""]), max_folders
+    while folders:
         parent = folders.popleft()
         try:
-            names = requests.children(f"{root}/{parent}".rstrip("/"), max_folders)
+            names = requests.children(f"{root}/{parent}".rstrip("/"), left + 1)
         except TransferError as error:
             yield parent.rstrip("/"), error
             continue
-        max_folders -= len(names)
-        for path in (parent + name for name in names):
+        for path in (parent + name for name in names[:left]):
             try:
                 node = read_node(requests, f"{root}/{path}")
             except (DamacyError, TransferError) as error:
@@ -103,3 +105,7 @@ def walk(
                 yield path, node
             if not node or node.is_group:  # some writers leave out the groups' metadata
                 folders.append(f"{path}/")
+        left -= len(names)
+        if left < 0:
+            yield "", BudgetExceeded(f"what lies past {max_folders} folders; name a folder in it")
+            return

@@ -9,9 +9,10 @@ import typer
 
 from damacy.cli.bench import bench
 from damacy.cli.demo import demo
+from damacy.cli.inspect import inspect
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error
 
-COMMANDS = (demo, bench)
+COMMANDS = (demo, inspect, bench)
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ from damacy.sample import Box
 Shape = tuple[int, ...]
 Crop = tuple[str, Box]
 
+_CROP_ELEMENTS = 64**3
+
 
 @dataclass(frozen=True)
 class CropStream:
@@ -43,6 +45,16 @@ class CropStream:
         while True:
             yield from self.batch(number)
             number += 1
+
+
+def choose_crop(shape: Shape) -> Shape:
+    """Up to half of each of the last three long axes; all of a short last axis, such as colours."""
+    spatial = [axis for axis, extent in enumerate(shape) if extent > 4][-3:]
+    side = round(_CROP_ELEMENTS ** (1 / max(len(spatial), 1)))
+    crop = [1] * (len(shape) - 1) + [shape[-1]]
+    for axis in spatial:
+        crop[axis] = min(side, shape[axis] // 2)
+    return tuple(crop)
 
 
 def as_slices(box: Box) -> tuple[slice, ...]:

@@ -18,7 +18,7 @@ from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.cli import synthetic
 from damacy.cli.consumer import consumer_on
-from damacy.cli.crops import CropStream, Shape, SpotCheck
+from damacy.cli.crops import CropStream, Shape, SpotCheck, choose_crop
 from damacy.cli.isolation import call_isolated
 from damacy.cli.options import DeviceChoice, DeviceOption, check_seconds, parse_device
 from damacy.cli.terminal import (
@@ -35,7 +35,6 @@ from damacy.dtype import Dtype
 _EXAMPLE = synthetic.Layout(
     shape=(128, 256, 512), chunk=(32, 64, 64), shard=(128, 256, 256), compressor=synthetic.ZSTD
 )
-_CROP_ELEMENTS = 64**3
 _LARGEST_BATCH = 32
 _DECODED_BYTES_PER_BATCH = 128 * 2**20
 _ARRAYS_LISTED = 10
@@ -63,16 +62,6 @@ def demo(
         with spinner("Writing an example array"):
             call_isolated(_write_example, path)
         _stream(str(path), choice, seconds)
-
-
-def choose_crop(shape: Shape) -> Shape:
-    """Up to half of each of the last three long axes; all of a short last axis, such as colours."""
-    spatial = [axis for axis, extent in enumerate(shape) if extent > 4][-3:]
-    side = round(_CROP_ELEMENTS ** (1 / max(len(spatial), 1)))
-    crop = [1] * (len(shape) - 1) + [shape[-1]]
-    for axis in spatial:
-        crop[axis] = min(side, shape[axis] // 2)
-    return tuple(crop)
 
 
 def choose_batch_size(crop: Shape, chunk: Shape, itemsize: int) -> int:

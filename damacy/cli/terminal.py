@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.status import Status
 from rich.text import Text
 
+from damacy.agent import AgentError
 from damacy.errors import DamacyError, printable
 
 STARTING = "Starting the pipeline (the first run compiles it, which takes a while)"
@@ -21,7 +22,7 @@ class CommandError(Exception):
     """A command cannot go on. The message says why, and what to do."""
 
 
-EXPECTED_ERRORS = (CommandError, DamacyError, OSError)
+EXPECTED_ERRORS = (CommandError, DamacyError, AgentError, OSError)
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -6,11 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 import zarr
-from cli_support import COMMAND, environment, error_of, run_damacy
+from cli_support import COMMAND, call_damacy, environment, error_of, run_damacy
 
 from damacy.cli.consumer import HostConsumer
-from damacy.cli.crops import CropStream, SpotCheck, as_slices
-from damacy.cli.demo import choose_batch_size, choose_crop, demo
+from damacy.cli.crops import CropStream, SpotCheck, as_slices, choose_crop
+from damacy.cli.demo import choose_batch_size, demo
 from damacy.cli.terminal import CommandError
 
 
@@ -19,12 +19,12 @@ def write(path, values, **settings):
     return str(path)
 
 
-def run_demo(*arguments, **variables):
-    return run_damacy("demo", "--seconds", 0.05, *arguments, **variables)
+def run_demo(*arguments):
+    return call_damacy("demo", "--seconds", 0.05, *arguments)
 
 
 def test_streams_an_example_and_removes_it(tmp_path):
-    finished = run_demo(TMPDIR=tmp_path)
+    finished = run_damacy("demo", "--seconds", 0.05, TMPDIR=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert re.search(r"Device +(the CPU|GPU \d)", finished.stdout)
     assert re.search(r"Checked +[1-9]\d* crops", finished.stdout)
@@ -46,6 +46,12 @@ def test_streams_an_example_and_removes_it(tmp_path):
 def test_streams_any_rank_and_type(tmp_path, capsys, values):
     demo(write(tmp_path / "a", values), seconds=0.01)
     assert "all equal what zarr-python reads" in capsys.readouterr().out
+
+
+def test_streams_another_writers_array(corpus):
+    finished = run_demo(corpus / "zarr-java/ome/v0.5/0")
+    assert finished.returncode == 0, finished.stderr
+    assert "all equal what zarr-python reads" in finished.stdout
 
 
 @pytest.mark.parametrize(
@@ -109,9 +115,9 @@ def test_refuses_what_cannot_be_cropped(tmp_path, shape, dtype, message):
 
 @pytest.mark.parametrize(("option", "value"), [("--device", "tpu"), ("--seconds", "nan")])
 def test_a_bad_option_is_a_usage_error(option, value):
-    finished = run_damacy("demo", option, value)
+    finished = call_damacy("demo", option, value)
     assert finished.returncode == 2
-    assert option in finished.stderr
+    assert value in finished.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
