@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from damacy.agent import Blob, TransferError
+from damacy.agent import AgentError, Blob, TransferError
 from damacy.catalog.requests import Requests
 from damacy.errors import BudgetExceeded, DamacyError, NotFound
 from damacy.formats import is_group, parse_array, parse_document
@@ -17,6 +18,9 @@ from damacy.formats.limits import MAX_METADATA_BYTES
 from damacy.formats.metadata import ArrayMetadata
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
+# Notepad adds ".txt", and Explorer hides it.
+_MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON": "zarr.json"}
+_CHUNK_KEY = re.compile(r"(?<!/)(?:/(?:c|(?:c\.)?[0-9][0-9.]*)){1,32}$")
 _MAX_FOLDERS_FOR_A_HINT = 256
 _ARRAYS_IN_A_HINT = 12
 
@@ -48,7 +52,7 @@ def naming(place: str) -> Iterator[None]:
 def node_uri(uri: str) -> str:
     """People also name a node by its metadata file."""
     parent, _, name = uri.rpartition("/")
-    return parent if name in _DOCUMENTS else uri
+    return parent if name in (*_DOCUMENTS, ".zattrs") else uri
 
 
 def read_node(requests: Requests, uri: str) -> Node | None:
@@ -57,9 +61,8 @@ def read_node(requests: Requests, uri: str) -> Node | None:
             found = requests.fetch(f"{uri}/{name}", slice(MAX_METADATA_BYTES + 1))
         except TransferError:
             if isinstance(requests.stat([uri])[0], Blob):
-                raise NotFound(
-                    f"{uri} is a file, and a Zarr array is a folder; unpack it if it is an archive"
-                ) from None
+                fix = _enclosing_array(requests, uri) or "unpack it if it is an archive"
+                raise NotFound(f"{uri} is a file, and a Zarr array is a folder; {fix}") from None
             raise
         if found:
             with naming(found[0].uri):
@@ -77,7 +80,31 @@ def read_array_node(requests: Requests, uri: str) -> Node:
     listed = ", ".join(names[:_ARRAYS_IN_A_HINT]) + (", ..." if names[_ARRAYS_IN_A_HINT:] else "")
     problem = "is a group, not an array" if node else "holds no zarr.json or .zarray"
     fix = f"add the path of an array in it: {listed}" if names else "check the path"
+    if not node and not names:
+        fix = _misnamed_document(requests, uri) or _enclosing_array(requests, uri) or fix
     raise NotFound(f"{uri} {problem}; {fix}")
+
+
+def _misnamed_document(requests: Requests, uri: str) -> str | None:
+    found = requests.stat([f"{uri}/{name}" for name in _MISNAMED])
+    for (name, right), blob in zip(_MISNAMED.items(), found, strict=True):
+        if isinstance(blob, Blob):
+            return f"rename its {name} to {right}"
+    return None
+
+
+def _enclosing_array(requests: Requests, uri: str) -> str | None:
+    """For the path of a chunk, or of a folder of chunks. Only such parts of it are dropped."""
+    parent = _CHUNK_KEY.sub("", uri)
+    for part in uri[len(parent) :].split("/")[1:]:
+        with suppress(DamacyError, AgentError):
+            found = [requests.stat([f"{parent}/{name}"])[0] for name in _DOCUMENTS[:2]]
+            if any(isinstance(blob, Blob) for blob in found):
+                node = read_node(requests, parent)
+                if node and not node.is_group:
+                    return f"name the array that it lies in, {parent}"
+        parent += f"/{part}"
+    return None
 
 
 def walk(

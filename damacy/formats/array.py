@@ -109,17 +109,20 @@ def _describe(
 
 def _refuse_extensions(document: dict[str, Any]) -> None:
     for field, value in document.items():
-        if field not in _V3_FIELDS and not may_be_ignored(value):
+        extensions = value if isinstance(value, list) and value else [value]
+        if field not in _V3_FIELDS and not all(map(may_be_ignored, extensions)):
             raise DecodeError(
                 f"the metadata field {quote(field)} is not supported; if readers can do without "
                 'it, move it into "attributes" or mark it "must_understand": false'
             )
-    if transformers := document.get("storage_transformers"):
-        first = transformers[0] if isinstance(transformers, list) else transformers
-        name = parse_extension(first, "storage_transformers").name
-        raise DecodeError(
-            f"{quote(name)} in storage_transformers is not supported; rewrite the array without it"
-        )
+    transformers = document.get("storage_transformers") or []
+    for entry in transformers if isinstance(transformers, list) else [transformers]:
+        transformer = parse_extension(entry, "storage_transformers")
+        if transformer.must_understand:
+            raise DecodeError(
+                f"{quote(transformer.name)} in storage_transformers is not supported; rewrite the "
+                "array without it"
+            )
 
 
 def _parse_chunk_grid(value: object, shape: Shape) -> Shape:

@@ -133,6 +133,10 @@ def test_what_need_not_be_understood_is_skipped():
     document = v3_chain(optional, LITTLE, optional, ZSTD | {"must_understand": False})
     metadata = parse_array(document | {"note": optional, "storage_transformers": []})
     assert metadata.encoding.compression is Compression.ZSTD
+    for field in "storage_transformers", "extensions":
+        assert parse_array(v3_document(**{field: [optional, optional]})).shape == (8, 12)
+        with pytest.raises(DecodeError, match=field):
+            parse_array(v3_document(**{field: [optional, {"name": "example.index"}]}))
     assert parse_array(v2_document(_nczarr_array={"storage": "chunked"})).dtype == np.uint16
 
 
