@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from cli_support import call_damacy, error_of, run_damacy
+from cli_support import call_damacy, error_of
 
 from damacy.cli.bench import bench
 from damacy.cli.benchmark import datasets
@@ -48,8 +48,10 @@ def data(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_whole_run_removes_its_temporary_data(tmp_path):
-    finished = run_damacy(*QUICK, "--loader", "damacy", "--json", TMPDIR=tmp_path)
+def test_a_whole_run_removes_its_temporary_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(sys.modules[bench.__module__], "workload_of", lambda name, _: shrunk(name))
+    finished = call_damacy(*QUICK, "--loader", "damacy", "--json")
     assert finished.returncode == 0, finished.stderr
     [outcome] = json.loads(finished.stdout)["outcomes"]
     assert outcome["crops_checked"] > 0

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import zarr
-from cli_support import COMMAND, call_damacy, environment, error_of, run_damacy
+from cli_support import COMMAND, call_damacy, environment, error_of
 
 from damacy.cli.consumer import HostConsumer
 from damacy.cli.crops import CropStream, SpotCheck, as_slices, choose_crop
@@ -23,8 +23,9 @@ def run_demo(*arguments):
     return call_damacy("demo", "--seconds", 0.05, *arguments)
 
 
-def test_streams_an_example_and_removes_it(tmp_path):
-    finished = run_damacy("demo", "--seconds", 0.05, TMPDIR=tmp_path)
+def test_streams_an_example_and_removes_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    finished = run_demo()
     assert finished.returncode == 0, finished.stderr
     assert re.search(r"Device +(the CPU|GPU \d)", finished.stdout)
     assert re.search(r"Checked +[1-9]\d* crops", finished.stdout)
@@ -122,8 +123,10 @@ def test_a_bad_option_is_a_usage_error(option, value):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
 def test_a_signal_ends_it_cleanly(tmp_path, number):
+    # Both unwind alike, so one run with the example, which is slow to write, is enough.
+    array = [write(tmp_path / "a", np.arange(100))] if number == signal.SIGINT else []
     with subprocess.Popen(
-        [*COMMAND, "demo", "--seconds", "3600"],
+        [*COMMAND, "demo", "--seconds", "3600", *array],
         env=environment(TMPDIR=tmp_path),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -101,7 +101,7 @@ def test_the_better_chunk_shape_delivers_what_it_promises(tmp_path, shown):
     values = volume((16, 256, 256))
     write(tmp_path / "old", values, values.shape)
     text = shown(tmp_path / "old", "1,128,128")
-    shape, promised = re.search(r"better +chunks of (.*), in .* at most ([\d.]+)", text).groups()
+    shape, promised = re.search(r"better +chunks of (.*), in .* about ([\d.]+)", text).groups()
     write(tmp_path / "new", values, parse_crop(shape), shards=values.shape)
     again = shown(tmp_path / "new", "1,128,128")
     assert costs_in(text)[1] == 64

@@ -45,13 +45,14 @@ def lacks_package(entry):
 
 
 def faults_in(device, corpus, entries, rng):
-    """Of arrays of one kind, which share pipelines: opening one takes longer than the reading."""
+    """Of arrays of one kind, which share pipelines: each takes longer than the reading."""
     dtype, shape = kind(entries[0])
     paths = [corpus / entry["path"] for entry in entries]
 
     def read(boxes, **fields):
         extent = [stop - start for start, stop in boxes[0]]
-        fields |= {"dtype": dtype, "max_gpu_memory_bytes": 128 * MiB}
+        # Each I/O thread adds to the time that closing takes.
+        fields |= {"dtype": dtype, "max_gpu_memory_bytes": 128 * MiB, "n_io_threads": 1}
         with pipeline_for(device, extent, len(boxes), **fields) as pipeline:
             pipeline.push(damacy.Sample(path, box) for path in paths for box in boxes)
             return np.split(drain(device, pipeline), len(paths))

@@ -46,7 +46,7 @@ def cost_rows(metadata: ArrayMetadata, crop: Shape, cost: Cost) -> Rows:
         better = suited_chunk_shape(metadata.shape, crop, metadata.dtype.itemsize)
         decoded = amplification(metadata.shape, better, crop)
         if decoded * _WORTH_REWRITING <= worst:
-            gain = f"at most {decoded:,.1f} bytes per byte wanted"
+            gain = f"about {decoded:,.1f} bytes per byte wanted"
             yield "better", f"chunks of {shape_text(better)}, in shards, would take {gain}"
 
 
