@@ -54,6 +54,8 @@ def inspect(
             raise CommandError(f"there is no Zarr array or group at or under {root}")
         printer = _ArrayPrinter(requests, sides)
         print_line(f"{root}  {'group' if top else 'folder'}")
+        if not below:
+            _print(1, "nothing is listed in it; on a web server, name an array")
         for path, node in below:
             depth = path.count("/") + 1
             try:

@@ -155,6 +155,10 @@ def test_hierarchy(tmp_path, shown):
     assert "nothing to crop" in text
 
 
+def test_a_group_that_lists_nothing(tmp_path, shown):
+    assert "nothing is listed" in shown(store(tmp_path, {"zarr.json": GROUP}))
+
+
 def test_a_listing_that_is_cut_short_says_so(tmp_path, shown, monkeypatch):
     store(tmp_path, {f"{name}/zarr.json": GROUP for name in "abc"})
     monkeypatch.setattr(sys.modules[inspect.__module__], "MAX_FOLDERS", 3)
