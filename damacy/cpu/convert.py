@@ -12,6 +12,7 @@ import numpy as np
 
 from damacy.compiled import as_int, compiled, copy_bytes, inlined, pointer
 from damacy.dtype import Dtype
+from damacy.plan.tables import Placement
 
 
 @inlined
@@ -177,3 +178,34 @@ def convert(target: int, output: int, source: int, dtype: int, count: int, spare
             _assign(pointer(target, np.int32), wide, count)
         else:
             copy_bytes(target, spare, 8 * count)
+
+
+@inlined
+def _double_of(bits: int) -> Any:
+    return np.int64(bits).view(np.float64)
+
+
+@compiled
+def scale(target: int, part: Placement, source: int, dtype: int, count: int, spare: int) -> None:
+    """As `convert`, for Adjust.SCALE."""
+    _to_float64(spare, source, dtype, count)
+    voxels = pointer(spare, np.float64)
+    factor, offset = _double_of(part.scale), _double_of(part.offset)
+    missing, substitute, output = _double_of(part.missing), part.substitute, part.dtype
+    if output == Dtype.F32:
+        for i in range(count):
+            value = voxels[i] * factor + offset
+            gone = (voxels[i] == missing) | (value != value)
+            pointer(target, np.uint32)[i] = substitute if gone else _bits_of(value)
+    elif output == Dtype.F64:
+        for i in range(count):
+            value = voxels[i] * factor + offset
+            gone = (voxels[i] == missing) | (value != value)
+            pointer(target, np.float64)[i] = _double_of(substitute) if gone else value
+    else:
+        is_half = output == Dtype.F16
+        for i in range(count):
+            value = voxels[i] * factor + offset
+            gone = (voxels[i] == missing) | (value != value)
+            rounded = _to_half(_bits_of(value)) if is_half else _to_bfloat(_bits_of(value))
+            pointer(target, np.uint16)[i] = substitute if gone else rounded

@@ -1,4 +1,4 @@
-// Unshuffles, crops and casts. Block (x, y) writes every gridDim.y-th tile of placement x.
+// Unshuffles, crops, scales and casts. Block (x, y) writes every gridDim.y-th tile of placement x.
 // A chunk is at most 1 GiB, so offsets within one take 32 bits.
 
 constexpr u32 TILE = 16384;  // voxels; as in run.py
@@ -23,13 +23,13 @@ struct Divisor {
 
 // Reads the bytes of a chunk out of its blocks, which may still be shuffled.
 struct Chunk {
-  const u8* space;
+  u64 space;  // a number, since it is 0 where the blocks are given by address
   const i64* blocks;
   Divisor block_bytes, typesize;
   u32 nbytes, shuffle;
 
   __device__ Chunk(const Source& source, const u8* space, const i64* all_blocks)
-      : space(space),
+      : space((u64)space),
         blocks(all_blocks + source.block_base),
         block_bytes(source.block_bytes),
         typesize(source.typesize),
@@ -55,7 +55,7 @@ struct Chunk {
 
   __device__ u8 byte(u32 offset) const {
     u32 number = offset, within = block_bytes.take(number);
-    const u8* block = space + __ldg(blocks + number);
+    const u8* block = (const u8*)(space + __ldg(blocks + number));
     u32 count = min(block_bytes.value, nbytes - (offset - within)), element = within;
     typesize.take(count);
     u32 plane = typesize.take(element);
@@ -77,7 +77,7 @@ struct Chunk {
       return bits;
     }
     u32 number = offset, within = block_bytes.take(number);
-    const u8* block = space + __ldg(blocks + number);
+    const u8* block = (const u8*)(space + __ldg(blocks + number));
     u32 count = min(block_bytes.value, nbytes - (offset - within)) / SIZE;
     if (is_shuffled(count)) {
 #pragma unroll
@@ -139,7 +139,7 @@ __device__ __forceinline__ Voxel reversed(Voxel bits) {
   return result;
 }
 
-template <typename Voxel, bool WHOLE>
+template <typename Voxel, bool WHOLE, bool SCALED>
 __device__ __forceinline__ void place_tiles(const Placement& part, const Source& source,
                                             const Chunk& chunk, const Walk& walk, u8* out) {
   constexpr int COUNT = WHOLE ? IN_FLIGHT : 1;
@@ -147,6 +147,7 @@ __device__ __forceinline__ void place_tiles(const Placement& part, const Source&
   int dtype = source.dtype, output = part.dtype;
   const bool is_fill = source.space == Space::FILL, swap = source.big_endian && !is_fill;
   const Voxel fill = source.fill;
+  const Scaling scaling(part);
   for (u32 tile = blockIdx.y * TILE; tile < size; tile += gridDim.y * TILE) {
     const u32 stop = min(size, tile + TILE);
     for (u32 first = tile + threadIdx.x; first < stop; first += COUNT * blockDim.x) {
@@ -164,7 +165,11 @@ __device__ __forceinline__ void place_tiles(const Placement& part, const Source&
       for (int i = 0; i < COUNT; ++i) {
         if (first + i * blockDim.x >= stop) break;
         Voxel bits = swap ? reversed(voxels[i]) : voxels[i];
-        store<sizeof(Voxel)>(out + targets[i], output, bits, dtype);
+        if (SCALED) {
+          scaling.store(out + targets[i], output, to_float<sizeof(Voxel), double>(bits, dtype));
+        } else {
+          store<sizeof(Voxel)>(out + targets[i], output, bits, dtype);
+        }
       }
     }
   }
@@ -173,10 +178,27 @@ __device__ __forceinline__ void place_tiles(const Placement& part, const Source&
 template <typename Voxel>
 __device__ __forceinline__ void place(const Placement& part, const Source& source,
                                       const Chunk& chunk, const Walk& walk, u8* out) {
-  if (chunk.holds_whole(sizeof(Voxel))) {
-    place_tiles<Voxel, true>(part, source, chunk, walk, out);
-  } else {
-    place_tiles<Voxel, false>(part, source, chunk, walk, out);
+  const bool whole = chunk.holds_whole(sizeof(Voxel));
+  if (part.adjust == Adjust::SCALE) {
+    if (whole) return place_tiles<Voxel, true, true>(part, source, chunk, walk, out);
+    return place_tiles<Voxel, false, true>(part, source, chunk, walk, out);
+  }
+  if (whole) return place_tiles<Voxel, true, false>(part, source, chunk, walk, out);
+  place_tiles<Voxel, false, false>(part, source, chunk, walk, out);
+}
+
+__device__ __forceinline__ void place_constant(const Placement& part, const Walk& walk, u8* out) {
+  const u32 size = part.size;
+  const int output = part.dtype;
+  const u64 bits = part.substitute;
+  for (u32 tile = blockIdx.y * TILE; tile < size; tile += gridDim.y * TILE) {
+#pragma unroll 1
+    for (u32 voxel = tile + threadIdx.x; voxel < min(size, tile + TILE); voxel += blockDim.x) {
+      u32 unused;
+      i64 target;
+      walk.locate(voxel, unused, target);
+      store_bits(out + target, output, bits);
+    }
   }
 }
 
@@ -189,10 +211,12 @@ extern "C" __global__ void __launch_bounds__(256, 4)
   const Source& source = sources[part.chunk];
   const u8* space = source.space == Space::STAGED    ? staged
                     : source.space == Space::DECODED ? decoded
+                    : source.space == Space::CACHED  ? nullptr
                                                      : host_decoded;
   const Chunk chunk(source, space, blocks);
   const Walk walk(part, axes);
-  u8* out = slot + part.target;
+  u8* out = part.absolute ? (u8*)part.target : slot + part.target;
+  if (part.adjust == Adjust::CONSTANT) return place_constant(part, walk, out);
   switch (source.itemsize) {
     case 1: return place<u8>(part, source, chunk, walk, out);
     case 2: return place<u16>(part, source, chunk, walk, out);

@@ -84,3 +84,45 @@ __device__ __forceinline__ void store(u8* target, int output, u64 bits, int dtyp
     *target = to_integer(bits, dtype);
   }
 }
+
+__device__ __forceinline__ void store_bits(u8* target, int output, u64 bits) {
+  if (output == Dtype::F32 || output == Dtype::I32 || output == Dtype::U32) {
+    *(u32*)target = bits;
+  } else if (output == Dtype::F64 || output == Dtype::I64 || output == Dtype::U64) {
+    *(u64*)target = bits;
+  } else if (output == Dtype::I8 || output == Dtype::U8 || output == Dtype::BOOL) {
+    *target = bits;
+  } else {
+    *(u16*)target = bits;
+  }
+}
+
+namespace Adjust {
+enum { CAST, SCALE, CONSTANT };  // as in plan/tables.py
+}
+
+// Adjust::SCALE. The output is a float.
+struct Scaling {
+  double scale, offset, missing;
+  u64 substitute;
+
+  __device__ Scaling(const Placement& part)
+      : scale(__longlong_as_double(part.scale)),
+        offset(__longlong_as_double(part.offset)),
+        missing(__longlong_as_double(part.missing)),
+        substitute(part.substitute) {}
+
+  __device__ __forceinline__ void store(u8* target, int output, double voxel) const {
+    // These two are never fused into one operation, which would round otherwise than the host.
+    const double value = __dadd_rn(__dmul_rn(voxel, scale), offset);
+    const bool gone = voxel == missing || value != value;
+    if (output == Dtype::F32) {
+      *(u32*)target = gone ? (u32)substitute : __float_as_uint((float)value);
+    } else if (output == Dtype::F64) {
+      *(double*)target = gone ? __longlong_as_double(substitute) : value;
+    } else {
+      const u16 rounded = output == Dtype::F16 ? to_half((float)value) : to_bfloat((float)value);
+      *(u16*)target = gone ? (u16)substitute : rounded;
+    }
+  }
+};

@@ -18,6 +18,7 @@ from damacy.plan.tables import (
     Axes,
     Chunks,
     Crops,
+    Placement,
     Placements,
 )
 
@@ -33,11 +34,14 @@ def count_placements(crops: Crops, geometry: Ints3) -> float:
     """A float, since it is asked before anything has bounded it."""
     chunk_shape = geometry[crops.array, CHUNK_SHAPE]
     spanned = (crops.start + crops.extent - 1) // chunk_shape - crops.start // chunk_shape + 1
+    if len(crops.taken):  # a long step passes over chunks
+        spanned = np.minimum(spanned, crops.taken)
     return float(spanned.prod(axis=1, dtype=np.float64).sum())
 
 
 def place(crops: Crops, geometry: Ints3, count: int) -> Placed:
-    long_axes = max(1, int((crops.extent > 1).any(axis=0).sum()))
+    taken = crops.taken if len(crops.taken) else crops.extent
+    long_axes = max(1, int((taken > 1).any(axis=0).sum()))
     placements, axes = np.empty(count, PLACEMENT), np.empty(count * long_axes, AXIS)
     keys = np.empty((3, count), np.int64)
     _cut_crops(crops, geometry, placements, axes, keys)
@@ -66,46 +70,66 @@ def _add_axis(axes: Axes, first: int, count: int, extent: int, source: int, targ
     return count + 1
 
 
+@inlined
+def plain_placement(part: Placement) -> None:
+    part.adjust = part.scale = part.offset = part.missing = part.substitute = 0
+
+
+@inlined
+def _set_adjustment(part: Placement, table: Ints2, crop: int) -> None:
+    if len(table):
+        part.adjust, part.scale, part.offset = table[crop, 0], table[crop, 1], table[crop, 2]
+        part.missing, part.substitute = table[crop, 3], table[crop, 4]
+    else:
+        plain_placement(part)
+
+
 @compiled
 def _cut_crops(
     crops: Crops, geometry: Ints3, placements: Placements, axes: Axes, keys: Ints2
 ) -> None:
     rank = crops.start.shape[1]
-    corner = np.empty(rank, np.int64)  # the crop's first voxel in the current chunk
+    stepped = len(crops.taken) > 0
+    passed = np.zeros(rank, np.int64)  # of the crop's voxels, before the current chunk
     row = n_axes = 0
     for crop in range(len(crops.array)):
         array = crops.array[crop]
-        for axis in range(rank):
-            corner[axis] = crops.start[crop, axis]
         more = True
         while more:
             part = placements[row]
             part.source, part.target, part.dtype = 0, crops.target[crop], crops.dtype[crop]
             part.size, part.first_axis, part.n_axes = 1, n_axes, 0
+            part.absolute = 0
+            _set_adjustment(part, crops.adjustment, crop)
             inner = file = 0
             inner_stride = file_stride = 1
             more = False
             for axis in range(rank - 1, -1, -1):
-                start, at = crops.start[crop, axis], corner[axis]
-                stop = start + crops.extent[crop, axis]
+                step = crops.step[crop, axis] if stepped else 1
+                total = crops.taken[crop, axis] if stepped else crops.extent[crop, axis]
+                done = passed[axis]
+                at = crops.start[crop, axis] + done * step
                 size = geometry[array, CHUNK_SHAPE, axis]
                 per_file = geometry[array, CHUNKS_PER_FILE, axis]
                 source, target = geometry[array, CHUNK_STRIDE, axis], crops.stride[crop, axis]
                 chunk = at // size
-                extent = min(stop, (chunk + 1) * size) - at
+                extent, room = total - done, (chunk + 1) * size - at
+                if step:
+                    extent = min(extent, room if step == 1 else (room + step - 1) // step)
 
                 part.source += (at - chunk * size) * source
-                part.target += (at - start) * target
+                part.target += done * target
                 part.size *= extent
                 if extent > 1:
+                    source *= step
                     part.n_axes = _add_axis(axes, n_axes, part.n_axes, extent, source, target)
                 inner += chunk % per_file * inner_stride
                 file += chunk // per_file * file_stride
                 inner_stride *= per_file
                 file_stride *= geometry[array, FILE_GRID, axis]
                 if not more:  # step to the next chunk, like an odometer
-                    more = at + extent < stop
-                    corner[axis] = at + extent if more else start
+                    more = done + extent < total
+                    passed[axis] = done + extent if more else 0
             if part.n_axes == 0:
                 part.n_axes = _add_axis(axes, n_axes, 0, 1, 0, 0)
             keys[_INNER, row], keys[_FILE, row], keys[_ARRAY, row] = inner, file, array

@@ -18,15 +18,37 @@ def _record(*names: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int64) for name in names])
 
 
+_NO_ROWS = np.empty((0, 0), np.int64)
+
+
 class Crops(NamedTuple):
-    """Boxes to copy out of arrays, a row each. A sample of one field is one crop."""
+    """Boxes to copy out of arrays, a row each. A plain sample of one field is one crop."""
 
     array: Ints  # index into the batch's arrays
     start: Ints2
     extent: Ints2
     target: Ints  # of the box's first voxel, in the batch
-    stride: Ints2  # in the batch
+    stride: Ints2  # in the batch; negative to flip
     dtype: Ints  # a Dtype
+    # `taken` voxels are copied, `step` apart, so extent = (taken - 1) * step + 1. A step of 0
+    # repeats a voxel. With no rows here, every voxel of each box is.
+    taken: Ints2 = _NO_ROWS
+    step: Ints2 = _NO_ROWS
+    adjustment: Ints2 = _NO_ROWS  # the columns of ADJUSTMENT; with no rows, all are only cast
+
+
+class Adjust(IntEnum):
+    """What becomes of a crop's voxels on their way."""
+
+    CAST = 0
+    # voxel * scale + offset in float64, rounded after each operation, then to float32 unless the
+    # output is float64. A voxel equal to `missing`, or a result of NaN, becomes `substitute`.
+    SCALE = 1
+    CONSTANT = 2  # all become `substitute`
+
+
+# `substitute` holds the bits of an output voxel; the three before it those of a float64.
+ADJUSTMENT = ("adjust", "scale", "offset", "missing", "substitute")
 
 
 class Route(IntEnum):
@@ -37,6 +59,7 @@ class Route(IntEnum):
     BLOSC_BLOCKS = 2  # the blosc blocks that crops touch
     WHOLE = 3  # all of it, for the device to decode if it turns out regular
     HOST = 4  # all of it, for the host's codecs
+    CACHED = 5  # nothing: the device holds it decoded
 
 
 class Space(IntEnum):
@@ -46,6 +69,7 @@ class Space(IntEnum):
     STAGED = 1  # as fetched
     DECODED = 2  # by the device
     HOST_DECODED = 3
+    CACHED = 4  # its blocks are given by address, and are not shuffled
 
 
 class Shuffle(IntEnum):
@@ -140,8 +164,11 @@ RANGE = _record(
     "block",  # the first that it holds
     "staged",  # its offset in the wave's buffer
 )
-# The part of one crop that lies in one chunk: a strided copy.
-PLACEMENT = _record("chunk", "source", "target", "dtype", "size", "first_axis", "n_axes")
+# The part of one crop that lies in one chunk: a strided copy. `target` is an offset in the slot,
+# or an address if `absolute`. With zeros from `absolute` on, it is a plain copy and cast.
+PLACEMENT = _record(
+    "chunk", "source", "target", "dtype", "size", "first_axis", "n_axes", "absolute", *ADJUSTMENT
+)
 AXIS = _record("extent", "source_stride", "target_stride")  # innermost first
 
 # A chunk as a device reads it. Its byte b is at `blocks[block_base + b // block_bytes] +

@@ -28,6 +28,8 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
 
 // Every parameter is 64 bits wide, so the calling convention ignores any that a kernel lacks.
 using Word = long long;
