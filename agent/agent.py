@@ -11,9 +11,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Backend, Blob, Ranges, Settings
+from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
+from damacy.agent.ranges import prepare_ranges, total_length
 from damacy.agent.transfer import Part, Transfer
 from damacy.agent.uris import normalize, scheme_of
 
@@ -85,28 +86,30 @@ class Agent:
         if region not in self._regions:
             self._check_open()
             raise ValueError("the region is not registered with this agent")
-        table = _as_table(ranges, 4)
-        _check_bounds(table, blobs, region)
-        table, rows = _split_long(table, self.settings.max_read_bytes)
-
-        schemes = [scheme_of(blob.uri) for blob in blobs]
+        table, rows = prepare_ranges(
+            _as_table(ranges, 4), len(blobs), region.nbytes, self.settings.max_read_bytes
+        )
         parts = []
-        for scheme, uri in dict(zip(schemes, (blob.uri for blob in blobs), strict=True)).items():
+        for uri, chosen in _by_scheme(blobs):
             backend = self.backend(uri)
+            its_table, its_rows = table, rows
+            if chosen is not None:
+                its_table, its_rows = table[chosen[table[:, BLOB]]], rows[chosen[table[:, BLOB]]]
+            if not len(its_table):
+                continue
             if region.kind not in backend.memory:
                 raise BackendUnavailable(
                     f"{backend.name} cannot read into {region.kind.value} memory"
                 )
-            its_table, its_rows = table, rows
-            if schemes.count(scheme) < len(schemes):
-                chosen = np.array([each == scheme for each in schemes])[table[:, BLOB]]
-                its_table, its_rows = table[chosen], rows[chosen]
-            jobs = backend.submit(blobs, its_table, region) if len(its_table) else []
-            firsts = [job.first_row for job in jobs]
-            sizes = np.add.reduceat(its_table[:, LENGTH], firsts).tolist() if jobs else []
-            for (first, outcome, mover), nbytes in zip(jobs, sizes, strict=True):
-                name = blobs[its_table[first, BLOB]].uri
-                parts.append(Part(outcome, its_rows[first:], name, mover, nbytes))
+            jobs = backend.submit(blobs, its_table, region)
+            stops = [*(job.first_row for job in jobs[1:]), len(its_table)]
+            for job, stop in zip(jobs, stops, strict=True):
+                first = job.first_row
+                name, nbytes = (
+                    blobs[its_table[first, BLOB]].uri,
+                    total_length(its_table[first:stop]),
+                )
+                parts.append(Part(job, its_rows[first:], name, nbytes))
         return Transfer(parts, len(table), self.settings.timeout_s)
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> bool:
@@ -137,28 +140,13 @@ def _as_table(ranges: ArrayLike, columns: int) -> Ranges:
     table = np.asarray(ranges)
     if table.size and (table.dtype.kind not in "iu" or table.shape[1:] != (columns,)):
         raise ValueError(f"ranges must be rows of {columns} integers")
-    return table.astype(np.int64, copy=False).reshape(-1, columns)
+    return np.require(table, np.int64, ["C", "W"]).reshape(-1, columns)
 
 
-def _check_bounds(table: Ranges, blobs: Sequence[Blob], region: Region) -> None:
-    if not len(table):
-        return
-    if table.min() < 0 or table[:, BLOB].max() >= len(blobs):
-        raise ValueError("a range has a negative number, or names no blob")
-    if (table[:, LENGTH] > region.nbytes - table[:, TARGET]).any():
-        raise ValueError(f"a range ends past the {region.nbytes} bytes of the region")
-
-
-def _split_long(table: Ranges, longest: int) -> tuple[Ranges, NDArray[np.int64]]:
-    """Ranges of 1 to `longest` bytes, and the row that each came from."""
-    pieces = -(-table[:, LENGTH] // longest)
-    rows = np.arange(len(table))
-    if (pieces == 1).all():
-        return table, rows
-    rows = rows.repeat(pieces)
-    skipped = (np.arange(len(rows)) - (pieces.cumsum() - pieces)[rows]) * longest
-    table = table[rows]
-    table[:, OFFSET] += skipped
-    table[:, TARGET] += skipped
-    table[:, LENGTH] = np.minimum(table[:, LENGTH] - skipped, longest)
-    return table, rows
+def _by_scheme(blobs: Sequence[Blob]) -> list[tuple[str, NDArray[np.bool_] | None]]:
+    """For each scheme a URI, and which blobs have it; None if all do."""
+    schemes = ["" if blob.uri[0] == "/" else scheme_of(blob.uri) for blob in blobs]
+    examples = dict(zip(schemes, blobs, strict=True))
+    if len(examples) == 1:
+        return [(blobs[0].uri, None)]
+    return [(blob.uri, np.array(schemes) == scheme) for scheme, blob in examples.items()]

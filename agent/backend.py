@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +28,21 @@ class Blob(NamedTuple):
     version: Hashable  # changes when the blob is replaced, as far as the backend can tell
 
 
+class Outcome(Protocol):
+    """As much of a Future as a transfer needs."""
+
+    def done(self) -> bool: ...
+
+    def result(self, timeout: float | None = None) -> Failures: ...
+
+
 class Job(NamedTuple):
     """Some rows of a table, on their way. Failures count rows from `first_row`."""
 
     first_row: int
-    outcome: Future[Failures]
+    outcome: Outcome
     mover: str  # what moves the bytes, as stats name it
+    rerouted: Mapping[str, int] = {}  # bytes that other movers took over, complete at the end
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,8 @@ def file(tmp_path):
 
 @pytest.fixture
 def through_nixl_alone(monkeypatch):
-    monkeypatch.delattr(posix, "_read_one_by_one")
+    failed = {0: TransferError("NIXL failed")}
+    monkeypatch.setattr(posix, "_read_one_by_one", lambda *arguments: failed)
 
 
 @pytest.mark.usefixtures("through_nixl_alone")
@@ -68,11 +69,12 @@ def test_deadline_and_close_with_a_stalled_read(file, monkeypatch):
 
     def stalled(*arguments):
         reading.set()
-        return resume.wait()
+        resume.wait()
+        return {}
 
-    monkeypatch.setattr(posix.Posix, "_read_through_nixl", stalled)
+    monkeypatch.setattr(posix, "_read_one_by_one", stalled)
     agent = Agent(select_backend, Settings(timeout_s=0.05))
-    transfer = agent.read(file, [(0, 1, 0)], agent.register(bytearray(1)))
+    transfer = agent.read(file, [(len(CONTENT), 1, 0)], agent.register(bytearray(1)))
     with pytest.raises(TransferTimeout, match=r"within 0\.05 s"):
         transfer.wait()
     reading.wait()

@@ -1,0 +1,169 @@
+"""The jobs that wait for a reader, and the loop that serves them. All of it is plain memory.
+
+A job is a table of ranges. Readers take it in pieces, so that all of them end it together. They
+open a piece's files and close them again: no descriptor is cached, so their number is bounded.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+
+import numba
+import numpy as np
+
+from damacy.agent.backend import BLOB, LENGTH
+from damacy.agent.compiled import (
+    Ints,
+    Ints2,
+    as_int,
+    brief,
+    c_int,
+    call_named,
+    compiled,
+    fetch_and_add,
+    inlined,
+    pointer,
+)
+from damacy.plugins.files.capi import Session, read_ranges
+from damacy.plugins.files.status import STATX_WORDS, identity_of_open
+
+# The words of a queue. A zeroed pthread mutex or condition is ready for use.
+_MUTEX, _CONDITION, STOPPED, _HEADS, _TAILS, QUEUE_WORDS = 0, 8, 16, 17, 19, 21
+# The words of a job. PENDING counts the rows that have not ended, and is waited on as a futex.
+PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, IDENTITIES = range(7)
+PIECE_BYTES, BASE, DEVICE, REGION = range(7, 11)
+MAX_PIECE_ROWS = 1024
+REQUEST_BYTES = 16 << 10  # a range costs about as much as this many bytes more
+
+_FUTEX = {"x86_64": 202}.get(platform.machine(), 98)
+_FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 128, 129, 2**31 - 1
+_libc = ctypes.CDLL(None)
+
+
+def wait_for_change(job: int, pending: int, seconds: float) -> None:
+    """Ends early if the job's PENDING is no longer `pending`, or at a signal."""
+    timeout = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
+    _libc.syscall(_FUTEX, ctypes.c_void_p(job), _FUTEX_WAIT, ctypes.c_int(pending), timeout)
+
+
+@brief
+def wake(job: int) -> None:
+    call_named("syscall", (_FUTEX, job, _FUTEX_WAKE, _EVERYONE))
+
+
+@brief
+def end_rows(job: int, count: int) -> None:
+    """The job's memory may be gone after its last row."""
+    if fetch_and_add(job, -count) == count:
+        wake(job)
+
+
+@brief
+def rows_pending(job: int) -> int:
+    return as_int(fetch_and_add(job, 0))
+
+
+@brief
+def put(queue: int, job: int, urgent: bool) -> None:
+    words, line = pointer(queue, np.int64), 0 if urgent else 1
+    call_named("pthread_mutex_lock", (queue + 8 * _MUTEX,))
+    if words[_HEADS + line]:
+        pointer(words[_TAILS + line], np.int64)[_NEXT_JOB] = job
+    else:
+        words[_HEADS + line] = job
+    words[_TAILS + line] = job
+    call_named("pthread_mutex_unlock", (queue + 8 * _MUTEX,))
+    call_named("pthread_cond_signal", (queue + 8 * _CONDITION,))
+
+
+@brief
+def stop(queue: int) -> None:
+    call_named("pthread_mutex_lock", (queue + 8 * _MUTEX,))
+    pointer(queue, np.int64)[STOPPED] = 1
+    call_named("pthread_mutex_unlock", (queue + 8 * _MUTEX,))
+    call_named("pthread_cond_broadcast", (queue + 8 * _CONDITION,))
+
+
+@inlined
+def _ranges_of(job: int) -> Ints2:
+    words = pointer(job, np.int64)
+    ranges: Ints2 = numba.carray(pointer(words[RANGES], np.int64), (words[ROWS], 4))
+    return ranges
+
+
+@inlined
+def _end_of_piece(job: int, first: int, max_files: int) -> int:
+    ranges, left = _ranges_of(job), pointer(job, np.int64)[PIECE_BYTES]
+    last = min(len(ranges), first + MAX_PIECE_ROWS)
+    for row in range(first, last):
+        max_files -= row == first or ranges[row, BLOB] != ranges[row - 1, BLOB]
+        if left <= 0 or max_files < 0:
+            return row
+        left -= ranges[row, LENGTH] + REQUEST_BYTES
+    return last
+
+
+@compiled
+def take_piece(queue: int, max_files: int) -> tuple[int, int, int]:
+    """Wait for rows of a job. The job is 0 once the queue has stopped."""
+    words, mutex, condition = pointer(queue, np.int64), queue + 8 * _MUTEX, queue + 8 * _CONDITION
+    call_named("pthread_mutex_lock", (mutex,))
+    while not (words[STOPPED] or words[_HEADS] or words[_HEADS + 1]):
+        call_named("pthread_cond_wait", (condition, mutex))
+    job = first = last = 0
+    if not words[STOPPED]:
+        head = _HEADS if words[_HEADS] else _HEADS + 1
+        job = words[head]
+        fields = pointer(job, np.int64)
+        first = fields[_NEXT_ROW]
+        last = fields[_NEXT_ROW] = _end_of_piece(job, first, max_files)
+        if last == fields[ROWS]:
+            words[head] = fields[_NEXT_JOB]
+    more = words[_HEADS] or words[_HEADS + 1]
+    call_named("pthread_mutex_unlock", (mutex,))
+    if more:  # each reader wakes the next, which spares the submitter, who holds the GIL
+        call_named("pthread_cond_signal", (condition,))
+    return job, first, last
+
+
+@compiled
+def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, files: Ints) -> bool:
+    """False also if a file is no longer the one that the ranges were planned for."""
+    fields, ranges = pointer(job, np.int64), _ranges_of(job)[first:last]
+    paths, identities = pointer(fields[PATHS], np.int64), pointer(fields[IDENTITIES], np.int64)
+    blobs, room = np.empty(len(files), np.int64), np.empty(STATX_WORDS + 1, np.int64)
+    count, sound = 0, True
+    for number in range(len(ranges)):
+        blob = ranges[number, BLOB]
+        if sound and (number == 0 or blob != blobs[count - 1]):
+            blobs[count], files[count] = blob, c_int(call_named("open", (paths[blob], flags)))
+            sound = files[count] >= 0
+            count += sound
+    sound = sound and read_ranges(nixl, ranges, files, fields[BASE], fields[DEVICE])
+    for number in range(count):
+        size, version = identity_of_open(files[number], room)
+        expected = 2 * blobs[number]
+        sound &= size == identities[expected] and version == identities[expected + 1]
+        call_named("close", (files[number],))
+    return sound
+
+
+@compiled
+def serve(
+    queue: int,
+    nixl: Session,
+    regions: int,
+    flags: int,
+    files: Ints,
+    job: int,
+    first: int,
+    last: int,
+) -> tuple[int, int, int]:
+    """Read this piece and further ones, up to one that fails or whose region the agent lacks."""
+    while job and pointer(job, np.int64)[REGION] < regions:
+        if not _read_piece(nixl, job, first, last, flags, files):
+            break
+        end_rows(job, last - first)
+        job, first, last = take_piece(queue, len(files))
+    return job, first, last

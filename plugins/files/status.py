@@ -1,0 +1,139 @@
+"""Looks files up, and says what is wrong with one."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from damacy.agent import Blob, TransferError
+from damacy.agent.compiled import Ints, Ints2, as_int, brief, c_int, call_named, compiled, inlined
+
+_FIXES = {
+    errno.EACCES: "; give this user read access to it and to the folders above it",
+    errno.EMFILE: "; raise `ulimit -n`, or close other files",
+}
+STATX_WORDS = 32
+_CURRENT_FOLDER, _EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
+_FILE_TYPE, _REGULAR = 0o170000, stat.S_IFREG
+
+
+class Paths:
+    """C strings, for compiled code."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._text = np.frombuffer(os.fsencode("\0".join(paths) + "\0"), np.uint8)
+        self.addresses = _string_starts(self._text.ctypes.data, len(paths))
+
+
+@brief
+def _string_starts(text: int, count: int) -> Ints:
+    starts = np.empty(count, np.int64)
+    for number in range(count):
+        starts[number] = text
+        text += call_named("strlen", (text,)) + 1
+    return starts
+
+
+@inlined
+def identity(folder: int, path: int, flags: int, room: Ints) -> tuple[int, int]:
+    """The size and version of a regular file; -1 for anything else."""
+    failed = c_int(
+        call_named("statx", (folder, path, flags, _BASIC_STATS, as_int(room.ctypes.data)))
+    )
+    if failed or room[3] >> 32 & _FILE_TYPE != _REGULAR:
+        return -1, -1
+    return room[5], room[14] * 10**9 + (room[15] & 0xFFFFFFFF)
+
+
+@inlined
+def identity_of_open(descriptor: int, room: Ints) -> tuple[int, int]:
+    room[STATX_WORDS] = 0  # an empty string
+    return identity(descriptor, as_int(room.ctypes.data) + 8 * STATX_WORDS, _EMPTY_PATH, room)
+
+
+@compiled
+def _identities(paths: Ints) -> Ints2:
+    found, room = np.empty((len(paths), 2), np.int64), np.empty(STATX_WORDS, np.int64)
+    for number, path in enumerate(paths):
+        found[number, 0], found[number, 1] = identity(_CURRENT_FOLDER, path, 0, room)
+    return found
+
+
+def look_up(paths: Sequence[str]) -> list[Blob | TransferError | None]:
+    """In one call without the GIL. Only misses are asked again, for the reason."""
+    strings = Paths(paths)
+    return [
+        Blob(path, size, version) if size >= 0 else _look_up_one(path)
+        for path, (size, version) in zip(
+            paths, _identities(strings.addresses).tolist(), strict=True
+        )
+    ]
+
+
+def _look_up_one(path: str) -> Blob | TransferError | None:
+    try:
+        return _blob(path, os.stat(path))
+    except OSError as error:
+        return unless_absent(path, error)
+
+
+def _blob(path: str, status: os.stat_result) -> Blob:
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+        raise OSError(errno.EINVAL, f"it is {kind}")
+    return Blob(path, status.st_size, (status.st_mtime_ns + 2**63) % 2**64 - 2**63)
+
+
+def unless_absent(path: str, error: OSError) -> TransferError | None:
+    if error.errno != errno.ENOENT:
+        return explained(path, error)
+    nearest = path
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if os.path.exists(nearest):
+        return None
+    return TransferError(
+        f"cannot read {path}: {nearest} is a link to {os.readlink(nearest)}, which does not exist;"
+        " fetch or mount what it points to"
+    )
+
+
+def explained(path: str, error: OSError) -> TransferError:
+    return TransferError(f"cannot read {path}: {error.strerror}{_FIXES.get(error.errno or 0, '')}")
+
+
+@contextmanager
+def opened(path: str) -> Iterator[tuple[int, Blob]]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait forever
+    try:
+        yield descriptor, _blob(path, os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def read_exactly(descriptor: int, blob: Blob, offset: int, target: memoryview) -> None:
+    stop = offset + len(target)
+    while target:
+        count = os.preadv(descriptor, [target], stop - len(target))
+        if not count:
+            raise too_short(blob, offset, stop - offset)
+        target = target[count:]
+
+
+def too_short(blob: Blob, offset: int, length: int) -> OSError:
+    needed = f"{offset} to {offset + length}"
+    return OSError(errno.EIO, f"it has {blob.size} bytes, but {needed} are needed")
+
+
+def check_unchanged(expected: Blob, found: Blob) -> None:
+    if found != expected:
+        raise OSError(
+            errno.ESTALE,
+            f"it changed while in use (from {expected.size} to {found.size} bytes);"
+            " finish writing before reading starts",
+        )
