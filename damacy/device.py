@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from damacy.agent import Region
 
 if TYPE_CHECKING:
+    from damacy.agent.compiled import Ints2
     from damacy.formats.metadata import Bytes
     from damacy.plan.tables import Fault, Limits, Work
+
+
+class Step(NamedTuple):
+    """The part of a wave that goes into one batch."""
+
+    sources: range
+    placements: range
+    largest_placement: int  # voxels
+    output_bytes: int
 
 
 class StagedWave(NamedTuple):
@@ -19,9 +29,12 @@ class StagedWave(NamedTuple):
     address: int
     fetched_bytes: int
     work: Work
+    steps: list[Step]
+    moves: list[Ints2]  # see plan/waves.py
     decoded_bytes: int
     host_bytes: int
     host_decoded: list[tuple[int, Bytes]]  # with their offsets in that space
+    release: Callable[[], None]  # the device calls it when it has done with the staging memory
 
 
 class Mark(NamedTuple):
@@ -60,8 +73,22 @@ class Run(ABC):
         """Start what can be done before a slot is free."""
 
     @abstractmethod
-    def assemble(self, sources: range, slot: Slot) -> Outcome:
-        """Write these chunks' placements. When the wave's last chunk is done, so is the wave."""
+    def assemble(self, number: int, slot: Slot) -> Outcome:
+        """Start one of the wave's steps. When the last is done, so is the wave."""
+
+
+class DirectStaging(ABC):
+    """The staging region's twin in GPU memory, which storage fills without the host."""
+
+    region: Region
+
+    @abstractmethod
+    def reveal_framing(self, wave_start: int, ranges: Ints2) -> None:
+        """Copy the headers within these ranges (see plan/supply.py) to the host's twin."""
+
+    @abstractmethod
+    def reveal(self, start: int, nbytes: int) -> None:
+        """Copy these bytes to the host's twin."""
 
 
 class Device(ABC):
@@ -69,7 +96,9 @@ class Device(ABC):
     limits: Limits
     staging: Region  # host memory that waves are fetched into
     staging_waves: int
-    regions: list[Region]  # all that the agent may fill
+    direct: DirectStaging | None = None
+    host_cache: Region | None = None  # for stored bytes
+    gpu_cache: Region | None = None  # for decoded chunks, in the device's own memory
     slots: list[Slot]
     cpus: frozenset[int]  # near the device; empty for any
     committed_bytes: int

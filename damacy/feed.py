@@ -61,7 +61,7 @@ class Feed:
             array=np.array(array, np.int64),
             start=np.array(starts, np.int64).reshape(count, rank),
             extent=np.full((count, rank), self._shape, np.int64),
-            target=np.arange(0, count * self._sample_bytes, self._sample_bytes, np.int64),
+            target=np.arange(0, count * self._sample_bytes, self._sample_bytes, dtype=np.int64),
             stride=np.full((count, rank), self._strides, np.int64),
             dtype=np.full(count, self._dtype, np.int64),
         )

@@ -18,13 +18,13 @@ _USER_FRAME = 4
 
 
 def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
-    _refuse_gds(config)
-    budget = divide_budget(batch_bytes, config.max_gpu_memory_bytes)
+    budget = divide_budget(batch_bytes, config.gpu_cache_bytes, config.max_gpu_memory_bytes)
     if config.max_gpu_memory_bytes is None:
         log.info("max_gpu_memory_bytes is not set; using %d", budget.total_bytes)
     choice = _automatic_choice() if config.device == "auto" else config.device
     try:
         if isinstance(choice, str):
+            _refuse_gds_on_the_cpu(config)
             from damacy.cpu.device import CpuDevice
 
             return CpuDevice(config, budget, recorder)
@@ -47,14 +47,19 @@ def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recor
     from damacy.cuda.device import CudaDevice
 
     with gpu:
-        return CudaDevice(gpu, config, budget, recorder)
+        return CudaDevice(gpu, config, budget, _wants_gds(config), recorder)
 
 
-def _refuse_gds(config: Config) -> None:
-    from_variable = config.enable_gds is None and os.environ.get("DAMACY_GDS_ENABLE") == "1"
-    if config.enable_gds or from_variable:
-        fix = "unset DAMACY_GDS_ENABLE" if from_variable else "set enable_gds=False"
-        raise InvalidArgument(f"this version has no GPUDirect Storage backend; {fix}", "create")
+def _wants_gds(config: Config) -> bool:
+    if config.enable_gds is None:
+        return os.environ.get("DAMACY_GDS_ENABLE") == "1"
+    return config.enable_gds
+
+
+def _refuse_gds_on_the_cpu(config: Config) -> None:
+    if _wants_gds(config):
+        fix = "set enable_gds=False" if config.enable_gds else "unset DAMACY_GDS_ENABLE"
+        raise InvalidArgument(f"GPUDirect Storage needs a GPU, and the device is the CPU; {fix}")
 
 
 def _local_rank() -> int | None:

@@ -15,13 +15,14 @@ from damacy.agent import AgentClosed
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
 from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
 from damacy.open_device import open_device
 from damacy.sample import Sample
 from damacy.stats import Recorder, Stats
 
 if TYPE_CHECKING:
-    from damacy.engine.engine import Engine, Finished
+    from damacy.engine.engine import Engine
 
 
 class _Mailbox:
@@ -29,9 +30,9 @@ class _Mailbox:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.items: deque[Finished | DamacyError] = deque()
+        self.items: deque[Finished | Failed | DamacyError] = deque()
 
-    def put(self, item: Finished | DamacyError) -> None:
+    def put(self, item: Finished | Failed | DamacyError) -> None:
         with self.changed:
             self.items.append(item)
             self.changed.notify_all()
@@ -174,9 +175,9 @@ class Pipeline:
 
     def _take(self, engine: Engine) -> Batch:
         item = self._mailbox.items[0]
-        if isinstance(item, DamacyError):
-            self._failure = item
-            raise item.during("pop")
+        if not isinstance(item, Finished):
+            self._failure = item if isinstance(item, DamacyError) else item.error
+            raise self._failure.during("pop")
         slot = item.slot
         shape = item.request.shape
         info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)

@@ -50,6 +50,10 @@ class Stats:
     shard_index_misses: int
     chunk_layout_hits: int
     chunk_layout_misses: int
+    host_cache_hits: int  # in chunks
+    host_cache_misses: int
+    gpu_cache_hits: int
+    gpu_cache_misses: int
     metadata_backend_read_jobs: int
     metadata_backend_read_active: int
     metadata_backend_read_max_active: int
@@ -73,30 +77,26 @@ class Recorder:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._metrics = {name: Metric(name) for name in _STAGES}
-        self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._metrics: dict[str, tuple[float, float, int, int, int]] = {}  # as in Metric
+        self._counters = dict.fromkeys(_COUNTERS, 0)
         self._moved = Counter[str]()
 
     def stage(self, name: str, seconds: float, input_bytes: int = 0, output_bytes: int = 0) -> None:
         ms = seconds * 1e3
         with self._lock:
-            old = self._metrics[name]
-            self._metrics[name] = Metric(
-                name,
-                old.ms + ms,
-                min(old.best_ms, ms) if old.count else ms,
-                old.input_bytes + input_bytes,
-                old.output_bytes + output_bytes,
-                old.count + 1,
-            )
+            total, best, taken, given, count = self._metrics.get(name) or (0.0, ms, 0, 0, 0)
+            sizes = taken + input_bytes, given + output_bytes
+            self._metrics[name] = total + ms, min(best, ms), *sizes, count + 1
 
     def count(self, **amounts: int) -> None:
         with self._lock:
-            self._counters.update(amounts)
+            for name, amount in amounts.items():
+                self._counters[name] += amount
 
     def moved(self, bytes_by_backend: Mapping[str, int]) -> None:
         with self._lock:
-            self._moved.update(bytes_by_backend)
+            for name, nbytes in bytes_by_backend.items():
+                self._moved[name] += nbytes
 
     def peak(self, name: str, value: int) -> None:
         with self._lock:
@@ -110,12 +110,13 @@ class Recorder:
 
     def snapshot(self) -> Stats:
         with self._lock:
-            values: dict[str, Any] = {**self._metrics, **self._counters}
+            metrics = {name: Metric(name, *self._metrics.get(name, ())) for name in _STAGES}
+            values: dict[str, Any] = {**metrics, **self._counters}
             return Stats(**values, bytes_by_backend=dict(self._moved))
 
     def reset(self) -> None:
         with self._lock:
-            self._metrics = {name: Metric(name) for name in _STAGES}
+            self._metrics.clear()
             self._moved.clear()
             for name in _COUNTERS:
                 if not name.endswith(_KEPT_ON_RESET):

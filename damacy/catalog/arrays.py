@@ -46,10 +46,12 @@ class Array:
         metadata: ArrayMetadata,
         request_bytes: int,
         on_host: bool,
+        direct: bool,
     ) -> None:
         self.uri = uri
         self.document_uri = document_uri
         self.metadata = metadata
+        self.direct = direct  # its backend reads into GPU memory
         self.dtype = Dtype.coerce(metadata.dtype)
         self.chunk_bytes = chunk_bytes(metadata)
         self.keys_confirmed = False  # a file was found under the declared key encoding

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from damacy.agent import MemoryKind
+from damacy.agent.compiled import Flags
 from damacy.catalog.arrays import Array, device_decodes
 from damacy.catalog.cache import Cache
 from damacy.catalog.files import ChunkFile, FileKey, load_files
@@ -52,8 +54,9 @@ class Catalog:
         placements: Placements,
         keys: Sequence[FileKey],
         files: Sequence[ChunkFile],
+        direct: Flags,
     ) -> None:
-        rows, known = lacking_layouts(arrays, chunks, placements)
+        rows, known = lacking_layouts(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
             with self._requests.request("submit"):
@@ -73,5 +76,6 @@ class Catalog:
         on_device = device_decodes(metadata, self._limits.codecs, self._limits.stream_bytes)
         if metadata.encoding.crc32c and not codec_library().crc32c_extend:
             on_device = False
-        request_bytes = self._requests.agent.backend(uri).request_bytes
-        return Array(uri, node.document_uri, metadata, request_bytes, on_host=not on_device)
+        backend = self._requests.agent.backend(uri)
+        direct = MemoryKind.GPU in backend.memory
+        return Array(uri, node.document_uri, metadata, backend.request_bytes, not on_device, direct)

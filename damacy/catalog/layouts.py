@@ -9,9 +9,9 @@ import numpy as np
 
 from damacy.agent import Agent
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
+from damacy.agent.compiled import Ints, Ints2, compiled
 from damacy.agent.memory import Pool, allocate_host
 from damacy.catalog.files import ChunkFile
-from damacy.compiled import Ints, Ints2, compiled
 from damacy.plan import blosc
 from damacy.plan.tables import INDEX_LAYOUT, Arrays, Chunks
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from damacy.agent.compiled import as_int, byte_at, call_c, compiled, copy_bytes, inlined, pointer
 from damacy.codec_library import CodecLibrary
-from damacy.compiled import as_int, byte_at, call_c, compiled, copy_bytes, inlined, pointer
 from damacy.plan.tables import Codec, Fault, Shuffle, Source, Work
 
 _ZSTD_CHECKSUM_WRONG, _ZSTD_TARGET_TOO_SMALL = -22, -70

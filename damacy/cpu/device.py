@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from damacy.agent.memory import allocate_host
+from damacy.agent.compiled import brief
+from damacy.agent.memory import Pool, allocate_host
 from damacy.agent.workers import Workers, usable_cores
 from damacy.budget import Budget
 from damacy.codec_library import codec_library
@@ -17,7 +18,7 @@ from damacy.device import Device, Mark, Outcome, Run, Slot, StagedWave
 from damacy.dlpack import CPU
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.numa import choose_cpus
-from damacy.plan.tables import Codec, Fault, Limits, Space, output_bytes
+from damacy.plan.tables import Codec, Fault, Limits, Sources, Space, Streams
 from damacy.stats import Recorder
 
 _STAGING_WAVES = 4
@@ -42,10 +43,14 @@ class CpuDevice(Device):
 
         # A chunk may need its stored size in staging, and twice its decoded size in scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
-        self.staging, self.scratch = allocate_host(third), allocate_host(2 * third)
-        self.regions = [self.staging]
+        self.staging = allocate_host(third)
+        self.scratch = Pool(allocate_host(2 * third), self.workers.count)
+        if config.host_cache_bytes:
+            self.host_cache = allocate_host(config.host_cache_bytes)
+        if budget.cache_bytes:
+            self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
-        self.committed_bytes = 3 * third + budget.slots * budget.slot_bytes
+        self.committed_bytes = 3 * third + budget.cache_bytes + budget.slots * budget.slot_bytes
 
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
         wave_bytes = min(third // self.staging_waves // _PAGE * _PAGE, _WAVE_INPUT_BYTES)
@@ -67,6 +72,7 @@ class CpuDevice(Device):
 
     def stop(self) -> None:
         self.workers.stop()
+        self.scratch.close()
 
     def close(self, deadline: float) -> None:
         self.workers.join(deadline)
@@ -97,42 +103,44 @@ class _CpuRun(Run):
     def decode(self) -> None:
         """Decoding is part of `assemble`."""
 
-    def assemble(self, sources: range, slot: Slot) -> Outcome:
-        started = time.perf_counter()
-        device, work = self._device, self._wave.work
-        chunks = work.sources[sources.start : sources.stop]
-        first, last = chunks[0], chunks[-1]
-        parts = work.placements_of(sources)
-        streams = work.streams[first["first_stream"] : last["first_stream"] + last["n_streams"]]
-        decoded_bytes, written = int(chunks["decoded_bytes"].sum()), output_bytes(parts)
-
-        share = 2 * max(-(-int(chunks["decoded_bytes"].max()) // 64) * 64, 64)
+    def assemble(self, number: int, slot: Slot) -> Outcome:
+        device, wave = self._device, self._wave
+        step, work = wave.steps[number], wave.work
+        sources = step.sources
+        stored, decoded, largest = _sizes(work.sources, work.streams, sources.start, sources.stop)
         threads = min(
             device.workers.count,
-            len(chunks),
-            device.scratch.nbytes // share,
-            (decoded_bytes + written) // _BYTES_PER_THREAD + 1,
+            len(sources),
+            (decoded + step.output_bytes) // _BYTES_PER_THREAD + 1,
         )
         cursor = np.array([sources.start], np.int64)
-        addresses = Addresses(
-            self._wave.address, self._host_space(sources), slot.address, cursor.ctypes.data
-        )
+        host_space = self._host_space(sources) if wave.host_decoded else 0
+        addresses = Addresses(wave.address, host_space, slot.address, cursor.ctypes.data)
 
-        def run(thread: int) -> tuple[int, int]:
+        def run() -> tuple[int, int, float]:
             # Holds all that the addresses point into, should the pipeline close meanwhile.
             _ = self, slot, cursor
-            scratch = device.scratch.address + thread * share
-            return assemble_chunks(work, sources.stop, addresses, scratch, codec_library())
+            scratch = device.scratch.lease(2 * max(-(-largest // 64) * 64, 64))
+            started = time.perf_counter()
+            verdict = assemble_chunks(
+                work, sources.stop, addresses, scratch.address, codec_library()
+            )
+            scratch.release()
+            return *verdict, time.perf_counter() - started
 
-        jobs = [device.workers.submit(run, thread) for thread in range(threads)]
-        faults = [(row, Fault(fault)) for row, fault in (job.result() for job in jobs) if fault]
+        jobs = [device.workers.submit(run) for _ in range(threads)]
 
-        seconds = time.perf_counter() - started
-        device.recorder.stage("assemble", seconds, decoded_bytes, written)
-        if len(streams):
-            stored = int(streams["source_bytes"].sum())
-            device.recorder.stage("decode", seconds, stored, decoded_bytes)
-        return lambda: min(faults, default=None)
+        def outcome() -> tuple[int, Fault] | None:
+            results = [job.result() for job in jobs]
+            seconds = max(seconds for _, _, seconds in results)
+            device.recorder.stage("assemble", seconds, decoded, step.output_bytes)
+            if stored:
+                device.recorder.stage("decode", seconds, stored, decoded)
+            if number + 1 == len(wave.steps):
+                wave.release()
+            return min(((row, Fault(fault)) for row, fault, _ in results if fault), default=None)
+
+        return outcome
 
     def _host_space(self, sources: range) -> int:
         """A segment's host-decoded chunks lie in one buffer."""
@@ -143,3 +151,15 @@ class _CpuRun(Run):
             return 0
         start = int(work.blocks[on_host[0]])
         return dict(self._wave.host_decoded)[start].ctypes.data - start
+
+
+@brief
+def _sizes(sources: Sources, streams: Streams, first: int, stop: int) -> tuple[int, int, int]:
+    """Of these chunks: the bytes that are decoded, what they give, and the most that one gives."""
+    stored = decoded = largest = 0
+    for source in sources[first:stop]:
+        decoded += source.decoded_bytes
+        largest = max(largest, source.decoded_bytes)
+        for stream in streams[source.first_stream : source.first_stream + source.n_streams]:
+            stored += stream.source_bytes
+    return stored, decoded, largest

@@ -11,10 +11,11 @@ __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
   }
 }
 
-// `verdict` keeps the least (chunk << 8 | fault).
+// A step has the chunks below its entry of `stops`. Its verdict is the least (chunk << 8 | fault).
 extern "C" __global__ void check_streams(const Stream* streams, const i64* stream_of_row,
                                          const i64* actual_bytes, const int* statuses,
-                                         const u8* staged, u8* decoded, u64* verdict) {
+                                         const u8* staged, u8* decoded, const i64* stops,
+                                         u64* verdicts) {
   const u32 row = blockIdx.x;
   const Stream& stream = streams[stream_of_row[row]];
   u8* __restrict__ target = decoded + stream.target;
@@ -28,6 +29,9 @@ extern "C" __global__ void check_streams(const Stream* streams, const i64* strea
                       : actual_bytes[row] != stream.target_bytes ? Fault::SIZE
                       : !checksum_matches(stream, target)        ? Fault::CHECKSUM
                                                                  : 0;
-    if (fault) atomicMin(verdict, (u64)stream.chunk << 8 | fault);
+    if (!fault) return;
+    int step = 0;
+    while (stream.chunk >= stops[step]) ++step;
+    atomicMin(verdicts + step, (u64)stream.chunk << 8 | fault);
   }
 }

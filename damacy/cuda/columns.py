@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.compiled import Ints, Ints2, compiled, copy_bytes
+from damacy.agent.compiled import Ints, Ints2, brief, compiled, copy_bytes
 from damacy.cuda import nvcomp
+from damacy.plan.supply import Way
 from damacy.plan.tables import Codec, Streams
+from damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
 
 # The first six are in the order of nvcomp.Columns.
 SOURCES, SOURCE_BYTES, TARGET_BYTES, ACTUAL_BYTES, TARGETS, STATUSES, STREAM_OF_ROW = range(7)
@@ -23,14 +25,17 @@ class Call(NamedTuple):
 
 
 @compiled
-def fill_columns(streams: Streams, columns: Ints2, on_host: int, staged: int, decoded: int) -> Ints:
+def fill_columns(
+    streams: Streams, columns: Ints2, on_host: int, staged: int, decoded: int
+) -> Ints2:
     """`on_host` and `staged` are the two addresses of the fetched bytes.
 
-    Returns the first row of each codec, and the end.
+    Returns for each codec its first row, its end, and the most and all bytes that it decodes.
     """
-    starts = np.zeros(_CODECS + 1, np.int64)
+    groups = np.zeros((_CODECS, 4), np.int64)
     row = 0
-    for codec in range(_CODECS):
+    for codec, group in enumerate(groups):
+        group[0] = row
         for number in range(len(streams)):
             stream = streams[number]
             if stream.codec != codec:
@@ -46,20 +51,45 @@ def fill_columns(streams: Streams, columns: Ints2, on_host: int, staged: int, de
             # A stream that nvCOMP passes over must not look decoded.
             columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
             columns[STREAM_OF_ROW, row] = number
+            group[2], group[3] = max(group[2], stream.target_bytes), group[3] + stream.target_bytes
             row += 1
-        starts[codec + 1] = row
-    return starts
+        group[1] = row
+    return groups
 
 
-def plan_calls(codec: Codec, rows: range, target_bytes: Ints, scratch_bytes: int) -> list[Call]:
+@brief
+def has_deflate(streams: Streams) -> bool:
+    for stream in streams:  # noqa: SIM110
+        if stream.codec == Codec.DEFLATE:
+            return True
+    return False
+
+
+@compiled
+def move_cached_on_host(moves: Ints2, cache: int, staging: int, wave: int) -> None:
+    """Deflate streams are aligned in the wave's buffer, so they must lie in it."""
+    for move in moves:
+        if move[MOVE_WAY] == Way.CACHED:
+            copy_bytes(wave + move[MOVE_TARGET], cache + move[MOVE_SOURCE], move[MOVE_BYTES])
+            move[MOVE_WAY], move[MOVE_SOURCE] = (
+                Way.STAGING.value,
+                wave - staging + move[MOVE_TARGET],
+            )
+
+
+def plan_calls(
+    codec: Codec, rows: range, longest: int, total: int, target_bytes: Ints, scratch_bytes: int
+) -> list[Call]:
     """As few as the scratch allows: a call takes about as long for few streams as for many."""
     if not rows:
         return []
-    sizes = target_bytes[rows.start : rows.stop]
-    needed = nvcomp.scratch_bytes(codec, len(rows), int(sizes.max()), int(sizes.sum()))
+    needed = nvcomp.scratch_bytes(codec, len(rows), longest, total)
     if needed <= scratch_bytes:
         return [Call(codec, rows, needed)]
     assert len(rows) > 1, "Limits.stream_bytes keeps one stream within the scratch"
     size = -(-len(rows) // -(-needed // scratch_bytes))
-    parts = (rows[start : start + size] for start in range(0, len(rows), size))
-    return [call for part in parts for call in plan_calls(codec, part, target_bytes, scratch_bytes)]
+    calls = []
+    for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+        sizes = target_bytes[part.start : part.stop].tolist()
+        calls += plan_calls(codec, part, max(sizes), sum(sizes), target_bytes, scratch_bytes)
+    return calls

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
 
 from damacy.agent import AgentClosed, MemoryKind, Region
-from damacy.agent.memory import allocate_host
+from damacy.agent.memory import Pool
+from damacy.agent.workers import join_threads, start_thread
 from damacy.budget import Budget
 from damacy.config import Config
 from damacy.cuda import driver, nvcomp
 from damacy.cuda.arena import PADDING, Arena
 from damacy.cuda.columns import DEFLATE_ALIGNMENT
 from damacy.cuda.context import pci_address
+from damacy.cuda.direct import GpuStaging
 from damacy.cuda.kernels import Kernels
-from damacy.cuda.run import CudaRun, input_bytes
+from damacy.cuda.run import CudaRun, Queues, input_bytes
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Device, Run, StagedWave
 from damacy.errors import NativeCudaError
@@ -27,25 +30,13 @@ from damacy.stats import Recorder
 MAX_STREAM_BYTES = 4 << 20
 
 _STAGING_WAVES = 3
+_WAVES_IN_FLIGHT = 64  # between their upload and their verdict
 _MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
 _DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
 # Data that compresses 1.7 to 1 fills a wave's input and, with zstd's scratch, the rest together.
 _INPUT_SHARE = 0.113
 _LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
 _PAGE = 4096
-
-
-@dataclass
-class Queues:
-    """What a wave needs to queue its work."""
-
-    context: driver.Context
-    kernels: Kernels
-    copy: driver.Stream
-    compute: driver.Stream
-    arena_address: int
-    recorder: Recorder
-    last_decoded: driver.Event | None = None
 
 
 def gpu_codecs(deflate: bool) -> int:
@@ -56,28 +47,47 @@ class CudaDevice(Device):
     """Construct it with `context` current."""
 
     def __init__(
-        self, context: driver.Context, config: Config, budget: Budget, recorder: Recorder
+        self, context: driver.Context, config: Config, budget: Budget, gds: bool, recorder: Recorder
     ) -> None:
         self.label = context.index
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
         kernels = Kernels(context)
-        self._arena, self.limits = _size_waves(config, budget, self.staging_waves)
+        self._arena, self.limits = _size_waves(config, budget, self.staging_waves, gds)
 
-        self._memory = driver.Memory(context, self._arena.nbytes)
+        self._memory = driver.Memory(context, self._arena.nbytes + budget.cache_bytes)
+        if budget.cache_bytes:
+            start = self._memory.address + self._arena.nbytes
+            self.gpu_cache = Region(start, budget.cache_bytes, MemoryKind.GPU, self._memory)
         self.slots = [CudaSlot(context, budget.slot_bytes) for _ in range(budget.slots)]
-        self.committed_bytes = self._arena.nbytes + budget.slots * budget.slot_bytes
-        self.staging = staging = allocate_host(self.limits.lone_input_bytes)
+        self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
         with running_on(self.cpus):  # pinning touches the pages, which places them
-            driver.call("cuMemHostRegister_v2", staging.address, staging.nbytes, 0, waits=True)
-        self._unpin = context.on_release(staging, "cuMemHostUnregister", staging.address, True)
-        pool = Region(
-            self._memory.address, self._arena.nbytes, MemoryKind.GPU, self._memory, self.label
-        )
-        self.regions = [staging, pool]
+            staging = driver.PinnedMemory(context, self.limits.lone_input_bytes)
+            verdicts = driver.PinnedMemory(context, _WAVES_IN_FLIGHT * _PAGE)
+            self._pinned = [staging, verdicts]
+            cache = None
+            if config.host_cache_bytes:
+                cache = driver.PinnedMemory(context, config.host_cache_bytes)
+                self._pinned.append(cache)
+        self.staging, self.host_cache = staging.region, cache.region if cache else None
+        if gds:
+            self.direct = GpuStaging(context, kernels, staging)
+            self.committed_bytes += self.direct.region.nbytes
 
-        streams = driver.Stream(context), driver.Stream(context)
-        self._queues = Queues(context, kernels, *streams, self._memory.address, recorder)
+        self._queues = Queues(
+            context=context,
+            kernels=kernels,
+            copy=driver.Stream(context, urgent=True),
+            compute=driver.Stream(context),
+            arena_address=self._memory.address,
+            staging=staging,
+            direct_address=self.direct.region.address if self.direct else 0,
+            host_cache=cache,
+            verdicts=Pool(verdicts.region, _WAVES_IN_FLIGHT),
+            recorder=recorder,
+        )
+        self._uploads: SimpleQueue[CudaRun | None] = SimpleQueue()
+        self._recycler = start_thread("recycle", partial(_recycle, self._uploads), self.cpus)
         self._recent: deque[CudaRun] = deque(maxlen=2)
         self._waves = 0
         self._stopped = False
@@ -95,30 +105,46 @@ class CudaDevice(Device):
         if self._stopped:
             raise AgentClosed("the device has stopped")
         run.upload([earlier.ended for earlier in in_the_way if earlier.ended])
+        self._uploads.put(run)
         self._recent.append(run)
         self._waves += 1
         return run
 
     def stop(self) -> None:
         self._stopped = True
+        self._uploads.put(None)
+        self._queues.verdicts.close()
         for run in list(self._recent):
             run.queued.set()
 
     def close(self, deadline: float) -> None:
+        self.stop()
+        join_threads([self._recycler], deadline)
         queues = self._queues
         with contextlib.suppress(NativeCudaError), queues.context:  # a dead context runs nothing
             queues.copy.synchronize()
             queues.compute.synchronize()
         self._recent.clear()
         self.slots.clear()
-        self._unpin()
+        self.direct = None  # freed when the last read into it has ended
+        for memory in self._pinned:
+            memory.unpin()
         self._memory.free()
         queues.kernels.unload()
 
 
-def _size_waves(config: Config, budget: Budget, staging_waves: int) -> tuple[Arena, Limits]:
+def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
+    """Storage refills a buffer as soon as it is uploaded, while the wave is still decoded."""
+    with contextlib.suppress(NativeCudaError):  # the stage that waits for the wave reports it
+        while run := uploads.get():
+            run.release_staging()
+
+
+def _size_waves(config: Config, budget: Budget, waves: int, gds: bool) -> tuple[Arena, Limits]:
     usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
-    nbytes = min(usable, _MAX_ARENA_BYTES) // _PAGE * _PAGE
+    twin_share = max(waves * _INPUT_SHARE, 0.5) if gds else 0
+    nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
+    lone_staging = min(nbytes, _LONE_STAGING_BYTES, usable - nbytes if gds else nbytes)
     wave_input = int(nbytes * _INPUT_SHARE) // _PAGE * _PAGE
     stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
     codecs = gpu_codecs(config.gpu_deflate)
@@ -135,7 +161,7 @@ def _size_waves(config: Config, budget: Budget, staging_waves: int) -> tuple[Are
         input_bytes=wave_input,
         work_bytes=nbytes - 2 * wave_input - PADDING,
         chunks=config.max_chunks_per_wave or 1 << 20,
-        lone_input_bytes=max(staging_waves * wave_input, min(nbytes, _LONE_STAGING_BYTES)),
+        lone_input_bytes=max(waves * wave_input, lone_staging // _PAGE * _PAGE),
         lone_decoded_bytes=nbytes - min_scratch - PADDING,
         lone_total_bytes=nbytes - min_scratch - PADDING,
         codecs=codecs,

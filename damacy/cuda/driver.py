@@ -14,12 +14,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from damacy.agent.memory import allocate_host
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
 _NON_BLOCKING_STREAM = 1
 _BLOCKING_SYNC_EVENT = 1
+_HIGHEST_PRIORITY = -100  # the driver clamps it
+_DEVICE_MAP = 2
+_PAGE = 4096
 
 
 @functools.cache
@@ -61,6 +65,7 @@ class Context:
     def __init__(self, handle: int, index: int) -> None:
         self.handle = handle
         self.index = index
+        self.idle_events: list[int] = []  # a wave records a dozen, so they are used again
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self.handle)
@@ -72,14 +77,15 @@ class Context:
         self, owner: object, name: str, handle: int, waits: bool = False
     ) -> Callable[[], object]:
         """Call `name(handle)` when `owner` goes, or earlier through the function returned."""
-        finalizer = weakref.finalize(owner, self._release, name, handle, waits, os.getpid())
+        finalizer = weakref.finalize(owner, _release, self.handle, name, handle, waits, os.getpid())
         finalizer.atexit = False  # tensors may still be in use, and the driver frees all anyway
         return finalizer
 
-    def _release(self, name: str, handle: int, waits: bool, pid: int) -> None:
-        if os.getpid() == pid:
-            with contextlib.suppress(DamacyError), self:
-                call(name, handle, waits=waits)
+
+def _release(context: int, name: str, handle: int, waits: bool, pid: int) -> None:
+    if os.getpid() == pid:
+        with contextlib.suppress(DamacyError), Context(context, 0):
+            call(name, handle, waits=waits)
 
 
 class Memory:
@@ -89,15 +95,35 @@ class Memory:
         self.free = context.on_release(self, "cuMemFree_v2", self.address, waits=True)
 
 
+class PinnedMemory:
+    """Host memory that the GPU can copy from at full speed, and that kernels can address."""
+
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.region = region = allocate_host(-(-nbytes // _PAGE) * _PAGE)
+        call("cuMemHostRegister_v2", region.address, region.nbytes, _DEVICE_MAP, waits=True)
+        self.unpin = context.on_release(region, "cuMemHostUnregister", region.address, waits=True)
+        self.device_address = result_of("cuMemHostGetDevicePointer_v2", region.address, 0)
+
+
 class Event:
+    handle = 0
+
     def __init__(self, context: Context, stream: int | None) -> None:
         """Recorded on `stream`; with None, after all work in the context."""
-        self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
-        context.on_release(self, "cuEventDestroy_v2", self.handle)
+        self._context = context
+        try:
+            self.handle = context.idle_events.pop()
+        except IndexError:
+            self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
+            context.on_release(context, "cuEventDestroy_v2", self.handle)
         if stream is None:
             call("cuCtxRecordEvent", context.handle, self.handle)
         else:
             call("cuEventRecord", self.handle, stream)
+
+    def __del__(self) -> None:
+        if self.handle:
+            self._context.idle_events.append(self.handle)
 
     def synchronize(self) -> None:
         call("cuEventSynchronize", self.handle, waits=True)
@@ -109,9 +135,10 @@ class Event:
 
 
 class Stream:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, urgent: bool = False) -> None:
         self._context = context
-        self.handle = result_of("cuStreamCreate", _NON_BLOCKING_STREAM)
+        priority = ctypes.c_int(_HIGHEST_PRIORITY if urgent else 0)
+        self.handle = result_of("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, priority)
         context.on_release(self, "cuStreamDestroy_v2", self.handle)
 
     def record(self) -> Event:

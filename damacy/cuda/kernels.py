@@ -14,8 +14,9 @@ from damacy.cuda.driver import Context, result_of
 from damacy.dtype import Dtype
 from damacy.errors import InvalidArgument, NativeCudaError
 from damacy.plan import tables
+from damacy.plan.supply import Way
 
-_FILES = ("convert.cu", "assemble.cu", "checksums.cu", "check.cu")
+_FILES = ("convert.cu", "assemble.cu", "checksums.cu", "check.cu", "gather.cu", "framing.cu")
 _STRUCTS = {
     "Source": tables.SOURCE,
     "Placement": tables.PLACEMENT,
@@ -29,6 +30,7 @@ _ENUMS: tuple[type[IntEnum], ...] = (
     tables.Codec,
     tables.Checksum,
     tables.Fault,
+    Way,
 )
 INSTALL_HINT = (
     'install damacy with the extra cu13, or cu12 for a CUDA 12 driver, or pass device="cpu"'
@@ -39,8 +41,10 @@ class Kernels:
     def __init__(self, context: Context) -> None:
         module = result_of("cuModuleLoadData", compile_for(architecture(context)), waits=True)
         self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        self.assemble = result_of("cuModuleGetFunction", module, b"assemble", waits=True)
-        self.check_streams = result_of("cuModuleGetFunction", module, b"check_streams", waits=True)
+        self.assemble, self.check_streams, self.gather, self.reveal_framing = (
+            result_of("cuModuleGetFunction", module, name, waits=True)
+            for name in (b"assemble", b"check_streams", b"gather", b"reveal_framing")
+        )
 
 
 def source() -> str:

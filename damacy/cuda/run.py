@@ -2,35 +2,75 @@
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import threading
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from damacy.agent.compiled import Ints2
+from damacy.agent.memory import Pool
 from damacy.cuda import columns, nvcomp
 from damacy.cuda.arena import Room
-from damacy.cuda.driver import Event
+from damacy.cuda.driver import Context, Event, PinnedMemory, Stream
+from damacy.cuda.kernels import Kernels
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Outcome, Run, Slot, StagedWave
-from damacy.plan.tables import DEVICE_COLUMNS, Codec, Fault, output_bytes
-
-if TYPE_CHECKING:
-    from damacy.cuda.device import Queues
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
+from damacy.plan.waves import MOVE_WAY
+from damacy.stats import Recorder
 
 _TILE = 16384  # voxels; as in assemble.cu
 _ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
+_GATHER_GRID, _GATHER_THREADS = (48, 1), 256  # enough to fill PCIe, and no more of the GPU
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _NO_FAULT = 2**63 - 1
 
 
-def input_bytes(wave: StagedWave) -> int:
-    """The fetched bytes, the tables, nvCOMP's columns and the verdict: one copy."""
+class _Addresses(NamedTuple):
+    """Of a Work's tables, on the GPU."""
+
+    sources: int
+    blocks: int
+    placements: int
+    axes: int
+    streams: int
+
+
+@dataclass
+class Queues:
+    """What a wave needs to queue its work."""
+
+    context: Context
+    kernels: Kernels
+    copy: Stream
+    compute: Stream
+    arena_address: int
+    staging: PinnedMemory
+    direct_address: int
+    host_cache: PinnedMemory | None
+    verdicts: Pool
+    recorder: Recorder
+    last_decoded: Event | None = None
+
+
+def _tables_end(wave: StagedWave) -> int:
     streams = wave.work.streams
-    tables_end: int = streams.ctypes.data + streams.nbytes - wave.address
-    return tables_end + 8 * (DEVICE_COLUMNS * len(streams) + 1)
+    return int(streams.ctypes.data + streams.nbytes)
+
+
+def _tail_words(wave: StagedWave) -> list[int]:
+    """What follows the tables: nvCOMP's columns, the steps' stops and verdicts, and the moves."""
+    steps, moves = len(wave.steps), sum(table.size for table in wave.moves)
+    return [DEVICE_COLUMNS * len(wave.work.streams), steps, steps, moves]
+
+
+def input_bytes(wave: StagedWave) -> int:
+    """The fetched bytes, the tables and their tail."""
+    return _tables_end(wave) - wave.address + 8 * sum(_tail_words(wave))
 
 
 class CudaRun(Run):
@@ -43,36 +83,71 @@ class CudaRun(Run):
         self._input = queues.arena_address + room.input
         self._decoded = queues.arena_address + room.decoded
         self._host_decoded = queues.arena_address + room.host_decoded
-        self._input_bytes = input_bytes(wave)
         self._times: list[tuple[str, Event, Event, int, int]] = []
+        self._tables = _Addresses(*map(self._on_device, wave.work))
 
-        streams = wave.work.streams
-        words = DEVICE_COLUMNS * len(streams) + 1
-        tail = (ctypes.c_int64 * words).from_address(wave.address + self._input_bytes - 8 * words)
-        self._columns = np.frombuffer(tail, np.int64, words - 1).reshape(DEVICE_COLUMNS, -1)
-        self._verdict = np.frombuffer(tail, np.int64, 1, 8 * (words - 1))
-        self._verdict[0] = _NO_FAULT
-        starts = columns.fill_columns(
-            streams, self._columns, wave.address, self._input, self._decoded
-        ).tolist()
-        sizes = self._columns[columns.TARGET_BYTES]
-        self._calls = [
-            call
-            for codec in (Codec.ZSTD, Codec.LZ4, Codec.DEFLATE)
-            for call in columns.plan_calls(
-                codec, range(starts[codec], starts[codec + 1]), sizes, room.scratch_bytes
+        start, tail = _tables_end(wave) - queues.staging.region.address, []
+        for words in _tail_words(wave):
+            tail.append(queues.staging.region.bytes(start, start + 8 * words).view(np.int64))
+            start += 8 * words
+        self._end = start + queues.staging.region.address - wave.address
+        self._columns, self._stops, self._verdicts, self._moves = (
+            self._tables.streams + wave.work.streams.nbytes + 8 * words
+            for words in itertools.accumulate(_tail_words(wave)[:-1], initial=0)
+        )
+        table, stops, verdicts, moves = tail
+        stops[:], verdicts[:] = [step.sources.stop for step in wave.steps], _NO_FAULT
+        self._n_moves = self._list_moves(moves.reshape(-1, 4))
+        self._calls = self._plan_calls(table.reshape(DEVICE_COLUMNS, -1))
+        self._read_back = queues.verdicts.lease(verdicts.nbytes)
+        self._read_back.bytes.view(np.int64)[:] = _NO_FAULT
+
+    def _list_moves(self, table: Ints2) -> int:
+        """How many there are; 0 where one copy of the buffer does the same."""
+        wave, cache = self._wave, self._queues.host_cache
+        if not wave.moves:
+            return 0
+        table.data.cast("B")[:] = b"".join(each.data for each in wave.moves)
+        if cache and columns.has_deflate(wave.work.streams):
+            staging = self._queues.staging.region.address
+            columns.move_cached_on_host(table, cache.region.address, staging, wave.address)
+        return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
+
+    def _plan_calls(self, table: Ints2) -> list[columns.Call]:
+        wave, calls = self._wave, []
+        if len(wave.work.streams):
+            groups = columns.fill_columns(
+                wave.work.streams, table, wave.address, self._input, self._decoded
             )
-        ]
+            sizes, scratch = table[columns.TARGET_BYTES], self.room.scratch_bytes
+            for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
+                first, stop, longest, total = groups[codec].tolist()
+                calls += columns.plan_calls(
+                    codec, range(first, stop), longest, total, sizes, scratch
+                )
+        return calls
 
     def upload(self, after: list[Event]) -> None:
-        copy = self._queues.copy
-        with self._queues.context:
+        queues, copy = self._queues, self._queues.copy
+        skipped = self._tables.sources - self._input if self._n_moves else 0
+        with queues.context:
             for event in after:
                 copy.wait(event.handle)
             start = copy.record()
-            copy.upload(self._input, self._wave.address, self._input_bytes)
+            copy.upload(self._input + skipped, self._wave.address + skipped, self._end - skipped)
+            if self._n_moves:
+                cache = queues.host_cache.device_address if queues.host_cache else 0
+                sources = queues.staging.device_address, queues.direct_address, cache
+                arguments = self._moves, self._n_moves, *sources, self._input
+                copy.launch(queues.kernels.gather, _GATHER_GRID, _GATHER_THREADS, *arguments)
             self._uploaded = copy.record()
-        self._time("input_transfer", start, self._uploaded, self._input_bytes, self._input_bytes)
+        self._time("input_transfer", start, self._uploaded, self._end, self._end)
+
+    def release_staging(self) -> None:
+        """Wait for the upload. Nothing that comes after it reads the wave's host buffer."""
+        with self._queues.context:
+            self._uploaded.synchronize()
+        self._wave.release()
 
     def decode(self) -> None:
         queues, wave = self._queues, self._wave
@@ -89,7 +164,7 @@ class CudaRun(Run):
     def _decode_streams(self) -> None:
         queues, wave = self._queues, self._wave
         compute, streams = queues.compute, wave.work.streams
-        addresses = [self._on_device(column) for column in self._columns]
+        addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
         table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
         scratch = queues.arena_address + self.room.scratch
         start = compute.record()
@@ -97,55 +172,59 @@ class CudaRun(Run):
             rest = table.from_row(rows.start)
             nvcomp.decompress(codec, rest, len(rows), scratch, nbytes, compute.handle)
         decoded = compute.record()
-        verdict = self._on_device(self._verdict)
         compute.launch(
             queues.kernels.check_streams,
             (len(streams), 1),
             _CHECK_THREADS,
-            self._on_device(streams),
+            self._tables.streams,
             addresses[columns.STREAM_OF_ROW],
             table.actual_bytes,
             table.statuses,
             self._input,
             self._decoded,
-            verdict,
+            self._stops,
+            self._verdicts,
         )
-        compute.download(self._verdict.ctypes.data, verdict, 8)
+        compute.download(self._read_back.address, self._verdicts, 8 * len(wave.steps))
         self._time("decode", start, decoded, wave.fetched_bytes, wave.decoded_bytes)
         self._time("post_decode", decoded, compute.record(), wave.decoded_bytes, wave.decoded_bytes)
         if queues.last_decoded:
             self._time("decode_gap", queues.last_decoded, start, 0, 0)
         queues.last_decoded = decoded
 
-    def assemble(self, sources: range, slot: Slot) -> Outcome:
+    def assemble(self, number: int, slot: Slot) -> Outcome:
         assert isinstance(slot, CudaSlot)
-        queues, work = self._queues, self._wave.work
-        compute, parts = queues.compute, work.placements_of(sources)
-        tiles = -(-int(parts["size"].max()) // _TILE)
+        queues, step, tables = self._queues, self._wave.steps[number], self._tables
+        compute, parts = queues.compute, step.placements
+        is_last = number + 1 == len(self._wave.steps)
+        tiles = -(-step.largest_placement // _TILE)
         grid = len(parts), max(1, min(tiles, _MAX_BLOCKS // len(parts), _MAX_GRID_ROWS))
-        tables = map(self._on_device, (parts, work.axes, work.sources, work.blocks))
-        spaces = self._input, self._decoded, self._host_decoded
+        arguments = (
+            tables.placements + parts.start * PLACEMENT.itemsize,
+            *(tables.axes, tables.sources, tables.blocks),
+            *(self._input, self._decoded, self._host_decoded, slot.address),
+        )
         with queues.context:
             unread = slot.fence.record()
             compute.wait(unread.handle)
             start = compute.record()
-            compute.launch(
-                queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *tables, *spaces, slot.address
-            )
+            compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
             end = compute.record()
-        if sources.stop == len(work.sources):
+        if is_last:
             self.ended = end
             self.queued.set()
+        self._time("assemble", start, end, step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 
         def outcome() -> tuple[int, Fault] | None:
             with queues.context:
                 end.synchronize()
-                written = output_bytes(parts)
-                for name, first, last, *sizes in *times, ("assemble", start, end, written, written):
+                for name, first, last, *sizes in times:
                     queues.recorder.stage(name, last.seconds_since(first), *sizes)
-            chunk, fault = divmod(int(self._verdict[0]), 256)
-            return (chunk, Fault(fault)) if chunk < sources.stop else None
+            verdict = int(self._read_back.bytes.view(np.int64)[number])
+            if is_last:
+                self._read_back.release()
+            return None if verdict == _NO_FAULT else (verdict >> 8, Fault(verdict & 0xFF))
 
         return outcome
 

@@ -6,13 +6,13 @@
     launch   starts the decoder, then assembles each segment into its batch's slot
     finish   waits for the device, checks its verdicts, and delivers the batch
 
-An error takes the place of a wave in the queues, so it arrives after every batch before it.
+An error travels through the same queues, so it arrives after every batch before it.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
 import threading
 import time
 import traceback
@@ -24,18 +24,21 @@ from typing import NamedTuple, TypeVar
 
 from damacy.agent import Agent, AgentClosed, AgentError, BackendUnavailable, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.memory import Lease, Pool
+from damacy.agent.cache import Cache
+from damacy.agent.memory import Pool
 from damacy.agent.workers import Workers, join_threads, start_thread, usable_cores
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.device import Device, Outcome, Run, Slot
-from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner, Request
+from damacy.engine.planner import MAX_PLACEMENTS, Caches, PlannedBatch, Planner, Request
 from damacy.engine.prepare import Preparer, damaged
+from damacy.engine.results import Failed, Finished
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, StorageError
 from damacy.log import log
+from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
 from damacy.stats import Recorder
 
@@ -46,27 +49,26 @@ _METADATA_CONCURRENCY = 32
 _MAX_DEPTH = 64
 
 
-class Finished(NamedTuple):
-    request: Request
-    slot: Slot
+class _Uploading(NamedTuple):
+    segments: list[Segment]
+    run: Run | None  # None if all their batches have failed
 
 
 class _Assembling(NamedTuple):
     segment: Segment
-    slot: Slot
-    outcome: Outcome
-    last_use_of: Lease | None
+    slot: Slot | None  # of its batch, unless that failed before it took one
+    outcome: Outcome | None
 
 
 class Engine:
-    """`deliver` gets each submitted batch in order, or else the error that ends them all."""
+    """`deliver` gets each submitted batch in order, up to an error that ends them all."""
 
     def __init__(
         self,
         config: Config,
         device: Device,
         recorder: Recorder,
-        deliver: Callable[[Finished | DamacyError], None],
+        deliver: Callable[[Finished | Failed | DamacyError], None],
     ) -> None:
         self.device = device
         self.slots = Slots(device.slots)
@@ -76,43 +78,36 @@ class Engine:
         self._closing = threading.Lock()
         self._stopped = False
 
-        cpus, limits = device.cpus, device.limits
-        longest = config.max_read_op_bytes or Settings.max_read_bytes
-        settings = Settings(
-            threads=config.n_io_threads,
-            max_read_bytes=longest,
-            cpus=cpus,
-            storage_options=config.storage_options or {},
-        )
-        self._agent = Agent(select_backend, settings)
-        for region in device.regions:
-            self._agent.register(region)
+        cpus = device.cpus
+        self._agent = _start_agent(config, device)
         self._staging = Pool(device.staging, device.staging_waves)
+        regions = device.host_cache, device.gpu_cache
+        self._caches = Caches(*(Cache(region) if region else None for region in regions))
+        self._padding = range_padding(bool(device.direct))
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        self._catalog = Catalog(requests, config, limits, recorder, _PLANNERS)
+        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS)
         max_chunk_bytes = config.max_chunk_uncompressed_bytes
-        self._planner = Planner(self._catalog, limits, max_chunk_bytes, _cwd(), recorder)
+        self._planner = Planner(
+            self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
+        )
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
-        self._preparer = Preparer(limits, self._codecs, recorder)
+        self._preparer = Preparer(device, self._caches.host, self._codecs, recorder)
 
-        self._plans: SimpleQueue[Future[PlannedBatch] | Exception] = SimpleQueue()
-        self._fetching: SimpleQueue[Wave | Exception] = SimpleQueue()
-        self._uploading: SimpleQueue[tuple[Wave, Run] | Exception] = SimpleQueue()
-        self._assembling: SimpleQueue[_Assembling | Exception] = SimpleQueue()
-        stages = {
-            "fetch": (self._fetch, self._fetching.put),
-            "prepare": (self._prepare, self._uploading.put),
-            "launch": (self._launch, self._assembling.put),
-            "finish": (self._finish, self._fail),
-        }
+        self._plans: SimpleQueue[tuple[Request, Future[PlannedBatch]] | Exception] = SimpleQueue()
+        self._fetching: SimpleQueue[Wave | Failed | Exception] = SimpleQueue()
+        self._uploading: SimpleQueue[_Uploading | Failed | Exception] = SimpleQueue()
+        self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads = [
-            start_thread(name, partial(_run_stage, *stage), cpus) for name, stage in stages.items()
+            start_thread("fetch", partial(_run_stage, self._fetch, self._fetching.put), cpus),
+            start_thread("prepare", partial(_run_stage, self._prepare, self._uploading.put), cpus),
+            start_thread("launch", partial(_run_stage, self._launch, self._assembling.put), cpus),
+            start_thread("finish", partial(_run_stage, self._finish, self._fail), cpus),
         ]
 
     def submit(self, request: Request) -> None:
-        self._plans.put(self._planners.submit(self._planner.plan, request))
+        self._plans.put((request, self._planners.submit(self._planner.plan, request)))
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_TIMEOUT_S
@@ -149,67 +144,117 @@ class Engine:
             yield item
 
     def _fetch(self) -> None:
-        limits = self.device.limits
         wave = None
-        for planned in self._items(self._plans):
+        for request, planned in self._items(self._plans):
             if wave and (not planned.done() or planned.exception()):
                 self._fetching.put(wave)
                 wave = None
+            if isinstance(error := planned.exception(), Exception):
+                self._fetching.put(Failed(request, _typed(error)))
+                continue
             batch, first = planned.result(), 0
             self._adapt_depth(batch)
-            while True:
-                if not wave:
-                    # While this waits, more batches get planned, and so the wave gets fuller.
-                    nbytes = max(limits.input_bytes, int(batch.lone_input_bytes[first]))
-                    wave = Wave(self._staging.lease(nbytes), limits, self._agent)
+            while first < len(batch.plan.chunks):
+                wave = wave or self._new_wave(batch, first)
                 first = wave.take(batch, first)
-                whole = first == len(batch.plan.chunks)
-                if not whole or self._plans.empty():
+                if first < len(batch.plan.chunks) or self._plans.empty():
                     self._fetching.put(wave)
                     wave = None
-                if whole:
-                    break
+
+    def _new_wave(self, batch: PlannedBatch, first: int) -> Wave:
+        """While this waits for a buffer, more batches get planned, and so the wave gets fuller."""
+        device = self.device
+        alone = lone_input_bytes(batch.plan.chunks, first, self._padding)
+        return Wave(self._staging.lease(max(device.limits.input_bytes, alone)), device, self._agent)
 
     def _adapt_depth(self, batch: PlannedBatch) -> None:
         """Enough batches to keep every wave buffer full, if their plans are of a modest size."""
-        waves = self.device.staging_waves + 1
+        waves = self.device.staging_waves + 2
         to_fill = math.ceil(waves / max(batch.waves, 1 / _MAX_DEPTH))
         affordable = MAX_PLACEMENTS // len(batch.plan.placements)
         self.useful_depth = min(to_fill + self.slots.count, affordable, _MAX_DEPTH)
 
     def _prepare(self) -> None:
-        for wave in self._items(self._fetching):
-            staged, error = self._preparer.prepare(wave)
-            if staged:
-                self._uploading.put((wave, self.device.upload(staged)))
-            if error:
-                raise error
+        for item in self._items(self._fetching):
+            if isinstance(item, Failed):
+                self._uploading.put(item)
+                continue
+            staged = self._preparer.prepare(item)
+            run = self.device.upload(staged) if staged else None
+            self._uploading.put(_Uploading(item.segments, run))
 
     def _launch(self) -> None:
-        for wave, run in self._items(self._uploading):
-            run.decode()
-            self._recorder.count(waves_emitted=1, chunks_dispatched=wave.segments[-1].sources.stop)
-            for segment in wave.segments:
-                if segment.rows.start == 0:
-                    started = time.perf_counter()
-                    slot = self.slots.take()
-                    self._recorder.stage("bind_wait", time.perf_counter() - started)
-                outcome = run.assemble(segment.sources, slot)
-                lease = wave.lease if segment is wave.segments[-1] else None
-                self._assembling.put(_Assembling(segment, slot, outcome, lease))
+        slot = None
+        for item in self._items(self._uploading):
+            if isinstance(item, Failed):
+                self._assembling.put(item)
+                continue
+            run, steps = item.run, itertools.count()
+            if run:
+                run.decode()
+                self._recorder.count(waves_emitted=1)
+            for segment in item.segments:
+                outcome = None
+                if run and segment.step:
+                    slot = slot or self._take_slot()
+                    outcome = run.assemble(next(steps), slot)
+                    self._recorder.count(chunks_dispatched=len(segment.rows))
+                self._assembling.put(_Assembling(segment, slot, outcome))
+                slot = None if segment.ends_batch else slot
+
+    def _take_slot(self) -> Slot:
+        started = time.perf_counter()
+        slot = self.slots.take()
+        self._recorder.stage("bind_wait", time.perf_counter() - started)
+        return slot
 
     def _finish(self) -> None:
-        for segment, slot, outcome, lease in self._items(self._assembling):
-            if verdict := outcome():
-                raise damaged(segment, segment.row_of(verdict[0]), verdict[1])
-            if lease:
-                lease.release()
-            if segment.ends_batch:
-                self._deliver(Finished(segment.batch.request, slot))
+        for item in self._items(self._assembling):
+            if isinstance(item, Failed):
+                self._deliver(item)
+                continue
+            segment, slot, outcome = item
+            batch = segment.batch
+            if outcome and segment.step and (verdict := outcome()):
+                row = segment.rows[verdict[0] - segment.step.sources.start]
+                batch.error = batch.error or damaged(segment, row, verdict[1])
+            if self._caches.gpu and not batch.error:
+                hits, misses = self._caches.gpu.confirm(batch.in_gpu_cache, segment.rows)
+                self._recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
+            if not segment.ends_batch:
+                continue
+            if batch.error:
+                if slot:
+                    self.slots.take_back_unused(slot)
+                self._deliver(Failed(batch.request, _typed(batch.error)))
+            else:
+                assert slot
+                self._deliver(Finished(batch.request, slot))
 
     def _fail(self, error: Exception) -> None:
         if not self._stopped:
             self._deliver(_typed(error))
+
+
+def _start_agent(config: Config, device: Device) -> Agent:
+    settings = Settings(
+        threads=config.n_io_threads,
+        max_read_bytes=config.max_read_op_bytes or Settings.max_read_bytes,
+        cpus=device.cpus,
+        gds=bool(device.direct),
+        storage_options=config.storage_options or {},
+    )
+    agent = Agent(select_backend, settings)
+    for region in filter(None, [device.staging, device.host_cache]):
+        agent.register(region)
+    if device.direct:
+        agent.register(device.direct.region)
+        try:
+            agent.backend("/")
+        except BackendUnavailable as error:
+            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
+            raise InvalidArgument(f"{error}, or set enable_gds=False", "create") from None
+    return agent
 
 
 def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -> None:
@@ -221,6 +266,7 @@ def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -
 
 
 def _typed(error: Exception) -> DamacyError:
+    traceback.clear_frames(error.__traceback__)  # else the error keeps their memory allocated
     if isinstance(error, DamacyError):
         return error
     typed: DamacyError
@@ -234,11 +280,3 @@ def _typed(error: Exception) -> DamacyError:
         typed = DamacyError(f"internal error, please report it: {error!r}")
     typed.__cause__ = error
     return typed
-
-
-def _cwd() -> str | None:
-    """Relative paths keep their meaning if the program changes folder later."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import Blob
+from damacy.agent.cache import Cache, Found
+from damacy.agent.compiled import Ints, Ints2, Ints3, brief
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.files import ChunkFile
 from damacy.catalog.nodes import node_uri
-from damacy.compiled import Ints, Ints3
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
+from damacy.plan.decoded_cache import decoded_pieces, use_cache
 from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
+from damacy.plan.supply import Supply, choose_ways, stored_pieces
 from damacy.plan.tables import ARRAY, SHAPE, Crops, Limits, Plan
-from damacy.plan.waves import lone_input_bytes
+from damacy.plan.waves import first_too_large, lone_input_bytes
 from damacy.stats import Recorder
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
+_SPELLINGS = 65536  # of URIs, kept with their normal form
 
 
 @dataclass(frozen=True)
@@ -34,17 +41,21 @@ class Request:
     crops: Crops
     shape: tuple[int, ...]
     nbytes: int
+    mixed_ranks: bool = False  # an array with fewer axes than the crops gets leading ones
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlannedBatch:
     request: Request
     plan: Plan
     arrays: list[Array]
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
-    lone_input_bytes: Ints  # of each chunk
+    supply: Supply
+    in_host_cache: Found
+    in_gpu_cache: Found
     waves: float  # how many the batch fills
+    error: Exception | None = None  # the first fault met on its way
 
     def array_of(self, row: int) -> Array:
         return self.arrays[int(self.plan.chunks["array"][row])]
@@ -57,64 +68,84 @@ class PlannedBatch:
         return f"chunk {unravel(int(chunk['inner']), array.chunks_per_file)} of shard {uri}"
 
 
+class Caches(NamedTuple):
+    host: Cache | None = None  # chunks as they are stored
+    gpu: Cache | None = None  # decoded
+
+
+_NO_CACHE = Found(*np.empty((3, 0), np.int64))
+
+
 class Planner:
     def __init__(
         self,
         catalog: Catalog,
         limits: Limits,
+        range_padding: int,
+        caches: Caches,
         max_chunk_bytes: int | None,
-        cwd: str | None,
         recorder: Recorder,
     ) -> None:
         self._catalog = catalog
         self._limits = limits
+        self._padding = range_padding
+        self._caches = caches
         self._max_chunk_bytes = max_chunk_bytes
-        self._cwd = cwd
         self._recorder = recorder
+        cwd = _cwd()
+        self._array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
 
     def plan(self, request: Request) -> PlannedBatch:
         started = time.perf_counter()
         crops, limits = request.crops, self._limits
-        arrays = self._catalog.arrays([node_uri(normalize(u, self._cwd)) for u in request.uris])
+        arrays = self._catalog.arrays(list(map(self._array_uri, request.uris)))
+        geometry = _geometry(arrays, crops.start.shape[1], request.mixed_ranks)
         self._check_arrays(arrays, crops)
-        geometry = np.array([array.geometry for array in arrays])
         _check_bounds(arrays, crops, geometry)
-        table = np.array([array.row for array in arrays]).view(ARRAY).reshape(-1)
+        table = np.frombuffer(bytearray().join([array.row.data for array in arrays]), ARRAY)
+        direct = np.array([array.direct for array in arrays])
 
-        placed = place(crops, geometry, _count_within_limit(arrays, crops, geometry))
-        keys = [(arrays[array], number) for array, number in placed.files.tolist()]
-        files = self._catalog.files(keys)
-        locate(placed.chunks, np.array([file.address for file in files], np.int64))
-        chunks = placed.chunks.take(np.lexsort((placed.chunks["offset"], placed.chunks["file"])))
-        self._catalog.attach_layouts(table, chunks, placed.placements, keys, files)
-        ranges, fetched = choose_ranges(table, chunks, placed.placements, placed.axes, limits)
-
-        work = int(chunks["decoded_bytes"].sum() + chunks["scratch_bytes"].sum())
-        batch = PlannedBatch(
-            request,
-            Plan(table, chunks, ranges, placed.placements, placed.axes),
-            arrays,
-            files,
-            [file.blob for file in files],
-            lone_input_bytes(chunks),
-            max(
-                fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
-            ),
+        files, chunks, placements, axes = place(
+            crops, geometry, _count_within_limit(arrays, crops, geometry)
         )
-        _check_chunks_fit(batch, limits)
-        to_load = int(np.count_nonzero(chunks["n_ranges"]))
-        self._recorder.count(chunks_planned=len(placed.placements), chunks_to_load=to_load)
+        keys = [(arrays[array], number) for array, number in files.tolist()]
+        found = self._catalog.files(keys)
+        blobs = [file.blob for file in found]
+        locate(chunks, np.array([file.address for file in found], np.int64))
+        planned, decoded = len(placements), _NO_CACHE
+        if self._caches.gpu:
+            decoded = self._caches.gpu.look_up(blobs, decoded_pieces(table, chunks))
+            placements, axes = use_cache(table, chunks, placements, axes, decoded)
+        self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
+        ranges, fetched, work, to_load = choose_ranges(table, chunks, placements, axes, limits)
+        plan = Plan(table, chunks, ranges, placements, axes)
+
+        cache = self._caches.host
+        cached = cache.look_up(blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
+        sizes = np.array([blob.size for blob in blobs], np.int64)
+        supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
+        shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
+        batch = PlannedBatch(
+            request, plan, arrays, found, blobs, supply, cached, decoded, max(shares)
+        )
+        self._check_chunks_fit(batch)
+        self._recorder.count(chunks_planned=planned, chunks_to_load=to_load)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
 
+    def _check_chunks_fit(self, batch: PlannedBatch) -> None:
+        chunks, limits = batch.plan.chunks, self._limits
+        if (row := first_too_large(chunks, limits, self._padding)) >= 0:
+            raise BudgetExceeded(
+                f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row, self._padding)}"
+                f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
+                f" leaves {limits.lone_input_bytes} and {limits.lone_decoded_bytes}"
+                f" ({limits.lone_total_bytes} together); raise max_gpu_memory_bytes, or store"
+                " smaller chunks"
+            )
+
     def _check_arrays(self, arrays: Sequence[Array], crops: Crops) -> None:
-        rank = crops.start.shape[1]
         for array in arrays:
-            if len(array.metadata.shape) != rank:
-                raise RankMismatch(
-                    f"{array.uri} has shape {array.metadata.shape}, but its box has {rank} axes;"
-                    " give the box and sample_shape one axis for each of the array's"
-                )
             if self._max_chunk_bytes and array.chunk_bytes > self._max_chunk_bytes:
                 raise BudgetExceeded(
                     f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
@@ -130,10 +161,40 @@ class Planner:
                 )
 
 
+def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
+    tables = []
+    for array in arrays:
+        missing = rank - len(array.metadata.shape)
+        if missing < 0 or (missing and not mixed_ranks):
+            raise RankMismatch(
+                f"{array.uri} has shape {array.metadata.shape}, but its box has {rank} axes;"
+                " give the box and sample_shape one axis for each of the array's"
+            )
+        table = array.geometry
+        tables.append(
+            np.hstack([np.ones((len(table), missing), np.int64), table]) if missing else table
+        )
+    return np.frombuffer(bytearray().join([table.data for table in tables]), np.int64).reshape(
+        len(arrays), -1, rank
+    )
+
+
+@brief
+def _first_outside(array: Ints, start: Ints2, extent: Ints2, geometry: Ints3) -> tuple[int, int]:
+    for crop in range(len(array)):
+        for axis in range(start.shape[1]):
+            if (
+                not 0
+                <= start[crop, axis]
+                <= geometry[array[crop], SHAPE, axis] - extent[crop, axis]
+            ):
+                return crop, axis
+    return -1, -1
+
+
 def _check_bounds(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> None:
-    outside = (crops.start < 0) | (crops.start > geometry[crops.array, SHAPE] - crops.extent)
-    if outside.any():
-        crop, axis = np.argwhere(outside)[0]
+    crop, axis = _first_outside(crops.array, crops.start, crops.extent, geometry)
+    if crop >= 0:
         array = arrays[crops.array[crop]]
         corner = zip(crops.start[crop].tolist(), crops.extent[crop].tolist(), strict=True)
         raise InvalidArgument(
@@ -154,18 +215,9 @@ def _count_within_limit(arrays: Sequence[Array], crops: Crops, geometry: Ints3) 
     return int(count)
 
 
-def _check_chunks_fit(batch: PlannedBatch, limits: Limits) -> None:
-    stored, decoded = batch.lone_input_bytes, batch.plan.chunks["decoded_bytes"]
-    too_large = (
-        (stored > limits.lone_input_bytes)
-        | (decoded > limits.lone_decoded_bytes)
-        | (stored + decoded > limits.lone_total_bytes)
-    )
-    if too_large.any():
-        row = int(too_large.argmax())
-        raise BudgetExceeded(
-            f"{batch.name_chunk(row)} needs {stored[row]} bytes as stored and {decoded[row]}"
-            f" decoded, but the budget leaves {limits.lone_input_bytes} and"
-            f" {limits.lone_decoded_bytes} ({limits.lone_total_bytes} together);"
-            " raise max_gpu_memory_bytes, or store smaller chunks"
-        )
+def _cwd() -> str | None:
+    """Relative paths keep their meaning if the program changes folder later."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None

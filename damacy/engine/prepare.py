@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from damacy.agent.backend import BLOB, LENGTH, OFFSET
+from damacy.agent.backend import BLOB, OFFSET
+from damacy.agent.cache import Cache
+from damacy.agent.compiled import Ints
 from damacy.agent.workers import Workers
-from damacy.catalog.nodes import naming
 from damacy.codec_library import codec_library
-from damacy.compiled import Ints
-from damacy.device import StagedWave
+from damacy.device import Device, StagedWave, Step
+from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.engine.planner import PlannedBatch
 from damacy.engine.wave import Segment, Wave
-from damacy.errors import DecodeError, StorageError, printable
+from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.metadata import Bytes
 from damacy.log import log
-from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c
+from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c, measure
+from damacy.plan.supply import Way, framed_ranges
 from damacy.plan.tables import (
     ALIGN,
     AXIS,
@@ -26,7 +30,6 @@ from damacy.plan.tables import (
     STREAM,
     USAGE,
     Fault,
-    Limits,
     Space,
     Work,
 )
@@ -46,6 +49,7 @@ _FAULTS = {
     Fault.BLOCK: "one of its blosc blocks is invalid",
     Fault.CRC32C: "it does not match its crc32c checksum",
 }
+_ITEMSIZES = np.array([NUMPY_DTYPES[dtype].itemsize for dtype in Dtype])
 _CRC32C_BYTES_PER_JOB = 4 << 20
 
 
@@ -57,108 +61,141 @@ def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
 
 
 class Preparer:
-    def __init__(self, limits: Limits, workers: Workers, recorder: Recorder) -> None:
-        self._limits = limits
+    def __init__(
+        self, device: Device, host_cache: Cache | None, workers: Workers, recorder: Recorder
+    ) -> None:
+        self._device = device
+        self._host_cache = host_cache
         self._workers = workers
         self._recorder = recorder
         self._announced: set[str] = set()
 
-    def prepare(self, wave: Wave) -> tuple[StagedWave | None, Exception | None]:
-        """Wait for the wave's bytes. At a fault, the wave is cut to the segments before it."""
-        buffer = wave.lease.bytes
-        out = Filling(_lay_out_tables(wave, buffer), np.zeros(1, USAGE), wave.lease.address)
-        sound = out.usage.copy()
+    def prepare(self, wave: Wave) -> StagedWave | None:
+        """Wait for the wave's bytes, and give each segment its step, or its batch an error."""
+        work, usage = _lay_out_tables(wave), np.zeros(1, USAGE)
         host_decoded: list[tuple[int, Bytes]] = []
-        error = None
-        for count, segment in enumerate(wave.segments):
+        for segment in wave.segments:
+            self._await_reads(segment)
+            if segment.batch.error:
+                continue
+            before = usage.copy()
             try:
-                host_decoded += self._prepare_segment(segment, out, buffer)
-            except Exception as fault:
-                error = fault
-                del wave.segments[count:]
-                break
-            sound = out.usage.copy()
-        if not wave.segments:
-            return None, error
+                out = Filling(work, usage, wave.lease.address, segment.batch.supply)
+                host_decoded += self._prepare_segment(wave, segment, out)
+                segment.step = _step(work, before[0], usage[0])
+            except DecodeError as error:
+                segment.batch.error, usage[0] = error, before[0]
+        steps = [segment.step for segment in wave.segments if segment.step]
+        if not steps:
+            wave.lease.release()
+            return None
 
-        used = sound[0]
-        work = Work(*(table[: used[name]] for name, table in zip(_TABLES, out.work, strict=True)))
-        fetched = int(wave.reserved["staged_bytes"][0])
-        sizes = int(used["decoded_bytes"]), int(used["host_bytes"])
-        return StagedWave(wave.lease.address, fetched, work, *sizes, host_decoded), error
+        used = usage[0]
+        return StagedWave(
+            address=wave.lease.address,
+            fetched_bytes=int(wave.reserved[0]["staged_bytes"]),
+            work=Work(*(table[: used[name]] for name, table in zip(_TABLES, work, strict=True))),
+            steps=steps,
+            moves=wave.moves,
+            decoded_bytes=int(used["decoded_bytes"]),
+            host_bytes=int(used["host_bytes"]),
+            host_decoded=host_decoded,
+            release=wave.lease.release,
+        )
+
+    def _await_reads(self, segment: Segment) -> None:
+        """Raises only if a read may still write to its buffer."""
+        batch = segment.batch
+        for reads, transfer in segment.transfers:
+            if failures := transfer.failures():
+                error = _unreadable(segment, reads[min(failures)], failures[min(failures)])
+                if not transfer.done:
+                    raise error
+                batch.error = batch.error or error
+                continue
+            moved = transfer.bytes_by_backend
+            self._recorder.stage("io", transfer.seconds, moved.total(), moved.total())
+            self._recorder.count(reads_issued=transfer.requests)
+            self._recorder.moved(moved)
+        if self._host_cache and not batch.error:
+            hits, misses = self._host_cache.confirm(batch.in_host_cache, segment.rows)
+            self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
 
     def _prepare_segment(
-        self, segment: Segment, out: Filling, buffer: Bytes
+        self, wave: Wave, segment: Segment, out: Filling
     ) -> list[tuple[int, Bytes]]:
-        self._await_reads(segment)
-        self._check_crc32c(segment, out.staged)
-        host_start = int(out.usage["host_bytes"][0])
-        rows = segment.rows
-        bad = add_chunks(out, segment.batch.plan, rows.start, rows.stop, self._limits)
+        plan, rows = segment.batch.plan, segment.rows
+        if direct := self._device.direct:
+            framed = framed_ranges(plan, out.supply, rows.start, rows.stop)
+            direct.reveal_framing(wave.lease.start, framed)
+        self._check_crc32c(segment, out)
+        first_source, host_start = int(out.usage[0]["chunks"]), int(out.usage[0]["host_bytes"])
+        bad = add_chunks(out, plan, rows.start, rows.stop, self._device.limits)
         if bad >= 0:
             raise damaged(segment, bad, Fault.BLOCK)
-        host_bytes = int(out.usage["host_bytes"][0]) - host_start
+        host_bytes = int(out.usage[0]["host_bytes"]) - host_start
         if not host_bytes:
             return []
         decoded = np.empty(host_bytes, np.uint8)
-        self._decode_on_host(segment, out.work, buffer, decoded, host_start)
+        sources = out.work.sources[first_source : first_source + len(rows)]
+        chosen = np.flatnonzero(sources["space"] == Space.HOST_DECODED)
+        targets = out.work.blocks[sources["block_base"][chosen]] - host_start
+        tasks = list(zip((chosen + rows.start).tolist(), targets.tolist(), strict=True))
+        self._decode_on_host(wave, segment, tasks, decoded)
         return [(host_start, decoded)]
 
-    def _await_reads(self, segment: Segment) -> None:
-        transfer = segment.transfer
-        if failures := transfer.failures():
-            read, chunks = segment.reads[min(failures)], segment.batch.plan.chunks
-            hit = (chunks["file"] == read[BLOB]) & (
-                chunks["offset"] + chunks["nbytes"] > read[OFFSET]
-            )
-            error = failures[min(failures)]
-            raise StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}") from error
-        if transfer.requests:
-            nbytes = int(segment.reads[:, LENGTH].sum())
-            self._recorder.stage("io", transfer.seconds, nbytes, nbytes)
-            self._recorder.count(reads_issued=transfer.requests)
-            self._recorder.moved(transfer.bytes_by_backend)
-
-    def _check_crc32c(self, segment: Segment, staged: int) -> None:
+    def _check_crc32c(self, segment: Segment, out: Filling) -> None:
         """Here, so that a chunk which fails it never reaches a decoder."""
         plan, rows = segment.batch.plan, segment.rows
-        if not plan.arrays["crc32c"].any():
+        if not any(plan.arrays["crc32c"].tolist()):
             return
-        nbytes = int(segment.reads[:, LENGTH].sum())
+        nbytes = int(plan.chunks["fetched_bytes"][rows.start : rows.stop].sum())
         step = min(self._workers.count, len(rows), nbytes // _CRC32C_BYTES_PER_JOB + 1)
         extend = codec_library().crc32c_extend
         jobs = [
-            self._workers.submit(first_bad_crc32c, plan, first, rows.stop, step, staged, extend)
+            self._workers.submit(first_bad_crc32c, out, plan, first, rows.stop, step, extend)
             for first in rows[:step]
         ]
         if bad := [row for job in jobs if (row := job.result()) >= 0]:
             raise damaged(segment, min(bad), Fault.CRC32C)
 
+    def _stored_bytes(self, wave: Wave, batch: PlannedBatch, row: int) -> Bytes:
+        """Of a chunk that was fetched whole."""
+        span = batch.plan.ranges[batch.plan.chunks["first_range"][row]]
+        way, nbytes = batch.supply.way[row], int(span["nbytes"])
+        region, start = self._device.staging, wave.lease.start + int(span["staged"])
+        if way == Way.DIRECT and self._device.direct:
+            self._device.direct.reveal(start, nbytes)
+        elif way >= Way.CACHED and self._host_cache:
+            region = self._host_cache.region
+            start = int(batch.supply.home[row]) - region.address
+        return region.bytes(start, start + nbytes)
+
     def _decode_on_host(
-        self, segment: Segment, work: Work, buffer: Bytes, decoded: Bytes, host_start: int
+        self, wave: Wave, segment: Segment, tasks: list[tuple[int, int]], decoded: Bytes
     ) -> None:
+        """A task is a chunk's row, and its place in `decoded`."""
         started = time.perf_counter()
         batch = segment.batch
-        sources = work.sources[segment.sources.start : segment.sources.stop]
-        chosen = np.flatnonzero(sources["space"] == Space.HOST_DECODED)
-        rows = chosen + segment.rows.start
-        spans = batch.plan.ranges[batch.plan.chunks["first_range"][rows]]
-        targets: Ints = work.blocks[sources["block_base"][chosen]] - host_start
-        tasks = np.column_stack([rows, spans["staged"], spans["nbytes"], targets]).tolist()
 
-        def decode(share: Sequence[list[int]]) -> None:
-            for row, start, nbytes, target in share:
-                array = batch.array_of(row)
-                with naming(batch.name_chunk(row)):
-                    out = decoded[target : target + array.chunk_bytes]
-                    array.metadata.encoding.decode(buffer[start : start + nbytes], out)
+        def decode(share: Sequence[tuple[int, int]]) -> int:
+            nbytes = 0
+            for row, target in share:
+                array, stored = batch.array_of(row), self._stored_bytes(wave, batch, row)
+                out = decoded[target : target + array.chunk_bytes]
+                try:
+                    array.metadata.encoding.decode(stored, out)
+                except DamacyError as error:
+                    raise type(error)(f"{batch.name_chunk(row)}: {error}") from None
+                nbytes += len(stored)
+            return nbytes
 
         size = -(-len(tasks) // (4 * self._workers.count))
         shares = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-        for job in [self._workers.submit(decode, share) for share in shares]:
-            job.result()
-        self._announce(segment, int(rows[0]))
-        stored = int(spans["nbytes"].sum())
+        jobs = [self._workers.submit(decode, share) for share in shares]
+        concurrent.futures.wait(jobs)  # after a fault too, since they read the wave's buffer
+        stored = sum(job.result() for job in jobs)
+        self._announce(segment, tasks[0][0])
         self._recorder.stage("host_decode", time.perf_counter() - started, stored, len(decoded))
         self._recorder.count(chunks_host_decoded=len(tasks))
 
@@ -175,9 +212,22 @@ class Preparer:
             )
 
 
-def _lay_out_tables(wave: Wave, buffer: Bytes) -> Work:
+def _unreadable(segment: Segment, read: Ints, error: Exception) -> StorageError:
+    chunks = segment.batch.plan.chunks
+    hit = (chunks["file"] == read[BLOB]) & (chunks["offset"] + chunks["nbytes"] > read[OFFSET])
+    named = StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}")
+    named.__cause__ = error
+    return named
+
+
+def _step(work: Work, before: np.void, after: np.void) -> Step:
+    sources, parts = (range(before[name], after[name]) for name in ("chunks", "placements"))
+    return Step(sources, parts, *measure(work.placements[parts.start : parts.stop], _ITEMSIZES))
+
+
+def _lay_out_tables(wave: Wave) -> Work:
     """Behind the fetched bytes, so that one copy takes both to a GPU."""
-    reserved = wave.reserved[0]
+    buffer, reserved = wave.lease.bytes, wave.reserved[0]
     start = -(-int(reserved["staged_bytes"]) // ALIGN) * ALIGN
     tables = []
     for name, dtype in _TABLES.items():

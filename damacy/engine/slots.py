@@ -28,6 +28,9 @@ class Slots:
 
     def give_back(self, slot: Slot) -> None:
         self.returned += 1
+        self.take_back_unused(slot)
+
+    def take_back_unused(self, slot: Slot) -> None:
         if not self._closed:
             self._free.put(slot)
 

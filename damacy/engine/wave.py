@@ -11,49 +11,58 @@ from dataclasses import dataclass
 import numpy as np
 
 from damacy.agent import Agent, Transfer
-from damacy.agent.backend import TARGET
+from damacy.agent.compiled import Ints2
 from damacy.agent.memory import Lease
-from damacy.compiled import Ints2
+from damacy.device import Device, Step
 from damacy.engine.planner import PlannedBatch
-from damacy.plan.tables import USAGE, Limits
-from damacy.plan.waves import take_chunks
+from damacy.plan.tables import USAGE
+from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding, take_chunks
 
 
-@dataclass(frozen=True)
+@dataclass
 class Segment:
     batch: PlannedBatch
     rows: range  # of the batch's chunks
-    sources: range  # the same chunks, as rows of the wave
-    reads: Ints2
-    transfer: Transfer
+    transfers: list[tuple[Ints2, Transfer]]  # each with its reads
+    step: Step | None = None  # once it is prepared, unless its batch has failed
 
     @property
     def ends_batch(self) -> bool:
         return self.rows.stop == len(self.batch.plan.chunks)
 
-    def row_of(self, source: int) -> int:
-        return self.rows[source - self.sources.start]
-
 
 class Wave:
-    def __init__(self, lease: Lease, limits: Limits, agent: Agent) -> None:
+    def __init__(self, lease: Lease, device: Device, agent: Agent) -> None:
         self.lease = lease
         self.segments: list[Segment] = []
+        self.moves: list[Ints2] = []
         self.reserved = np.zeros(1, USAGE)
-        self._limits = limits
+        self._limits = device.limits
         self._agent = agent
+        direct, cache = device.direct, device.host_cache
+        self._regions = device.staging, direct.region if direct else None, cache
+        self._buffer = Buffer(
+            lease.start,
+            lease.address,
+            cache.address if cache else 0,
+            device.label != "cpu" and bool(direct or cache),
+            range_padding(bool(direct)),
+            agent.settings.max_read_bytes,
+        )
 
     def take(self, batch: PlannedBatch, first: int) -> int:
         """Start to fetch as many chunks from `first` on as fit. Returns the first one left."""
-        before = int(self.reserved["chunks"][0])
-        room = len(batch.plan.ranges) - int(batch.plan.chunks["first_range"][first])
-        reads = np.empty((room, 4), np.int64)
-        longest = self._agent.settings.max_read_bytes
-        stop, n_reads = take_chunks(batch.plan, first, self._limits, longest, self.reserved, reads)
+        if len(self.segments) == MAX_SEGMENTS:
+            return first
+        stop, *tables, moves = take_chunks(
+            batch.plan, batch.supply, first, self._limits, self._buffer, self.reserved
+        )
         if stop > first:
-            reads = reads[:n_reads]
-            reads[:, TARGET] += self.lease.start
-            transfer = self._agent.gather(batch.blobs, reads, self.lease.pool.region)
-            sources = range(before, before + stop - first)
-            self.segments.append(Segment(batch, range(first, stop), sources, reads, transfer))
+            transfers = [
+                (reads, self._agent.gather(batch.blobs, reads, region))
+                for reads, region in zip(tables, self._regions, strict=True)
+                if region and len(reads)
+            ]
+            self.segments.append(Segment(batch, range(first, stop), transfers))
+            self.moves += [moves] if len(moves) else []
         return stop

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.compiled import as_int, byte_at, compiled, inlined, pointer, uint32_at
+from damacy.agent.compiled import as_int, byte_at, compiled, inlined, pointer, uint32_at
 from damacy.plan.tables import Codec, Shuffle
 
 HEADER_BYTES = 16

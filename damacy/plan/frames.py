@@ -6,7 +6,7 @@ complete frame of the right size, with its checksum noted for a kernel of ours.
 
 from __future__ import annotations
 
-from damacy.compiled import byte_at, compiled, inlined, uint32_at
+from damacy.agent.compiled import byte_at, compiled, inlined, uint32_at
 from damacy.plan.tables import Checksum, Stream
 
 _ZSTD_MAGIC = 0xFD2FB528

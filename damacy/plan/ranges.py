@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.compiled import Flags, Ints, compiled, inlined, pointer, round_up
+from damacy.agent.compiled import Flags, Ints, brief, compiled, inlined, pointer, round_up
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc
 from damacy.plan.tables import (
@@ -35,15 +35,36 @@ _USUAL_BLOSC_STREAM_BYTES = 32 << 10
 _SOURCE_BYTES, _PLACEMENT_BYTES, _AXIS_BYTES = SOURCE.itemsize, PLACEMENT.itemsize, AXIS.itemsize
 
 
+@inlined
+def _sort_by_offset(chunks: Chunks) -> None:
+    offsets, ordered, highest = np.empty(len(chunks), np.int64), True, -1
+    for row, chunk in enumerate(chunks):
+        offsets[row] = chunk.offset
+        ordered &= chunk.offset < 0 or chunk.offset >= highest
+        highest = max(highest, chunk.offset)
+    if not ordered:
+        unsorted = chunks.copy()
+        for row, old in enumerate(np.argsort(offsets, kind="mergesort")):
+            chunks[row] = unsorted[old]
+
+
 @compiled
 def locate(chunks: Chunks, indexes: Ints) -> None:
-    """Look each chunk up in its file's index, given by address; 0 is an absent file."""
-    for chunk in chunks:
+    """Look each chunk up in its file's index, given by address; 0 is an absent file.
+
+    A file's chunks end up in the order of their offsets.
+    """
+    first = 0
+    for row, chunk in enumerate(chunks):
         chunk.offset, chunk.nbytes, chunk.layout = -1, -1, 0
         if indexes[chunk.file]:
             entry = pointer(indexes[chunk.file] + 3 * 8 * chunk.inner, np.int64)
             chunk.offset, chunk.nbytes = entry[INDEX_OFFSET], entry[INDEX_NBYTES]
             chunk.layout = entry[INDEX_LAYOUT]
+        if row + 1 == len(chunks) or chunks[row + 1].file != chunk.file:
+            if row > first:
+                _sort_by_offset(chunks[first : row + 1])
+            first = row + 1
 
 
 @inlined
@@ -53,21 +74,29 @@ def _is_divisible(array: Array, compression: Compression) -> bool:
     return bool(array.compression == compression.value and not whole)
 
 
-@compiled
-def lacking_layouts(arrays: Arrays, chunks: Chunks, placements: Placements) -> tuple[Ints, int]:
-    """The blosc chunks whose block table is worth a request, and how many have theirs already."""
+@brief
+def lacking_layouts(
+    arrays: Arrays, chunks: Chunks, placements: Placements, direct: Flags
+) -> tuple[Ints, int]:
+    """The blosc chunks whose block table is worth a request, and how many have theirs already.
+
+    A chunk that goes `direct` to the GPU (this is by array) always needs it.
+    """
     rows = np.empty(len(chunks), np.int64)
     count = known = 0
     for row in range(len(chunks)):
         chunk = chunks[row]
         array = arrays[chunk.array]
+        if chunk.route == Route.CACHED:
+            continue
         if chunk.layout:
             known += 1
-        elif _is_divisible(array, Compression.BLOSC) and chunk.nbytes > 2 * array.request_bytes:
+        elif _is_divisible(array, Compression.BLOSC) and chunk.nbytes > 0:
             wanted = 0
             for i in range(chunk.n_placements):
                 wanted += placements[chunk.first_placement + i].size * array.itemsize
-            if wanted < array.chunk_bytes:
+            saves = wanted < array.chunk_bytes and chunk.nbytes > 2 * array.request_bytes
+            if saves or direct[chunk.array]:
                 rows[count] = row
                 count += 1
     return rows[:count], known
@@ -185,11 +214,14 @@ def _choose_whole(plan: Plan, chunk: Chunk, limits: Limits, on_host: bool) -> No
 @compiled
 def choose_ranges(
     arrays: Arrays, chunks: Chunks, placements: Placements, axes: Axes, limits: Limits
-) -> tuple[Ranges, int]:
-    """Set each chunk's route and needs. Returns the ranges, and their bytes."""
+) -> tuple[Ranges, int, int, int]:
+    """Set each chunk's route and needs.
+
+    Returns the ranges, their bytes, the bytes to decode them in, and the chunks that have any.
+    """
     marks = new_marks(arrays)
     plan = Plan(arrays, chunks, np.empty(len(chunks) + len(marks), RANGE), placements, axes)
-    count = total = 0
+    count = total = work = to_load = 0
     for chunk in chunks:
         if count + len(marks) > len(plan.ranges):
             larger = np.empty(2 * len(plan.ranges), RANGE)
@@ -199,7 +231,9 @@ def choose_ranges(
         array = arrays[chunk.array]
         chunk.first_range = count
 
-        if chunk.nbytes < 0:
+        if chunk.route == Route.CACHED:
+            chunk.n_blocks = 1
+        elif chunk.nbytes < 0:
             chunk.route = Route.ABSENT.value
         elif _is_divisible(array, Compression.NONE) and chunk.nbytes == array.chunk_bytes:
             _choose_raw_runs(plan, chunk, 0, marks)
@@ -224,4 +258,6 @@ def choose_ranges(
         )
         count += chunk.n_ranges
         total += chunk.fetched_bytes
-    return plan.ranges[:count], total
+        work += chunk.decoded_bytes + chunk.scratch_bytes
+        to_load += chunk.n_ranges > 0
+    return plan.ranges[:count], total, work, to_load

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from damacy.compiled import Flags, as_int, call_c, compiled, inlined, round_up, uint32_at
+from damacy.agent.compiled import (
+    Flags,
+    Ints,
+    as_int,
+    brief,
+    call_c,
+    compiled,
+    inlined,
+    round_up,
+    uint32_at,
+)
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc, frames
 from damacy.plan.ranges import mark_blocks, new_marks
+from damacy.plan.supply import Supply, host_base
 from damacy.plan.tables import (
     ALIGN,
     Checksum,
     Chunk,
     Codec,
     Limits,
+    Placements,
     Plan,
     Route,
     Shuffle,
@@ -34,17 +46,25 @@ class Filling(NamedTuple):
 
     work: Work
     usage: Usage  # the rows and bytes filled so far
-    staged: int  # address of the fetched bytes
+    staged: int  # address of the wave's buffer
+    supply: Supply
+
+
+@inlined
+def _base(out: Filling, plan: Plan, row: int, span: Any) -> int:
+    return host_base(out.supply, row, plan.chunks[row], span.offset, span.staged, out.staged)
 
 
 @compiled
-def first_bad_crc32c(plan: Plan, first: int, stop: int, step: int, staged: int, extend: int) -> int:
+def first_bad_crc32c(
+    out: Filling, plan: Plan, first: int, stop: int, step: int, extend: int
+) -> int:
     """Among every `step`-th chunk; -1 if all are sound. The host's codecs check their own."""
     for row in range(first, stop, step):
         chunk = plan.chunks[row]
         if chunk.route == Route.WHOLE and plan.arrays[chunk.array].crc32c:
-            start = staged + plan.ranges[chunk.first_range].staged
-            nbytes = chunk.nbytes - _CRC32C_BYTES
+            span = plan.ranges[chunk.first_range]
+            start, nbytes = _base(out, plan, row, span) + span.staged, chunk.nbytes - _CRC32C_BYTES
             if nbytes < 0:
                 return row
             if call_c(extend, (0, start, nbytes)) & 0xFFFFFFFF != uint32_at(start + nbytes):
@@ -103,7 +123,9 @@ def _start_blosc(out: Filling, source: Source, layout: int, first: int, stop: in
 
 
 @compiled
-def _add_blosc_block(out: Filling, source: Source, layout: int, block: int, at: int) -> bool:
+def _add_blosc_block(
+    out: Filling, source: Source, layout: int, block: int, base: int, at: int
+) -> bool:
     """A block is one stream or several, each after its stored size. False if it is damaged."""
     start, stop = blosc.block_span(layout, block)
     end = at + stop - start
@@ -113,34 +135,35 @@ def _add_blosc_block(out: Filling, source: Source, layout: int, block: int, at: 
     for _ in range(splits):
         if at + 4 > end:
             return False
-        stored = uint32_at(out.staged + at)
+        stored = uint32_at(base + at)
         at += 4
         if not 0 < stored <= end - at:
             return False
         codec = Codec.COPY.value if stored == nbytes // splits else blosc.field(layout, blosc.CODEC)
         stream = _new_stream(out, source, codec, at, stored, nbytes // splits)
-        if codec == Codec.ZSTD and not frames.check_zstd(stream, out.staged):
+        if codec == Codec.ZSTD and not frames.check_zstd(stream, base):
             return False
-        if codec == Codec.DEFLATE and not frames.check_zlib(stream, out.staged):
+        if codec == Codec.DEFLATE and not frames.check_zlib(stream, base):
             return False
         at += stored
     return True
 
 
 @compiled
-def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, chunk: Chunk) -> bool:
+def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, row: int) -> bool:
+    chunk = plan.chunks[row]
     first = plan.ranges[chunk.first_range].block
     _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
-    for row in range(chunk.first_range, chunk.first_range + chunk.n_ranges):
-        span = plan.ranges[row]
-        if not _add_blosc_block(out, source, chunk.layout, span.block, span.staged):
+    for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
+        base = _base(out, plan, row, span)
+        if not _add_blosc_block(out, source, chunk.layout, span.block, base, span.staged):
             return False
     return True
 
 
 @compiled
 def _add_whole_blosc(
-    out: Filling, source: Source, plan: Plan, chunk: Chunk, layout: int, marks: Flags
+    out: Filling, source: Source, plan: Plan, chunk: Chunk, layout: int, marks: Flags, base: int
 ) -> bool:
     start = plan.ranges[chunk.first_range].staged
     if blosc.field(layout, blosc.KIND) == blosc.STORED:
@@ -155,14 +178,14 @@ def _add_whole_blosc(
     for block in range(first, stop):
         if marks[block] and sound:
             at = start + blosc.block_span(layout, block)[0]
-            sound = _add_blosc_block(out, source, layout, block, at)
+            sound = _add_blosc_block(out, source, layout, block, base, at)
         marks[block] = False
     return sound
 
 
 @compiled
 def _add_single_stream(
-    out: Filling, source: Source, compression: int, start: int, stored: int
+    out: Filling, source: Source, compression: int, base: int, start: int, stored: int
 ) -> bool:
     if compression == Compression.NONE and source.shuffle == Shuffle.NONE:
         _set_one_block(out, source, Space.STAGED.value, start)
@@ -173,14 +196,14 @@ def _add_single_stream(
         return bool(stored == source.nbytes)
     if compression == Compression.ZSTD:
         stream.codec = Codec.ZSTD.value
-        return frames.check_zstd(stream, out.staged)
+        return frames.check_zstd(stream, base)
     if compression == Compression.LZ4:
         stream.codec = Codec.LZ4.value
-        return frames.check_sized_lz4(stream, out.staged)
+        return frames.check_sized_lz4(stream, base)
     stream.codec = Codec.DEFLATE.value
     if compression == Compression.GZIP:
-        return frames.check_gzip(stream, out.staged)
-    return frames.check_zlib(stream, out.staged)
+        return frames.check_gzip(stream, base)
+    return frames.check_zlib(stream, base)
 
 
 @compiled
@@ -188,23 +211,24 @@ def _add_whole(
     out: Filling,
     source: Source,
     plan: Plan,
-    chunk: Chunk,
+    row: int,
     limits: Limits,
     marks: Flags,
     layout: int,
 ) -> bool:
     """False if the chunk is irregular in any way. `layout` is room for one."""
-    array = plan.arrays[chunk.array]
-    start = plan.ranges[chunk.first_range].staged
+    chunk = plan.chunks[row]
+    array, span = plan.arrays[chunk.array], plan.ranges[chunk.first_range]
+    base, start = _base(out, plan, row, span), span.staged
     stored = chunk.nbytes - (_CRC32C_BYTES if array.crc32c else 0)
     if array.compression == Compression.BLOSC:
-        blosc.read_layout(out.staged + start, stored, source.nbytes, layout)
+        blosc.read_layout(base + start, stored, source.nbytes, layout)
         if not blosc.is_decodable(layout, limits.codecs, limits.stream_bytes):
             return False
-        return _add_whole_blosc(out, source, plan, chunk, layout, marks)
+        return _add_whole_blosc(out, source, plan, chunk, layout, marks, base)
     if array.shuffle_bytes > 1:
         source.shuffle, source.typesize = Shuffle.BYTE.value, array.shuffle_bytes
-    return _add_single_stream(out, source, array.compression, start, stored)
+    return _add_single_stream(out, source, array.compression, base, start, stored)
 
 
 @compiled
@@ -243,14 +267,17 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
         _start_source(out, plan, chunk)
         source = out.work.sources[used.chunks]
         on_host = chunk.route == Route.HOST
-        if chunk.route == Route.RAW_RUNS:
+        if chunk.route == Route.CACHED:
+            source.big_endian = 0
+            _set_one_block(out, source, Space.CACHED.value, out.supply.decoded_home[row])
+        elif chunk.route == Route.RAW_RUNS:
             _add_raw_runs(out, source, plan, chunk)
         elif chunk.route == Route.BLOSC_BLOCKS:
-            if not _add_blosc_blocks(out, source, plan, chunk):
+            if not _add_blosc_blocks(out, source, plan, row):
                 return row
         elif chunk.route == Route.WHOLE:
             room = as_int(layout.ctypes.data)
-            on_host = not _add_whole(out, source, plan, chunk, limits, marks, room)
+            on_host = not _add_whole(out, source, plan, row, limits, marks, room)
         if on_host:
             source.shuffle, source.n_streams, source.decoded_bytes = Shuffle.NONE.value, 0, 0
             _set_one_block(out, source, Space.HOST_DECODED.value, used.host_bytes)
@@ -260,3 +287,13 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
         used.streams += source.n_streams
         used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
     return -1
+
+
+@brief
+def measure(placements: Placements, itemsizes: Ints) -> tuple[int, int]:
+    """The voxels of the largest, and the bytes that all write."""
+    largest = nbytes = 0
+    for part in placements:
+        largest = max(largest, part.size)
+        nbytes += part.size * itemsizes[part.dtype]
+    return largest, nbytes

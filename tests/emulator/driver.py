@@ -153,7 +153,11 @@ class Driver:
     def _cuMemHostUnregister(self, address):
         del self.pinned[address]
 
-    def _cuStreamCreate(self, out, flags):
+    def _cuMemHostGetDevicePointer(self, out, address, flags):
+        assert self._is_pinned(address)
+        out.value = address
+
+    def _cuStreamCreateWithPriority(self, out, flags, priority):
         out.value = next(self._handles)
         self.streams[out.value] = deque()
 

@@ -22,12 +22,12 @@ from damacy.cli.inspection.chunk_shape import chunks_touched
 from damacy.config import Config
 from damacy.cuda.device import MAX_STREAM_BYTES, gpu_codecs
 from damacy.dtype import Dtype
-from damacy.engine.planner import PlannedBatch, Planner
+from damacy.engine.planner import Caches, PlannedBatch, Planner
 from damacy.feed import Feed
 from damacy.formats.metadata import ArrayMetadata, Compression
 from damacy.plan.ranges import choose_ranges
 from damacy.plan.tables import USAGE, Chunks, Limits, Route
-from damacy.plan.waves import take_chunks
+from damacy.plan.waves import Buffer, take_chunks
 from damacy.sample import Sample
 from damacy.stats import Recorder
 
@@ -67,7 +67,7 @@ class Estimator:
         config, recorder = Config(samples_per_batch=1, sample_shape=(1,)), Recorder()
         self._agent = requests.agent
         catalog = Catalog(requests, config, _LIMITS, recorder, threads=1)
-        self._planner = Planner(catalog, _LIMITS, None, None, recorder)
+        self._planner = Planner(catalog, _LIMITS, 0, Caches(), None, recorder)
         self._layouts = LayoutReader(requests.agent, 1)
 
     def cost(self, uri: str, metadata: ArrayMetadata, crop: Shape) -> Cost:
@@ -90,10 +90,9 @@ class Estimator:
 
     def _bytes_read(self, batch: PlannedBatch) -> int:
         """With the gaps that merged reads span."""
-        reads = np.empty((len(batch.plan.ranges), 4), np.int64)
-        longest, usage = self._agent.settings.max_read_bytes, np.zeros(1, USAGE)
-        _, count = take_chunks(batch.plan, 0, _LIMITS, longest, usage, reads)
-        return int(reads[:count, LENGTH].sum())
+        buffer = Buffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
+        taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, np.zeros(1, USAGE))
+        return int(taken[1][:, LENGTH].sum())
 
     def _as_decoded(self, batch: PlannedBatch) -> Chunks:
         """A chunk that is fetched whole may still be decoded in part, or need no decoding."""
