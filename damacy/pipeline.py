@@ -163,7 +163,7 @@ class Pipeline:
                     if self._can_pull():
                         continue
                     idle = self._submitted == self._emitted
-                    if idle and (until_used_up or not feed.samples):
+                    if idle and (until_used_up or not feed.uris):
                         return None
                 if not waited and self._depth < engine.useful_depth:
                     self._depth += 1  # read further ahead only when the reader is kept waiting
@@ -195,7 +195,7 @@ class Pipeline:
     def _remainder_is_due(self) -> bool:
         """Only when it is the very next batch: until then, a later push may still complete it."""
         is_next = self._submitted == self._emitted and not self._feed.iterators
-        return is_next and bool(self._feed.samples) and not self._config.drop_last
+        return is_next and bool(self._feed.uris) and not self._config.drop_last
 
     def _pull(self, what: str) -> None:
         """Submit batches while there is room, unless another thread is doing that."""
@@ -205,8 +205,7 @@ class Pipeline:
             while self._has_room() and (
                 self._feed.fill(what) or (what == "pop" and self._remainder_is_due())
             ):
-                self._open_engine(what).submit(self._feed.request())
-                self._feed.samples.clear()
+                self._open_engine(what).submit(self._feed.take_request())
                 self._submitted += 1
         except AgentClosed:
             self._open_engine(what)
@@ -221,7 +220,7 @@ class Pipeline:
             if self._pulling.locked():
                 return "another thread is waiting for the pushed iterable"
             return (
-                f"the last batch is partial, with {len(self._feed.samples)} of"
+                f"the last batch is partial, with {len(self._feed.uris)} of"
                 f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
             )
         if self._emitted - engine.slots.returned >= engine.slots.count:

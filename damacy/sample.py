@@ -11,8 +11,6 @@ from typing import Any, SupportsIndex
 Box = tuple[tuple[int, int], ...]
 Interval = Sequence[SupportsIndex] | slice
 
-_set = object.__setattr__
-
 
 @dataclass(frozen=True, init=False, slots=True)
 class Sample:
@@ -22,17 +20,19 @@ class Sample:
     aabb: Box
 
     def __init__(self, uri: str | os.PathLike[str], aabb: Iterable[Interval] | slice) -> None:
-        _set(self, "uri", uri if type(uri) is str else _as_text(uri))
-        axes: Any = aabb if type(aabb) in (list, tuple) else _as_axes(aabb)
-        box = []
-        for interval in axes:
-            if type(interval) is tuple and len(interval) == 2:  # the usual case, made cheap
+        _set_uri(self, uri if type(uri) is str else _as_text(uri))
+        box: Any = tuple(aabb if type(aabb) is list else _as_axes(aabb))
+        for interval in box:  # the usual case, made cheap
+            if type(interval) is tuple and len(interval) == 2:
                 start, stop = interval
-                if type(start) is int and type(stop) is int:
-                    box.append(interval)
+                if type(start) is type(stop) is int:
                     continue
-            box.append(_as_pair(interval, len(box)))
-        _set(self, "aabb", tuple(box))
+            box = tuple(map(_as_pair, box, range(len(box))))
+            break
+        _set_aabb(self, box)
+
+
+_set_uri, _set_aabb = vars(Sample)["uri"].__set__, vars(Sample)["aabb"].__set__
 
 
 def _as_text(uri: Any) -> str:
@@ -42,6 +42,8 @@ def _as_text(uri: Any) -> str:
 
 
 def _as_axes(aabb: Any) -> Iterable[Any]:
+    if type(aabb) is tuple:
+        return aabb
     if isinstance(aabb, slice):  # np.s_[a:b]
         return [aabb]
     if not isinstance(aabb, Iterable):

@@ -75,8 +75,8 @@ class Estimator:
         feed = Feed(1, crop, Dtype.coerce(metadata.dtype))
         batches = []
         for sample in sample_crops(uri, metadata, crop):
-            feed.samples = [sample]
-            batches.append(self._planner.plan(feed.request()))
+            feed.add([sample], "inspect")
+            batches.append(self._planner.plan(feed.take_request()))
         wanted = sum(batch.request.nbytes for batch in batches)
         read = sum(map(self._bytes_read, batches))
         chunks = np.concatenate([self._as_decoded(batch) for batch in batches])
