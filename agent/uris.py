@@ -31,11 +31,33 @@ def normalize(uri: str | os.PathLike[str], cwd: str | None = None) -> str:
             )
         text = _path_of_file_url(path or "/")
     elif scheme_of(text):
-        return text.rstrip("/")
+        return _normal_url(text)
     # Not abspath: it drops "link/..", which the system resolves through the link.
     text = os.path.expanduser(text)
     path = text if text.startswith("/") else os.path.join(cwd or os.getcwd(), text)
     return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+
+
+def _normal_url(text: str) -> str:
+    """Refuses one that carries a secret, since URIs are named in errors and logs."""
+    scheme, _, rest = text.partition("://")
+    scheme = scheme.lower()
+    is_web = scheme in ("http", "https")
+    if scheme.startswith("abfs"):  # which has container@account
+        has_user = ":" in rest.partition("/")[0]
+    else:  # a secret may hold slashes
+        has_user = bool(re.match(r"[^/@]*@|[^/:\[]*:(?!\d*/)[^@]*@", rest))
+    if has_user:
+        raise BackendUnavailable(
+            f"a {scheme}:// URI has a user or password in it; give those in storage_options"
+        )
+    if (is_web or "sig=" in rest) and (query := re.search("[?#]", rest)):
+        raise BackendUnavailable(
+            f"{scheme}://{rest[: query.start()]} is followed by {query[0]!r}; give a token in"
+            " storage_options (sas_token or headers), and write %3F or %23 in a name"
+        )
+    name, *parts = rest.split("/")
+    return "/".join([f"{scheme}://{name}", *(part for part in parts if part not in ("", "."))])
 
 
 def _path_of_file_url(path: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from damacy.dtype import Dtype
+from damacy.plugins.options import StorageOptions
 
 MAX_RANK = 31
 _UNLIMITED = 2**63 - 1
@@ -129,6 +130,8 @@ class Config:
             "numa_node": _numa_node(self.numa_node, strategy),
             "metadata_latency": _latency(self.metadata_latency),
         }
+        if self.storage_options is not None:
+            checked["storage_options"] = StorageOptions(self.storage_options)
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 checked[name] = _integer(name, value, low, high)

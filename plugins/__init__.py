@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import importlib
+
 from damacy.agent import Backend, BackendUnavailable, Settings
 
 __all__ = ["select_backend"]
 
+_BACKENDS = {
+    "": "posix.Posix",
+    **dict.fromkeys(("s3", "s3a"), "s3.S3"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure.Azure"),
+    **dict.fromkeys(("gs", "gcs"), "gcs.Gcs"),
+    **dict.fromkeys(("http", "https"), "web.Web"),
+}
+
 
 def select_backend(scheme: str, settings: Settings) -> type[Backend]:
-    if not scheme:
-        from damacy.plugins.posix import Posix
-
-        return Posix
-    raise BackendUnavailable(f"{scheme}:// URIs are not supported; give a path or a file:// URI")
+    if scheme not in _BACKENDS:
+        known = ", ".join(f"{each}://" for each in _BACKENDS if each)
+        raise BackendUnavailable(
+            f"{scheme}:// URIs are not supported; give a path, or one of file://, {known}"
+        )
+    module, name = ("gds.Gds" if settings.gds and not scheme else _BACKENDS[scheme]).split(".")
+    backend: type[Backend] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return backend

@@ -1,0 +1,148 @@
+"""az://, abfs[s]:// and blob URLs, through NIXL's AZURE_BLOB backend."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
+
+from obstore.store import AzureStore
+
+from damacy.agent import BackendUnavailable
+from damacy.plugins.objects.backend import ObjectStore
+from damacy.plugins.objects.connector import Access, Connector, NixlAccess, variable
+from damacy.plugins.options import Options
+
+BLOB_HOST = re.compile(r"https://[a-z0-9]+\.(?:blob|dfs)\.core\.windows\.net", re.IGNORECASE)
+_CONNECTION_VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
+
+
+class Azure(ObjectStore):
+    name = "Azure"
+
+    def connector(self, url: str, options: Options) -> Connector:
+        return AzureConnector(url, options)
+
+
+@dataclass(frozen=True, repr=False)
+class _Account:
+    name: str | None = None
+    url: str | None = None
+    key: str | None = None
+    sas: str | None = None
+
+
+class AzureConnector(Connector):
+    has_suffix_ranges = False
+    fix_for_denial = (
+        f"check {_CONNECTION_VARIABLE} or the credentials in storage_options, where anonymous=True"
+        " reads a public container and anonymous=False signs in with Microsoft Entra"
+    )
+
+    def access(self) -> Access:
+        options = self.options
+        container, host = _container_and_host(self.url)
+        account = self._account(host)
+        if not (account.name and account.url):
+            raise BackendUnavailable(
+                f"{self.url} names no storage account; set {_CONNECTION_VARIABLE} or"
+                " AZURE_STORAGE_ACCOUNT_URL, or write abfss://container@account.dfs.core.windows.net"
+            )
+        # A blob URL is how public data is linked to.
+        keyless_link = self.url.startswith("https:") and not (account.key or account.sas)
+        anonymous = keyless_link if options.anonymous is None else options.anonymous
+        ca_bundle = options.ca_bundle or variable("AZURE_CA_BUNDLE")
+        config = {
+            "account_name": account.name,
+            "endpoint": account.url,
+            "skip_signature": anonymous,
+        }
+        access = Access(AzureStore, container, config, ca_bundle=ca_bundle)
+        if anonymous:
+            return replace(access, nixl="NIXL's AZURE_BLOB backend cannot read anonymously")
+
+        parameters = {
+            "container_name": container,
+            **({"ca_bundle": ca_bundle} if ca_bundle else {}),
+        }
+        nixl = NixlAccess("AZURE_BLOB", parameters, may_miss_ignored_range=True)
+        if account.key or account.sas:
+            sas = (account.sas or "").removeprefix("?")
+            secret = f"AccountKey={account.key}" if account.key else f"SharedAccessSignature={sas}"
+            parameters["connection_string"] = (
+                f"BlobEndpoint={account.url};AccountName={account.name};{secret}"
+            )
+            credential = {"access_key": account.key} if account.key else {"sas_token": sas}
+            return replace(access, credential=credential, nixl=nixl)
+
+        # Microsoft Entra: each library signs in, and renews its tokens, by itself.
+        if not variable("AZURE_CLIENT_ID") and _has_command_line_login():
+            config["use_azure_cli"] = True
+        if variable(_CONNECTION_VARIABLE):
+            return replace(access, nixl=f"NIXL would read the account of {_CONNECTION_VARIABLE}")
+        parameters["account_url"] = account.url
+        return replace(access, nixl=nixl)
+
+    def _account(self, host: str | None) -> _Account:
+        """The options come first. Credentials that name another account than `host` are unused."""
+        options, named = self.options, host and host.partition(".")[0]
+        given = _account_of(
+            options.connection_string,
+            None,
+            options.account_url,
+            options.account_key,
+            options.sas_token,
+        )
+        ambient = _account_of(
+            variable(_CONNECTION_VARIABLE),
+            variable("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"),
+            variable("AZURE_STORAGE_ACCOUNT_URL"),
+            variable("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY"),
+            variable("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY"),
+        )
+        name = named or given.name or ambient.name
+        fitting = [each for each in (given, ambient) if each.name in (None, name)]
+        url = next((each.url for each in fitting if each.url), None)
+        secret = next((each for each in fitting if each.key or each.sas), _Account())
+        host = host.replace(".dfs.", ".blob.") if host and "." in host else None
+        url = url or f"https://{host or f'{name}.blob.core.windows.net'}"
+        return _Account(name, url, secret.key, secret.sas)
+
+
+def _container_and_host(url: str) -> tuple[str, str | None]:
+    scheme, _, rest = url.partition("://")
+    if scheme == "https":
+        host, _, container = rest.partition("/")
+    else:
+        container, _, host = rest.partition("@")
+    return container, host.lower() or None
+
+
+def _account_of(
+    connection: str | None, name: str | None, url: str | None, key: str | None, sas: str | None
+) -> _Account:
+    if connection:
+        pairs = (each.partition("=") for each in connection.strip("\"'").split(";"))
+        fields = {field.strip().lower(): value.strip() for field, _, value in pairs}
+        name, url = fields.get("accountname"), fields.get("blobendpoint")
+        key, sas = fields.get("accountkey"), fields.get("sharedaccesssignature")
+        if not (name or url):
+            raise BackendUnavailable(
+                "the Azure connection string has neither AccountName nor BlobEndpoint;"
+                " copy it whole, and quote it in a shell"
+            )
+        protocol = fields.get("defaultendpointsprotocol", "https")
+        url = url or f"{protocol}://{name}.blob.{fields.get('endpointsuffix', 'core.windows.net')}"
+    if url:
+        url, _, query = url.partition("?")
+        url, sas = url.rstrip("/"), sas or query
+        parts = urlsplit(url)  # an emulator has the account in the path
+        name = name or parts.path.strip("/") or parts.netloc.partition(".")[0]
+    return _Account(name, url, key, sas)
+
+
+def _has_command_line_login() -> bool:
+    folder = os.path.expanduser(variable("AZURE_CONFIG_DIR") or "~/.azure")
+    return bool(shutil.which("az")) and os.path.exists(f"{folder}/azureProfile.json")

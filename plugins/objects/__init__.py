@@ -1,0 +1,1 @@
+"""What the object stores share. `backend.py` shows the way of a read."""

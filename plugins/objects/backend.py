@@ -1,0 +1,267 @@
+"""The backend of every object store.
+
+    metadata, sizes   obstore, on the lookup threads
+    ranges            NIXL's plugin, where the store has one and it can be used (nixl_route.py)
+                      obstore, for all others and for each that NIXL fails (bucket.py)
+
+Retries, with backoff and renewed credentials, are in session.py.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import logging
+import resource
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from damacy.agent import (
+    AgentClosed,
+    Backend,
+    BackendUnavailable,
+    Blob,
+    MemoryKind,
+    Region,
+    Settings,
+    TransferError,
+)
+from damacy.agent.backend import Job, Ranges
+from damacy.agent.nixl import NixlError
+from damacy.agent.workers import Workers, join_threads
+from damacy.plugins.objects.bucket import Bucket
+from damacy.plugins.objects.connector import Connector
+from damacy.plugins.objects.delivery import Delivery, Read
+from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.nixl_route import NixlRoute
+from damacy.plugins.objects.sizes import Sizes
+from damacy.plugins.options import Options, StorageOptions
+
+_log = logging.getLogger("damacy")
+
+OBSTORE = "obstore"
+_FILES_PER_REQUEST = 16  # NIXL's clients and obstore's each keep sockets, and so does the program
+_MAX_NIXL_BUCKETS = 8  # each has threads and connections of its own
+_PATIENCE_AT_CLOSE_S = 0.5
+
+
+@dataclass
+class _Opened:
+    bucket: Bucket
+    sizes: Sizes
+    route: NixlRoute | None = None
+    route_chosen: bool = False
+    choosing: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ObjectStore(Backend):
+    memory = frozenset({MemoryKind.HOST})
+    request_bytes = 256 << 10  # a request's share of 10 Gbit/s, with 128 of 30 ms in flight
+    max_requests: ClassVar[int] = 128
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._options = StorageOptions(settings.storage_options)
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_REQUEST
+        self._width = self._options.get("max_requests") or min(max(files, 4), self.max_requests)
+        self._max_routes = min(max(2 * files // self._width, 1), _MAX_NIXL_BUCKETS)
+        # Apart, so that the next batch's metadata does not queue behind this one's chunks.
+        self._lookups = Workers("lookup", self._width, settings.cpus)
+        self._readers = Workers("get", self._width, settings.cpus)
+        self._opened: dict[str, _Opened] = {}
+        self._routes: list[NixlRoute] = []
+        self._deliveries = weakref.WeakSet[Delivery]()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    @abstractmethod
+    def connector(self, url: str, options: Options) -> Connector:
+        """For the bucket at `url`. It must not block."""
+
+    def split(self, uri: str) -> tuple[str, str]:
+        """The URL of the bucket, and the key in it."""
+        scheme, _, rest = uri.partition("://")
+        name, _, key = rest.partition("/")
+        return f"{scheme}://{name}", key
+
+    def register(self, region: Region) -> None:
+        """Bytes are copied into it, as delivery.py explains."""
+
+    def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
+        by_bucket: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for uri in uris:
+            url, key = self.split(uri)
+            by_bucket[url][uri] = key
+        found: dict[str, Blob | TransferError | None] = {}
+        for url, keys in by_bucket.items():
+            opened = self._open(url)
+            for uri, entry in zip(keys, opened.sizes.of(list(keys.values())), strict=True):
+                if isinstance(entry, Fault):
+                    found[uri] = opened.bucket.session.explain(uri, entry)
+                else:
+                    found[uri] = entry and Blob(uri, *entry)
+        return [found[uri] for uri in uris]
+
+    def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
+        url, key = self.split(uri)
+        bucket = self._open(url).bucket
+        try:
+            entry, content = self._lookups.submit(bucket.fetch, key, span).result()
+        except Fault as fault:
+            if fault.kind is Kind.ABSENT:
+                return None
+            raise bucket.session.explain(uri, fault) from None
+        return Blob(uri, *entry), content
+
+    def children(self, uri: str, limit: int) -> list[str]:
+        url, key = self.split(uri)
+        bucket = self._open(url).bucket
+        if not bucket.connector.has_listings:
+            return []
+        try:
+            return self._lookups.submit(bucket.folders, key).result()[:limit]
+        except Fault as fault:
+            raise bucket.session.explain(uri, fault) from None
+
+    def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
+        rows = ranges.tolist()
+        places = {index: self.split(blobs[index].uri) for index in {row[0] for row in rows}}
+        # First, since it may raise, and no read may then be under way.
+        routes = {url: self._route(self._open(url)) for url in {url for url, _ in places.values()}}
+        jobs, first = [], 0
+        for url, grouped in itertools.groupby(rows, lambda row: places[row[0]][0]):
+            run, route = list(grouped), routes[url]
+            delivery = Delivery(region, len(run), route.name if route else OBSTORE)
+            with self._lock:
+                self._check_open()
+                self._deliveries.add(delivery)
+            reads = []
+            for row, (index, offset, length, target) in enumerate(run):
+                read = Read(delivery, row, places[index][1], blobs[index], offset, length, target)
+                if offset + length <= read.blob.size:
+                    reads.append(read)
+                else:
+                    delivery.fail(read, _too_short(read))
+            if route:
+                route.put(reads)
+            else:
+                self._read_with_obstore(self._open(url).bucket, reads)
+            jobs.append(Job(first, delivery.outcome, delivery.mover, delivery.rerouted))
+            first += len(run)
+        return jobs
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+            deliveries = list(self._deliveries)
+        for delivery in deliveries:
+            delivery.abort()
+        for route in self._routes:
+            route.stop()
+        self._lookups.stop()
+        self._readers.stop()
+
+    def join(self, deadline: float) -> bool:
+        """Always true: a request that is stuck writes to its own buffer, and ends by itself."""
+        atexit.unregister(self._end_at_exit)
+        deadline = min(deadline, time.monotonic() + _PATIENCE_AT_CLOSE_S)
+        join_threads([route.thread for route in self._routes], deadline)
+        self._lookups.join(deadline)
+        self._readers.join(deadline)
+        self._routes, self._opened = [], {}
+        return True
+
+    def _end_at_exit(self) -> None:
+        """The AWS library shuts down with the process, and should by then have no clients."""
+        self.stop()
+        self.join(time.monotonic() + _PATIENCE_AT_CLOSE_S)
+
+    def _check_open(self) -> None:
+        if self._stopped.is_set():
+            raise AgentClosed("the agent is closed")
+
+    def _open(self, url: str) -> _Opened:
+        with self._lock:
+            self._check_open()
+            if url not in self._opened:
+                if url.endswith("://"):
+                    raise BackendUnavailable(f"a URI that starts {url}/ names no bucket or server")
+                bucket = Bucket(self.connector(url, self._options.of(url)), self._stopped)
+                self._opened[url] = _Opened(bucket, Sizes(bucket, self._lookups))
+            return self._opened[url]
+
+    def _route(self, opened: _Opened) -> NixlRoute | None:
+        with opened.choosing:
+            connector = opened.bucket.connector
+            if not opened.route_chosen and connector.options.nixl is not False:
+                route = self._start_route(opened.bucket)
+                if isinstance(route, NixlRoute):
+                    opened.route = route
+                elif connector.options.nixl:
+                    raise BackendUnavailable(
+                        f"storage_options has nixl=True for {connector.url}, but {route};"
+                        " leave the option out to read with obstore"
+                    )
+                else:
+                    _log.info("%s is read with obstore: %s", connector.url, route)
+            opened.route_chosen = True
+        return opened.route
+
+    def _start_route(self, bucket: Bucket) -> NixlRoute | str:
+        """Or else the reason why there is none."""
+        access = bucket.session.client().access.nixl
+        if isinstance(access, str):
+            return access
+        if len(self._routes) >= self._max_routes and not bucket.connector.options.nixl:
+            return f"NIXL already serves {len(self._routes)} buckets"
+        hand_back = partial(self._read_with_obstore, bucket)
+        try:
+            route = NixlRoute(bucket, access, self._width, self.settings.cpus, hand_back)
+        except (NixlError, BackendUnavailable):
+            return (
+                f"NIXL's {access.plugin} plugin does not start (docs/storage.md says what it needs)"
+            )
+        with self._lock:
+            if not self._routes:
+                atexit.register(self._end_at_exit)
+            self._routes.append(route)
+        if self._stopped.is_set():
+            route.stop()
+        return route
+
+    def _read_with_obstore(self, bucket: Bucket, reads: Sequence[Read]) -> None:
+        try:
+            for read in reads:
+                self._readers.submit(_read, bucket, read)
+        except AgentClosed:  # `stop` has ended their jobs
+            pass
+
+
+def _read(bucket: Bucket, read: Read) -> None:
+    delivery, uri = read.delivery, read.blob.uri
+    if delivery.outage:
+        delivery.fail(read, delivery.outage)
+        return
+    try:
+        delivery.deliver(read, bucket.read(read.key, read.blob, read.offset, read.length), OBSTORE)
+    except Fault as fault:
+        error = bucket.session.explain(uri, fault)
+        if fault.is_outage:
+            delivery.outage = error
+        delivery.fail(read, error)
+    except Exception as other:  # the job must end, whatever went wrong
+        delivery.fail(read, TransferError(f"cannot read {uri}: {other!r}"))
+
+
+def _too_short(read: Read) -> TransferError:
+    return TransferError(
+        f"cannot read {read.blob.uri}: it has {read.blob.size} bytes,"
+        f" but {read.offset} to {read.offset + read.length} are needed"
+    )

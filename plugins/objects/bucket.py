@@ -1,0 +1,129 @@
+"""A bucket, container or web server, and each request that obstore makes to it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import obstore
+
+from damacy.agent import Blob
+from damacy.plugins.objects.connector import Connector
+from damacy.plugins.objects.faults import Fault, Kind, classify
+from damacy.plugins.objects.session import Session
+
+PAGE_KEYS = 1000  # of a listing
+Entry = tuple[int, str | None]  # size and version
+Body = TypeVar("Body", bytes, memoryview)
+
+
+class Bucket:
+    """Each method blocks, and raises a Fault when retries do not help."""
+
+    def __init__(self, connector: Connector, stopped: threading.Event) -> None:
+        self.connector = connector
+        self.session = Session(connector, stopped)
+
+    def head(self, key: str) -> Entry:
+        """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
+        try:
+            return _entry(self.session.request(lambda store: obstore.head(store, key)))
+        except Fault as fault:
+            if fault.kind is not Kind.REFUSED:
+                raise
+        return self.fetch_start(key, 1)[0]  # some servers know no HEAD
+
+    def fetch(self, key: str, span: slice) -> tuple[Entry, bytes]:
+        """`content[span]`, in one request where the server allows."""
+        start, stop = span.start or 0, span.stop
+        if start == 0 and stop is not None and stop > 0:
+            return self.fetch_start(key, stop)
+        if start < 0 and stop is None and self.connector.has_suffix_ranges:
+            try:
+                entry, content = self._get(key, {"range": {"suffix": -start}})
+                return entry, bytes(content)
+            except Fault as fault:  # the object is empty, or the server knows only bounded ranges
+                if fault.kind not in (Kind.BAD_RANGE, Kind.RANGE_IGNORED, Kind.REFUSED):
+                    raise
+        try:
+            entry = self.head(key)
+        except Fault as fault:
+            if fault.kind is not Kind.ABSENT:
+                raise
+            entry = self.fetch_start(key, 1)[0]  # to learn what is absent
+        start, stop, _ = span.indices(entry[0])
+        if start >= stop:
+            return entry, b""
+        return entry, bytes(self.read(key, Blob(key, *entry), start, stop - start))
+
+    def fetch_start(self, key: str, nbytes: int) -> tuple[Entry, bytes]:
+        def send(store: Any) -> tuple[Entry, bytes]:
+            try:
+                entry, content = _received(obstore.get(store, key, options={"range": (0, nbytes)}))
+                return entry, bytes(content)
+            except Exception as error:
+                # An empty object has no ranges, and the start can be had without them.
+                if classify(error, ()).kind not in (Kind.BAD_RANGE, Kind.RANGE_IGNORED):
+                    raise
+            reply = obstore.get(store, key)
+            entry = _entry(reply.meta)
+            wanted = min(nbytes, entry[0])
+            return entry, _whole(next(reply.stream(wanted), b"")[:wanted], wanted)
+
+        return self.session.request(send)
+
+    def read(self, key: str, blob: Blob, offset: int, length: int) -> memoryview:
+        """A range of the very version that `blob` describes."""
+        options: dict[str, Any] = {}
+        if length < blob.size:
+            options["range"] = offset, offset + length
+        # Web servers have all sorts of ETags, which may not match themselves. Theirs are only
+        # compared below.
+        if blob.version and self.connector.has_if_match:
+            options["if_match"] = f'"{blob.version}"'
+        (size, version), content = self._get(key, options)
+        if size != blob.size or (version and blob.version and version != blob.version):
+            raise Fault(Kind.CHANGED, "the server now gives it another size or ETag")
+        return content
+
+    def listing(self, prefix: str, pages: int) -> tuple[dict[str, Entry], bool]:
+        """The first objects under a folder, and whether those are all."""
+
+        def send(store: Any) -> tuple[dict[str, Entry], bool]:
+            stream = obstore.list(store, prefix or None, chunk_size=PAGE_KEYS)
+            found = itertools.chain.from_iterable(itertools.islice(stream, pages))
+            entries = {each["path"]: _entry(each) for each in found}
+            return entries, len(entries) < pages * PAGE_KEYS
+
+        return self.session.request(send)
+
+    def folders(self, prefix: str) -> list[str]:
+        found = self.session.request(
+            lambda store: obstore.list_with_delimiter(store, prefix or None)
+        )
+        return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
+
+    def _get(self, key: str, options: Any) -> tuple[Entry, memoryview]:
+        return self.session.request(
+            lambda store: _received(obstore.get(store, key, options=options))
+        )
+
+
+def _received(reply: Any) -> tuple[Entry, memoryview]:
+    start, stop = reply.range
+    return _entry(reply.meta), _whole(memoryview(reply.bytes()), stop - start)
+
+
+def _whole(content: Body, nbytes: int) -> Body:
+    """obstore holds a body to its Content-Length, but not to its Content-Range."""
+    if len(content) != nbytes:
+        raise Fault(Kind.TRANSIENT, f"the server sent {len(content)} bytes in place of {nbytes}")
+    return content
+
+
+def _entry(meta: Mapping[str, Any]) -> Entry:
+    """Some listings leave out the quotes of an ETag."""
+    tag = meta["e_tag"]
+    return meta["size"], tag.removeprefix("W/").strip('"') if tag else None

@@ -1,0 +1,72 @@
+"""The ranges of one job, and the only way by which their bytes reach the caller's region.
+
+A request to a server cannot be called off, and may write long after it was given up. So each one
+fills a buffer of its own, and only bytes known to be right are copied on.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.agent import AgentClosed, Blob, Region, TransferError
+from damacy.agent.backend import Failures
+
+_WORTH_GIVING_UP_THE_GIL = 1 << 20  # bytes to copy
+
+
+class Read(NamedTuple):
+    delivery: Delivery
+    row: int
+    key: str
+    blob: Blob
+    offset: int
+    length: int
+    target: int
+
+
+class Delivery:
+    def __init__(self, region: Region, count: int, mover: str) -> None:
+        self.outcome: Future[Failures] = Future()
+        self.mover = mover
+        self.rerouted = Counter[str]()  # bytes that others moved
+        self.outage: TransferError | None = None  # why the ranges that are left need no try
+        self._memory: memoryview | None = region.bytes(0, region.nbytes).data
+        self._left = count
+        self._failures: Failures = {}
+        self._lock = threading.Lock()
+
+    def deliver(self, read: Read, content: memoryview, mover: str) -> None:
+        with self._lock:
+            if self._memory is None:
+                return
+            target = self._memory[read.target : read.target + read.length]
+            if read.length < _WORTH_GIVING_UP_THE_GIL:
+                target[:] = content
+            else:
+                np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(content, np.uint8))
+            if mover != self.mover:
+                self.rerouted[mover] += read.length
+            self._count_one()
+
+    def fail(self, read: Read, error: TransferError) -> None:
+        with self._lock:
+            if self._memory is not None:
+                self._failures[read.row] = error
+                self._count_one()
+
+    def abort(self) -> None:
+        with self._lock:
+            if self._memory is not None:
+                self._memory = None
+                self.outcome.set_exception(AgentClosed("the agent is closed"))
+
+    def _count_one(self) -> None:
+        self._left -= 1
+        if not self._left:
+            self._memory = None
+            self.outcome.set_result(self._failures)

@@ -1,0 +1,100 @@
+"""Sorts obstore's errors by what should be done about them.
+
+obstore gives the status only in its message. That message also quotes signed URLs and the server's
+reply, which may repeat a token, so it is never passed on.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from obstore.exceptions import InvalidPathError
+
+_STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})( [A-Za-z -]+)?")
+_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
+_CAUSE = re.compile(r'\b(?:message|error): "([^"\\]+)"|(TimedOut|IncompleteMessage|IncompleteBody)')
+_CAUSES = {
+    "TimedOut": "the server stalled",
+    "IncompleteMessage": "the server closed the connection",
+    "IncompleteBody": "the body was cut short",
+}
+# Azure answers ResourceNotFound to an anonymous reader of a private container.
+_NO_BUCKET = {"NoSuchBucket", "ContainerNotFound", "FilesystemNotFound", "ResourceNotFound"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_EXPIRY_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_RANGE_IGNORED = re.compile(
+    r"NotPartial|RangeNotSupported|NoContentRange|ParseContentRange|UnexpectedRange"
+)
+
+
+class Kind(Enum):
+    ABSENT = auto()
+    NO_BUCKET = auto()
+    DENIED = auto()
+    WRONG_REGION = auto()
+    CHANGED = auto()
+    BAD_RANGE = auto()
+    RANGE_IGNORED = auto()
+    UNREACHABLE = auto()
+    TRANSIENT = auto()
+    REFUSED = auto()
+
+
+class Fault(Exception):
+    """A request that failed. Its text is safe to show."""
+
+    def __init__(self, kind: Kind, text: str, status: int = 0) -> None:
+        super().__init__(text)
+        self.kind = kind
+        self.status = status
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether other requests to the server would fare no better."""
+        return self.kind in (Kind.TRANSIENT, Kind.UNREACHABLE)
+
+
+def classify(error: Exception, secrets: Sequence[str]) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    message = str(error)
+    summary, _, details = message.partition("\n\nDebug source:")
+    if found := _STATUS.search(summary):
+        status, code = int(found[1]), next(iter(_CODE.findall(summary)), "")
+        text = f"the server answered {status}{found[2] or ''}{f' ({code})' if code else ''}"
+        return Fault(_kind_of(status, code, isinstance(error, FileNotFoundError)), text, status)
+    if "BareRedirect" in details:
+        return Fault(Kind.WRONG_REGION, "the server says that the bucket is elsewhere")
+    if "InvalidRangeRequest" in details:
+        return Fault(Kind.BAD_RANGE, "the range lies past its end")
+    if _RANGE_IGNORED.search(details):
+        return Fault(Kind.RANGE_IGNORED, "the server ignores the Range header")
+    if isinstance(error, InvalidPathError | ValueError) and "parse path" in summary.lower():
+        return Fault(Kind.REFUSED, "its key has a part that is '..', or a control character")
+    if "HttpError" not in details:
+        return Fault(Kind.REFUSED, scrubbed(summary, secrets))
+    if "InvalidCertificate" in details:
+        return Fault(Kind.REFUSED, "the server's certificate is not trusted; set ca_bundle")
+    causes = [text or _CAUSES[name] for text, name in _CAUSE.findall(details)]
+    text = scrubbed(causes[-1] if causes else "the connection failed", secrets)
+    return Fault(Kind.UNREACHABLE if "kind: Connect," in details else Kind.TRANSIENT, text)
+
+
+def scrubbed(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return re.sub(r"\?\S+", "?***", text.partition("\n")[0])[:300]
+
+
+def _kind_of(status: int, code: str, of_the_object: bool) -> Kind:
+    if status == 404 and of_the_object:  # and not of a token service
+        return Kind.NO_BUCKET if code in _NO_BUCKET else Kind.ABSENT
+    if status in (408, 429) or (status >= 500 and status != 501) or code in _TRANSIENT_CODES:
+        return Kind.TRANSIENT
+    if status in (401, 403) or code in _EXPIRY_CODES:
+        return Kind.DENIED
+    if code == "AuthorizationHeaderMalformed":
+        return Kind.WRONG_REGION
+    return {412: Kind.CHANGED, 416: Kind.BAD_RANGE}.get(status, Kind.REFUSED)

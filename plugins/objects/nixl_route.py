@@ -1,0 +1,204 @@
+"""Reads a bucket's ranges through NIXL, and hands back each one that is in any doubt.
+
+NIXL gives no reason for a failure, so what is handed back is read by obstore, which does.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from damacy.agent import Blob
+from damacy.agent.workers import start_thread
+from damacy.plugins.objects.bucket import Bucket
+from damacy.plugins.objects.connector import NixlAccess
+from damacy.plugins.objects.delivery import Read
+from damacy.plugins.objects.lane import Lane, Request
+
+_log = logging.getLogger("damacy")
+
+_LANE_REQUESTS = 25  # the connections of an AWS client, which NIXL has no parameter for
+_MAX_BYTES_IN_FLIGHT = 256 << 20
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2e-4, 2e-2
+_POLLS_PER_REQUEST = 16
+_FAILURES_BEFORE_A_REST = 16
+_REST_S = 30.0
+_HEAD_BYTES, _HEAD_ROW = 256, -1
+_MAX_HEADS = 1 << 16
+
+
+class NixlRoute:
+    """A queue, and a thread that keeps `max_requests` of it in flight. NIXL has to be polled."""
+
+    def __init__(
+        self,
+        bucket: Bucket,
+        access: NixlAccess,
+        max_requests: int,
+        cpus: frozenset[int],
+        hand_back: Callable[[Sequence[Read]], None],
+    ) -> None:
+        """Raises NixlError if the plugin does not start."""
+        self.name = access.plugin
+        self._bucket = bucket
+        self._hand_back = hand_back
+        self._max_requests = max_requests
+        self._heads = _Heads() if access.may_miss_ignored_range else None
+        self._lanes = [Lane(access, min(max_requests, _LANE_REQUESTS))]
+        self._queue: deque[Read] = deque()
+        self._woken = threading.Event()
+        self._stopped = False
+        self._awaited = self._awaited_bytes = self._given_up = 0  # of the requests in flight
+        self._usual_s = 0.0  # that a request takes
+        self._failures_in_a_row = 0
+        self._rest_until = self._check_stalls_at = 0.0
+        self.thread = start_thread(self.name.lower(), self._run, cpus)
+
+    def put(self, reads: Sequence[Read]) -> None:
+        self._queue.extend(reads)
+        self._woken.set()
+
+    def stop(self) -> None:
+        """The thread goes on until NIXL has ended every request, and then frees the lanes."""
+        self._stopped = True
+        self._woken.set()
+
+    def _run(self) -> None:
+        while not self._stopped:
+            if self._queue:
+                self._start_queued()
+            if self._awaited:
+                pause = self._usual_s / _POLLS_PER_REQUEST
+                time.sleep(min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
+            else:
+                self._woken.wait()
+                self._woken.clear()
+            self._collect()
+        self._queue.clear()
+        self._close_lanes(but=None)
+        while self._lanes:
+            time.sleep(_LONGEST_PAUSE_S)
+            self._collect()
+            self._close_lanes(but=None)
+
+    def _start_queued(self) -> None:
+        try:
+            if time.monotonic() > self._rest_until and 2 * self._given_up <= self._max_requests:
+                access = self._bucket.session.client().access.nixl
+                if isinstance(access, NixlAccess):
+                    self._close_lanes(but=access)  # those with expired credentials
+                    self._fill(access)
+                    if self._awaited:
+                        return
+        except Exception as error:  # the ranges must end, whatever went wrong
+            self._rest(f"does not start a read ({type(error).__name__})")
+        self._hand_back([self._queue.popleft() for _ in range(len(self._queue))])
+
+    def _fill(self, access: NixlAccess) -> None:
+        lanes = [lane for lane in self._lanes if lane.access == access]
+        while self._queue and self._awaited_bytes < _MAX_BYTES_IN_FLIGHT:
+            lane = next((each for each in lanes if len(each.requests) < each.width), None)
+            if not lane:
+                room = self._max_requests - sum(each.width for each in lanes)
+                if not room:
+                    return
+                lanes.append(lane := Lane(access, min(room, _LANE_REQUESTS)))
+                self._lanes.append(lane)
+            read = (self._heads and self._heads.lacking(self._queue[0])) or self._queue[0]
+            lane.start(read)
+            self._awaited += 1
+            self._awaited_bytes += read.length
+            if self._heads and read.row == _HEAD_ROW:
+                self._heads.coming.add(read.blob)
+            else:
+                self._queue.popleft()
+
+    def _collect(self) -> None:
+        now, heads = time.monotonic(), self._heads
+        for lane in self._lanes:
+            for request, succeeded in lane.ended():
+                if request.given_up:
+                    self._given_up -= 1
+                elif heads and request.read.offset and request.read.blob in heads.coming:
+                    continue
+                else:
+                    self._usual_s += (now - request.started - self._usual_s) / 16
+                    self._settle(request, succeeded)
+                lane.release(request)
+        if now > self._check_stalls_at:
+            self._give_up_stalled(now)
+
+    def _give_up_stalled(self, now: float) -> None:
+        """Each keeps its buffer and its place in the lane, until NIXL gives up too."""
+        options = self._bucket.connector.options
+        self._check_stalls_at = now + options.stall_timeout_s / 8
+        for request in (each for lane in self._lanes for each in lane.requests):
+            if not request.given_up:
+                request.note_progress(now)
+                stalled = now > request.progress_at + options.stall_timeout_s
+                if stalled or now > request.started + options.deadline_s:
+                    request.given_up = True
+                    self._given_up += 1
+                    self._settle(request, False)
+
+    def _settle(self, request: Request, succeeded: bool) -> None:
+        read, heads = request.read, self._heads
+        self._awaited -= 1
+        self._awaited_bytes -= read.length
+        self._failures_in_a_row = 0 if succeeded else self._failures_in_a_row + 1
+        if self._failures_in_a_row >= _FAILURES_BEFORE_A_REST:
+            self._rest("keeps failing")
+        content = request.content() if succeeded else None
+        if heads and read.row == _HEAD_ROW:
+            heads.learn(read.blob, content)
+        elif content and not (heads and heads.may_be_start(read, content)):
+            read.delivery.deliver(read, content, self.name)
+        else:
+            self._hand_back([read])
+
+    def _close_lanes(self, but: NixlAccess | None) -> None:
+        for lane in [each for each in self._lanes if not each.requests and each.access != but]:
+            self._lanes.remove(lane)
+            lane.close()
+
+    def _rest(self, why: str) -> None:
+        if time.monotonic() > self._rest_until and not self._stopped:
+            _log.log(
+                logging.DEBUG if self._rest_until else logging.WARNING,
+                "NIXL's %s backend %s on %s; obstore reads in its place for a while",
+                *(self.name, why, self._bucket.connector.url),
+            )
+            self._rest_until = time.monotonic() + _REST_S
+
+
+class _Heads:
+    """The first bytes of objects, which is what a server sends that ignores Range."""
+
+    def __init__(self) -> None:
+        self.coming: set[Blob] = set()
+        self._known: dict[Blob, bytes] = {}
+        self._asked_for: Read | None = None
+
+    def lacking(self, read: Read) -> Read | None:
+        """What to read just before `read`, so that it can be checked."""
+        blob = read.blob
+        if not read.offset or blob in self._known or blob in self.coming or read is self._asked_for:
+            return None
+        self._asked_for = read
+        return read._replace(row=_HEAD_ROW, offset=0, length=min(_HEAD_BYTES, blob.size))
+
+    def learn(self, blob: Blob, head: memoryview | None) -> None:
+        self.coming.remove(blob)
+        if len(self._known) > _MAX_HEADS:
+            self._known = {}
+        if head:
+            self._known[blob] = bytes(head)
+
+    def may_be_start(self, read: Read, content: memoryview) -> bool:
+        if not read.offset:
+            return False
+        head = self._known.get(read.blob)
+        return head is None or head.startswith(content[:_HEAD_BYTES])

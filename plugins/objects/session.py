@@ -1,0 +1,163 @@
+"""Makes requests to one bucket through obstore, with retries and current credentials."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from damacy.agent import AgentClosed, BackendUnavailable, TransferError
+from damacy.plugins.objects.connector import Access, Connector
+from damacy.plugins.objects.faults import Fault, Kind, classify, scrubbed
+from damacy.plugins.options import Options
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger("damacy")
+
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
+_RENEWAL_PERIOD_S = 30.0  # providers hand out the next token minutes before the last one expires
+_RECONSIDER_PERIOD_S = 1.0
+_RENEWALS_PER_REQUEST = 2
+# A cache may ignore Range now and then, and a connection may fail. If that is all that ever
+# happens, the cause is the set-up, and waiting for the deadline would only hide it.
+_ATTEMPTS_IF_LIKELY_PERMANENT = 5
+_CHANGED = "finish writing before reading starts"
+_FIXES = {
+    Kind.ABSENT: f"it was removed while in use; {_CHANGED}",
+    Kind.NO_BUCKET: "check the name of the bucket or container, the endpoint, and the credentials",
+    Kind.WRONG_REGION: "set region or endpoint_url in storage_options",
+    Kind.CHANGED: f"it changed while in use; {_CHANGED}",
+    Kind.BAD_RANGE: f"it changed while in use; {_CHANGED}",
+    Kind.RANGE_IGNORED: "serve the data with one that supports byte ranges",
+    Kind.UNREACHABLE: "check the address of the server, and the network",
+    Kind.TRANSIENT: "check the server, or raise deadline_s or stall_timeout_s in storage_options",
+}
+
+
+class Client(NamedTuple):
+    access: Access
+    store: Any
+
+
+class Session:
+    def __init__(self, connector: Connector, stopped: threading.Event) -> None:
+        self._connector = connector
+        self._stopped = stopped
+        self._random = random.Random()  # not the program's, which its seed governs
+        self._renewing = threading.Lock()
+        self._client: Client | None = None
+        self._renew_at = self._reconsider_at = 0.0
+        self._has_answered = False
+
+    def client(self) -> Client:
+        """While one thread renews the credentials, the others go on with the old ones."""
+        if not self._client:
+            with self._renewing:
+                return self._client or self._renew()
+        if time.monotonic() > self._renew_at and self._renewing.acquire(blocking=False):
+            try:
+                self._renew()
+            except BackendUnavailable as error:
+                _log.warning("%s; going on with the present credentials", error)
+            finally:
+                self._renewing.release()
+        return self._client
+
+    def request(self, send: Callable[[Any], Result]) -> Result:
+        """`send(store)`, repeated while that may help. Raises the last Fault."""
+        options, started, renewals = self._connector.options, time.monotonic(), 0
+        failed: list[Kind] = []
+        for attempt in itertools.count(1):
+            if self._stopped.is_set():
+                break
+            client = self.client()
+            try:
+                result = send(client.store)
+            except Exception as error:
+                fault = classify(error, client.access.secrets)
+            else:
+                self._has_answered = True
+                return result
+            self._has_answered |= bool(fault.status)
+            # The reply to a HEAD has no body to say that a 400 means an expired token.
+            if fault.kind in (Kind.DENIED, Kind.WRONG_REGION) or fault.status == 400:
+                renewals += 1
+                if renewals <= _RENEWALS_PER_REQUEST and self._reconsider(client, fault):
+                    continue
+            failed.append(fault.kind)
+            if not self._may_pass(fault.kind, failed.count(fault.kind)):
+                raise fault
+            spent = time.monotonic() - started
+            if spent >= options.deadline_s or len(failed) - 1 == options.retries:
+                text = f"{fault} (attempt {attempt}, after {spent:.1f} s)"
+                raise Fault(fault.kind, text, fault.status)
+            _log.debug("%s: %s; trying again", self._connector.url, fault)
+            longest = min(_FIRST_BACKOFF_S * 2 ** min(attempt - 1, 16), _LONGEST_BACKOFF_S)
+            self._stopped.wait(
+                min(longest * self._random.uniform(0.5, 1), options.deadline_s - spent)
+            )
+        raise AgentClosed("the agent is closed")
+
+    def explain(self, uri: str, fault: Fault) -> TransferError:
+        fix = (
+            self._connector.fix_for_denial if fault.kind is Kind.DENIED else _FIXES.get(fault.kind)
+        )
+        return TransferError(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
+
+    def _may_pass(self, kind: Kind, times: int) -> bool:
+        if kind is Kind.RANGE_IGNORED or (kind is Kind.UNREACHABLE and not self._has_answered):
+            return times < _ATTEMPTS_IF_LIKELY_PERMANENT
+        return kind in (Kind.TRANSIENT, Kind.UNREACHABLE)
+
+    def _reconsider(self, refused: Client, fault: Fault) -> bool:
+        """Whether there now is another way in."""
+        wrong_region = fault.kind is Kind.WRONG_REGION
+        with self._renewing:
+            if self._client is refused and (wrong_region or time.monotonic() > self._reconsider_at):
+                self._connector.reconsider(wrong_region)
+                with contextlib.suppress(BackendUnavailable):  # the refusal is what to report
+                    self._renew()
+                self._reconsider_at = time.monotonic() + _RECONSIDER_PERIOD_S
+            return self._client is not refused
+
+    def _renew(self) -> Client:
+        self._renew_at = time.monotonic() + _RENEWAL_PERIOD_S
+        access = self._connector.access()
+        if not self._client or access != self._client.access:
+            try:
+                self._client = Client(access, _new_store(access, self._connector.options))
+            except Exception as error:
+                problem = scrubbed(str(error), access.secrets)
+                raise BackendUnavailable(f"cannot open {self._connector.url}: {problem}") from None
+        return self._client
+
+
+def _new_store(access: Access, options: Options) -> Any:
+    stall = timedelta(seconds=min(options.stall_timeout_s, options.deadline_s))
+    client_options: dict[str, Any] = {
+        "allow_http": True,  # only an endpoint that says http:// uses it
+        "connect_timeout": stall,
+        "read_timeout": stall,
+        "timeout": timedelta(seconds=options.deadline_s),
+    }
+    if access.headers:
+        client_options["default_headers"] = dict(access.headers)
+    if access.ca_bundle:
+        client_options["root_certificate"] = Path(access.ca_bundle).read_bytes()
+    arguments: dict[str, Any] = {"config": dict(access.config)} if access.config else {}
+    if credential := access.credential:
+        # Not in `config`, where obstore would mix it with the environment's.
+        arguments["credential_provider"] = lambda: {**credential, "expires_at": None}
+    # Its own retries cannot be stopped by close(), and leave out some faults.
+    retry_config = {"max_retries": 0}
+    return access.store(
+        access.name, client_options=client_options, retry_config=retry_config, **arguments
+    )

@@ -1,0 +1,116 @@
+"""Finds the sizes of many objects: from listings where those save requests, else one by one."""
+
+from __future__ import annotations
+
+import posixpath
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from damacy.agent.workers import Workers
+from damacy.plugins.objects.bucket import Bucket, Entry
+from damacy.plugins.objects.faults import Fault, Kind
+
+Result = TypeVar("Result")
+
+_KEYS_WORTH_A_LISTING = 8  # about what a page costs, in time and in fees
+_KEYS_WORTH_ANOTHER_PAGE = 64  # pages come one after the other, and HEADs all at once
+_MAX_PAGES = 8
+_MAX_REMEMBERED = 1 << 18
+
+
+class Sizes:
+    """Remembers what listings showed to be present. What is absent is asked anew each time."""
+
+    def __init__(self, bucket: Bucket, workers: Workers) -> None:
+        self._bucket = bucket
+        self._workers = workers
+        self._listed: dict[str, Entry] = {}
+        self._too_large: set[str] = set()  # folders
+        self._lock = threading.Lock()
+        self._may_list = bucket.connector.has_listings
+
+    def of(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+        """None for an object that is absent."""
+        found: dict[str, Entry | Fault | None] = {"": None}  # the bucket itself is no object
+        wanted = list(dict.fromkeys(filter(None, keys)))
+        if len(wanted) >= _KEYS_WORTH_A_LISTING:
+            self._from_listings(wanted, found)
+        wanted = [key for key in wanted if key not in found]
+        answers = self._all([partial(self._bucket.head, key) for key in wanted])
+        absent = [key for key, each in zip(wanted, answers, strict=True) if _is_absent(each)]
+        found.update(zip(wanted, answers, strict=True))
+        doubt = None
+        if absent and not any(isinstance(each, tuple) for each in answers):
+            # Only the body of a reply tells a missing object from a missing bucket.
+            (reply,) = self._all([partial(self._bucket.fetch_start, absent[0], 1)])
+            doubt = reply if isinstance(reply, Fault) and not _is_absent(reply) else None
+        found.update(dict.fromkeys(absent, doubt))
+        return [found[key] for key in keys]
+
+    def _from_listings(self, keys: list[str], found: dict[str, Entry | Fault | None]) -> None:
+        """Lists the folder that holds all keys; if that is too large, the ones below it."""
+        groups = [keys]
+        while self._may_list:
+            folders: dict[str, list[str]] = {}
+            while groups:
+                group = groups.pop()
+                found.update({key: entry for key in group if (entry := self._listed.get(key))})
+                group = [key for key in group if key not in found]
+                if len(group) >= _KEYS_WORTH_A_LISTING:
+                    folder = posixpath.commonpath([posixpath.dirname(key) for key in group])
+                    if folder in self._too_large:
+                        groups += _by_subfolder(folder, group)
+                    else:
+                        folders[folder] = group
+            if not folders:
+                return
+            listings = self._all([partial(self._list, *each) for each in folders.items()])
+            for (folder, group), listing in zip(folders.items(), listings, strict=True):
+                if isinstance(listing, Fault):  # say, the right to read but not to list
+                    self._may_list = False
+                    continue
+                entries, complete = listing
+                found.update({key: entries.get(key) for key in group if complete or key in entries})
+                if not complete:
+                    groups += _by_subfolder(folder, group)
+
+    def _list(self, folder: str, keys: list[str]) -> tuple[dict[str, Entry], bool]:
+        pages = min(1 + len(keys) // _KEYS_WORTH_ANOTHER_PAGE, _MAX_PAGES)
+        entries, complete = self._bucket.listing(folder, pages)
+        with self._lock:
+            if len(self._listed) + len(self._too_large) > _MAX_REMEMBERED:
+                self._listed, self._too_large = {}, set()
+            self._listed.update(entries)
+            if not complete:
+                self._too_large.add(folder)
+        return entries, complete
+
+    def _all(self, requests: Sequence[Callable[[], Result]]) -> list[Result | Fault]:
+        """Once one has used up its retries, those that still wait share its fate."""
+        outage: list[Fault] = []
+
+        def run(request: Callable[[], Result]) -> Result | Fault:
+            try:
+                return outage[0] if outage else request()
+            except Fault as fault:
+                if fault.is_outage:
+                    outage.append(fault)
+                return fault
+
+        return [each.result() for each in [self._workers.submit(run, each) for each in requests]]
+
+
+def _is_absent(answer: object) -> bool:
+    return isinstance(answer, Fault) and answer.kind is Kind.ABSENT
+
+
+def _by_subfolder(folder: str, keys: list[str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for key in keys:
+        name, slash, _ = key[len(folder) :].lstrip("/").partition("/")
+        if slash:
+            groups[name].append(key)
+    return list(groups.values())
