@@ -6,7 +6,7 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
 python = $(VENV)/bin/python
 stamp = $(VENV)/.installed
 
-.PHONY: demo bench test lint install
+.PHONY: demo bench test lint install servers
 .NOTPARALLEL:
 .PRECIOUS: $(stamp)-%
 
@@ -16,13 +16,16 @@ demo: install
 bench: install-bench
 	$(VENV)/bin/damacy bench $(ARGS)
 
-test: install-test
+test: install-test servers
 	$(python) -m pytest $(ARGS)
 
 lint: install-lint
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
+
+servers:
+	bash .ci/servers
 
 install: $(stamp)
 
