@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -46,26 +46,42 @@ class Dtype(IntEnum):
         return found
 
 
-NUMPY_DTYPES: dict[Dtype, np.dtype[Any]] = {
-    Dtype.F32: np.dtype("float32"),
-    Dtype.BF16: np.dtype(ml_dtypes.bfloat16),
-    Dtype.F16: np.dtype("float16"),
-    Dtype.F64: np.dtype("float64"),
-    Dtype.I8: np.dtype("int8"),
-    Dtype.I16: np.dtype("int16"),
-    Dtype.I32: np.dtype("int32"),
-    Dtype.I64: np.dtype("int64"),
-    Dtype.U8: np.dtype("uint8"),
-    Dtype.U16: np.dtype("uint16"),
-    Dtype.U32: np.dtype("uint32"),
-    Dtype.U64: np.dtype("uint64"),
-    Dtype.BOOL: np.dtype("bool"),
+_NAMES = {
+    Dtype.F32: "float32",
+    Dtype.BF16: "bfloat16",
+    Dtype.F16: "float16",
+    Dtype.F64: "float64",
+    Dtype.I8: "int8",
+    Dtype.I16: "int16",
+    Dtype.I32: "int32",
+    Dtype.I64: "int64",
+    Dtype.U8: "uint8",
+    Dtype.U16: "uint16",
+    Dtype.U32: "uint32",
+    Dtype.U64: "uint64",
+    Dtype.BOOL: "bool",
 }
-_BY_NAME = {
-    name: member
-    for member, dtype in NUMPY_DTYPES.items()
-    for name in (member.name.lower(), dtype.name)
-}
+
+
+class _NumpyDtypes(Mapping[Dtype, np.dtype[Any]]):
+    def __getitem__(self, dtype: Dtype) -> np.dtype[Any]:
+        if dtype != Dtype.BF16:
+            return np.dtype(_NAMES[dtype])
+        import ml_dtypes  # slow, so only when it is needed
+
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+
+    def __iter__(self) -> Iterator[Dtype]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+NUMPY_DTYPES = _NumpyDtypes()
+ITEMSIZES = {dtype: 2 if dtype is Dtype.BF16 else NUMPY_DTYPES[dtype].itemsize for dtype in Dtype}
+_BY_NAME = {name: member for member, own in _NAMES.items() for name in (member.name.lower(), own)}
 FLOATS = (Dtype.F32, Dtype.BF16, Dtype.F16, Dtype.F64)
 
 

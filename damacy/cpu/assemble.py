@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.codec_library import CodecLibrary
-from damacy.compiled import (
+from damacy.agent.compiled import (
     as_int,
     call_c,
     compiled,
@@ -20,6 +19,7 @@ from damacy.compiled import (
     inlined,
     pointer,
 )
+from damacy.codec_library import CodecLibrary
 from damacy.cpu.convert import convert, itemsize_of, scale
 from damacy.cpu.decode import decode_chunk
 from damacy.cpu.rows import Rows, cast_rows, casts_directly, copy_rows, pack, spread

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.compiled import as_int, compiled, copy_bytes, inlined, pointer
+from damacy.agent.compiled import as_int, compiled, copy_bytes, inlined, pointer
 from damacy.dtype import Dtype
 from damacy.plan.tables import Placement
 

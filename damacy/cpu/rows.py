@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from damacy.compiled import compiled, copy_bytes, inlined, intrinsic, pointer
+from damacy.agent.compiled import compiled, copy_bytes, inlined, intrinsic, pointer
 from damacy.dtype import Dtype
 
 _LANES = 8

@@ -73,6 +73,7 @@ struct Chunk {
     constexpr u32 SIZE = sizeof(Voxel);
     Voxel bits = 0;
     if (!WHOLE) {
+#pragma unroll 1
       for (u32 i = 0; i < SIZE; ++i) bits |= (Voxel)byte(offset + i) << 8 * i;
       return bits;
     }

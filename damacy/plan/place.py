@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.compiled import Ints, Ints2, Ints3, compiled, inlined
+from damacy.agent.compiled import Ints, Ints2, Ints3, compiled, inlined
 from damacy.plan.tables import (
     AXIS,
     CHUNK,

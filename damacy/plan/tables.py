@@ -10,13 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from damacy.compiled import Ints, Ints2, rows_of
-from damacy.dtype import NUMPY_DTYPES, Dtype
-
-
-def _record(*names: str) -> np.dtype[np.void]:
-    return np.dtype([(name, np.int64) for name in names])
-
+from damacy.agent.compiled import Ints, Ints2, record, rows_of
 
 _NO_ROWS = np.empty((0, 0), np.int64)
 
@@ -124,7 +118,7 @@ SHAPE, CHUNK_SHAPE, CHUNKS_PER_FILE, FILE_GRID, CHUNK_STRIDE = range(5)
 # Columns of a file's index, which has a row per chunk.
 INDEX_OFFSET, INDEX_NBYTES, INDEX_LAYOUT = range(3)
 
-ARRAY = _record(
+ARRAY = record(
     "dtype",
     "itemsize",
     "big_endian",
@@ -136,7 +130,7 @@ ARRAY = _record(
     "on_host",  # the device cannot decode this chain
     "request_bytes",  # of its backend
 )
-CHUNK = _record(
+CHUNK = record(
     "array",
     "file",
     "inner",  # row of the file's index
@@ -158,7 +152,7 @@ CHUNK = _record(
     "decoded_bytes",
     "scratch_bytes",
 )
-RANGE = _record(
+RANGE = record(
     "offset",  # in the file
     "nbytes",
     "block",  # the first that it holds
@@ -166,14 +160,14 @@ RANGE = _record(
 )
 # The part of one crop that lies in one chunk: a strided copy. `target` is an offset in the slot,
 # or an address if `absolute`. With zeros from `absolute` on, it is a plain copy and cast.
-PLACEMENT = _record(
+PLACEMENT = record(
     "chunk", "source", "target", "dtype", "size", "first_axis", "n_axes", "absolute", *ADJUSTMENT
 )
-AXIS = _record("extent", "source_stride", "target_stride")  # innermost first
+AXIS = record("extent", "source_stride", "target_stride")  # innermost first
 
 # A chunk as a device reads it. Its byte b is at `blocks[block_base + b // block_bytes] +
 # b % block_bytes` of its space, before the shuffle. Consecutive blocks lie side by side.
-SOURCE = _record(
+SOURCE = record(
     "space",
     "dtype",
     "itemsize",
@@ -193,7 +187,7 @@ SOURCE = _record(
     "first_placement",
     "n_placements",
 )
-STREAM = _record(
+STREAM = record(
     "chunk",
     "codec",
     "source",  # in the staged space
@@ -204,7 +198,7 @@ STREAM = _record(
     "checksum_value",
 )
 # Rows and bytes of a wave, reserved or filled so far.
-USAGE = _record(
+USAGE = record(
     "chunks",
     "blocks",
     "placements",
@@ -254,15 +248,3 @@ class Work(NamedTuple):
     placements: Placements
     axes: Axes
     streams: Streams
-
-    def placements_of(self, sources: range) -> Placements:
-        first, last = self.sources[sources.start], self.sources[sources.stop - 1]
-        stop = last["first_placement"] + last["n_placements"]
-        return self.placements[first["first_placement"] : stop]
-
-
-_ITEMSIZES = np.array([NUMPY_DTYPES[dtype].itemsize for dtype in Dtype])
-
-
-def output_bytes(placements: Placements) -> int:
-    return int(placements["size"] @ _ITEMSIZES[placements["dtype"]])
