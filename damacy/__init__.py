@@ -33,6 +33,12 @@ from damacy.log import (
 from damacy.pipeline import Pipeline
 from damacy.sample import Sample
 from damacy.stats import Metric, Stats
+from damacy.training.field import Field
+from damacy.training.field_batch import FieldBatch
+from damacy.training.loader import Loader
+from damacy.training.nodes import Array, Group
+from damacy.training.opening import open as open  # not in __all__, where it would hide the builtin
+from damacy.training.samplers import RandomCrops, Tiles
 from damacy.version import __version__
 
 __all__ = [
@@ -42,6 +48,7 @@ __all__ = [
     "LOG_INFO",
     "LOG_TRACE",
     "LOG_WARN",
+    "Array",
     "Batch",
     "BatchInfo",
     "BudgetExceeded",
@@ -50,8 +57,12 @@ __all__ = [
     "DecodeError",
     "Dtype",
     "DtypeMismatch",
+    "Field",
+    "FieldBatch",
+    "Group",
     "InvalidArgument",
     "LatencyModel",
+    "Loader",
     "Metric",
     "NativeCudaError",
     "NotFound",
@@ -59,12 +70,14 @@ __all__ = [
     "OutOfMemory",
     "Pipeline",
     "PoolStarved",
+    "RandomCrops",
     "RankMismatch",
     "Sample",
     "ShutdownError",
     "Stats",
     "Status",
     "StorageError",
+    "Tiles",
     "TryAgain",
     "__version__",
     "max_concurrency",

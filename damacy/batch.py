@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from damacy.dtype import Dtype
 from damacy.errors import NativeCudaError
 
 _LEGACY_DEFAULT_STREAM = 1
+_PER_THREAD_STREAM = 2
 _NO_STREAM = -1
 
 
@@ -112,6 +113,18 @@ class Batch:
         if loan := self._loan:
             return loan
         raise RuntimeError(f"batch {self._info.batch_id} has been released")
+
+
+def share_slot(
+    infos: Sequence[BatchInfo], slot: Slot, give_back: Callable[[Slot], None]
+) -> list[Batch]:
+    """Parts of one slot, for tensors that may be used on any stream."""
+    loan = _Loan(slot, give_back)
+    loan.streams.add(_PER_THREAD_STREAM)  # a slot cannot know whose it is, and so waits for all
+    parts = [Batch.__new__(Batch) for _ in infos]
+    for part, info in zip(parts, infos, strict=True):
+        part._info, part._loan = info, loan
+    return parts
 
 
 def _as_mark(event: Any) -> Mark | None:

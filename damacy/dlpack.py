@@ -11,6 +11,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from damacy.dtype import NUMPY_DTYPES, Dtype
 
@@ -41,6 +42,14 @@ class _Memory:
         self.owner = owner
 
 
+def carrier(
+    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
+) -> NDArray[Any]:
+    """An array at `address` that keeps `owner` alive."""
+    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
+    return np.asarray(_Memory(interface, owner))
+
+
 def export(
     address: int,
     shape: tuple[int, ...],
@@ -50,9 +59,9 @@ def export(
     versioned: bool,
 ) -> object:
     """A capsule that keeps `owner` alive as long as it, or the tensor made from it, lives."""
-    carrier = NUMPY_DTYPES[Dtype.U16 if dtype is Dtype.BF16 else dtype]
-    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": carrier.str}
-    array = np.asarray(_Memory(interface, owner))
+    array = carrier(
+        address, shape, NUMPY_DTYPES[Dtype.U16 if dtype is Dtype.BF16 else dtype], owner
+    )
     if versioned:
         capsule = array.__dlpack__(max_version=(1, 0))
         at = _capsule_pointer(capsule, b"dltensor_versioned") + _VERSIONED_HEADER_BYTES

@@ -1,0 +1,83 @@
+"""Opens a sampler's sources, and fits the fields to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from damacy.errors import InvalidArgument
+from damacy.sample import Sample
+from damacy.training.draws import Draws, RandomDraws, TileDraws
+from damacy.training.field import Field
+from damacy.training.frame import Frame
+from damacy.training.layout import Layout, names_in
+from damacy.training.listed import ListedDraws
+from damacy.training.nodes import StorageOptions
+from damacy.training.recipe import Moves
+from damacy.training.samplers import RandomCrops, Tiles
+from damacy.training.sources import as_list, open_sources, storage_options_of
+from damacy.training.state import Identity, digest
+
+
+class Binding(NamedTuple):
+    layout: Layout
+    draws: Draws
+    identity: Identity
+    storage_options: StorageOptions
+
+
+def bind(
+    sampler: RandomCrops | Tiles | Iterable[Sample],
+    given_sources: Any,
+    fields: Mapping[str, Field] | None,
+    batch_size: int,
+    options: StorageOptions,
+) -> Binding:
+    stated: RandomCrops | Tiles | ListedDraws
+    if isinstance(sampler, RandomCrops | Tiles):
+        if given_sources is not None:
+            raise TypeError("sources= is for an iterable of Sample; this sampler has its own")
+        stated, listed = sampler, sampler.sources
+    else:
+        stated = ListedDraws(sampler)
+        listed = stated.own_sources() if given_sources is None else as_list(given_sources)
+    mask = stated.foreground if isinstance(stated, RandomCrops) else None
+
+    names = None
+    if fields is not None:
+        if not (isinstance(fields, Mapping) and fields and _are_fields(fields)):
+            raise TypeError(f"fields must be a dict of Field by name, not {fields!r:.200}")
+        names = [name for each in names_in(fields).values() for name in each]
+    sources = open_sources(listed, names, mask, options)
+    fields = dict(fields or {name: Field() for name in sources[0]})
+    options = options or storage_options_of(sources)
+
+    used = {name for each in names_in(fields).values() for name in each}
+    frame = Frame([array for name, array in sources[0].items() if name in used])
+    window = frame.per_axis(stated.shape, "shape")
+    layout = Layout(sources, fields, frame, window, _moves(stated, frame), batch_size)
+    draws: Draws
+    if isinstance(stated, ListedDraws):
+        draws = stated
+        stated.bind(layout)
+    elif isinstance(stated, Tiles):
+        draws = TileDraws(stated, layout)
+    else:
+        draws = RandomDraws(stated, layout, options)
+    sampling = digest((draws.settings, window, *layout.room))
+    locations = digest([sorted(array.uri for array in source.values()) for source in sources])
+    return Binding(layout, draws, Identity(sampling, locations), options)
+
+
+def _are_fields(fields: Mapping[Any, Any]) -> bool:
+    return all(isinstance(name, str) and isinstance(each, Field) for name, each in fields.items())
+
+
+def _moves(sampler: object, frame: Frame) -> Moves:
+    if not isinstance(sampler, RandomCrops):
+        return Moves()
+    flip = sorted({frame.axis(key, "flip") for key in sampler.flip})
+    turn = [frame.axis(key, "turn") for key in sampler.turn]
+    if len(set(turn)) < len(turn):
+        raise InvalidArgument(f"turn names one axis twice: {sampler.turn}", "create")
+    return Moves(tuple(flip), tuple(turn))

@@ -1,0 +1,127 @@
+"""One output of a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from damacy.dtype import FLOATS, Dtype
+
+Axis = str | int
+Padding = float | str | None
+
+PAD_MODES = ("edge", "reflect", "wrap")
+_FARTHEST = 2**53
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """What a Loader makes of one or more of a source's arrays. docs/training-api.md has the rules.
+
+    An axis is given by its name or number.
+    """
+
+    arrays: str | Sequence[str] | None = None
+    _: KW_ONLY
+    dtype: object = None
+    select: Mapping[Axis, Any] | None = None
+    offsets: Mapping[Axis, Any] | None = None
+    pad: Padding | Mapping[Axis, Padding] = None
+    mean: ArrayLike | None = None
+    std: ArrayLike | None = None
+    channel_axis: Axis | None = None
+    decode_cf: bool = False
+    missing: float | None = None
+
+    def __post_init__(self) -> None:
+        checked = {
+            "arrays": _names(self.arrays),
+            "dtype": None if self.dtype is None else Dtype.coerce(self.dtype),
+            "select": _per_axis("select", self.select),
+            "offsets": _per_axis("offsets", self.offsets),
+            "pad": _padding(self.pad),
+            "mean": _statistic("mean", self.mean),
+            "std": _statistic("std", self.std),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.missing is not None and not isinstance(self.missing, Real):
+            raise ValueError(f"missing must be a number, not {self.missing!r}")
+        if is_scaled(self) and self.dtype not in (None, *FLOATS):
+            raise ValueError("mean, std, decode_cf and missing need a float dtype")
+
+
+def is_scaled(field: Field) -> bool:
+    return field.decode_cf or any(x is not None for x in (field.mean, field.std, field.missing))
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _names(value: Any) -> str | tuple[str, ...] | None:
+    if value is None or isinstance(value, str):
+        return value
+    names = tuple(value) if isinstance(value, Iterable) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"arrays must be a name in the sources or a list of names, not {value!r}")
+    return names
+
+
+def _per_axis(option: str, value: Any) -> dict[Axis, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError(f"{option} must map axes to indices, as {{'z': [0, 2]}}, not {value!r}")
+    return {axis: _indices(option, axis, each) for axis, each in (value or {}).items()}
+
+
+def _indices(option: str, axis: Axis, value: Any) -> Any:
+    def one(index: Any) -> int | str:
+        if is_integer(index) and abs(int(index)) < _FARTHEST:
+            return int(index)
+        if isinstance(index, str) and option == "select":
+            return str(index)
+        allowed = "an index, a channel name, a slice" if option == "select" else "an integer"
+        raise ValueError(f"{option}[{axis!r}] takes {allowed}, a range or a list, not {index!r}")
+
+    if isinstance(value, slice) and option == "select":
+        return value
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return one(value)
+    indices = value if isinstance(value, range) else [one(index) for index in value]
+    if not indices:
+        raise ValueError(f"{option}[{axis!r}] is empty")
+    one(indices[0]), one(indices[-1])
+    return indices
+
+
+def _padding(value: Any) -> Any:
+    ways = list(value.values()) if isinstance(value, Mapping) else [value]
+    for way in ways:
+        if not (
+            way is None or isinstance(way, Real) or (isinstance(way, str) and way in PAD_MODES)
+        ):
+            raise ValueError(f"pad takes a number or one of {PAD_MODES}, not {way!r}")
+    if len({repr(float(way)) for way in ways if isinstance(way, Real)}) > 1:
+        raise ValueError(f"pad takes one constant for all axes, not {value!r}")
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _statistic(option: str, value: Any) -> Any:
+    if value is None:
+        return None
+    try:
+        values = np.atleast_2d(np.asarray(value, np.float64)).copy()
+    except (TypeError, ValueError):
+        values = np.empty((0, 0))
+    usable = np.isfinite(values) & ((values > 0) | (option == "mean"))
+    if values.ndim > 2 or not values.size or not usable.all():
+        raise ValueError(
+            f"{option} must be a {'finite' if option == 'mean' else 'positive'} number, a list"
+            f" with one for each channel, or a table of sources by channels; not {value!r:.200}"
+        )
+    return values

@@ -1,0 +1,37 @@
+"""What a Loader yields."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from damacy.errors import DamacyError
+
+
+class Skipped(NamedTuple):
+    """A sample that could not be read. The batch's `row` holds another."""
+
+    row: int
+    source: int
+    origin: tuple[int, ...]
+    error: DamacyError
+
+
+class FieldBatch(dict[str, Any]):
+    """A tensor for each field. The attributes say, row by row, where the samples came from."""
+
+    index: NDArray[np.int64]  # in the epoch
+    source: NDArray[np.int64]
+    origin: NDArray[np.int64]
+    flips: NDArray[np.bool_]
+    turns: NDArray[np.int64]
+    skipped: tuple[Skipped, ...]
+
+    def to(self, *arguments: Any, **options: Any) -> Self:
+        """`Tensor.to` on each field. Lightning moves a batch with this, and keeps its origins."""
+        moved = copy.copy(self)
+        moved.update({name: tensor.to(*arguments, **options) for name, tensor in self.items()})
+        return moved

@@ -1,0 +1,126 @@
+"""The user's own iterable of samples. Every rank runs through all of it, and keeps its share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from damacy.agent.compiled import Ints
+from damacy.agent.uris import normalize
+from damacy.catalog.nodes import node_uri
+from damacy.errors import InvalidArgument, RankMismatch
+from damacy.sample import Sample
+from damacy.training.draws import Drawn, Draws
+from damacy.training.layout import Layout
+
+_NEIGHBOURS = 64  # on each side, kept as stand-ins
+_FARTHEST = 2**61
+
+
+class ListedDraws(Draws):
+    samples_ahead = 1
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        if not isinstance(samples, Iterable) or isinstance(samples, str | bytes):
+            raise TypeError(
+                "Loader takes a RandomCrops, Tiles or an iterable of Sample,"
+                f" not {type(samples).__name__}"
+            )
+        self._samples = samples
+        self.restarts = not isinstance(samples, Iterator)
+        self.total = len(samples) if isinstance(samples, Sized) else None
+        self.settings = "listed", self.total
+        self._rewind()
+        self._pull(1)
+        if not self._held:
+            raise ValueError("the iterable of samples is empty")
+        self.shape = [stop - start for start, stop in self._held[0].aabb]
+        if not self.shape or min(self.shape) < 1:
+            raise ValueError(f"the first sample's box, {self._held[0].aabb}, is empty")
+        self._numbers: dict[str, int] = {}
+
+    def own_sources(self) -> list[str]:
+        if not isinstance(self._samples, Collection):
+            raise TypeError(
+                "with samples from a generator, give the Loader the arrays that they name, as"
+                " sources=[...]; or pass a list of samples"
+            )
+        return list(dict.fromkeys(_checked(sample).uri for sample in self._samples))
+
+    def bind(self, layout: Layout) -> None:
+        """A sample names its source by any of its arrays that no other source has."""
+        self._rank = layout.frame.rank
+        first: dict[str, list[str]] = {}
+        for number, source in enumerate(layout.sources):
+            uris = [array.uri for array in source.values()]
+            for uri in uris:
+                is_alike = first.setdefault(uri, uris) == uris
+                self._numbers[uri] = self._numbers.get(uri, number) if is_alike else -1
+
+    def begin(self, epoch: int, position: int) -> None:
+        if self.restarts:
+            if set_epoch := getattr(self._samples, "set_epoch", None):
+                set_epoch(epoch)
+            self._rewind()
+        elif self._first > max(position - _NEIGHBOURS, 0):
+            raise InvalidArgument(
+                "the samples come from an iterator, which cannot go back; make a new Loader"
+            )
+        self.passed(position)
+
+    def passed(self, position: int) -> None:
+        surplus = max(position - _NEIGHBOURS - self._first, 0)
+        for _ in itertools.islice(self._iterator, max(surplus - len(self._held), 0)):
+            pass
+        del self._held[:surplus]
+        self._first += surplus
+
+    def left(self, position: int, most: int) -> int:
+        self._pull(position + most + _NEIGHBOURS)
+        return max(min(self._first + len(self._held) - position, most), 0)
+
+    def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
+        away = -(-attempt // 2) * (1 if attempt % 2 else -1)  # 1, -1, 2, -2, ...
+        rows = np.clip(indices + away - self._first, 0, len(self._held) - 1)
+        samples = [self._held[row] for row in rows.tolist()]
+        source = np.array([self._source_of(sample.uri) for sample in samples], np.int64)
+        origins = [self._origin_of(sample) for sample in samples]
+        return Drawn.unmoved(indices, source, np.array(origins, np.int64).reshape(-1, self._rank))
+
+    def _rewind(self) -> None:
+        self._iterator = iter(self._samples)
+        self._held: list[Sample] = []
+        self._first = 0  # the index of `_held[0]`
+
+    def _pull(self, stop: int) -> None:
+        lacking = max(stop - self._first - len(self._held), 0)
+        self._held += map(_checked, itertools.islice(self._iterator, lacking))
+
+    def _source_of(self, uri: str) -> int:
+        if uri not in self._numbers:
+            self._numbers[uri] = self._numbers.get(node_uri(normalize(uri)), -1)
+        if self._numbers[uri] < 0:
+            raise InvalidArgument(
+                f"a sample names {uri}, which is not an array of exactly one of the sources;"
+                " name the array that its box is in, and list its source in `sources`"
+            )
+        return self._numbers[uri]
+
+    def _origin_of(self, sample: Sample) -> list[int]:
+        extent = [stop - start for start, stop in sample.aabb]
+        if extent != self.shape:
+            raise (InvalidArgument if len(extent) == len(self.shape) else RankMismatch)(
+                f"the box {list(sample.aabb)} of {sample.uri} has extent {extent}, but the first"
+                f" sample's is {self.shape}; give all samples one extent"
+            )
+        starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
+        return starts + [0] * (self._rank - len(starts))
+
+
+def _checked(sample: Any) -> Sample:
+    if not isinstance(sample, Sample):
+        raise TypeError(f"a Loader's iterable must give Sample, not {type(sample).__name__}")
+    return sample

@@ -1,0 +1,85 @@
+"""An engine, for one thread that submits requests and takes their results in order."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from queue import Empty, SimpleQueue
+
+from damacy.config import Config
+from damacy.device import Slot
+from damacy.engine.engine import Engine
+from damacy.engine.planner import Request
+from damacy.engine.results import Failed, Finished
+from damacy.errors import DamacyError, PoolStarved, ShutdownError
+from damacy.open_device import open_device
+from damacy.pipeline import _close_engine
+from damacy.stats import Recorder
+
+
+class Reader:
+    def __init__(self, config: Config, batch_bytes: int) -> None:
+        self.recorder = Recorder()
+        self.pid = os.getpid()
+        self.in_flight = 0
+        self.closed = False
+        device = open_device(config, batch_bytes, self.recorder)
+        self.device = device.label
+        self.recorder.count(gpu_bytes_committed=device.committed_bytes)
+        self._results: SimpleQueue[Finished | Failed | DamacyError] = SimpleQueue()
+        self._engine = Engine(config, device, self.recorder, self._results.put)
+        self._finalizer = weakref.finalize(self, _close_engine, self._engine, self.pid)
+        self._timeout = config.pop_timeout_s
+        self._unwanted = 0
+        self._least_depth = -(-(config.lookahead_samples or 1) // config.samples_per_batch) + 2
+        self.depth = self._least_depth  # requests to keep in flight
+        self.slots = self._engine.slots.count
+        self.give_back = self._engine.slots.give_back
+
+    def submit(self, request: Request) -> None:
+        self._engine.submit(request)
+        self.in_flight += 1
+
+    def abandon(self) -> None:
+        """Forget the requests in flight."""
+        self._unwanted += self.in_flight
+        self.in_flight = 0
+        self.depth = self._least_depth
+
+    def take(self) -> Slot | DamacyError:
+        """The next request's slot, or its error. An error that ends the engine is raised."""
+        started = time.monotonic()
+        while self._unwanted:
+            result = self._next()
+            self._unwanted -= 1
+            if isinstance(result, Finished):
+                self.give_back(result.slot)
+        if self._results.empty() and self.depth < self._engine.useful_depth:
+            self.depth += 1  # read further ahead only when kept waiting
+        result = self._next()
+        self.in_flight -= 1
+        self.recorder.stage("pop_wait", time.monotonic() - started)
+        return result.slot if isinstance(result, Finished) else result.error
+
+    def close(self) -> None:
+        self.closed = True
+        self._finalizer()
+        while not self._results.empty():
+            self._results.get()
+        self._results.put(ShutdownError("the loader is closed"))
+
+    def _next(self) -> Finished | Failed:
+        try:
+            timeout = self._timeout and min(self._timeout, threading.TIMEOUT_MAX)
+            result = self._results.get(timeout=timeout)
+        except Empty:
+            raise PoolStarved(
+                f"no batch after {self._timeout:g} s: storage is slow or stalled;"
+                " check it, or raise pop_timeout_s"
+            ) from None
+        if isinstance(result, DamacyError):
+            self.close()
+            raise result.during("pop")
+        return result

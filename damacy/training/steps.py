@@ -1,0 +1,114 @@
+"""One pass over an epoch: reads its steps ahead, and replaces samples that cannot be read."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.device import Slot
+from damacy.errors import DamacyError, DecodeError, StorageError
+from damacy.log import log
+from damacy.training.draws import Drawn, Draws
+from damacy.training.field_batch import Skipped
+from damacy.training.layout import Layout
+from damacy.training.ranks import Schedule
+from damacy.training.reader import Reader
+
+_UNREADABLE = DecodeError, StorageError
+_MAX_STAND_INS = 32  # tried for one sample
+_MAX_REREADS = 3  # of a batch whose samples can each be read alone
+
+
+class Step(NamedTuple):
+    drawn: Drawn  # this rank's share
+    end: int  # the position after it
+    is_last: bool
+
+
+def steps_from(draws: Draws, schedule: Schedule, epoch: int, position: int) -> Iterator[Step]:
+    taken = schedule.take(draws.left(position, schedule.horizon))
+    while taken:
+        block: list[tuple[range, int, bool]] = []
+        while taken and len(block) * schedule.batch_size < draws.samples_ahead:
+            share = schedule.share(position, taken)
+            position += taken
+            taken = schedule.take(draws.left(position, schedule.horizon))
+            block.append((share, position, not taken))
+        indices = np.concatenate([np.arange(share.start, share.stop) for share, _, _ in block])
+        drawn, row = draws.draw(epoch, indices), 0
+        for share, end, is_last in block:
+            if share:
+                yield Step(drawn.rows(row, row + len(share)), end, is_last)
+            row += len(share)
+
+
+class Pass:
+    def __init__(
+        self, steps: Iterator[Step], reader: Reader, layout: Layout, draws: Draws, epoch: int
+    ) -> None:
+        self._steps, self._reader, self._layout = steps, reader, layout
+        self._draws, self._epoch = draws, epoch
+        self._queued: deque[Step] = deque()  # the first `reader.in_flight` are submitted
+        reader.abandon()
+
+    def next(self, skip: bool) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
+        reader = self._reader
+        self._read_ahead()
+        if not self._queued:
+            return None
+        result, step = reader.take(), self._queued.popleft()
+        skipped: list[Skipped] = []
+        attempts = [0] * len(step.drawn.source)
+        rereads = 0
+        while isinstance(result, DamacyError):
+            if not (skip and isinstance(result, _UNREADABLE)) or rereads == _MAX_REREADS:
+                raise result.during("pop")
+            reader.abandon()
+            found = self._replace_unreadable(step.drawn, attempts)
+            skipped, rereads = skipped + found, rereads + (not found)
+            reader.submit(self._layout.request(step.drawn))
+            result = reader.take()
+        return step, result, tuple(skipped)
+
+    def _read_ahead(self) -> None:
+        reader = self._reader
+        while reader.in_flight < reader.depth:
+            if reader.in_flight == len(self._queued):
+                if (step := next(self._steps, None)) is None:
+                    return
+                self._queued.append(step)
+            reader.submit(self._layout.request(self._queued[reader.in_flight].drawn))
+
+    def _replace_unreadable(self, drawn: Drawn, attempts: list[int]) -> list[Skipped]:
+        """Each sample is read alone, so the outcome does not depend on the batch that it is in."""
+        reader, skipped = self._reader, []
+        suspects = list(range(len(attempts)))
+        while suspects:
+            for row in suspects:
+                reader.submit(self._layout.request(drawn.rows(row, row + 1)))
+            failed = []
+            for row in suspects:
+                result = reader.take()
+                if not isinstance(result, DamacyError):
+                    reader.give_back(result)
+                    continue
+                if not isinstance(result, _UNREADABLE):
+                    raise result.during("pop")
+                if attempts[row] == _MAX_STAND_INS:
+                    raise type(result)(
+                        f"neither a sample nor any of its {_MAX_STAND_INS} stand-ins can be read;"
+                        f" the last: {result}"
+                    )
+                origin = tuple(drawn.origin[row].tolist())
+                skipped.append(Skipped(row, int(drawn.source[row]), origin, result.during("pop")))
+                log.warning("replacing sample %d: %s", drawn.indices[row], result)
+                attempts[row] += 1
+                other = self._draws.draw(self._epoch, drawn.indices[row : row + 1], attempts[row])
+                for column, value in zip(drawn, other, strict=True):
+                    column[row] = value[0]
+                failed.append(row)
+            suspects = failed
+        return skipped
