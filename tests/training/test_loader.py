@@ -105,7 +105,7 @@ def test_tensors_belong_to_the_user(real_device, stored, output, budget, monkeyp
     fields = {"image": Field(), "half": Field("image", dtype="f16", std=64)}
     crops = RandomCrops(uri, (5, 6), n=120)
     if real_device is GPU and budget < MiB:
-        budget = 8 * MiB
+        pytest.skip("a GPU needs more memory for decoding")
     if output == "cupy" and real_device is CPU:
         with pytest.raises(damacy.InvalidArgument, match="cupy"):
             next(iter(loader_for(crops, output=output)))

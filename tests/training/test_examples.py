@@ -1,0 +1,135 @@
+"""The scripts in docs/examples, under torchrun, and the training benchmark."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli_support import environment
+from pipeline_helpers import GPU, run_script
+from training_data import numbered, write_plate, write_weather
+
+import damacy
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+
+# torchrun's own store listens on every address. It takes over this one, which is on loopback.
+TORCHRUN = """
+    import socket, sys
+    from torch.distributed import TCPStore, run
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    options = {"is_master": True, "multi_tenant": True, "master_listen_fd": listener.detach()}
+    store = TCPStore("127.0.0.1", port, **options)
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    run.main(addresses + sys.argv[1:])
+"""
+
+
+def torchrun(device, script, *arguments, ranks=2, **variables):
+    """Gives (epoch, indices of the samples, loss) of each rank's steps."""
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    if device is GPU:
+        ranks = 1  # NCCL takes one rank a GPU
+    else:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    command = f"--nproc-per-node={ranks}", EXAMPLES / script, *arguments
+    finished = run_script(TORCHRUN, *command, timeout=280, **variables)
+    assert finished.returncode == 0, finished.stderr[-6000:]
+    steps = re.findall(r"epoch (\d+) samples (\[.*?\]) loss (\S+)", finished.stdout)
+    return [(int(epoch), json.loads(samples), float(loss)) for epoch, samples, loss in steps]
+
+
+def check_training(steps, samples):
+    seen = sorted((epoch, index) for epoch, indices, _ in steps for index in indices)
+    assert seen == [(epoch, index) for epoch in range(3) for index in range(samples)]
+    losses = [loss for _, _, loss in steps]
+    assert np.mean(losses[-8:]) < 0.5 * np.mean(losses[:4])
+
+
+def test_segmentation(real_device, tmp_path):
+    import torch
+
+    truth = write_plate(tmp_path / "plate.zarr")
+    arguments = real_device, "segmentation.py", tmp_path / "plate.zarr", tmp_path
+    before = torchrun(*arguments, 5, ranks=1)
+    assert [epoch for epoch, _, _ in before] == [0] * 5
+    check_training(before + torchrun(*arguments), 48)
+    found, nuclei = torch.load(tmp_path / "segmentation.pt").numpy()[0] > 0, truth[0]["label"] > 0
+    assert (found & nuclei).sum() > 0.8 * (found | nuclei).sum()
+
+
+def test_segmentation_with_lightning(real_device, tmp_path):
+    write_plate(tmp_path / "plate.zarr", "0.4")
+    arguments = real_device, "segmentation_lightning.py", tmp_path / "plate.zarr", tmp_path
+    before = torchrun(*arguments, 15)
+    check_training(before + torchrun(*arguments), 48)
+
+
+@pytest.fixture(scope="module")
+def s3_server(tmp_path_factory):
+    from storage.stores import program  # the other tests here run without obstore
+
+    from damacy.cli.benchmark.s3_server import seaweedfs
+
+    with seaweedfs(program("weed", "conda/bin"), tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def upload(s3_server, tmp_path, monkeypatch):
+    """Copies a folder to a bucket, and points the AWS variables at the server alone."""
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    variables = {
+        "ENDPOINT_URL": s3_server.endpoint,
+        "ACCESS_KEY_ID": s3_server.access_key,
+        "SECRET_ACCESS_KEY": s3_server.secret_key,
+        "REGION": s3_server.region,
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": tmp_path / "absent",
+        "SHARED_CREDENTIALS_FILE": tmp_path / "absent",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AWS_{name}", str(value))
+
+    def upload(folder):
+        bucket = s3_server.store("public")
+        for file in filter(Path.is_file, folder.rglob("*")):
+            bucket.put(str(file.relative_to(folder.parent)), file.read_bytes())
+        return f"public/{folder.name}"
+
+    return upload
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_forecasting_from_s3(tmp_path, upload):
+    write_weather(tmp_path / "weather.zarr")
+    uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
+    check_training(torchrun(None, "forecasting.py", uri), 256)
+
+
+def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server):
+    truth = write_plate(tmp_path / "plate.zarr", "0.4")
+    path = upload(tmp_path / "plate.zarr")
+    for uri in f"s3://{path}", f"{s3_server.endpoint}/{path}":
+        labels = [image.labels["nuclei"].levels[0] for image in damacy.open(uri).images]
+        assert len(labels) == 2
+        np.testing.assert_array_equal(labels[1].read()[0, 0], truth[1]["label"])
+
+
+def test_benchmark(tmp_path):
+    for name in "ab":
+        numbered(tmp_path / name, (64, 64))
+    options = "--crop 8,8 --batch-size 4 --device cpu --workers 2 --seconds 0.05"
+    command = [sys.executable, "-m", "damacy.cli.benchmark.training", tmp_path, *options.split()]
+    finished = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    ratios = re.findall(r"Loader / (\w+) +[\d.]+", finished.stdout)
+    assert ratios == ["Pipeline", "DataLoader"]
