@@ -1,13 +1,6 @@
 """Moves byte ranges of files and objects into registered memory, through NIXL.
 
-import numpy as np
-from damacy.agent import Agent
-from damacy.plugins import select_backend
-
-buffer = np.zeros(4096, np.uint8)
-with Agent(select_backend) as agent:
-    region = agent.register(buffer)
-    agent.read("data/c/0/0", [(512, 4096, 0)], region).wait()
+docs/agent.md shows its use.
 """
 
 from damacy.agent.agent import Agent

@@ -45,12 +45,20 @@ def brief(function: Function) -> Function:
     return _compile(function, nogil=False)
 
 
-def _compile(function: Function, nogil: bool) -> Function:
+def lean(function: Function) -> Function:
+    """For what compiled code calls per chunk or block. It cannot allocate.
+
+    In return it counts no references, which for a tuple of tables is two atomic steps on each.
+    """
+    return _compile(function, nogil=True, allocates=False)
+
+
+def _compile(function: Function, nogil: bool, allocates: bool = True) -> Function:
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
     # Numba's cache notices changes to this function's file, but not to those that it calls into.
     function.__qualname__ += f"-{_sources_digest(function.__module__)}"
-    options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options = {"nogil": nogil, "_nrt": allocates, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder for the cache is writable
@@ -149,6 +157,20 @@ def call_c(_: Any, address: Any, words: Any) -> Any:
         return builder.call(builder.inttoptr(arguments[0], function), values)
 
     return types.int64(types.int64, types.UniTuple(types.int64, len(words))), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """A hint, so any address will do."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte_pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, number, number, number])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
+        builder.call(hint, [builder.inttoptr(arguments[0], byte_pointer), *map(number, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
 
 
 @inlined

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from damacy.errors import BudgetExceeded
 
 _MIN_SLOTS, _MAX_SLOTS = 2, 8
-_SLOTS_SHARE = 0.4  # of the budget, at most, for more than the fewest slots
+_SLOTS_SHARE = 0.5  # of the budget, at most, for more than the fewest slots
 _MIN_WAVE_MEMORY = 256 << 10
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512

@@ -13,7 +13,7 @@ from operator import attrgetter
 import numpy as np
 
 from damacy.agent.compiled import Ints, Ints2, brief
-from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.planner import Request
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.plan.tables import Crops
@@ -33,7 +33,7 @@ class Feed:
         self._batch_size = batch_size
         self._shape = sample_shape
         self._dtype = dtype
-        itemsize = NUMPY_DTYPES[dtype].itemsize
+        itemsize = ITEMSIZES[dtype]
         self._sample_bytes = math.prod(sample_shape) * itemsize
         self._strides = [
             itemsize * math.prod(sample_shape[n:]) for n in range(1, len(sample_shape) + 1)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from damacy.agent import AgentClosed
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
-from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
 from damacy.open_device import open_device
@@ -52,7 +52,7 @@ class Pipeline:
         self._recorder = Recorder()
         self._mailbox = _Mailbox()
         size, shape = config.samples_per_batch, tuple(config.sample_shape)
-        batch_bytes = size * math.prod(shape) * NUMPY_DTYPES[self._dtype].itemsize
+        batch_bytes = size * math.prod(shape) * ITEMSIZES[self._dtype]
         device = open_device(config, batch_bytes, self._recorder)
         # Imported here, because they load compiled code, and compile it on a first run.
         from damacy.engine.engine import Engine
@@ -61,7 +61,7 @@ class Pipeline:
         self._feed = Feed(size, shape, self._dtype)
         self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
         self._pid = os.getpid()
-        self._finalizer = weakref.finalize(self, _close_engine, self._engine, self._pid)
+        self._finalizer = weakref.finalize(self, close_engine, self._engine, self._pid)
         self._recorder.count(gpu_bytes_committed=device.committed_bytes)
 
         self._pulling = threading.Lock()
@@ -231,7 +231,7 @@ class Pipeline:
         return "storage is slow or stalled; check it, or raise pop_timeout_s"
 
 
-def _close_engine(engine: Engine, pid: int) -> None:
+def close_engine(engine: Engine, pid: int) -> None:
     if os.getpid() != pid:
         return
     if threading.current_thread().name.startswith("damacy-"):

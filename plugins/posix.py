@@ -20,7 +20,7 @@ from damacy.plugins.files.readers import Method, Readers
 
 _log = logging.getLogger("damacy")
 
-_MAX_PIECE_BYTES = 4 << 20
+_MAX_PIECE_BYTES = 2 << 20
 # Linux AIO first: it blocks while storage works, where the others need polling.
 _QUEUES = ("use_aio", "use_uring", "use_posix_aio")
 

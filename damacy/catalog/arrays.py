@@ -79,7 +79,7 @@ class Array:
             "on_host": on_host,
             "request_bytes": request_bytes,
         }
-        self.row = np.array([fields[name] for name in ARRAY.names or ()], np.int64)
+        self.row = np.array([fields[name] for name in ARRAY.names or ()], np.int64).tobytes()
 
     def file_position(self, number: int) -> Shape:
         return unravel(number, self._file_grid)

@@ -17,6 +17,7 @@ from damacy.agent.compiled import (
     copy_bytes,
     fetch_and_increment,
     inlined,
+    lean,
     pointer,
 )
 from damacy.codec_library import CodecLibrary
@@ -46,7 +47,7 @@ def _block_at(table: int, block_bytes: int, offset: int) -> tuple[int, int]:
     return start, as_int(pointer(table, np.int64)[block]) - start
 
 
-@compiled
+@lean
 def _gather(out: int, rows: Rows, stride: int, source: Source, table: int, space: int) -> None:
     """Voxels that lie apart or in the other byte order, made contiguous and native.
 
@@ -90,7 +91,7 @@ def _repeat_constant(out: int, count: int, part: Placement, source: Source, spar
         done *= 2
 
 
-@compiled
+@lean
 def _place(work: Work, source: Source, part: Placement, space: int, slot: int, spare: int) -> None:
     packed, cast, listed = spare + _RUN_BYTES, spare + 2 * _RUN_BYTES, spare + 3 * _RUN_BYTES
     sources, targets = pointer(listed, np.int64), pointer(listed + 8 * _ROWS, np.int64)

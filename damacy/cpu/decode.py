@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import as_int, byte_at, call_c, compiled, copy_bytes, inlined, pointer
+from damacy.agent.compiled import (
+    as_int,
+    byte_at,
+    call_c,
+    compiled,
+    copy_bytes,
+    inlined,
+    lean,
+    pointer,
+)
 from damacy.codec_library import CodecLibrary
 from damacy.plan.tables import Codec, Fault, Shuffle, Source, Work
 
@@ -61,7 +70,7 @@ def _unshuffle(block: int, nbytes: int, source: Source, spare: int) -> None:
     _unshuffle_bytes(block, spare, typesize, count)
 
 
-@compiled
+@lean
 def decode_chunk(
     work: Work, source: Source, staged: int, scratch: int, library: CodecLibrary, zstd: int
 ) -> int:

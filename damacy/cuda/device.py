@@ -29,7 +29,7 @@ from damacy.stats import Recorder
 # A GPU decodes a stream with one warp, and a longer one sooner ends on a CPU core.
 MAX_STREAM_BYTES = 4 << 20
 
-_STAGING_WAVES = 3
+_STAGING_WAVES = 4
 _WAVES_IN_FLIGHT = 64  # between their upload and their verdict
 _MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
 _DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up

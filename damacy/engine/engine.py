@@ -40,6 +40,7 @@ from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, StorageErro
 from damacy.log import log
 from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
+from damacy.plugins.options import transfer_timeout
 from damacy.stats import Recorder
 
 Item = TypeVar("Item")
@@ -240,6 +241,7 @@ def _start_agent(config: Config, device: Device) -> Agent:
     settings = Settings(
         threads=config.n_io_threads,
         max_read_bytes=config.max_read_op_bytes or Settings.max_read_bytes,
+        timeout_s=transfer_timeout(config.storage_options or {}),
         cpus=device.cpus,
         gds=bool(device.direct),
         storage_options=config.storage_options or {},

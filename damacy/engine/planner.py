@@ -102,7 +102,7 @@ class Planner:
         geometry = _geometry(arrays, crops.start.shape[1], request.mixed_ranks)
         self._check_arrays(arrays, crops)
         _check_bounds(arrays, crops, geometry)
-        table = np.frombuffer(bytearray().join([array.row.data for array in arrays]), ARRAY)
+        table = np.frombuffer(bytearray().join([array.row for array in arrays]), ARRAY)
         direct = np.array([array.direct for array in arrays])
 
         files, chunks, placements, axes = place(
@@ -170,13 +170,12 @@ def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
                 f"{array.uri} has shape {array.metadata.shape}, but its box has {rank} axes;"
                 " give the box and sample_shape one axis for each of the array's"
             )
-        table = array.geometry
-        tables.append(
-            np.hstack([np.ones((len(table), missing), np.int64), table]) if missing else table
-        )
-    return np.frombuffer(bytearray().join([table.data for table in tables]), np.int64).reshape(
-        len(arrays), -1, rank
-    )
+        if missing:
+            ones = np.ones((len(array.geometry), missing), np.int64)
+            tables.append(np.hstack([ones, array.geometry]).tobytes())
+        else:
+            tables.append(array.geometry.tobytes())
+    return np.frombuffer(bytearray().join(tables), np.int64).reshape(len(arrays), -1, rank)
 
 
 @brief

@@ -14,7 +14,7 @@ from damacy.agent.compiled import Ints
 from damacy.agent.workers import Workers
 from damacy.codec_library import codec_library
 from damacy.device import Device, StagedWave, Step
-from damacy.dtype import NUMPY_DTYPES, Dtype
+from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.planner import PlannedBatch
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, DecodeError, StorageError, printable
@@ -49,7 +49,7 @@ _FAULTS = {
     Fault.BLOCK: "one of its blosc blocks is invalid",
     Fault.CRC32C: "it does not match its crc32c checksum",
 }
-_ITEMSIZES = np.array([NUMPY_DTYPES[dtype].itemsize for dtype in Dtype])
+_ITEMSIZES = np.array([ITEMSIZES[dtype] for dtype in Dtype])
 _CRC32C_BYTES_PER_JOB = 4 << 20
 
 

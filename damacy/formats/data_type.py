@@ -5,17 +5,15 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from damacy.dtype import NUMPY_DTYPES, Dtype
 from damacy.errors import DecodeError, DtypeMismatch
 from damacy.formats.fields import parse_extension, quote
 
 _CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _BY_CODE: dict[str, np.dtype[Any]] = {code: np.dtype(code) for code in _CODES}
-_BY_NAME: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype for dtype in (*_BY_CODE.values(), np.dtype(ml_dtypes.bfloat16))
-}
+_NAMES = {"bfloat16", *(dtype.name for dtype in _BY_CODE.values())}
 _TYPESTR = re.compile(r"([<>|=]?)([a-zA-Z])(\d*)(\[\w+\])?")
 _KINDS = {
     "c": "complex numbers",
@@ -31,9 +29,9 @@ _KINDS = {
 def parse_data_type(value: object) -> np.dtype[Any]:
     """Version 3's `data_type`."""
     name = parse_extension(value, "data_type").name
-    if name not in _BY_NAME:
+    if name not in _NAMES:
         raise _unsupported(f"data_type {quote(name)}")
-    return _BY_NAME[name]
+    return NUMPY_DTYPES[Dtype.coerce(name)]
 
 
 def parse_typestr(value: object) -> tuple[np.dtype[Any], bool]:
@@ -42,8 +40,8 @@ def parse_typestr(value: object) -> tuple[np.dtype[Any], bool]:
         raise _unsupported(f"dtype {quote(value)} (structs)")
     if not isinstance(value, str):
         raise DecodeError(f"dtype must be a string such as '<u2', not {quote(value)}")
-    if value in _BY_NAME:  # TensorStore writes "bfloat16", which has no code
-        return _BY_NAME[value], False
+    if value in _NAMES:  # TensorStore writes "bfloat16", which has no code
+        return NUMPY_DTYPES[Dtype.coerce(value)], False
     if match := _TYPESTR.fullmatch(value):
         byte_order, kind, size, unit = match.groups()
         if kind + size in _BY_CODE and not unit:

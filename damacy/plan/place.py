@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, Ints3, compiled, inlined
+from damacy.agent.compiled import Ints, Ints2, Ints3, brief, compiled, inlined, lean
 from damacy.plan.tables import (
     AXIS,
     CHUNK,
@@ -22,36 +20,23 @@ from damacy.plan.tables import (
     Placements,
 )
 
-
-class Placed(NamedTuple):
-    files: Ints2  # rows of (array, number of the file in its grid)
-    chunks: Chunks
-    placements: Placements  # grouped by chunk
-    axes: Axes
+_INNER, _FILE, _ARRAY = range(3)  # rows of `keys`, the least significant first
+_LARGEST_KEY = 2**63 - 1
 
 
+@brief
 def count_placements(crops: Crops, geometry: Ints3) -> float:
     """A float, since it is asked before anything has bounded it."""
-    chunk_shape = geometry[crops.array, CHUNK_SHAPE]
-    spanned = (crops.start + crops.extent - 1) // chunk_shape - crops.start // chunk_shape + 1
-    if len(crops.taken):  # a long step passes over chunks
-        spanned = np.minimum(spanned, crops.taken)
-    return float(spanned.prod(axis=1, dtype=np.float64).sum())
-
-
-def place(crops: Crops, geometry: Ints3, count: int) -> Placed:
-    taken = crops.taken if len(crops.taken) else crops.extent
-    long_axes = max(1, int((taken > 1).any(axis=0).sum()))
-    placements, axes = np.empty(count, PLACEMENT), np.empty(count * long_axes, AXIS)
-    keys = np.empty((3, count), np.int64)
-    _cut_crops(crops, geometry, placements, axes, keys)
-    order = np.lexsort(keys)
-    chunks, files = np.zeros(count, CHUNK), np.empty((count, 2), np.int64)
-    n_chunks, n_files = _group(keys, order, chunks, files)
-    return Placed(files[:n_files], chunks[:n_chunks], placements.take(order), axes)
-
-
-_INNER, _FILE, _ARRAY = range(3)  # rows of `keys`, in the order that lexsort wants
+    total = 0.0
+    for crop in range(len(crops.array)):
+        count = 1.0
+        for axis in range(crops.start.shape[1]):
+            start, size = crops.start[crop, axis], geometry[crops.array[crop], CHUNK_SHAPE, axis]
+            spanned = (start + crops.extent[crop, axis] - 1) // size - start // size + 1
+            # A long step passes over chunks.
+            count *= min(spanned, crops.taken[crop, axis]) if len(crops.taken) else spanned
+        total += count
+    return total
 
 
 @inlined
@@ -137,7 +122,7 @@ def _cut_crops(
             row += 1
 
 
-@compiled
+@lean
 def _group(keys: Ints2, order: Ints, chunks: Chunks, files: Ints2) -> tuple[int, int]:
     n_chunks = n_files = 0
     for row in range(len(order)):
@@ -154,3 +139,37 @@ def _group(keys: Ints2, order: Ints, chunks: Chunks, files: Ints2) -> tuple[int,
             n_chunks += 1
         chunks[n_chunks - 1].n_placements += 1
     return n_chunks, n_files
+
+
+@inlined
+def _sorted_order(keys: Ints2) -> Ints:
+    """In one pass, unless the keys are too large to share a number."""
+    order, joined = np.arange(keys.shape[1]), np.zeros(keys.shape[1], np.int64)
+    weight = 1
+    for key in range(len(keys)):
+        size = keys[key].max() + 1
+        if size > _LARGEST_KEY // weight:
+            order = order[np.argsort(joined, kind="mergesort")]
+            joined, weight = np.zeros_like(joined), 1
+        for row in range(len(order)):
+            joined[row] += weight * keys[key, order[row]]
+        weight *= size
+    return order[np.argsort(joined, kind="mergesort")]
+
+
+@compiled
+def place(crops: Crops, geometry: Ints3, count: int) -> tuple[Ints2, Chunks, Placements, Axes]:
+    """The files, as rows of (array, number in its grid); the chunks; and their placements."""
+    taken = crops.taken if len(crops.taken) else crops.extent
+    long_axes = 0
+    for axis in range(taken.shape[1]):
+        long_axes += taken[:, axis].max() > 1
+    parts, axes = np.empty(count, PLACEMENT), np.empty(count * max(1, long_axes), AXIS)
+    keys = np.empty((3, count), np.int64)
+    _cut_crops(crops, geometry, parts, axes, keys)
+    order, by_chunk = _sorted_order(keys), np.empty(count, PLACEMENT)
+    for row in range(count):
+        by_chunk[row] = parts[order[row]]
+    chunks, files = np.zeros(count, CHUNK), np.empty((count, 2), np.int64)
+    n_chunks, n_files = _group(keys, order, chunks, files)
+    return files[:n_files], chunks[:n_chunks], by_chunk, axes

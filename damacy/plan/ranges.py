@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import Flags, Ints, brief, compiled, inlined, pointer, round_up
+from damacy.agent.compiled import Flags, Ints, brief, compiled, inlined, lean, pointer, round_up
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc
 from damacy.plan.tables import (
@@ -48,7 +48,7 @@ def _sort_by_offset(chunks: Chunks) -> None:
             chunks[row] = unsorted[old]
 
 
-@compiled
+@brief
 def locate(chunks: Chunks, indexes: Ints) -> None:
     """Look each chunk up in its file's index, given by address; 0 is an absent file.
 
@@ -111,7 +111,7 @@ def new_marks(arrays: Arrays) -> Flags:
     return np.zeros(most, np.bool_)
 
 
-@compiled
+@lean
 def mark_blocks(
     chunk: Chunk, placements: Placements, axes: Axes, itemsize: int, block_bytes: int, marks: Flags
 ) -> tuple[int, int]:
@@ -153,7 +153,7 @@ def _zstd_scratch(limits: Limits, decoded_bytes: int, streams: int) -> int:
     return per_byte + streams * limits.zstd_scratch_per_stream
 
 
-@compiled
+@lean
 def _choose_raw_runs(plan: Plan, chunk: Chunk, header_bytes: int, marks: Flags) -> None:
     array = plan.arrays[chunk.array]
     chunk.route, chunk.block_bytes = Route.RAW_RUNS.value, RAW_BLOCK_BYTES
@@ -173,7 +173,7 @@ def _choose_raw_runs(plan: Plan, chunk: Chunk, header_bytes: int, marks: Flags) 
         block += 1
 
 
-@compiled
+@lean
 def _choose_blosc_blocks(plan: Plan, chunk: Chunk, limits: Limits, marks: Flags) -> None:
     array = plan.arrays[chunk.array]
     block_bytes = blosc.field(chunk.layout, blosc.BLOCK_BYTES)
@@ -191,7 +191,7 @@ def _choose_blosc_blocks(plan: Plan, chunk: Chunk, limits: Limits, marks: Flags)
         chunk.scratch_bytes = _zstd_scratch(limits, chunk.decoded_bytes, chunk.n_streams)
 
 
-@compiled
+@lean
 def _choose_whole(plan: Plan, chunk: Chunk, limits: Limits, on_host: bool) -> None:
     array = plan.arrays[chunk.array]
     _add_range(chunk, plan.ranges, 0, chunk.nbytes, 0)

@@ -14,6 +14,8 @@ from damacy.agent.compiled import (
     call_c,
     compiled,
     inlined,
+    lean,
+    prefetch,
     round_up,
     uint32_at,
 )
@@ -39,6 +41,7 @@ from damacy.plan.tables import (
 )
 
 _CRC32C_BYTES = 4
+_AHEAD = 2  # chunks
 
 
 class Filling(NamedTuple):
@@ -87,7 +90,7 @@ def _new_stream(
     return stream
 
 
-@compiled
+@lean
 def _set_blocks(
     out: Filling, source: Source, space: int, block_bytes: int, first: int, stop: int
 ) -> None:
@@ -98,13 +101,13 @@ def _set_blocks(
         out.work.blocks[source.block_base + block] = -1
 
 
-@compiled
+@lean
 def _set_one_block(out: Filling, source: Source, space: int, offset: int) -> None:
     _set_blocks(out, source, space, source.nbytes, 0, 1)
     out.work.blocks[source.block_base] = offset
 
 
-@compiled
+@lean
 def _add_raw_runs(out: Filling, source: Source, plan: Plan, chunk: Chunk) -> None:
     first, size = plan.ranges[chunk.first_range].block, chunk.block_bytes
     _set_blocks(out, source, Space.STAGED.value, size, first, first + chunk.n_blocks)
@@ -114,7 +117,7 @@ def _add_raw_runs(out: Filling, source: Source, plan: Plan, chunk: Chunk) -> Non
             out.work.blocks[source.block_base + run.block + i] = run.staged + i * size
 
 
-@compiled
+@lean
 def _start_blosc(out: Filling, source: Source, layout: int, first: int, stop: int) -> None:
     block_bytes = blosc.field(layout, blosc.BLOCK_BYTES)
     _set_blocks(out, source, Space.DECODED.value, block_bytes, first, stop)
@@ -122,7 +125,7 @@ def _start_blosc(out: Filling, source: Source, layout: int, first: int, stop: in
     source.typesize = blosc.field(layout, blosc.TYPESIZE)
 
 
-@compiled
+@lean
 def _add_blosc_block(
     out: Filling, source: Source, layout: int, block: int, base: int, at: int
 ) -> bool:
@@ -149,7 +152,7 @@ def _add_blosc_block(
     return True
 
 
-@compiled
+@lean
 def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, row: int) -> bool:
     chunk = plan.chunks[row]
     first = plan.ranges[chunk.first_range].block
@@ -161,7 +164,7 @@ def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, row: int) -> boo
     return True
 
 
-@compiled
+@lean
 def _add_whole_blosc(
     out: Filling, source: Source, plan: Plan, chunk: Chunk, layout: int, marks: Flags, base: int
 ) -> bool:
@@ -183,7 +186,7 @@ def _add_whole_blosc(
     return sound
 
 
-@compiled
+@lean
 def _add_single_stream(
     out: Filling, source: Source, compression: int, base: int, start: int, stored: int
 ) -> bool:
@@ -231,7 +234,7 @@ def _add_whole(
     return _add_single_stream(out, source, array.compression, base, start, stored)
 
 
-@compiled
+@lean
 def _start_source(out: Filling, plan: Plan, chunk: Chunk) -> None:
     """Describe the chunk as absent, and copy its placements."""
     work, used, array = out.work, out.usage[0], plan.arrays[chunk.array]
@@ -253,6 +256,16 @@ def _start_source(out: Filling, plan: Plan, chunk: Chunk) -> None:
         used.placements += 1
 
 
+@lean
+def _prefetch_headers(out: Filling, plan: Plan, row: int) -> None:
+    """Other cores wrote them, so each is a wait for memory."""
+    chunk = plan.chunks[row]
+    if chunk.n_streams:
+        for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
+            prefetch(_base(out, plan, row, span) + span.staged)
+        prefetch(chunk.layout)
+
+
 @compiled
 def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
     """Append chunks to the wave's tables. Returns the first that is damaged, or -1.
@@ -264,6 +277,8 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
     layout = np.empty(blosc.LAYOUT_FIELDS + 2 * len(marks), np.int32)
     for row in range(first, stop):
         chunk = plan.chunks[row]
+        if row + _AHEAD < stop:
+            _prefetch_headers(out, plan, row + _AHEAD)
         _start_source(out, plan, chunk)
         source = out.work.sources[used.chunks]
         on_host = chunk.route == Route.HOST

@@ -15,7 +15,7 @@ from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, PoolStarved, ShutdownError
 from damacy.open_device import open_device
-from damacy.pipeline import _close_engine
+from damacy.pipeline import close_engine
 from damacy.stats import Recorder
 
 
@@ -30,7 +30,7 @@ class Reader:
         self.recorder.count(gpu_bytes_committed=device.committed_bytes)
         self._results: SimpleQueue[Finished | Failed | DamacyError] = SimpleQueue()
         self._engine = Engine(config, device, self.recorder, self._results.put)
-        self._finalizer = weakref.finalize(self, _close_engine, self._engine, self.pid)
+        self._finalizer = weakref.finalize(self, close_engine, self._engine, self.pid)
         self._timeout = config.pop_timeout_s
         self._unwanted = 0
         self._least_depth = -(-(config.lookahead_samples or 1) // config.samples_per_batch) + 2

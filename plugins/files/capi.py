@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +23,13 @@ from damacy.agent.compiled import (
     call_named,
     compiled,
 )
-from damacy.agent.nixl import NixlError, bindings
+from damacy.agent.nixl import NixlError, c_api_path
 
 _SEGMENTS = {MemoryKind.HOST: 0, MemoryKind.GPU: 1}
 _FILE_SEGMENT = 4
 _READ, _IN_PROGRESS = 0, 1
 _RANGES_PER_POLL = 64  # that the POSIX backend submits
 _CONFIG_BYTES = 128  # zeroed: no threads, no locks, no telemetry
-_LIBRARY = "libnixl_capi.so"
 _names = itertools.count()
 
 
@@ -58,14 +56,10 @@ class Session(NamedTuple):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """That of the variant whose bindings this process uses."""
-    package = Path(bindings().__file__).parent
-    for candidate in package.with_name(f".{package.name}.mesonpy.libs") / _LIBRARY, _LIBRARY:
-        try:
-            return ctypes.CDLL(str(candidate))
-        except OSError:
-            continue
-    raise BackendUnavailable(f"{package} comes without {_LIBRARY}; install NIXL 1.5 or newer")
+    try:
+        return ctypes.CDLL(c_api_path())
+    except OSError as error:
+        raise BackendUnavailable(f"NIXL 1.5 or newer is needed: {error}") from None
 
 
 def _call(name: str, *arguments: Any) -> None:

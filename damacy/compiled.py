@@ -1,1 +1,0 @@
-from damacy.agent.compiled import *  # noqa: F403
