@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
@@ -9,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,21 @@ def c_api_path() -> str:
     package = Path(bindings().__file__).parent
     bundled = package.with_name(f".{package.name}.mesonpy.libs") / _C_API
     return str(bundled) if bundled.exists() else _C_API
+
+
+def load_plugin(name: str) -> None:
+    """Raises NixlError with the reason, where NIXL would print an error that gives none."""
+    plugin = Path(c_api_path()).parent / "plugins" / f"libplugin_{name}.so"
+    if not plugin.is_absolute() or not plugin.exists() or os.environ.get("NIXL_PLUGIN_DIR"):
+        return
+    ctypes.CDLL(c_api_path())
+    if name == "OBJ":  # a conda environment may have what it needs, off the search path
+        with suppress(OSError):
+            ctypes.CDLL(f"{sys.prefix}/lib/libcuobjclient.so.1")
+    try:
+        ctypes.CDLL(str(plugin))
+    except OSError as error:
+        raise NixlError(str(error)) from None
 
 
 @contextmanager

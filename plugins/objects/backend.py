@@ -224,10 +224,8 @@ class ObjectStore(Backend):
         hand_back = partial(self._read_with_obstore, bucket)
         try:
             route = NixlRoute(bucket, access, self._width, self.settings.cpus, hand_back)
-        except (NixlError, BackendUnavailable):
-            return (
-                f"NIXL's {access.plugin} plugin does not start (docs/storage.md says what it needs)"
-            )
+        except (NixlError, BackendUnavailable) as error:
+            return f"NIXL's {access.plugin} plugin does not start ({error})"
         with self._lock:
             if not self._routes:
                 atexit.register(self._end_at_exit)

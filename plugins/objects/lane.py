@@ -18,7 +18,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from damacy.agent import Region
-from damacy.agent.nixl import NixlError, c_api_path, environment
+from damacy.agent.nixl import NixlError, c_api_path, environment, load_plugin
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.delivery import Read
 
@@ -80,6 +80,7 @@ class Lane:
     """Runs up to `width` requests. For one thread; close it when none is left."""
 
     def __init__(self, access: NixlAccess, width: int) -> None:
+        load_plugin(access.plugin)
         self.access = access
         self.width = width
         self.requests: list[Request] = []
