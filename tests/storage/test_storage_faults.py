@@ -73,6 +73,8 @@ def test_fault_is_retried(remote, fault):
         transfer, content = start_read(remote, agent, first(3, fault))
         transfer.wait()
     assert remote.proxy.injected[fault] == 3
+    if remote.mover == "OBJ":  # whose own retries would not rewind the buffer
+        assert sum(request.by_nixl for request in remote.proxy.requests) == len(RANGES)
     assert (content == CONTENT[1:36_001]).all()
 
 
