@@ -1,0 +1,158 @@
+// Frame, block and section headers (RFC 8878, 3.1). One thread walks a stream's blocks in order.
+
+constexpr u32 MAGIC = 0xFD2FB528, SKIPPABLE_MAGIC = 0x184D2A50;
+
+namespace BlockType { enum { RAW, RLE, COMPRESSED }; }
+
+__device__ __forceinline__ u32 mode_of(u32 modes, u32 kind) { return modes >> (6 - 2 * kind) & 3; }
+
+struct Walker {
+  const u8* source;
+  u32 at = 0, source_end, target_bytes;
+  int status = Status::OK;
+  bool has_checksum = false;  // the current frame
+  bool must_finish = false;   // some frame can be verified only by decoding all of it
+  u64 content_bytes = 0;
+  Block block = {};  // keeps what later blocks of the frame may refer to
+
+  __device__ __forceinline__ Walker(const Job& job, u32 stream)
+      : source(job.source), source_end(job.source_bytes), target_bytes(job.target_bytes) {
+    block.stream = stream;
+    block.closes_frame = true;
+    block.literals_target = job.literals_start;
+    block.first_round = job.first_round;
+  }
+
+  // Moves `block` on. False at the end of the stream, or with `status` set.
+  __device__ __forceinline__ bool advance() {
+    block.literals_target += block.literal_count;
+    block.first_round += divide_up(block.sequence_count, ROUND_SEQUENCES);
+    block.opens_frame = block.closes_frame;
+    return (!block.opens_frame || read_frame_header()) && read_block();
+  }
+
+ private:
+  __device__ __forceinline__ bool fail(int reason) {
+    status = reason;
+    return false;
+  }
+
+  __device__ __forceinline__ u64 take(u32 nbytes) {
+    at += nbytes;
+    return little_endian(source + at - nbytes, nbytes);
+  }
+
+  __device__ __forceinline__ bool read_frame_header() {
+    for (;;) {
+      if (at && at == source_end) return false;
+      if (source_end - at < 8) return fail(Status::FRAME);
+      const u32 magic = take(4);
+      if (magic == MAGIC) break;
+      if ((magic & ~15u) != SKIPPABLE_MAGIC) return fail(Status::FRAME);
+      const u32 skipped = take(4);
+      if (skipped > source_end - at) return fail(Status::FRAME);
+      at += skipped;
+    }
+    const u32 descriptor = take(1), single_segment = descriptor >> 5 & 1;
+    const u32 id_bytes = (1 << (descriptor & 3)) >> 1;
+    const u32 size_bytes = descriptor >> 6 ? 1 << (descriptor >> 6) : single_segment;
+    at += !single_segment;  // the window does not matter, since the whole frame stays in reach
+    if (descriptor & 8 || id_bytes + size_bytes > source_end - at) return fail(Status::FRAME);
+    if (take(id_bytes)) return fail(Status::DICTIONARY);
+    const u64 size = take(size_bytes) + (size_bytes == 2 ? 256 : 0);
+    if (size > target_bytes - content_bytes) return fail(Status::TARGET_TOO_SMALL);
+    content_bytes += size;
+    has_checksum = descriptor & 4;
+    must_finish |= has_checksum || !size_bytes;
+    block.content_size = size_bytes ? size : EVERYTHING;
+    block.tree_at = 0;
+    for (u32& modes_at : block.table_modes_at) modes_at = 0;
+    return true;
+  }
+
+  __device__ __forceinline__ bool read_block() {
+    if (source_end - at < 3) return fail(Status::BLOCK);
+    const u32 header = take(3), type = header >> 1 & 3, size = header >> 3;
+    const u32 stored = type == BlockType::RLE ? 1 : size;
+    block.closes_frame = header & 1;
+    const u32 trailer = block.closes_frame && has_checksum ? 4 : 0;
+    if (type > BlockType::COMPRESSED || size > MAX_BLOCK_BYTES) return fail(Status::BLOCK);
+    if (stored + trailer > source_end - at) return fail(Status::BLOCK);
+    block.end = at + stored;
+    block.checksum_at = trailer ? block.end : 0;
+    block.sequence_count = 0;
+    if (type == BlockType::COMPRESSED) {
+      if (!read_literals_header()) return fail(Status::LITERALS);
+      if (!read_sequences_header()) return fail(Status::SEQUENCES);
+    } else {
+      block.literals_type = type == BlockType::RLE ? LiteralsType::RLE : LiteralsType::RAW;
+      block.literals_at = at;
+      block.literal_count = size;
+    }
+    at = block.end + trailer;
+    return true;
+  }
+
+  __device__ __forceinline__ bool read_literals_header() {
+    if (at == block.end) return false;
+    const u32 first = __ldg(source + at), type = first & 3, format = first >> 2 & 3;
+    const bool coded = type >= LiteralsType::COMPRESSED;
+    const u32 header_bytes = coded ? max(3u, format + 2) : format & 1 ? 2 + format / 2 : 1;
+    if (header_bytes > block.end - at) return false;
+    const u64 sizes = take(header_bytes) >> (header_bytes == 1 ? 3 : 4);
+    const u32 width = 4 * header_bytes - 2;
+    block.literal_count = coded ? sizes & ((1 << width) - 1) : sizes;
+    const u32 stored = coded ? sizes >> width : type == LiteralsType::RLE ? 1 : sizes;
+    if (stored > block.end - at || block.literal_count > MAX_BLOCK_BYTES) return false;
+    if (type == LiteralsType::COMPRESSED) block.tree_at = at;
+    block.literals_type = type;
+    block.four_streams = format != 0;
+    block.literals_at = at;
+    block.literals_end = at += stored;
+    return !coded || (block.tree_at && stored);
+  }
+
+  __device__ __forceinline__ bool read_sequences_header() {
+    if (at == block.end) return false;
+    u32 count = take(1);
+    const u32 more = count == 255 ? 2 : count >> 7;
+    if (more > block.end - at) return false;
+    if (more) count = (more == 2 ? 0x7F00 : (count - 128) << 8) + take(more);
+    if (count == 0 || at == block.end) return count == 0 && at == block.end;
+    block.sequence_count = count;
+    block.modes_at = at;
+    const u32 modes = take(1);
+#pragma unroll
+    for (u32 kind = 0; kind < Code::KINDS; ++kind) {
+      if (mode_of(modes, kind) != Mode::REPEAT) block.table_modes_at[kind] = block.modes_at;
+      if (!block.table_modes_at[kind]) return false;
+    }
+    return !(modes & 3);
+  }
+};
+
+// What a stream needs for its blocks up to the first that surely starts past `needed_bytes`.
+struct Survey {
+  u32 blocks = 0, literals = 0, rounds = 0, most_rounds = 0, content_bytes;
+  int status;
+  bool must_finish;
+
+  __device__ __forceinline__ explicit Survey(const Job& job) {
+    Walker walker(job, 0);
+    u32 least_bytes = 0;
+    while (least_bytes <= job.target_bytes && walker.advance()) {
+      const Block& block = walker.block;
+      if (least_bytes < job.needed_bytes) {
+        const u32 its_rounds = divide_up(block.sequence_count, ROUND_SEQUENCES);
+        ++blocks;
+        literals += block.literal_count;
+        rounds += its_rounds;
+        most_rounds = max(most_rounds, its_rounds);
+      }
+      least_bytes += block.literal_count + MIN_MATCH * block.sequence_count;
+    }
+    status = least_bytes > job.target_bytes ? (int)Status::TARGET_TOO_SMALL : walker.status;
+    content_bytes = walker.content_bytes;
+    must_finish = walker.must_finish;
+  }
+};

@@ -1,0 +1,129 @@
+// The kernels, in the order of their launch.
+
+extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
+
+// A thread for each stream: checks its headers, claims its scratch, and describes its blocks.
+extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
+    zstd_parse(Counters* counters, Job* jobs, Block* blocks, u64 max_blocks, u64 max_rounds,
+               u64 streams, const u8* const* sources, const u64* source_bytes,
+               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses,
+               const u64* last_needed) {
+  const u32 stream = blockIdx.x * PARSE_THREADS + threadIdx.x;
+  if (stream >= streams) return;
+  Job job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
+  const auto conclude = [&](int status) {
+    jobs[stream] = job;
+    *job.status = status;
+    *job.actual_bytes = 0;
+  };
+  if (max(source_bytes[stream], target_bytes[stream]) >= MAX_STREAM_BYTES) {
+    return conclude(Status::STREAM_TOO_LARGE);
+  }
+  job.source_bytes = source_bytes[stream];
+  job.target_bytes = target_bytes[stream];
+  const u64 last = last_needed ? last_needed[stream] : EVERYTHING;
+  job.needed_bytes = last < job.target_bytes ? last + 1 : EVERYTHING;
+  Survey survey(job);
+  if (job.needed_bytes != EVERYTHING &&
+      (survey.must_finish || job.needed_bytes >= survey.content_bytes)) {
+    job.needed_bytes = EVERYTHING;
+    survey = Survey(job);
+  }
+  if (survey.status) return conclude(survey.status);
+
+  job.content_bytes = survey.content_bytes;
+  job.literals_start = job.target_bytes - survey.literals;
+  job.blocks = survey.blocks;
+  job.dense = job.blocks > SPARE_BLOCKS + job.target_bytes / BYTES_PER_BLOCK;
+  const u64 rounds = job.dense ? survey.most_rounds : survey.rounds;
+  const u64 first_round = atomicAdd(&counters->rounds, rounds);
+  if (first_round + rounds > max_rounds) return conclude(Status::SCRATCH_TOO_SMALL);
+  job.first_round = first_round;
+  if (job.dense) {
+    atomicAdd(&counters->dense_streams, (u64)1);
+    return conclude(Status::OK);
+  }
+  const u64 first_block = atomicAdd(&counters->blocks, (u64)job.blocks);
+  if (first_block + job.blocks > max_blocks) {
+    for (u64 i = first_block; i < max_blocks; ++i) blocks[i] = {};
+    return conclude(Status::SCRATCH_TOO_SMALL);
+  }
+  job.first_block = first_block;
+  Walker walker(job, stream);
+  for (u32 i = 0; i < job.blocks && walker.advance(); ++i) blocks[first_block + i] = walker.block;
+  conclude(Status::OK);
+}
+
+// A warp for each group of blocks. Row 0 of the grid takes their sequences and row 1 their
+// literals: both are bound by latency, so they run side by side.
+extern "C" __global__ void __launch_bounds__(32)
+    zstd_entropy(const Counters* counters, const Job* jobs, Block* blocks, u64 max_blocks,
+                 Round* rounds) {
+  __shared__ union {
+    SequencesMemory sequences[GROUP_BLOCKS];
+    LiteralsMemory literals[GROUP_BLOCKS];
+  } memory;
+  const bool takes_sequences = blockIdx.y == 0;
+  const u32 member = takes_sequences ? threadIdx.x : threadIdx.x / HUFFMAN_STREAMS;
+  const u64 count = min(counters->blocks, max_blocks);
+  for (u64 first = blockIdx.x * GROUP_BLOCKS; first < count; first += gridDim.x * GROUP_BLOCKS) {
+    Block* block = member < GROUP_BLOCKS && first + member < count ? blocks + first + member : nullptr;
+    if (takes_sequences) {
+      decode_sequences(jobs, block, rounds, memory.sequences[member % GROUP_BLOCKS]);
+    } else {
+      decode_literals(jobs, block, memory.literals[member % GROUP_BLOCKS]);
+    }
+  }
+}
+
+// All threads get the same answer, even if one of them is about to change the status.
+__device__ __forceinline__ bool has_failed(const Job& job) {
+  return __syncthreads_or(threadIdx.x == 0 && *(volatile int*)job.status);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
+    zstd_execute(const Job* jobs, const Block* blocks, const Round* rounds) {
+  __shared__ ExecutionMemory memory;
+  const Job& job = jobs[blockIdx.x];
+  if (job.dense || has_failed(job)) return;
+  Execution execution(job, memory);
+  for (u32 i = 0; i < job.blocks && !execution.has_enough(); ++i) {
+    if (!execution.run(blocks[job.first_block + i], rounds)) return;
+  }
+  execution.report_size();
+}
+
+// Streams of very many small blocks go through all stages here, one block at a time.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    zstd_dense(const Counters* counters, const Job* jobs, u64 streams, Round* rounds) {
+  __shared__ ExecutionMemory memory;
+  __shared__ SequencesMemory sequences;
+  __shared__ LiteralsMemory literals;
+  __shared__ Block block;
+  if (!counters->dense_streams) return;
+  for (u32 stream = blockIdx.x; stream < streams; stream += gridDim.x) {
+    const Job& job = jobs[stream];
+    if (!job.dense || has_failed(job)) continue;
+    Walker walker(job, stream);
+    Execution execution(job, memory);
+    bool sound = true;
+    for (u32 i = 0; sound && i < job.blocks && !execution.has_enough(); ++i) {
+      __syncthreads();
+      if (threadIdx.x == 0) {
+        walker.advance();
+        block = walker.block;
+        block.first_round = job.first_round;
+      }
+      __syncthreads();
+      if (threadIdx.x < 32) {
+        decode_sequences(jobs, threadIdx.x == 0 ? &block : nullptr, rounds, sequences);
+      } else if (threadIdx.x < 64) {
+        decode_literals(jobs, threadIdx.x < 32 + HUFFMAN_STREAMS ? &block : nullptr, literals);
+      }
+      __syncthreads();
+      sound = !has_failed(job) && execution.run(block, rounds);
+    }
+    if (sound) execution.report_size();
+  }
+}
+static_assert(THREADS >= 64 && GROUP_BLOCKS * HUFFMAN_STREAMS <= 32);
