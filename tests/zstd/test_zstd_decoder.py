@@ -1,0 +1,177 @@
+"""Our zstd kernels give what libzstd gives, on the host and on a GPU."""
+
+import importlib.util
+import shutil
+
+import pytest
+from pipeline_helpers import unavailable
+from zstd_devices import POISON, Gpu, Host
+from zstd_frames import (
+    KINDS,
+    MAGIC,
+    compress,
+    first_frame,
+    frame_of,
+    make_data,
+    raw_block,
+    reference,
+    skippable,
+    sound_streams,
+    uniform_block,
+    unusual_frames,
+)
+from zstd_mutate import check_mutations, run_sanitized
+
+from damacy.cuda import zstd
+from damacy.cuda.zstd import Status, program
+
+KiB, MiB = 2**10, 2**20
+
+
+@pytest.fixture(scope="module")
+def host():
+    if not shutil.which("g++"):
+        unavailable("the GPU emulator needs g++")
+    return Host()
+
+
+@pytest.fixture(scope="module", params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def decoder(request):
+    return Gpu() if request.param == "gpu" else request.getfixturevalue("host")
+
+
+def check(decoder, cases):
+    sources, contents = zip(*cases, strict=True)
+    results = decoder.decode(sources, [len(content) for content in contents])
+    assert [result.status for result in results] == [Status.OK] * len(results)
+    assert [i for i, result in enumerate(results) if result.decoded != contents[i]] == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_level_and_size(decoder, kind):
+    sizes = [0, 1, 2, 3, 15, 16, 17, 255, 256, 1023, 1024, 5000, 20000, 65791, 65792]
+    cases = [(3, size) for size in sizes] + [(level, 7000 + level) for level in range(-5, 23)]
+    cases += [(-5, 128 * KiB), (1, 128 * KiB + 1), (3, 400 * KiB), (19, 150 * KiB)]
+    contents = [(level, make_data(kind, size, size)) for level, size in cases]
+    check(decoder, [(compress(data, level=level), data) for level, data in contents])
+
+
+def test_every_framing(decoder):
+    check(decoder, sound_streams(200, 100 * KiB, seed=1))
+
+
+def test_64_mib_with_far_matches(decoder):
+    parts = [make_data(kind, MiB // 4) for kind in KINDS]
+    data = b"".join(parts).ljust(64 * MiB - 3 * len(parts[0]), b"\0") + b"".join(parts[:3])
+    check(decoder, [(compress(data, level=3, window_log=26), data)])
+
+
+def test_frames_that_libzstd_never_writes(decoder):
+    for source in unusual_frames().values():  # each alone, so with the least scratch
+        check(decoder, [(source, reference(source, 8 * MiB))])
+
+
+def test_tiny_blocks(decoder):
+    data = make_data("text", 20 * KiB)
+    cases = [(data[:500], 1), (data, 40), (data, 700)]
+    check(decoder, [(compress(part, flush_every=step), part) for part, step in cases])
+
+
+def test_the_frames_in_the_corpus(decoder, corpus):
+    """Whole files, the chunks of shards, and the streams of blosc chunks."""
+    cases = []
+    for path in sorted(corpus.rglob("*")):
+        content = path.read_bytes() if path.is_file() else b""
+        at = content.find(MAGIC)
+        while at >= 0:
+            frame = first_frame(content[at:])
+            if frame and (data := reference(frame, 4 * MiB)) is not None:
+                cases.append((frame, data))
+            at = content.find(MAGIC, at + 1)
+    assert len(cases) > 100
+    check(decoder, cases)
+
+
+def test_a_larger_target_gets_the_actual_size(decoder):
+    data = make_data("camera", 3000)
+    sources = [compress(data), compress(data, content_size=False), skippable(b"only")]
+    assert [each.decoded for each in decoder.decode(sources, [5000] * 3)] == [data, data, b""]
+
+
+def test_it_stops_after_the_last_needed_byte(decoder):
+    data = make_data("sparse", 512 * KiB)
+    lasts = [0, 1, 2047, 2048, 128 * KiB - 1, 128 * KiB, 300000, len(data) - 1, len(data), -1]
+    for source in compress(data), compress(data[:9000]) + compress(data[9000:], flush_every=3000):
+        results = decoder.decode([source] * len(lasts), [len(data)] * len(lasts), lasts)
+        for last, result in zip(lasts, results, strict=True):
+            stop = last + 1 if last >= 0 else None
+            assert result.actual_bytes == len(data) and result.decoded[:stop] == data[:stop]
+        assert results[2].target[2048 : 256 * KiB] == bytes([POISON]) * (256 * KiB - 2048)
+
+
+def test_it_finishes_what_only_the_end_can_verify(decoder):
+    data = make_data("sparse", 200 * KiB)
+    sources = [compress(data, checksum=True), compress(data, content_size=False)]
+    assert [each.decoded for each in decoder.decode(sources, [len(data)] * 2, [5, 5])] == [data] * 2
+
+
+def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
+    data = make_data("skewed", 200)
+    sound, summed, start = compress(data), compress(data, checksum=True), raw_block(b"12345678")
+    unstated = compress(data, content_size=False)
+    cases = [
+        (b"", Status.FRAME),
+        (sound + b"\0", Status.FRAME),
+        (skippable(b"12345")[:-1], Status.FRAME),
+        (MAGIC + bytes([sound[4] | 1, 7]) + sound[5:], Status.DICTIONARY),
+        (sound[:-1], Status.BLOCK),
+        (sound, Status.OK),
+        (frame_of((2, 5, b"\x13\x40\x00\x01\x00")), Status.LITERALS),  # treeless, with no tree
+        (frame_of(start, uniform_block(1, (), modes=0xFC)), Status.SEQUENCES),
+        (frame_of(start, uniform_block(1, (0, 0, 0), [(0, 1)])), Status.SEQUENCES),  # a bit is left
+        (frame_of(start, uniform_block(1, (1, 0, 0))), Status.SEQUENCES),  # no literal is left
+        (frame_of(start, uniform_block(1, (0, 1, 0), [(1, 1)])), Status.OFFSET),  # 0
+        (frame_of(start, uniform_block(1, (0, 31, 0), [(2**31 - 1, 31)])), Status.OFFSET),
+        (frame_of(start) + frame_of(uniform_block(1, (0, 0, 0))), Status.OFFSET),
+        (sound[:5] + bytes([199]) + sound[6:], Status.CONTENT_SIZE),
+        (summed[:-1] + bytes([summed[-1] ^ 1]), Status.CHECKSUM),
+        (sound + sound, Status.TARGET_TOO_SMALL),
+        (unstated + frame_of(start), Status.TARGET_TOO_SMALL),
+        (frame_of(start, uniform_block(6, (0, 0, 31))), Status.TARGET_TOO_SMALL),
+    ]
+    sources, statuses = zip(*cases, strict=True)
+    results = decoder.decode(sources, [len(data)] * len(cases))
+    assert tuple(result.status for result in results) == statuses
+    assert results[statuses.index(Status.OK)].decoded == data
+
+
+def test_a_call_that_understates_its_bytes_is_refused(decoder):
+    for kind in "camera", "noise":  # short of room for sequences, and for blocks
+        (result,) = decoder.decode([compress(make_data(kind, MiB))], [MiB], total=0)
+        assert result.status is Status.SCRATCH_TOO_SMALL
+
+
+def test_scratch_is_less_than_half_of_nvcomps():
+    for size in 8 * KiB, 256 * KiB, 16 * MiB:
+        assert zstd.scratch_bytes(100, 100 * size) < 3.1 / 2 * 100 * size
+
+
+@pytest.mark.usefixtures("host")
+def test_mutated_frames_under_sanitizers():
+    assert run_sanitized(2000) == 0
+
+
+@pytest.mark.gpu
+def test_mutated_frames_on_a_gpu():
+    gpu = Gpu()
+    statuses = check_mutations(gpu, 10000, seed=0)
+    assert statuses[Status.OK] > 500 and statuses[Status.OFFSET] > 50
+    check(gpu, sound_streams(20, 100 * KiB, seed=2))
+
+
+def test_it_compiles_for_the_oldest_gpu(tmp_path, monkeypatch):
+    if not importlib.util.find_spec("cupy"):
+        unavailable("NVRTC is not installed: make install-cu13")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    image = program.compile_for.__wrapped__(75)
+    assert all(name.encode() in image for name in program.KERNELS)

@@ -1,0 +1,138 @@
+"""Runs the zstd kernels on a list of streams, on the host or on a GPU."""
+
+import contextlib
+import ctypes
+import hashlib
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.cuda import context, driver, nvcomp, zstd
+from damacy.cuda.zstd import program
+from damacy.cuda.zstd.launches import launches
+
+POISON = 0xCD
+EMULATOR = Path(__file__).parents[1] / "emulator"
+SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+def host_source(tuning=program.DEFAULT_TUNING):
+    return (EMULATOR / "fibers.h").read_text() + program.source(tuning)
+
+
+def build(tuning=program.DEFAULT_TUNING, flags=()):
+    text = host_source(tuning)
+    digest = hashlib.sha256(f"{flags} {text}".encode()).hexdigest()[:16]
+    library = EMULATOR / "__pycache__" / f"zstd-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+            command += [*flags, "-xc++", "-", "-o", f"{folder}/out"]
+            subprocess.run(command, input=text.encode(), check=True, timeout=280)
+            Path(folder, "out").rename(library)
+    return library
+
+
+class Result(NamedTuple):
+    status: zstd.Status
+    actual_bytes: int
+    target: bytes
+
+    @property
+    def decoded(self):
+        assert self.status is zstd.Status.OK
+        return self.target[: self.actual_bytes]
+
+
+class Device:
+    def decode(self, sources, sizes, last_needed=None, total=None):
+        """`sizes` are those of the targets."""
+        count, total = len(sources), sum(sizes) if total is None else total
+        contents = [*sources, *(bytes([POISON]) * size for size in sizes)]
+        contents.append(bytes([POISON]) * zstd.scratch_bytes(count, total))
+        with self.placed(contents) as (addresses, read):
+            table = np.full((7, count), -1, np.int64)
+            table[0], table[1] = addresses[:count], [len(source) for source in sources]
+            table[2], table[4], table[6] = sizes, addresses[count:-1], last_needed or -1
+            with self.placed([table.tobytes()]) as ((at,), read_table):
+                *columns, needed = (at + 8 * count * row for row in range(7))
+                described = nvcomp.Columns(*columns), count, max(sizes), total, addresses[-1]
+                self.run(zstd.Call(*described, needed if last_needed else 0))
+                table = np.frombuffer(read_table()[0], np.int64).reshape(7, count)
+            after = read()
+        assert after[:count] == contents[:count]
+        statuses = map(zstd.Status, table[5].view(np.int32)[:count].tolist())
+        return list(map(Result, statuses, table[3].tolist(), after[count:-1]))
+
+
+class Host(Device):
+    """Each buffer is an allocation that ends where it does, so that ASan sees any overrun."""
+
+    def __init__(self, tuning=program.DEFAULT_TUNING, flags=()):
+        self._tuning = tuning
+        self._library = ctypes.CDLL(str(build(tuning, flags)))
+        self._libc = ctypes.CDLL(None)
+        self._libc.malloc.restype = ctypes.c_void_p
+
+    @contextlib.contextmanager
+    def placed(self, contents):
+        skews = [number * 7 % 16 for number in range(len(contents))]
+        pairs = list(zip(skews, contents, strict=True))
+        starts = [self._libc.malloc(skew + len(content)) for skew, content in pairs]
+        for start, (skew, content) in zip(starts, pairs, strict=True):
+            ctypes.memmove(start, bytes([POISON]) * skew + content, skew + len(content))
+
+        def read():
+            after = []
+            for start, (skew, content) in zip(starts, pairs, strict=True):
+                assert ctypes.string_at(start, skew) == bytes([POISON]) * skew
+                after.append(ctypes.string_at(start + skew, len(content)))
+            return after
+
+        try:
+            yield [start + skew for start, skew in zip(starts, skews, strict=True)], read
+        finally:
+            for start in starts:
+                self._libc.free(ctypes.c_void_p(start))
+
+    def run(self, call):
+        for kernel, grid, threads, words in launches(call, self._tuning):
+            self._library.launch(
+                self._library[kernel], *grid, threads, (ctypes.c_int64 * 13)(*words)
+            )
+
+
+class Gpu(Device):
+    """Buffers lie at all alignments in one allocation, with guard bytes between them."""
+
+    GUARD = bytes([POISON]) * 33
+
+    def __init__(self):
+        self._context = context.primary(0)
+        with self._context:
+            self._decoder, self._stream = zstd.Decoder(self._context), driver.Stream(self._context)
+
+    @contextlib.contextmanager
+    def placed(self, contents):
+        packed = np.frombuffer(self.GUARD.join([*contents, b""]), np.uint8).copy()
+        ends = np.cumsum([len(content) + len(self.GUARD) for content in contents]).tolist()
+        starts = [0, *ends[:-1]]
+
+        def read():
+            self._stream.download(packed.ctypes.data, memory.address, packed.nbytes)
+            self._stream.synchronize()
+            parts = [packed[start:end].tobytes() for start, end in zip(starts, ends, strict=True)]
+            assert all(part.endswith(self.GUARD) for part in parts)
+            return [part[: -len(self.GUARD)] for part in parts]
+
+        with self._context:
+            memory = driver.Memory(self._context, packed.nbytes)
+            self._stream.upload(memory.address, packed.ctypes.data, packed.nbytes, pinned=False)
+            yield [memory.address + start for start in starts], read
+
+    def run(self, call):
+        self._decoder.decompress(call, self._stream)

@@ -1,0 +1,192 @@
+"""Data of many kinds, frames of it by libzstd, and frames that libzstd never writes."""
+
+import ctypes
+import functools
+from ctypes import byref, c_size_t, c_void_p
+
+import numcodecs.zstd
+import numpy as np
+
+MAGIC = bytes.fromhex("28b52ffd")
+KINDS = ("noise", "sparse", "camera", "floats", "labels", "constant", "text", "periodic", "skewed")
+_PARAMETERS = {"level": 100, "window_log": 101, "content_size": 200, "checksum": 201}
+_FLUSH, _END = 1, 2
+
+
+def make_data(kind, nbytes, seed=0):
+    random, count = np.random.default_rng(seed), nbytes // 2 + 1
+    if kind == "noise":
+        return random.bytes(nbytes)
+    if kind == "sparse":
+        values = random.integers(2**16, size=count, dtype="u2") * (random.random(count) < 0.5)
+    elif kind == "camera":
+        values = (100 + random.poisson(20 + 900 * np.sin(np.arange(count) / 37) ** 8)).astype("u2")
+    elif kind == "floats":
+        values = np.sin(np.arange(count // 2 + 1) / 300).round(3).astype("f4")
+    elif kind == "labels":
+        runs = random.integers(1, 40, count // 64 + 1)
+        row = np.repeat(random.integers(2000, size=len(runs), dtype="u2"), runs)
+        values = np.resize(row, count) + (random.random(count) < 0.002)
+    elif kind == "constant":
+        values = np.full(nbytes, seed % 256, "u1")
+    elif kind == "text":
+        words = [random.integers(97, 123, 1 + i % 9, "u1").tobytes() for i in range(300)]
+        values = np.frombuffer(b" ".join(words[i % 300] for i in random.zipf(1.3, count)), "u1")
+    elif kind == "periodic":  # nearly every offset is a repeat offset
+        values = np.resize(random.integers(256, size=random.integers(1, 70), dtype="u1"), nbytes)
+        values[random.integers(nbytes + 1, size=nbytes // 12) % max(nbytes, 1)] += 1
+    else:  # few symbols, for short codes and directly stored weights
+        values = random.geometric(0.3, nbytes).astype("u1")
+    return values.tobytes()[:nbytes]
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (("address", c_void_p), ("size", c_size_t), ("position", c_size_t))
+
+
+@functools.cache
+def _libzstd():
+    library = ctypes.CDLL(numcodecs.zstd.__file__)
+    library.ZSTD_createCCtx.restype = c_void_p
+    library.ZSTD_decompress.restype = library.ZSTD_compressStream2.restype = ctypes.c_ssize_t
+    library.ZSTD_findFrameCompressedSize.restype = ctypes.c_ssize_t
+    return library
+
+
+def compress(data, flush_every=None, **parameters):
+    library = _libzstd()
+    state = c_void_p(library.ZSTD_createCCtx())
+    for name, value in parameters.items():
+        library.ZSTD_CCtx_setParameter(state, _PARAMETERS[name], int(value))
+    library.ZSTD_CCtx_setPledgedSrcSize(state, c_size_t(len(data)))
+    step = flush_every or len(data) + 1
+    frame = np.empty(len(data) * 101 // 100 + 8 * (len(data) // step) + 512, "u1")
+    out = _Buffer(frame.ctypes.data, len(frame))
+    taken = _Buffer(np.frombuffer(data, "u1").ctypes.data)
+    for stop in [*range(step, len(data), step), len(data)]:
+        taken.size, action = stop, _END if stop == len(data) else _FLUSH
+        assert library.ZSTD_compressStream2(state, byref(out), byref(taken), action) == 0
+    library.ZSTD_freeCCtx(state)
+    return frame[: out.position].tobytes()
+
+
+def reference(source, size):
+    """What libzstd decodes into `size` bytes, or None if it refuses."""
+    target = ctypes.create_string_buffer(size)
+    actual = _libzstd().ZSTD_decompress(target, c_size_t(size), source, c_size_t(len(source)))
+    return None if actual < 0 else target.raw[:actual]
+
+
+def first_frame(content):
+    """Empty if the content does not start with one."""
+    return content[
+        : max(0, _libzstd().ZSTD_findFrameCompressedSize(content, c_size_t(len(content))))
+    ]
+
+
+def skippable(content, number=0):
+    return (
+        (0x184D2A50 + number).to_bytes(4, "little") + len(content).to_bytes(4, "little") + content
+    )
+
+
+def frame_of(*blocks):
+    """Each block is (type, size, content). The frame states no content size."""
+    parts = [MAGIC, b"\x00\x70"]
+    for number, (kind, size, content) in enumerate(blocks, 1):
+        parts += [(size << 3 | kind << 1 | (number == len(blocks))).to_bytes(3, "little"), content]
+    return b"".join(parts)
+
+
+def raw_block(content):
+    return 0, len(content), content
+
+
+def uniform_block(count, codes, fields=(), literals=b"\0", modes=0x54):
+    """`count` sequences with the same codes, in RLE_Mode. `fields` are their (value, width) bits."""
+    bits = int("1" + "".join(f"{value:0{width}b}" for value, width in fields), 2)
+    if count < 0x7F00:
+        header = (0x8000 + count).to_bytes(2, "big")
+    else:
+        header = b"\xff" + (count - 0x7F00).to_bytes(2, "little")
+    stream = bits.to_bytes((bits.bit_length() + 7) // 8, "little")
+    content = literals + header + bytes([modes, *codes]) + stream
+    return 2, len(content), content
+
+
+def unusual_frames():
+    """By name. A uniform block's codes are those of literals length, offset and match length."""
+    random = np.random.default_rng(0)
+    start = raw_block(random.bytes(1500))
+    offset_1400 = uniform_block(1, (0, 10, 0), [(1403 - 1024, 10)])
+    slots = [(int(bit), 1) for bit in random.integers(2, size=700)]
+    rle_literals = (700 << 4 | 0b0101).to_bytes(2, "little") + b"x"
+    raw_literals = (70000 << 4 | 0b1100).to_bytes(3, "little") + random.bytes(70000)
+    far = [(1, 1 << 17, bytes([i])) for i in range(40)]
+    widest = [(12345, 22), (7, 15), (99, 16)]
+    return {
+        "densest": frame_of(start, *[uniform_block(43690, (0, 0, 0))] * 2),
+        "falling offset": frame_of(
+            start, offset_1400, uniform_block(1399, (0, 1, 0), [(1, 1)] * 1399)
+        ),
+        "rotating offsets": frame_of(
+            start, offset_1400, uniform_block(700, (1, 1, 2), slots, rle_literals)
+        ),
+        "repeated RLE tables": frame_of(
+            start, uniform_block(9, (0, 0, 5)), raw_block(b"-"), uniform_block(9, (), modes=0xFC)
+        ),
+        "wide fields": frame_of(
+            start,
+            *far,
+            uniform_block(1, (35, 22, 51), widest, raw_literals),
+        ),
+        "empty blocks": frame_of(*[raw_block(b"")] * 50, start, (1, 0, b"x"), raw_block(b"")),
+    }
+
+
+def sound_streams(count, most_bytes, seed):
+    """(source, data) with random kinds, sizes and framing."""
+    random = np.random.default_rng(seed)
+    for number in range(count):
+        source = data = b""
+        for _ in range(1 if number % 5 else 3):
+            nbytes = int(most_bytes ** random.uniform(0.4, 1))
+            part = make_data(random.choice(KINDS), nbytes, number)
+            source += compress(
+                part,
+                flush_every=random.choice([None, None, nbytes // 3 + 1, nbytes // 12 + 1]),
+                level=random.choice([-5, 1, 3, 3, 7, 13, 19]),
+                window_log=random.choice([0, 0, 0, 10, 14]),
+                content_size=random.random() < 0.7,
+                checksum=random.random() < 0.15,
+            )
+            source += skippable(b"note", number % 16) * (random.random() < 0.1)
+            data += part
+        yield source, data
+
+
+def mutations(count, seed):
+    """(source, size of the target). Half of the changes fall near the start, on the headers."""
+    random = np.random.default_rng(seed)
+    seeds = [(source, len(data)) for source, data in sound_streams(count // 40 + 20, 9000, seed)]
+    for source in unusual_frames().values():
+        if data := reference(source, 20000):
+            seeds.append((source, len(data)))
+    for _ in range(count):
+        source, size = seeds[random.integers(len(seeds))]
+        changed = bytearray(source)
+        for _ in range(random.choice([1, 1, 1, 2, 5])):
+            reach = len(changed) if random.random() < 0.5 else min(len(changed), 80)
+            at, way = int(random.integers(max(reach, 1))), random.random()
+            if way < 0.6 and changed:
+                changed[at] ^= 1 << int(random.integers(8))
+            elif way < 0.85:
+                changed[at : at + 2] = [b"\0\0", b"\xff\xff", random.bytes(2)][random.integers(3)]
+            elif way < 0.9:
+                del changed[at:]
+            elif way < 0.95:
+                changed[at : at + int(random.integers(3))] = random.bytes(int(random.integers(3)))
+            else:
+                other = seeds[random.integers(len(seeds))][0][at : at + 200]
+                changed[at : at + len(other)] = other
+        yield bytes(changed), max(0, size + int(random.choice([0, 0, 0, 0, 0, -1, 500])))

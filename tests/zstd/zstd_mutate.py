@@ -1,0 +1,58 @@
+"""Mutated frames, for any device. As a script, on the host under ASan and UBSan.
+
+PYTHONPATH=. python tests/zstd/zstd_mutate.py COUNT [SEED]
+"""
+
+import collections
+import itertools
+import os
+import subprocess
+import sys
+
+from zstd_devices import SANITIZERS, Host, build
+from zstd_frames import mutations, reference
+
+from damacy.cuda.zstd import Status
+
+
+def check_mutations(device, count, seed, per_call=500):
+    """Returns how often each status came."""
+    statuses, cases = collections.Counter(), mutations(count, seed)
+    while batch := list(itertools.islice(cases, per_call)):
+        sources, sizes = zip(*batch, strict=True)
+        needed = [-1 if number % 8 else size // 2 for number, size in enumerate(sizes)]
+        for case, last, result in zip(
+            batch, needed, device.decode(sources, sizes, needed), strict=True
+        ):
+            statuses[result.status] += 1
+            if result.status is not Status.OK:
+                assert result.actual_bytes == 0
+            elif (expected := reference(*case)) is not None:
+                stop = None if last < 0 else last + 1
+                assert result.actual_bytes == len(expected), case
+                assert result.decoded[:stop] == expected[:stop], case
+            else:
+                assert last >= 0, f"libzstd refuses {case}"
+    return statuses
+
+
+def run_sanitized(count, seed=0):
+    """In a new process, because ASan must be the first library that it loads."""
+    build(flags=SANITIZERS)
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+    }
+    return subprocess.call([sys.executable, __file__, str(count), str(seed)], env=environment)
+
+
+if __name__ == "__main__":
+    numbers = [*map(int, sys.argv[1:]), 0][:2]
+    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        sys.exit(run_sanitized(*numbers))
+    found = check_mutations(Host(flags=SANITIZERS), *numbers)
+    print({status.name: times for status, times in found.most_common()})
