@@ -133,7 +133,8 @@ def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
         (frame_of(start, uniform_block(1, (0, 1, 0), [(1, 1)])), Status.OFFSET),  # 0
         (frame_of(start, uniform_block(1, (0, 31, 0), [(2**31 - 1, 31)])), Status.OFFSET),
         (frame_of(start) + frame_of(uniform_block(1, (0, 0, 0))), Status.OFFSET),
-        (sound[:5] + bytes([199]) + sound[6:], Status.CONTENT_SIZE),
+        (MAGIC + bytes([0x20, 9]) + frame_of(start)[6:], Status.CONTENT_SIZE),
+        (MAGIC + bytes([0x20, 7]) + frame_of(start)[6:], Status.BLOCK),  # larger than the window
         (summed[:-1] + bytes([summed[-1] ^ 1]), Status.CHECKSUM),
         (sound + sound, Status.TARGET_TOO_SMALL),
         (unstated + frame_of(start), Status.TARGET_TOO_SMALL),

@@ -29,10 +29,10 @@ def check_mutations(device, count, seed, per_call=500):
                 assert result.actual_bytes == 0
             elif (expected := reference(*case)) is not None:
                 stop = None if last < 0 else last + 1
-                assert result.actual_bytes == len(expected), case
-                assert result.decoded[:stop] == expected[:stop], case
+                assert result.actual_bytes == len(expected), case[0].hex()
+                assert result.decoded[:stop] == expected[:stop], case[0].hex()
             else:
-                assert last >= 0, f"libzstd refuses {case}"
+                assert last >= 0, f"libzstd refuses {case[0].hex()}"
     return statuses
 
 

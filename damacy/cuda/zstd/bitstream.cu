@@ -85,7 +85,7 @@ struct Bitstream {
 constexpr int RING_BYTES = 4 * LINE_BYTES, RING_WORDS = RING_BYTES / 4;
 constexpr int BITS_PER_REFILL = 8 * (RING_BYTES - LINE_BYTES) - 128;  // before the last window
 
-// In shared memory. Its first words are repeated at its end, so that no window wraps.
+// In shared memory. Its last words are repeated ahead of it, so that no window wraps.
 union Ring {
   u32 words[RING_WORDS + 4];
   uint4 quads[RING_WORDS / 4 + 1];
@@ -117,20 +117,20 @@ struct Reader {
       lowest -= LINE_BYTES;
       const int place = lowest & (RING_BYTES - 1);
       if (stream.holds(lowest, LINE_BYTES)) {
-        for (int i = 0; i < LINE_QUADS; ++i) ring.quads[place / 16 + i] = next[i];
+        for (int i = 0; i < LINE_QUADS; ++i) ring.quads[1 + place / 16 + i] = next[i];
       } else {
 #pragma unroll 1
         for (int i = 0; i < LINE_BYTES; i += 4) {
-          ring.words[(place + i) / 4] = stream.word_at_edge(lowest + i);
+          ring.words[4 + (place + i) / 4] = stream.word_at_edge(lowest + i);
         }
       }
-      if (place == 0) ring.quads[RING_WORDS / 4] = ring.quads[0];
+      if (place + LINE_BYTES == RING_BYTES) ring.quads[0] = ring.quads[RING_WORDS / 4];
       fetch();
     }
   }
 
   __device__ __forceinline__ Window window() const {
-    const u32* words = ring.words + (((position >> 5) - 3) & (RING_WORDS - 1));
+    const u32* words = ring.words + 1 + (position >> 5 & (RING_WORDS - 1));
     return {__funnelshift_r(words[2], words[3], position),
             __funnelshift_r(words[1], words[2], position),
             __funnelshift_r(words[0], words[1], position)};

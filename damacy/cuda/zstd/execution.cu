@@ -75,7 +75,7 @@ struct Execution {
     }
     const u32 block_start = written;
     if (!run_sequences(block, (const u32*)(rounds + block.first_round), literals_at)) return false;
-    if (written - block_start > MAX_BLOCK_BYTES) return fail(Status::BLOCK);
+    if (written - block_start > block.most_bytes) return fail(Status::BLOCK);
     return !block.closes_frame || has_enough() || close_frame(block);
   }
 
@@ -95,11 +95,18 @@ struct Execution {
     if (threadIdx.x % 32 < ROWS) memory.starts[threadIdx.x / 32][threadIdx.x % 32] = 0;
   }
 
-  __device__ __forceinline__ void copy_plain_literals(const Block& block, u8* __restrict__ out) {
-    const u8* __restrict__ bytes = job.source + block.literals_at;
-    const u32 count = block.literal_count, mask = block.literals_type == LiteralsType::RAW ? ~0u : 0;
-#pragma unroll 8
-    for (u32 i = threadIdx.x; i < count; i += THREADS) out[i] = __ldg(bytes + (i & mask));
+  __device__ __forceinline__ void copy_plain_literals(const Block& block, u8* out) {
+    const u8* source = job.source + block.literals_at;
+    const u32 count = block.literal_count;
+    const u32 last = block.literals_type == LiteralsType::RAW ? count - 1 : 0;
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < count; at += TILE_BYTES) {
+      u8 bytes[ROWS];  // all loads first, so that they overlap
+      for (u32 row = 0; row < ROWS; ++row) bytes[row] = __ldg(source + min(at + row * THREADS, last));
+      for (u32 row = 0; row < ROWS; ++row) {
+        if (at + row * THREADS < count) out[at + row * THREADS] = bytes[row];
+      }
+    }
   }
 
   __device__ __forceinline__ bool close_frame(const Block& block) {
@@ -197,6 +204,9 @@ struct Execution {
     __syncthreads();
 
     u32 origins[ROWS];
+    const auto publish = [&] {
+      for (u32 row = 0; row < ROWS; ++row) memory.origins[place + 32 * row] = origins[row];
+    };
     if (left > 0) {
       u32 sequence = memory.first_sequence[warp];
 #pragma unroll
@@ -207,8 +217,8 @@ struct Execution {
         // Counted from the tile's start, so that one comparison finds those within it.
         const u32 step = at < copy.match_start ? copy.literal_step : copy.match_step;
         origins[row] = (int)(32 * row) < left ? place + 32 * row + step : LITERAL;
-        memory.origins[place + 32 * row] = origins[row];
       }
+      publish();
     }
     __syncthreads();
 
@@ -224,8 +234,7 @@ struct Execution {
         for (u32& origin : origins) {
           if (origin < TILE_BYTES) origin = memory.origins[origin];
         }
-#pragma unroll
-        for (u32 row = 0; row < ROWS; ++row) memory.origins[place + 32 * row] = origins[row];
+        publish();
       }
 #pragma unroll
       for (u32 row = 0; row < ROWS; ++row) bytes[row] = target[(from + origins[row]) & ~LITERAL];

@@ -1,6 +1,6 @@
 // Frame, block and section headers (RFC 8878, 3.1). One thread walks a stream's blocks in order.
 
-constexpr u32 MAGIC = 0xFD2FB528, SKIPPABLE_MAGIC = 0x184D2A50;
+constexpr u32 MAGIC = 0xFD2FB528, SKIPPABLE_MAGIC = 0x184D2A50, MAX_WINDOW_LOG = 31;
 
 namespace BlockType { enum { RAW, RLE, COMPRESSED }; }
 
@@ -56,7 +56,8 @@ struct Walker {
     const u32 descriptor = take(1), single_segment = descriptor >> 5 & 1;
     const u32 id_bytes = (1 << (descriptor & 3)) >> 1;
     const u32 size_bytes = descriptor >> 6 ? 1 << (descriptor >> 6) : single_segment;
-    at += !single_segment;  // the window does not matter, since the whole frame stays in reach
+    const u32 window = take(!single_segment), window_log = 10 + (window >> 3);
+    if (window_log > MAX_WINDOW_LOG) return fail(Status::FRAME);
     if (descriptor & 8 || id_bytes + size_bytes > source_end - at) return fail(Status::FRAME);
     if (take(id_bytes)) return fail(Status::DICTIONARY);
     const u64 size = take(size_bytes) + (size_bytes == 2 ? 256 : 0);
@@ -65,6 +66,9 @@ struct Walker {
     has_checksum = descriptor & 4;
     must_finish |= has_checksum || !size_bytes;
     block.content_size = size_bytes ? size : EVERYTHING;
+    // The window matters for nothing else, since the whole frame stays within reach.
+    const u32 window_bytes = single_segment ? (u32)size : (8 + (window & 7)) << (window_log - 3);
+    block.most_bytes = min(window_bytes, MAX_BLOCK_BYTES);
     block.tree_at = 0;
     for (u32& modes_at : block.table_modes_at) modes_at = 0;
     return true;
@@ -76,7 +80,7 @@ struct Walker {
     const u32 stored = type == BlockType::RLE ? 1 : size;
     block.closes_frame = header & 1;
     const u32 trailer = block.closes_frame && has_checksum ? 4 : 0;
-    if (type > BlockType::COMPRESSED || size > MAX_BLOCK_BYTES) return fail(Status::BLOCK);
+    if (type > BlockType::COMPRESSED || size > block.most_bytes) return fail(Status::BLOCK);
     if (stored + trailer > source_end - at) return fail(Status::BLOCK);
     block.end = at + stored;
     block.checksum_at = trailer ? block.end : 0;
@@ -103,7 +107,7 @@ struct Walker {
     const u32 width = 4 * header_bytes - 2;
     block.literal_count = coded ? sizes & ((1 << width) - 1) : sizes;
     const u32 stored = coded ? sizes >> width : type == LiteralsType::RLE ? 1 : sizes;
-    if (stored > block.end - at || block.literal_count > MAX_BLOCK_BYTES) return false;
+    if (stored > block.end - at || block.literal_count > block.most_bytes) return false;
     if (type == LiteralsType::COMPRESSED) block.tree_at = at;
     block.literals_type = type;
     block.four_streams = format != 0;

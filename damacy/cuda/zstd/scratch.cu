@@ -21,6 +21,7 @@ struct Block {
   u32 table_modes_at[Code::KINDS];  // `modes_at` of the block that describes each table
   u32 bitstream_at;                 // found by the sequences stage
   u32 first_round;
+  u32 most_bytes;    // Block_Maximum_Size
   u32 content_size;  // of the frame, or EVERYTHING if it states none
   u32 checksum_at;   // 0 if none follows this block
 };

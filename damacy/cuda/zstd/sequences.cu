@@ -113,8 +113,8 @@ __device__ __forceinline__ void follow_states(const Bitstream& stream, Sequences
   const auto next_record = [&] {
     const Window window = reader.window();
     const u32 literals = memory.cells[literals_state];
-    const u32 match = memory.cells[MATCH_CELLS + match_state];
-    const u32 offset = memory.cells[OFFSET_CELLS + offset_state];
+    const u32 match = (memory.cells + MATCH_CELLS)[match_state];
+    const u32 offset = (memory.cells + OFFSET_CELLS)[offset_state];
     const u32 sum = literals + match + offset;
     u32 bits = sum & 32 ? __funnelshift_l(window.low, window.middle, sum)
                         : __funnelshift_l(window.middle, window.high, sum);
