@@ -170,9 +170,10 @@ def test_mutated_frames_on_a_gpu():
     check(gpu, sound_streams(20, 100 * KiB, seed=2))
 
 
-def test_it_compiles_for_the_oldest_gpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sm", [75, 90])
+def test_it_compiles(sm, tmp_path, monkeypatch):
     if not importlib.util.find_spec("cupy"):
         unavailable("NVRTC is not installed: make install-cu13")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    image = program.compile_for.__wrapped__(75)
+    image = program.compile_for.__wrapped__(sm)
     assert all(name.encode() in image for name in program.KERNELS)

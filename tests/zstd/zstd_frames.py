@@ -103,7 +103,7 @@ def raw_block(content):
 
 
 def uniform_block(count, codes, fields=(), literals=b"\0", modes=0x54):
-    """`count` sequences with the same codes, in RLE_Mode. `fields` are their (value, width) bits."""
+    """`count` sequences with the same codes, in RLE_Mode. A field is (value, width)."""
     bits = int("1" + "".join(f"{value:0{width}b}" for value, width in fields), 2)
     if count < 0x7F00:
         header = (0x8000 + count).to_bytes(2, "big")

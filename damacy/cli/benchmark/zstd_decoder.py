@@ -70,7 +70,7 @@ def _make_frames() -> dict[str, list[bytes]]:
 
 
 class _Trial:
-    """One call's buffers. The frames repeat, but each stream has its own copy, so none is cached."""
+    """One call's buffers. The frames repeat, but each stream has a copy, so none is cached."""
 
     def __init__(self, gpu: Context, frames: Sequence[bytes], streams: int) -> None:
         self.stream = Stream(gpu)
@@ -111,11 +111,11 @@ class _Trial:
             Codec.ZSTD, columns, streams, scratch, self.their_scratch, self.stream.handle
         )
 
-    def wrong_streams(self, decoder: zstd.Decoder) -> int:
+    def wrong_streams(self, decode: Callable[[], None]) -> int:
         columns, streams, size, total, *_ = self.call
         for memory in self._targets, self._scratch:
             call("cuMemsetD8Async", memory.address, _POISON, memory.nbytes, self.stream.handle)
-        decoder.decompress(self.call, self.stream)
+        decode()
         wrong = self._download(columns.statuses, streams, np.int32) != 0
         wrong |= self._download(columns.actual_bytes, streams, np.int64) != size
         for first in range(0, streams, len(self._expected)):
@@ -139,15 +139,18 @@ class _Trial:
 
 
 def _compare(name: str, trial: _Trial, decoders: Sequence[zstd.Decoder]) -> bool:
-    wrong = [trial.wrong_streams(decoder) for decoder in decoders]
+    runs = [partial(decoder.decompress, trial.call, trial.stream) for decoder in decoders]
+    wrong = [trial.wrong_streams(run) for run in runs]
+    if count := trial.wrong_streams(trial.run_nvcomp):
+        print(f"nvCOMP got {count} streams WRONG, so its time means nothing")
     total = trial.call.total
     (theirs,) = trial.milliseconds(trial.run_nvcomp)
     print(
         f"{name} x {trial.call.streams}: nvCOMP {theirs:.2f} ms, {total / theirs / 1e6:.0f} GB/s;"
         f" scratch per byte {trial.their_scratch / total:.2f}, ours {trial.our_scratch / total:.2f}"
     )
-    for decoder, count in zip(decoders, wrong, strict=True):
-        (ours,) = trial.milliseconds(partial(decoder.decompress, trial.call, trial.stream))
+    for decoder, run, count in zip(decoders, runs, wrong, strict=True):
+        (ours,) = trial.milliseconds(run)
         steps = launches(trial.call, decoder.tuning)
         times = trial.milliseconds(*(partial(decoder.launch, each, trial.stream) for each in steps))
         parts = [f"{each.kernel[5:]} {ms:.2f}" for each, ms in zip(steps, times, strict=True)]

@@ -22,7 +22,7 @@ class Decoder:
         }
 
     def decompress(self, call: Call, stream: Stream) -> None:
-        """Queues the work. Every stream gets a Status, and an actual size, which is 0 on failure."""
+        """Queues the work. Every stream gets a Status and an actual size (0 on failure)."""
         for each in launches(call, self.tuning):
             self.launch(each, stream)
 

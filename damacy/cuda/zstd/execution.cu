@@ -2,8 +2,8 @@
 //
 // Sequences are taken in batches, one to a thread, and their output is made in tiles, where threads
 // take bytes and not sequences. So long and short copies cost the same for each byte, and loads
-// and stores are coalesced. A byte's origin is a literal or an earlier byte; origins within the tile
-// are followed, as in repeat_offsets.cu, until all lie in memory that is already written.
+// and stores are coalesced. A byte's origin is a literal or an earlier byte; origins within the
+// tile are followed, as in repeat_offsets.cu, until all lie in memory that is already written.
 
 constexpr u32 WARPS = THREADS / 32, WARP_BYTES = 32 * ROWS, TILE_BYTES = WARPS * WARP_BYTES;
 constexpr u32 LITERAL = 1u << 31;  // marks an origin
@@ -102,7 +102,9 @@ struct Execution {
 #pragma unroll 1
     for (u32 at = threadIdx.x; at < count; at += TILE_BYTES) {
       u8 bytes[ROWS];  // all loads first, so that they overlap
-      for (u32 row = 0; row < ROWS; ++row) bytes[row] = __ldg(source + min(at + row * THREADS, last));
+      for (u32 row = 0; row < ROWS; ++row) {
+        bytes[row] = __ldg(source + min(at + row * THREADS, last));
+      }
       for (u32 row = 0; row < ROWS; ++row) {
         if (at + row * THREADS < count) out[at + row * THREADS] = bytes[row];
       }
@@ -172,7 +174,8 @@ struct Execution {
         if (!in_place) stop = batch_end;
         if (index == count) end = stop;
       }
-      memory.copies[threadIdx.x] = {is_real ? match_start : end, literal_step + LITERAL, 0u - offset};
+      const u32 literals_stop = is_real ? match_start : end;
+      memory.copies[threadIdx.x] = {literals_stop, literal_step + LITERAL, 0u - offset};
       if (fault) job.fail(fault);
       if (__syncthreads_or(fault)) return false;
 

@@ -51,7 +51,9 @@ __device__ __forceinline__ u32 read_weights(const u8* source, u32 at, TreeWorksp
   }
   const u32 count = header - 127;
 #pragma unroll 1
-  for (u32 i = 0; i < count; ++i) work.weights[i] = __ldg(source + at + 1 + i / 2) >> (~i & 1) * 4 & 15;
+  for (u32 i = 0; i < count; ++i) {
+    work.weights[i] = __ldg(source + at + 1 + i / 2) >> (i % 2 ? 0 : 4) & 15;
+  }
   return count;
 }
 

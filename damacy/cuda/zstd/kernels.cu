@@ -67,7 +67,8 @@ extern "C" __global__ void __launch_bounds__(32)
   const u32 member = takes_sequences ? threadIdx.x : threadIdx.x / HUFFMAN_STREAMS;
   const u64 count = min(counters->blocks, max_blocks);
   for (u64 first = blockIdx.x * GROUP_BLOCKS; first < count; first += gridDim.x * GROUP_BLOCKS) {
-    Block* block = member < GROUP_BLOCKS && first + member < count ? blocks + first + member : nullptr;
+    const bool has_block = member < GROUP_BLOCKS && first + member < count;
+    Block* block = has_block ? blocks + first + member : nullptr;
     if (takes_sequences) {
       decode_sequences(jobs, block, rounds, memory.sequences[member % GROUP_BLOCKS]);
     } else {

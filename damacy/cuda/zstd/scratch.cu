@@ -1,7 +1,7 @@
 // What the stages hand to each other. Fields named `..._at` and `..._end` are offsets in a source.
 //
 // Literals need no scratch: those of all blocks are decoded to the end of the stream's target, and
-// execution, which fills the target from its start, never overtakes the ones that it has yet to use.
+// execution, which fills the target from its start, never overtakes those that it has yet to use.
 
 constexpr u32 MAX_BLOCK_BYTES = 128 << 10, MIN_MATCH = 3, EVERYTHING = ~0u, ALL_LANES = ~0u;
 

@@ -1,6 +1,6 @@
-// The Sequences_Section (RFC 8878, 3.1.1.3.2). Following the three FSE states is serial, so one lane
-// does that for a block and nothing else: it notes each sequence's codes and position, from which
-// `read_sequence` later gets the values of many sequences at once.
+// The Sequences_Section (RFC 8878, 3.1.1.3.2). Following the three FSE states is serial, so one
+// lane does that for a block and nothing else: it notes each sequence's codes and position, from
+// which `read_sequence` later gets the values of many sequences at once.
 
 constexpr u32 MAX_SEQUENCE_BITS = 31 + 16 + 16 + 9 + 9 + 8;
 static_assert(ROUND_SEQUENCES * MAX_SEQUENCE_BITS - MAX_SEQUENCE_BITS <= BITS_PER_REFILL);
@@ -164,7 +164,8 @@ struct Sequence {
 };
 
 // `earlier` is a position not more than POSITION_MASK bits before the sequence's.
-__device__ __forceinline__ Sequence read_sequence(const Bitstream& stream, u32 record, int earlier) {
+__device__ __forceinline__ Sequence read_sequence(const Bitstream& stream, u32 record,
+                                                  int earlier) {
   const int position = earlier - (int)((earlier - record) & POSITION_MASK);
   const u32 offset_bits = record >> POSITION_BITS & 31;
   const u32 literals = __ldg(&LENGTH_CODES.literals[record >> (POSITION_BITS + 5) & SYMBOL_MASK]);
