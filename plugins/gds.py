@@ -104,6 +104,7 @@ class Gds(Posix):
             return False
         try:
             agent.register(region)
+            os.set_blocking(descriptor, True)  # cuFile refuses O_NONBLOCK
             files = np.array([descriptor], np.int64)
             return read_ranges(agent.session, ranges, files, region.address, region.device)
         except NixlError:

@@ -146,9 +146,11 @@ def read_ranges(nixl: Session, ranges: Ints2, descriptors: Ints, base: int, devi
     request = np.zeros(1, np.int64)
     out = as_int(request.ctypes.data)
     words = nixl.agent, _READ, nixl.local, nixl.remote, nixl.name, out, 0
-    # A request that failed is not released: it may be in flight, and that corrupts the agent.
-    if c_int(call_c(nixl.create_xfer_req, words)) or not _complete(nixl, request[0], len(ranges)):
-        return False
-    call_c(nixl.release_xfer_req, (nixl.agent, request[0]))
-    call_c(nixl.destroy_xfer_req, (request[0],))
-    return c_int(call_c(nixl.deregister_mem, (nixl.agent, nixl.files, 0))) == 0
+    sound = c_int(call_c(nixl.create_xfer_req, words)) == 0 and _complete(
+        nixl, request[0], len(ranges)
+    )
+    if sound:  # else it may be in flight, and releasing it then corrupts the agent
+        call_c(nixl.release_xfer_req, (nixl.agent, request[0]))
+        call_c(nixl.destroy_xfer_req, (request[0],))
+    # After a failure too: cuFile keeps descriptors by number, for the whole process.
+    return c_int(call_c(nixl.deregister_mem, (nixl.agent, nixl.files, 0))) == 0 and sound
