@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,8 +21,11 @@ class Skipped(NamedTuple):
     error: DamacyError
 
 
-class FieldBatch(dict[str, Any]):
-    """A tensor for each field. The attributes say, row by row, where the samples came from."""
+class FieldBatch(UserDict[str, Any]):
+    """A tensor for each field. The attributes say, row by row, where the samples came from.
+
+    Not a dict, since DistributedDataParallel rebuilds those on a GPU, without their attributes.
+    """
 
     index: NDArray[np.int64]  # in the epoch
     source: NDArray[np.int64]
