@@ -16,8 +16,10 @@ demo: install
 bench: install-bench
 	$(VENV)/bin/damacy bench $(ARGS)
 
+# Compiled first, or each of the test processes would do it.
 test: install-test servers
-	$(python) -m pytest $(ARGS)
+	$(python) -c 'import damacy.cpu.device, damacy.engine.engine, damacy.plugins.posix'
+	$(python) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: install-lint
 	$(python) -m ruff check

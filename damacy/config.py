@@ -90,6 +90,7 @@ class Config:
     lookahead_samples: int | None = None
     pop_timeout_s: float | None = 30.0
     gpu_deflate: bool = False
+    zstd_decoder: Literal["damacy", "nvcomp"] = "damacy"
     enable_gds: bool | None = None
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
     host_cache_bytes: int = 0
@@ -125,6 +126,7 @@ class Config:
             "lookahead_samples": _lookahead(self.lookahead_samples, batch),
             "pop_timeout_s": _timeout(self.pop_timeout_s),
             "gpu_deflate": _flag("gpu_deflate", self.gpu_deflate),
+            "zstd_decoder": _zstd_decoder(self.zstd_decoder),
             "enable_gds": None if self.enable_gds is None else _flag("enable_gds", self.enable_gds),
             "numa_strategy": strategy,
             "numa_node": _numa_node(self.numa_node, strategy),
@@ -171,6 +173,12 @@ def _device(value: Any) -> int | str | None:
             raise ValueError(f'device must be a GPU index, None, "cpu" or "auto", not {value!r}')
         return value
     return None if value is None else _integer("device", value, 0, 2**31 - 1)
+
+
+def _zstd_decoder(value: Any) -> str:
+    if not isinstance(value, str) or value.lower() not in ("damacy", "nvcomp"):
+        raise ValueError(f'zstd_decoder must be "damacy" or "nvcomp", not {value!r}')
+    return value.lower()
 
 
 def _lookahead(value: Any, batch: int) -> int:

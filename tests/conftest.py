@@ -42,11 +42,13 @@ def emulated_libraries():
 def emulator(emulated_libraries, monkeypatch):
     """For this test, GPU 0 is the emulated one."""
     from damacy.cuda import kernels, nvcomp
+    from damacy.cuda.zstd import program
 
     fake, decoder = emulated_libraries
     monkeypatch.setattr(driver, "_libraries", lambda: (fake, fake))
     monkeypatch.setattr(nvcomp, "_library", lambda: decoder)
     monkeypatch.setattr(kernels, "compile_for", lambda sm: b"")
+    monkeypatch.setattr(program, "compile_for", lambda sm, tuning: b"")
     return fake
 
 
@@ -69,7 +71,7 @@ def real_device(request):
 
 @pytest.fixture(params=[CPU, EMULATED], ids=str)
 def safe_device(request):
-    """For damaged zstd and deflate streams, on which nvCOMP is undefined."""
+    """For damage that could reach nvCOMP, which is undefined on it."""
     return _selected(request)
 
 

@@ -1,1 +1,1 @@
-"""The CUDA device: compressed bytes cross PCIe, nvCOMP decodes them, one kernel assembles."""
+"""The CUDA device: compressed bytes cross PCIe, kernels decode them, one kernel assembles."""

@@ -1,5 +1,5 @@
-// After nvCOMP: copies the streams that were stored raw, and judges the others.
-// Block x takes the stream in row x of nvCOMP's columns.
+// After the decoders: copies the streams that were stored raw, and judges the others.
+// Block x takes the stream in row x of their columns.
 
 __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
   const u32 nbytes = stream.target_bytes, expected = stream.checksum_value;
@@ -14,6 +14,7 @@ __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
 // A step has the chunks below its entry of `stops`. Its verdict is the least (chunk << 8 | fault).
 extern "C" __global__ void check_streams(const Stream* streams, const i64* stream_of_row,
                                          const i64* actual_bytes, const int* statuses,
+                                         i64 bad_checksum_status,
                                          const u8* staged, u8* decoded, const i64* stops,
                                          u64* verdicts) {
   const u32 row = blockIdx.x;
@@ -25,7 +26,8 @@ extern "C" __global__ void check_streams(const Stream* streams, const i64* strea
 #pragma unroll 8
     for (u32 i = threadIdx.x; i < nbytes; i += blockDim.x) target[i] = __ldg(source + i);
   } else if (threadIdx.x == 0) {
-    const int fault = statuses[row] != 0                         ? Fault::STREAM
+    const int fault = statuses[row] == bad_checksum_status       ? Fault::CHECKSUM
+                      : statuses[row] != 0                       ? Fault::STREAM
                       : actual_bytes[row] != stream.target_bytes ? Fault::SIZE
                       : !checksum_matches(stream, target)        ? Fault::CHECKSUM
                                                                  : 0;

@@ -1,4 +1,4 @@
-"""A wave's streams as nvCOMP wants them: grouped by codec, with an array for each property."""
+"""A wave's streams as the decoders want them: grouped by codec, with an array for each property."""
 
 from __future__ import annotations
 
@@ -7,26 +7,27 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.compiled import Ints, Ints2, brief, compiled, copy_bytes
-from damacy.cuda import nvcomp
+from damacy.cuda.decoders import DEFLATE_ALIGNMENT, Decoders
 from damacy.plan.supply import Way
-from damacy.plan.tables import Codec, Streams
+from damacy.plan.tables import Checksum, Codec, Streams
 from damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
 
 # The first six are in the order of nvcomp.Columns.
-SOURCES, SOURCE_BYTES, TARGET_BYTES, ACTUAL_BYTES, TARGETS, STATUSES, STREAM_OF_ROW = range(7)
-DEFLATE_ALIGNMENT = 4
+SOURCES, SOURCE_BYTES, TARGET_BYTES, ACTUAL_BYTES, TARGETS, STATUSES = range(6)
+STREAM_OF_ROW, LAST_NEEDED = 6, 7
 _CODECS = len(Codec)
 
 
 class Call(NamedTuple):
     codec: Codec
     rows: range
-    scratch_bytes: int
+    longest: int
+    total: int
 
 
-@compiled
+@brief
 def fill_columns(
-    streams: Streams, columns: Ints2, on_host: int, staged: int, decoded: int
+    streams: Streams, columns: Ints2, on_host: int, staged: int, decoded: int, zstd_verifies: bool
 ) -> Ints2:
     """`on_host` and `staged` are the two addresses of the fetched bytes.
 
@@ -48,9 +49,11 @@ def fill_columns(
             columns[SOURCES, row], columns[SOURCE_BYTES, row] = staged + source, stream.source_bytes
             columns[TARGETS, row] = decoded + stream.target
             columns[TARGET_BYTES, row] = stream.target_bytes
-            # A stream that nvCOMP passes over must not look decoded.
+            # A stream that a decoder passes over must not look decoded.
             columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
-            columns[STREAM_OF_ROW, row] = number
+            columns[STREAM_OF_ROW, row], columns[LAST_NEEDED, row] = number, stream.last_needed
+            if codec == Codec.ZSTD and zstd_verifies:
+                stream.checksum = Checksum.NONE.value
             group[2], group[3] = max(group[2], stream.target_bytes), group[3] + stream.target_bytes
             row += 1
         group[1] = row
@@ -77,19 +80,21 @@ def move_cached_on_host(moves: Ints2, cache: int, staging: int, wave: int) -> No
             )
 
 
-def plan_calls(
-    codec: Codec, rows: range, longest: int, total: int, target_bytes: Ints, scratch_bytes: int
+def split_call(
+    call: Call, decoders: Decoders, target_bytes: Ints, scratch_bytes: int
 ) -> list[Call]:
-    """As few as the scratch allows: a call takes about as long for few streams as for many."""
+    """Into as few as the scratch allows: a call takes about as long for few streams as for many."""
+    codec, rows, longest, total = call
     if not rows:
         return []
-    needed = nvcomp.scratch_bytes(codec, len(rows), longest, total)
+    needed = decoders.scratch_bytes(codec, len(rows), longest, total)
     if needed <= scratch_bytes:
-        return [Call(codec, rows, needed)]
+        return [call]
     assert len(rows) > 1, "Limits.stream_bytes keeps one stream within the scratch"
     size = -(-len(rows) // -(-needed // scratch_bytes))
     calls = []
     for part in (rows[start : start + size] for start in range(0, len(rows), size)):
         sizes = target_bytes[part.start : part.stop].tolist()
-        calls += plan_calls(codec, part, max(sizes), sum(sizes), target_bytes, scratch_bytes)
+        smaller = Call(codec, part, max(sizes), sum(sizes))
+        calls += split_call(smaller, decoders, target_bytes, scratch_bytes)
     return calls

@@ -12,10 +12,10 @@ from damacy.agent.memory import Pool
 from damacy.agent.workers import join_threads, start_thread
 from damacy.budget import Budget
 from damacy.config import Config
-from damacy.cuda import driver, nvcomp
+from damacy.cuda import driver
 from damacy.cuda.arena import PADDING, Arena
-from damacy.cuda.columns import DEFLATE_ALIGNMENT
 from damacy.cuda.context import pci_address
+from damacy.cuda.decoders import Decoders
 from damacy.cuda.direct import GpuStaging
 from damacy.cuda.kernels import Kernels
 from damacy.cuda.run import CudaRun, Queues, input_bytes
@@ -26,14 +26,14 @@ from damacy.numa import choose_cpus, running_on
 from damacy.plan.tables import Codec, Limits
 from damacy.stats import Recorder
 
-# A GPU decodes a stream with one warp, and a longer one sooner ends on a CPU core.
+# A GPU decodes a stream with one thread block, and a longer one sooner ends on a CPU core.
 MAX_STREAM_BYTES = 4 << 20
 
 _STAGING_WAVES = 4
 _WAVES_IN_FLIGHT = 64  # between their upload and their verdict
 _MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
 _DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
-# Data that compresses 1.7 to 1 fills a wave's input and, with zstd's scratch, the rest together.
+# Data that compresses 1.7 to 1 fills a wave's input and, with nvCOMP's scratch, the rest together.
 _INPUT_SHARE = 0.113
 _LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
 _PAGE = 4096
@@ -52,8 +52,8 @@ class CudaDevice(Device):
         self.label = context.index
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
-        kernels = Kernels(context)
-        self._arena, self.limits = _size_waves(config, budget, self.staging_waves, gds)
+        kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
+        self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
 
         self._memory = driver.Memory(context, self._arena.nbytes + budget.cache_bytes)
         if budget.cache_bytes:
@@ -77,6 +77,7 @@ class CudaDevice(Device):
         self._queues = Queues(
             context=context,
             kernels=kernels,
+            decoders=decoders,
             copy=driver.Stream(context, urgent=True),
             compute=driver.Stream(context),
             arena_address=self._memory.address,
@@ -131,6 +132,7 @@ class CudaDevice(Device):
             memory.unpin()
         self._memory.free()
         queues.kernels.unload()
+        queues.decoders.unload()
 
 
 def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
@@ -140,7 +142,9 @@ def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
             run.release_staging()
 
 
-def _size_waves(config: Config, budget: Budget, waves: int, gds: bool) -> tuple[Arena, Limits]:
+def _size_waves(
+    config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
+) -> tuple[Arena, Limits]:
     usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
     twin_share = max(waves * _INPUT_SHARE, 0.5) if gds else 0
     nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
@@ -150,11 +154,9 @@ def _size_waves(config: Config, budget: Budget, waves: int, gds: bool) -> tuple[
     codecs = gpu_codecs(config.gpu_deflate)
     min_scratch = 0
     for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
-        provided = DEFLATE_ALIGNMENT if codec is Codec.DEFLATE else 1
-        input_alignment, output_alignment = nvcomp.alignments(codec)
-        if input_alignment > provided or output_alignment > 1:
+        if not decoders.takes(codec):
             codecs &= ~(1 << codec)
-        min_scratch = max(min_scratch, nvcomp.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
+        min_scratch = max(min_scratch, decoders.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
 
     large = 1 << 28
     limits = Limits(
@@ -166,7 +168,7 @@ def _size_waves(config: Config, budget: Budget, waves: int, gds: bool) -> tuple[
         lone_total_bytes=nbytes - min_scratch - PADDING,
         codecs=codecs,
         stream_bytes=stream_bytes,
-        zstd_scratch_percent=nvcomp.scratch_bytes(Codec.ZSTD, 1, large, large) * 100 // large + 1,
-        zstd_scratch_per_stream=nvcomp.scratch_bytes(Codec.ZSTD, 1, 256, 256),
+        zstd_scratch_percent=decoders.scratch_bytes(Codec.ZSTD, 1, large, large) * 100 // large + 1,
+        zstd_scratch_per_stream=decoders.scratch_bytes(Codec.ZSTD, 1, 256, 256),
     )
     return Arena(nbytes, wave_input, min_scratch), limits

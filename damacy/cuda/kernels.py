@@ -64,6 +64,10 @@ def source() -> str:
 
 @functools.cache
 def compile_for(sm: int) -> bytes:
+    return compile_source(source(), sm)
+
+
+def compile_source(text: str, sm: int) -> bytes:
     """With CuPy's bare NVRTC binding, because its RawModule flushes subnormal floats to zero."""
     try:
         from cupy_backends.cuda.libs import nvrtc
@@ -73,7 +77,6 @@ def compile_for(sm: int) -> bytes:
         raise InvalidArgument(f"CuPy or NVRTC does not load ({error}); {INSTALL_HINT}") from error
     # For a GPU newer than this NVRTC, the driver compiles the PTX.
     target = f"sm_{sm}" if sm in known else f"compute_{max([a for a in known if a < sm] or [sm])}"
-    text = source()
     key = hashlib.sha256(f"{nvrtc.getVersion()} {target} {text}".encode()).hexdigest()[:32]
     image = image_cache.load(key)
     if image is None:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from damacy.agent.compiled import Ints2
 from damacy.agent.memory import Pool
-from damacy.cuda import columns, nvcomp
+from damacy.cuda import columns, nvcomp, zstd
 from damacy.cuda.arena import Room
+from damacy.cuda.decoders import Decoders
 from damacy.cuda.driver import Context, Event, PinnedMemory, Stream
 from damacy.cuda.kernels import Kernels
 from damacy.cuda.slot import CudaSlot
@@ -46,6 +47,7 @@ class Queues:
 
     context: Context
     kernels: Kernels
+    decoders: Decoders
     copy: Stream
     compute: Stream
     arena_address: int
@@ -63,7 +65,7 @@ def _tables_end(wave: StagedWave) -> int:
 
 
 def _tail_words(wave: StagedWave) -> list[int]:
-    """What follows the tables: nvCOMP's columns, the steps' stops and verdicts, and the moves."""
+    """After the tables: the decoders' columns, the steps' stops and verdicts, and the moves."""
     steps, moves = len(wave.steps), sum(table.size for table in wave.moves)
     return [DEVICE_COLUMNS * len(wave.work.streams), steps, steps, moves]
 
@@ -114,17 +116,17 @@ class CudaRun(Run):
         return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
     def _plan_calls(self, table: Ints2) -> list[columns.Call]:
-        wave, calls = self._wave, []
+        wave, decoders, calls = self._wave, self._queues.decoders, []
         if len(wave.work.streams):
+            spaces = wave.address, self._input, self._decoded
             groups = columns.fill_columns(
-                wave.work.streams, table, wave.address, self._input, self._decoded
+                wave.work.streams, table, *spaces, bool(decoders.own_zstd)
             )
             sizes, scratch = table[columns.TARGET_BYTES], self.room.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
                 first, stop, longest, total = groups[codec].tolist()
-                calls += columns.plan_calls(
-                    codec, range(first, stop), longest, total, sizes, scratch
-                )
+                call = columns.Call(codec, range(first, stop), longest, total)
+                calls += columns.split_call(call, decoders, sizes, scratch)
         return calls
 
     def upload(self, after: list[Event]) -> None:
@@ -168,9 +170,10 @@ class CudaRun(Run):
         table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
         scratch = queues.arena_address + self.room.scratch
         start = compute.record()
-        for codec, rows, nbytes in self._calls:
-            rest = table.from_row(rows.start)
-            nvcomp.decompress(codec, rest, len(rows), scratch, nbytes, compute.handle)
+        for codec, rows, longest, total in self._calls:
+            needed = addresses[columns.LAST_NEEDED] + 8 * rows.start
+            call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch, needed)
+            queues.decoders.decompress(codec, call, compute)
         decoded = compute.record()
         compute.launch(
             queues.kernels.check_streams,
@@ -180,6 +183,7 @@ class CudaRun(Run):
             addresses[columns.STREAM_OF_ROW],
             table.actual_bytes,
             table.statuses,
+            zstd.Status.CHECKSUM if queues.decoders.own_zstd else -1,
             self._input,
             self._decoded,
             self._stops,

@@ -196,6 +196,7 @@ STREAM = record(
     "target_bytes",
     "checksum",
     "checksum_value",
+    "last_needed",  # the last of its decoded bytes that a crop takes; -1 for the very last
 )
 # Rows and bytes of a wave, reserved or filled so far.
 USAGE = record(
@@ -211,7 +212,7 @@ USAGE = record(
     "scratch_bytes",
 )
 
-DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables
+DEVICE_COLUMNS = 8  # int64s per stream that a device may put after the tables
 STREAM_TABLE_BYTES = STREAM.itemsize + 8 * DEVICE_COLUMNS
 ALIGN = 64  # of reads in the staged space, and of chunks in the others
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.compiled import Ints, Ints2, Ints3, brief, compiled, inlined, round_up
+from damacy.agent.compiled import Ints, Ints2, Ints3, brief, inlined, round_up
 from damacy.plan.supply import Supply, Way
 from damacy.plan.tables import ALIGN, Chunk, Chunks, Limits, Plan, Route, Usage
 
@@ -98,7 +98,7 @@ def _align_direct_reads(reads: Ints2, file_bytes: Ints) -> None:
         read[LENGTH] = stop - read[OFFSET]
 
 
-@compiled
+@brief
 def take_chunks(
     plan: Plan, supply: Supply, first: int, limits: Limits, buffer: Buffer, usage: Usage
 ) -> tuple[int, Ints2, Ints2, Ints2, Ints2]:

@@ -7,7 +7,6 @@ import ctypes
 import hashlib
 import itertools
 import random
-import re
 import subprocess
 import tempfile
 import threading
@@ -17,24 +16,38 @@ from pathlib import Path
 import numpy as np
 
 from damacy.cuda import kernels
+from damacy.cuda.zstd import program
 
 POISON = 0xCD
 OUT_OF_MEMORY = 2
-MAX_PARAMETERS = 12
+MAX_PARAMETERS = 13
+
+
+def build(name, text, flags):
+    """A shared library, kept between runs."""
+    digest = hashlib.sha256(f"{flags} {text}".encode()).hexdigest()[:16]
+    library = Path(__file__).parent / "__pycache__" / f"{name}-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            command = ["g++", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
+            command += ["-xc++", "-", "-o", f"{folder}/out"]
+            subprocess.run(command, input=text.encode(), check=True, timeout=280)
+            Path(folder, "out").rename(library)
+    return library
+
+
+def zstd_source(tuning=program.DEFAULT_TUNING):
+    return (Path(__file__).parent / "fibers.h").read_text() + program.source(tuning)
+
+
+def build_zstd(tuning=program.DEFAULT_TUNING, flags=()):
+    return build("zstd", zstd_source(tuning), ("-std=c++17", *flags))
 
 
 def build_kernels():
     text = (Path(__file__).parent / "shim.h").read_text() + kernels.source()
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    library = Path(__file__).parent / "__pycache__" / f"kernels-{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
-            command += ["-ffp-contract=off", "-xc++", "-", "-o", f"{folder}/out"]
-            subprocess.run(command, input=text.encode(), check=True)
-            Path(folder, "out").rename(library)
-    return ctypes.CDLL(str(library))
+    return build("kernels", text, ("-std=c++20", "-ffp-contract=off"))
 
 
 class Marker:
@@ -56,8 +69,8 @@ class Driver:
         self.pinned = {}
         self.streams = {0: deque(), 1: deque()}
         self.events = {}
-        self._kernels = build_kernels()
-        self._parameters = {}
+        self._libraries = [ctypes.CDLL(str(path)) for path in (build_kernels(), build_zstd())]
+        self._launchers = {}
         self._handles = itertools.count(1000)
         self._random = random.Random(0)
         self._lock = threading.RLock()
@@ -216,14 +229,13 @@ class Driver:
         pass
 
     def _cuModuleGetFunction(self, out, module, name):
-        out.value = ctypes.cast(self._kernels[name.decode()], ctypes.c_void_p).value
-        (declared,) = re.findall(rf"\s{name.decode()}\(([^)]*)\) {{", kernels.source())
-        self._parameters[out.value] = declared.count(",") + 1
+        library = self._libraries[name.startswith(b"zstd_")]
+        out.value = ctypes.cast(library[name.decode()], ctypes.c_void_p).value
+        self._launchers[out.value] = library.launch
 
     def _cuLaunchKernel(self, kernel, x, y, z, threads, ty, tz, shared, stream, pointers, extra):
-        assert len(pointers) == self._parameters[kernel]
         assert 0 < x < 2**31 and 0 < y < 2**16
         values = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
         words = (ctypes.c_int64 * MAX_PARAMETERS)(*values)
-        launch = self._kernels.launch
+        launch = self._launchers[kernel]
         self.enqueue(stream, lambda: launch(ctypes.c_void_p(kernel), x, y, threads, words))

@@ -34,6 +34,7 @@ REQUIRED = {"samples_per_batch": 4, "sample_shape": (2, 3)}
         ("numa_strategy", "near"),
         ("numa_node", 0),
         ("enable_gds", "yes"),
+        ("zstd_decoder", "fast"),
         ("metadata_latency", 5),
     ],
 )

@@ -76,6 +76,13 @@ def test_codec_on_the_device(device, tmp_path, name, shards):
     assert stats_of_checked_crops(device, tmp_path, values, (5, 70, 33)).chunks_host_decoded == 0
 
 
+@pytest.mark.parametrize("name", ["zstd-checksum", "blosc-zstd-bitshuffle"])
+def test_nvcomp_as_the_zstd_decoder(device, tmp_path, name):
+    values = write(tmp_path, camera((30, 130, 150)), (12, 64, 64), ON_THE_DEVICE[name])
+    stats = stats_of_checked_crops(device, tmp_path, values, (5, 70, 33), zstd_decoder="nvcomp")
+    assert stats.chunks_host_decoded == 0
+
+
 @pytest.mark.parametrize("opt_in", [False, True])
 @pytest.mark.parametrize("name", DEFLATE)
 def test_deflate_goes_to_the_gpu_on_request(device, tmp_path, name, opt_in):

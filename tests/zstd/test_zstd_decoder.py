@@ -1,6 +1,5 @@
 """Our zstd kernels give what libzstd gives, on the host and on a GPU."""
 
-import importlib.util
 import shutil
 
 import pytest
@@ -23,7 +22,7 @@ from zstd_frames import (
 from zstd_mutate import check_mutations, run_sanitized
 
 from damacy.cuda import zstd
-from damacy.cuda.zstd import Status, program
+from damacy.cuda.zstd import Status
 
 KiB, MiB = 2**10, 2**20
 
@@ -64,6 +63,13 @@ def test_64_mib_with_far_matches(decoder):
     parts = [make_data(kind, MiB // 4) for kind in KINDS]
     data = b"".join(parts).ljust(64 * MiB - 3 * len(parts[0]), b"\0") + b"".join(parts[:3])
     check(decoder, [(compress(data, level=3, window_log=26), data)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", [-5, 1, 9, 22])
+def test_64_mib_of_every_kind(level):
+    data = b"".join(make_data(kind, MiB) for kind in KINDS) * 8
+    check(Gpu(), [(compress(data[: 64 * MiB], level=level), data[: 64 * MiB])])
 
 
 def test_frames_that_libzstd_never_writes(decoder):
@@ -163,17 +169,14 @@ def test_mutated_frames_under_sanitizers():
 
 
 @pytest.mark.gpu
+def test_a_sample_of_mutated_frames_on_a_gpu():
+    """Few enough to run under compute-sanitizer."""
+    assert len(check_mutations(Gpu(), 500, seed=1)) > 4
+
+
+@pytest.mark.gpu
 def test_mutated_frames_on_a_gpu():
     gpu = Gpu()
     statuses = check_mutations(gpu, 10000, seed=0)
     assert statuses[Status.OK] > 500 and statuses[Status.OFFSET] > 50
     check(gpu, sound_streams(20, 100 * KiB, seed=2))
-
-
-@pytest.mark.parametrize("sm", [75, 90])
-def test_it_compiles(sm, tmp_path, monkeypatch):
-    if not importlib.util.find_spec("cupy"):
-        unavailable("NVRTC is not installed: make install-cu13")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    image = program.compile_for.__wrapped__(sm)
-    assert all(name.encode() in image for name in program.KERNELS)

@@ -2,39 +2,17 @@
 
 import contextlib
 import ctypes
-import hashlib
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from emulator.driver import build_zstd
 
 from damacy.cuda import context, driver, nvcomp, zstd
 from damacy.cuda.zstd import program
 from damacy.cuda.zstd.launches import launches
 
 POISON = 0xCD
-EMULATOR = Path(__file__).parents[1] / "emulator"
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-
-
-def host_source(tuning=program.DEFAULT_TUNING):
-    return (EMULATOR / "fibers.h").read_text() + program.source(tuning)
-
-
-def build(tuning=program.DEFAULT_TUNING, flags=()):
-    text = host_source(tuning)
-    digest = hashlib.sha256(f"{flags} {text}".encode()).hexdigest()[:16]
-    library = EMULATOR / "__pycache__" / f"zstd-{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
-            command += [*flags, "-xc++", "-", "-o", f"{folder}/out"]
-            subprocess.run(command, input=text.encode(), check=True, timeout=280)
-            Path(folder, "out").rename(library)
-    return library
 
 
 class Result(NamedTuple):
@@ -74,7 +52,7 @@ class Host(Device):
 
     def __init__(self, tuning=program.DEFAULT_TUNING, flags=()):
         self._tuning = tuning
-        self._library = ctypes.CDLL(str(build(tuning, flags)))
+        self._library = ctypes.CDLL(str(build_zstd(tuning, flags)))
         self._libc = ctypes.CDLL(None)
         self._libc.malloc.restype = ctypes.c_void_p
 

@@ -1,13 +1,14 @@
 """Fuzzes the kernels, guided by coverage. It needs clang++ and the system's libzstd.
 
-PYTHONPATH=. python tests/zstd/zstd_fuzz.py FOLDER SECONDS
+PYTHONPATH=.:tests python tests/zstd/zstd_fuzz.py FOLDER SECONDS
 """
 
 import subprocess
 import sys
 from pathlib import Path
 
-from zstd_devices import SANITIZERS, host_source
+from emulator.driver import zstd_source
+from zstd_devices import SANITIZERS
 from zstd_frames import reference, sound_streams, unusual_frames
 
 from damacy.cuda.zstd.program import Tuning
@@ -23,7 +24,7 @@ def main(folder, seconds):
     for number, (source, data) in enumerate(case for case in cases if case[1]):
         header = len(data).to_bytes(2, "little") + bytes([number % 256 * (number % 4 == 1)])
         (folder / "corpus" / f"seed-{number}").write_bytes(header + source)
-    text = host_source(TUNING) + Path(__file__).with_name("fuzz.cc").read_text()
+    text = zstd_source(TUNING) + Path(__file__).with_name("fuzz.cc").read_text()
     command = ["clang++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=fuzzer"]
     command += [*SANITIZERS, "-fsanitize-address-use-after-return=never", "-xc++", "-"]
     subprocess.run(

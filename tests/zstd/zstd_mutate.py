@@ -1,6 +1,6 @@
 """Mutated frames, for any device. As a script, on the host under ASan and UBSan.
 
-PYTHONPATH=. python tests/zstd/zstd_mutate.py COUNT [SEED]
+PYTHONPATH=.:tests python tests/zstd/zstd_mutate.py COUNT [SEED]
 """
 
 import collections
@@ -9,7 +9,8 @@ import os
 import subprocess
 import sys
 
-from zstd_devices import SANITIZERS, Host, build
+from emulator.driver import build_zstd
+from zstd_devices import SANITIZERS, Host
 from zstd_frames import mutations, reference
 
 from damacy.cuda.zstd import Status
@@ -38,12 +39,13 @@ def check_mutations(device, count, seed, per_call=500):
 
 def run_sanitized(count, seed=0):
     """In a new process, because ASan must be the first library that it loads."""
-    build(flags=SANITIZERS)
+    build_zstd(flags=SANITIZERS)
     libraries = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
     }

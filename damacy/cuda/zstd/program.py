@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from damacy.cuda import image_cache, kernels
-from damacy.errors import InvalidArgument
+from damacy.cuda import kernels
 
 KERNELS = ("zstd_reset", "zstd_parse", "zstd_entropy", "zstd_execute", "zstd_dense")
 _FILES = (
@@ -87,16 +85,4 @@ def source(tuning: Tuning = DEFAULT_TUNING) -> str:
 
 @functools.cache
 def compile_for(sm: int, tuning: Tuning = DEFAULT_TUNING) -> bytes:
-    try:
-        from cupy_backends.cuda.libs import nvrtc
-
-        older = [known for known in nvrtc.getSupportedArchs() if known <= sm]
-    except (ImportError, RuntimeError, OSError) as error:
-        problem = f"CuPy or NVRTC does not load ({error})"
-        raise InvalidArgument(f"{problem}; {kernels.INSTALL_HINT}") from error
-    target = f"sm_{sm}" if sm in older else f"compute_{max(older, default=sm)}"
-    text = source(tuning)
-    key = hashlib.sha256(f"{nvrtc.getVersion()} {target} {text}".encode()).hexdigest()[:32]
-    if (image := image_cache.load(key)) is None:
-        image_cache.store(key, image := kernels._compile(nvrtc, text, target))
-    return image
+    return kernels.compile_source(source(tuning), sm)
