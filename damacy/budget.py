@@ -7,7 +7,7 @@ from typing import NamedTuple
 from damacy.errors import BudgetExceeded
 
 _MIN_SLOTS, _MAX_SLOTS = 2, 8
-_SLOTS_SHARE = 0.5  # of the budget, at most, for more than the fewest slots
+_THIRD_SLOT_SHARE, _MORE_SLOTS_SHARE = 0.5, 0.25  # of the budget that slots then take, at most
 _MIN_WAVE_MEMORY = 256 << 10
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512
@@ -36,6 +36,9 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
             "create",
         )
     rest = total_bytes - cache_bytes
-    affordable = min(int(rest * _SLOTS_SHARE), rest - _MIN_WAVE_MEMORY) // slot_bytes
-    slots = min(max(affordable, _MIN_SLOTS), _MAX_SLOTS)
+    slots = max(
+        min(int(rest * _THIRD_SLOT_SHARE) // slot_bytes, 3),
+        min(int(rest * _MORE_SLOTS_SHARE) // slot_bytes, _MAX_SLOTS),
+    )
+    slots = max(min(slots, (rest - _MIN_WAVE_MEMORY) // slot_bytes), _MIN_SLOTS)
     return Budget(total_bytes, slots, slot_bytes, cache_bytes, rest - slots * slot_bytes)

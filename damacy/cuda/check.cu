@@ -1,3 +1,15 @@
+// Before the decoders: gives the blosc streams that the host left unread their size. One that
+// claims more than its block holds gets none, and so fails.
+extern "C" __global__ void read_sizes(const Stream* streams, i64 count, const i64* stream_of_row,
+                                      const u8* staged, i64* source_bytes) {
+  const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= count) return;
+  const Stream& stream = streams[stream_of_row[row]];
+  if (!stream.size_unread) return;
+  const u32 size = word_at<u32>(staged + stream.source - 4);
+  source_bytes[row] = size <= stream.source_bytes ? size : 0;
+}
+
 // After the decoders: copies the streams that were stored raw, and judges the others.
 // Block x takes the stream in row x of their columns.
 

@@ -33,8 +33,8 @@ _STAGING_WAVES = 4
 _WAVES_IN_FLIGHT = 64  # between their upload and their verdict
 _MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
 _DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
-# Data that compresses 1.7 to 1 fills a wave's input and, with nvCOMP's scratch, the rest together.
-_INPUT_SHARE = 0.113
+_USUAL_RATIO = 1.7  # data that compresses so well fills a wave's input and the rest together
+_MAX_WAVE_INPUT_BYTES = 384 << 20
 _LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
 _PAGE = 4096
 
@@ -146,10 +146,13 @@ def _size_waves(
     config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
 ) -> tuple[Arena, Limits]:
     usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
-    twin_share = max(waves * _INPUT_SHARE, 0.5) if gds else 0
+    large = 1 << 28
+    scratch_share = decoders.scratch_bytes(Codec.ZSTD, 1, large, large) / large
+    input_share = 1 / (2 + _USUAL_RATIO * (1 + scratch_share))
+    twin_share = max(waves * input_share, 0.5) if gds else 0
     nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
     lone_staging = min(nbytes, _LONE_STAGING_BYTES, usable - nbytes if gds else nbytes)
-    wave_input = int(nbytes * _INPUT_SHARE) // _PAGE * _PAGE
+    wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
     stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
     codecs = gpu_codecs(config.gpu_deflate)
     min_scratch = 0
@@ -158,7 +161,6 @@ def _size_waves(
             codecs &= ~(1 << codec)
         min_scratch = max(min_scratch, decoders.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
 
-    large = 1 << 28
     limits = Limits(
         input_bytes=wave_input,
         work_bytes=nbytes - 2 * wave_input - PADDING,
@@ -168,7 +170,8 @@ def _size_waves(
         lone_total_bytes=nbytes - min_scratch - PADDING,
         codecs=codecs,
         stream_bytes=stream_bytes,
-        zstd_scratch_percent=decoders.scratch_bytes(Codec.ZSTD, 1, large, large) * 100 // large + 1,
+        zstd_scratch_percent=int(100 * scratch_share) + 1,
         zstd_scratch_per_stream=decoders.scratch_bytes(Codec.ZSTD, 1, 256, 256),
+        safe_zstd=bool(decoders.own_zstd),
     )
     return Arena(nbytes, wave_input, min_scratch), limits

@@ -16,6 +16,7 @@ from damacy.errors import InvalidArgument, NativeCudaError
 from damacy.plan import tables
 from damacy.plan.supply import Way
 
+KERNELS = ("assemble", "read_sizes", "check_streams", "gather", "reveal_framing")
 _FILES = ("convert.cu", "assemble.cu", "checksums.cu", "check.cu", "gather.cu", "framing.cu")
 _STRUCTS = {
     "Source": tables.SOURCE,
@@ -41,9 +42,8 @@ class Kernels:
     def __init__(self, context: Context) -> None:
         module = result_of("cuModuleLoadData", compile_for(architecture(context)), waits=True)
         self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        self.assemble, self.check_streams, self.gather, self.reveal_framing = (
-            result_of("cuModuleGetFunction", module, name, waits=True)
-            for name in (b"assemble", b"check_streams", b"gather", b"reveal_framing")
+        self.assemble, self.read_sizes, self.check_streams, self.gather, self.reveal_framing = (
+            result_of("cuModuleGetFunction", module, name.encode(), waits=True) for name in KERNELS
         )
 
 

@@ -170,6 +170,11 @@ class CudaRun(Run):
         table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
         scratch = queues.arena_address + self.room.scratch
         start = compute.record()
+        if queues.decoders.own_zstd:
+            described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
+            grid, sizes = (-(-len(streams) // _CHECK_THREADS), 1), table.source_bytes
+            kernel = queues.kernels.read_sizes
+            compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
         for codec, rows, longest, total in self._calls:
             needed = addresses[columns.LAST_NEEDED] + 8 * rows.start
             call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch, needed)

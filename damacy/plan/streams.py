@@ -85,6 +85,7 @@ def _new_stream(
     stream.source, stream.source_bytes = start, stored
     stream.target, stream.target_bytes = source.decoded_start + source.decoded_bytes, nbytes
     stream.checksum, stream.checksum_value, stream.last_needed = Checksum.NONE.value, 0, -1
+    stream.size_unread = 0
     source.n_streams += 1
     source.decoded_bytes += nbytes
     return stream
@@ -152,12 +153,30 @@ def _add_blosc_block(
     return True
 
 
+@inlined
+def _leaves_headers_to_device(chunk: Chunk, limits: Limits) -> bool:
+    """Reading one on the host is a wait for memory, and a batch has tens of thousands."""
+    return bool(
+        limits.safe_zstd
+        and chunk.route == Route.BLOSC_BLOCKS
+        and blosc.field(chunk.layout, blosc.CODEC) == Codec.ZSTD
+        and blosc.field(chunk.layout, blosc.SPLITS) == 1
+    )
+
+
 @lean
-def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, row: int) -> bool:
+def _add_blosc_blocks(out: Filling, source: Source, plan: Plan, row: int, unread: bool) -> bool:
     chunk = plan.chunks[row]
     first = plan.ranges[chunk.first_range].block
     _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
     for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
+        nbytes = min(source.block_bytes, source.nbytes - span.block * source.block_bytes)
+        if unread and span.nbytes - 4 < nbytes:  # too short to be stored raw
+            start = source.decoded_start + source.decoded_bytes
+            out.work.blocks[source.block_base + span.block] = start
+            room = span.staged + 4, span.nbytes - 4
+            _new_stream(out, source, Codec.ZSTD.value, room[0], room[1], nbytes).size_unread = 1
+            continue
         base = _base(out, plan, row, span)
         if not _add_blosc_block(out, source, chunk.layout, span.block, base, span.staged):
             return False
@@ -290,7 +309,7 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
     layout = np.empty(blosc.LAYOUT_FIELDS + 2 * len(marks), np.int32)
     for row in range(first, stop):
         chunk = plan.chunks[row]
-        if row + _AHEAD < stop:
+        if row + _AHEAD < stop and not _leaves_headers_to_device(chunk, limits):
             _prefetch_headers(out, plan, row + _AHEAD)
         _start_source(out, plan, chunk)
         source = out.work.sources[used.chunks]
@@ -301,7 +320,9 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
         elif chunk.route == Route.RAW_RUNS:
             _add_raw_runs(out, source, plan, chunk)
         elif chunk.route == Route.BLOSC_BLOCKS:
-            if not _add_blosc_blocks(out, source, plan, row):
+            if not _add_blosc_blocks(
+                out, source, plan, row, _leaves_headers_to_device(chunk, limits)
+            ):
                 return row
         elif chunk.route == Route.WHOLE:
             room = as_int(layout.ctypes.data)

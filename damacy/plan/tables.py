@@ -111,6 +111,7 @@ class Limits(NamedTuple):
     stream_bytes: int  # the longest decoded stream that it takes
     zstd_scratch_percent: int  # of the decoded bytes
     zstd_scratch_per_stream: int
+    safe_zstd: bool = False  # it takes any bytes as zstd, and reads a blosc stream's size itself
 
 
 # Rows of an array's geometry, each with a column per axis.
@@ -196,6 +197,7 @@ STREAM = record(
     "target_bytes",
     "checksum",
     "checksum_value",
+    "size_unread",  # `source_bytes` is only a bound; the 4 bytes before the stream have its size
     "last_needed",  # the last of its decoded bytes that a crop takes; -1 for the very last
 )
 # Rows and bytes of a wave, reserved or filled so far.

@@ -106,6 +106,18 @@ def test_damaged_shard_index(tmp_path, damage):
         read_whole(CPU, tmp_path, SHAPE)
 
 
+@pytest.mark.parametrize("size", [0, 5, 2**31])
+def test_blosc_stream_of_a_wrong_size(device, tmp_path, size):
+    values = np.random.default_rng(0).integers(0, 700, (8, 128, 128), np.uint16)
+    write(tmp_path, values, values.shape, [LITTLE, blosc(blocksize=8192)])
+    content = bytearray((tmp_path / "c/0/0/0").read_bytes())
+    start = int.from_bytes(content[16:20], "little")
+    content[start : start + 4] = size.to_bytes(4, "little")
+    (tmp_path / "c/0/0/0").write_bytes(content)
+    with pytest.raises(damacy.DecodeError, match="c/0/0/0"):
+        read_crops(device, tmp_path, [[(0, 1), (0, 9), (0, 9)]])
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_mutated_blosc_header(safe_device, tmp_path, seed):
     """What c-blosc reads we read alike or refuse; what it refuses never gives other voxels."""

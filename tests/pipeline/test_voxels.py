@@ -199,17 +199,31 @@ def test_zstd_as_other_writers_frame_it(device, tmp_path, encode):
     check_crops(device, tmp_path, values, [[(1, 31), (0, 48)]])
 
 
-def reordered_blocks(frame):
+def reordered_blocks(frame, gap=b""):
     nbytes, block_bytes = np.frombuffer(frame, "<u4", 2, 4).tolist()
     starts = np.frombuffer(frame, "<u4", -(-nbytes // block_bytes), 16).tolist()
     ends = sorted([*starts, len(frame)])
-    blocks = [frame[start : ends[ends.index(start) + 1]] for start in starts]
-    moved = len(frame) - np.cumsum([len(block) for block in blocks])
-    return frame[:16] + moved.astype("<u4").tobytes() + b"".join(reversed(blocks))
+    blocks = [frame[start : ends[ends.index(start) + 1]] + gap for start in starts]
+    size = len(frame) + len(gap) * len(blocks)
+    moved = size - np.cumsum([len(block) for block in blocks])
+    return (
+        frame[:12]
+        + size.to_bytes(4, "little")
+        + moved.astype("<u4").tobytes()
+        + b"".join(reversed(blocks))
+    )
 
 
 @pytest.mark.parametrize("extent", [(1, 20, 20), (7, 100, 100)], ids=["some blocks", "whole"])
-@pytest.mark.parametrize("change", [reordered_blocks, lambda frame: frame + bytes(9)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        reordered_blocks,
+        lambda frame: reordered_blocks(frame, b"gap"),
+        lambda frame: frame + bytes(9),
+    ],
+    ids=["reordered", "gaps", "trailing bytes"],
+)
 def test_blosc_as_other_writers_leave_it(device, tmp_path, change, extent):
     chain = ON_THE_DEVICE["blosc-zstd-shuffle"]
     values = write(tmp_path, camera((7, 100, 100)), (7, 100, 100), chain)
