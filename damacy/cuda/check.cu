@@ -23,10 +23,11 @@ __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
   }
 }
 
+// `status_faults` has 4 bits for each status of the decoders.
 // A step has the chunks below its entry of `stops`. Its verdict is the least (chunk << 8 | fault).
 extern "C" __global__ void check_streams(const Stream* streams, const i64* stream_of_row,
                                          const i64* actual_bytes, const int* statuses,
-                                         i64 bad_checksum_status,
+                                         u64 status_faults,
                                          const u8* staged, u8* decoded, const i64* stops,
                                          u64* verdicts) {
   const u32 row = blockIdx.x;
@@ -38,8 +39,8 @@ extern "C" __global__ void check_streams(const Stream* streams, const i64* strea
 #pragma unroll 8
     for (u32 i = threadIdx.x; i < nbytes; i += blockDim.x) target[i] = __ldg(source + i);
   } else if (threadIdx.x == 0) {
-    const int fault = statuses[row] == bad_checksum_status       ? Fault::CHECKSUM
-                      : statuses[row] != 0                       ? Fault::STREAM
+    const u32 status = min((u32)statuses[row], 15u);
+    const int fault = status != 0                                ? status_faults >> 4 * status & 15
                       : actual_bytes[row] != stream.target_bytes ? Fault::SIZE
                       : !checksum_matches(stream, target)        ? Fault::CHECKSUM
                                                                  : 0;

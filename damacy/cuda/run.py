@@ -29,6 +29,12 @@ _GATHER_GRID, _GATHER_THREADS = (48, 1), 256  # enough to fill PCIe, and no more
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _NO_FAULT = 2**63 - 1
+_NAMED_FAULTS: dict[int, Fault] = {  # nvCOMP's statuses start above these
+    zstd.Status.DICTIONARY: Fault.DICTIONARY,
+    zstd.Status.CHECKSUM: Fault.CHECKSUM,
+    zstd.Status.TARGET_TOO_SMALL: Fault.SIZE,
+}
+_STATUS_FAULTS = sum(_NAMED_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
 
 
 class _Addresses(NamedTuple):
@@ -188,7 +194,7 @@ class CudaRun(Run):
             addresses[columns.STREAM_OF_ROW],
             table.actual_bytes,
             table.statuses,
-            zstd.Status.CHECKSUM if queues.decoders.own_zstd else -1,
+            _STATUS_FAULTS,
             self._input,
             self._decoded,
             self._stops,

@@ -20,7 +20,7 @@ from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.metadata import Bytes
 from damacy.log import log
-from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c, measure
+from damacy.plan.streams import Filling, add_chunks, add_few_chunks, first_bad_crc32c, measure
 from damacy.plan.supply import Way, framed_ranges
 from damacy.plan.tables import (
     ALIGN,
@@ -48,8 +48,10 @@ _FAULTS = {
     Fault.CHECKSUM: "its decoded bytes do not match their checksum",
     Fault.BLOCK: "one of its blosc blocks is invalid",
     Fault.CRC32C: "it does not match its crc32c checksum",
+    Fault.DICTIONARY: "it names a zstd dictionary, and those are not supported",
 }
 _ITEMSIZES = np.array([ITEMSIZES[dtype] for dtype in Dtype])
+_FEW_RANGES = 4096  # take well under a millisecond
 _CRC32C_BYTES_PER_JOB = 4 << 20
 
 
@@ -130,7 +132,9 @@ class Preparer:
             direct.reveal_framing(wave.lease.start, framed)
         self._check_crc32c(segment, out)
         first_source, host_start = int(out.usage[0]["chunks"]), int(out.usage[0]["host_bytes"])
-        bad = add_chunks(out, plan, rows.start, rows.stop, self._device.limits)
+        ranges = plan.chunks[rows[-1]]["first_range"] - plan.chunks[rows[0]]["first_range"]
+        add = add_few_chunks if max(ranges, len(rows)) < _FEW_RANGES else add_chunks
+        bad = add(out, plan, rows.start, rows.stop, self._device.limits)
         if bad >= 0:
             raise damaged(segment, bad, Fault.BLOCK)
         host_bytes = int(out.usage[0]["host_bytes"]) - host_start

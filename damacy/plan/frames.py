@@ -1,6 +1,6 @@
 """Checks the framing of a compressed stream before a device sees it.
 
-nvCOMP is undefined on bad input, and verifies no checksums. So a stream reaches a GPU only as one
+nvCOMP is undefined on bad input, and verifies no checksums. So a stream reaches it only as one
 complete frame of the right size, with its checksum noted for a kernel of ours.
 """
 

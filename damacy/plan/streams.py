@@ -154,14 +154,14 @@ def _add_blosc_block(
 
 
 @inlined
-def _leaves_headers_to_device(chunk: Chunk, limits: Limits) -> bool:
+def _leaves_headers_to_device(plan: Plan, chunk: Chunk, limits: Limits) -> bool:
     """Reading one on the host is a wait for memory, and a batch has tens of thousands."""
-    return bool(
-        limits.safe_zstd
-        and chunk.route == Route.BLOSC_BLOCKS
-        and blosc.field(chunk.layout, blosc.CODEC) == Codec.ZSTD
-        and blosc.field(chunk.layout, blosc.SPLITS) == 1
-    )
+    if not limits.safe_zstd:
+        return False
+    if chunk.route == Route.BLOSC_BLOCKS:
+        is_zstd = blosc.field(chunk.layout, blosc.CODEC) == Codec.ZSTD
+        return is_zstd and blosc.field(chunk.layout, blosc.SPLITS) == 1
+    return bool(plan.arrays[chunk.array].compression == Compression.ZSTD)
 
 
 @lean
@@ -218,7 +218,13 @@ def _last_byte_taken(work: Work, source: Source) -> int:
 
 @lean
 def _add_single_stream(
-    out: Filling, source: Source, compression: int, base: int, start: int, stored: int
+    out: Filling,
+    source: Source,
+    compression: int,
+    base: int,
+    start: int,
+    stored: int,
+    limits: Limits,
 ) -> bool:
     if compression == Compression.NONE and source.shuffle == Shuffle.NONE:
         _set_one_block(out, source, Space.STAGED.value, start)
@@ -231,7 +237,7 @@ def _add_single_stream(
         stream.codec = Codec.ZSTD.value
         if source.shuffle == Shuffle.NONE:
             stream.last_needed = _last_byte_taken(out.work, source)
-        return frames.check_zstd(stream, base)
+        return stored > 0 and (limits.safe_zstd or frames.check_zstd(stream, base))
     if compression == Compression.LZ4:
         stream.codec = Codec.LZ4.value
         return frames.check_sized_lz4(stream, base)
@@ -263,7 +269,7 @@ def _add_whole(
         return _add_whole_blosc(out, source, plan, chunk, layout, marks, base)
     if array.shuffle_bytes > 1:
         source.shuffle, source.typesize = Shuffle.BYTE.value, array.shuffle_bytes
-    return _add_single_stream(out, source, array.compression, base, start, stored)
+    return _add_single_stream(out, source, array.compression, base, start, stored, limits)
 
 
 @lean
@@ -309,7 +315,7 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
     layout = np.empty(blosc.LAYOUT_FIELDS + 2 * len(marks), np.int32)
     for row in range(first, stop):
         chunk = plan.chunks[row]
-        if row + _AHEAD < stop and not _leaves_headers_to_device(chunk, limits):
+        if row + _AHEAD < stop and not _leaves_headers_to_device(plan, chunk, limits):
             _prefetch_headers(out, plan, row + _AHEAD)
         _start_source(out, plan, chunk)
         source = out.work.sources[used.chunks]
@@ -321,7 +327,7 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
             _add_raw_runs(out, source, plan, chunk)
         elif chunk.route == Route.BLOSC_BLOCKS:
             if not _add_blosc_blocks(
-                out, source, plan, row, _leaves_headers_to_device(chunk, limits)
+                out, source, plan, row, _leaves_headers_to_device(plan, chunk, limits)
             ):
                 return row
         elif chunk.route == Route.WHOLE:
@@ -336,6 +342,12 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
         used.streams += source.n_streams
         used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
     return -1
+
+
+@brief
+def add_few_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
+    """The same without giving up the GIL, for when getting it back would take longer."""
+    return add_chunks(out, plan, first, stop, limits)
 
 
 @brief

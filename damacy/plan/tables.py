@@ -96,6 +96,7 @@ class Fault(IntEnum):
     CHECKSUM = 3
     BLOCK = 4
     CRC32C = 5
+    DICTIONARY = 6
 
 
 class Limits(NamedTuple):

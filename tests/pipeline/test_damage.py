@@ -39,12 +39,13 @@ def flip(path, offset):
 
 @pytest.mark.parametrize("length", [0, 1, 20, -1])
 @pytest.mark.parametrize("name", CHAINS)
-def test_truncated_chunk(safe_device, tmp_path, name, length):
+@pytest.mark.parametrize("decoder", ["damacy", "nvcomp"])
+def test_truncated_chunk(safe_device, tmp_path, name, length, decoder):
     write(tmp_path, volume(), SHAPE, CHAINS[name])
     chunk = tmp_path / "c/0/0"
     chunk.write_bytes(chunk.read_bytes()[:length])
     with pytest.raises(damacy.DecodeError, match="c/0/0"):
-        read_whole(safe_device, tmp_path, SHAPE, gpu_deflate=True)
+        read_whole(safe_device, tmp_path, SHAPE, gpu_deflate=True, zstd_decoder=decoder)
 
 
 @pytest.mark.parametrize("rows", [31, 33])
@@ -104,6 +105,14 @@ def test_damaged_shard_index(tmp_path, damage):
     damage(tmp_path / "c/0/0")
     with pytest.raises(damacy.DecodeError, match="c/0/0"):
         read_whole(CPU, tmp_path, SHAPE)
+
+
+def test_zstd_dictionary_is_refused_by_name(device, tmp_path):
+    write(tmp_path, volume(), SHAPE)
+    block = (2 * 32 * 48 << 3 | 0b011).to_bytes(3, "little") + b"\0"
+    (tmp_path / "c/0/0").write_bytes(bytes.fromhex("28b52ffd015807") + block)
+    with pytest.raises(damacy.DecodeError, match=r"c/0/0.*(d|D)ictionary"):
+        read_whole(device, tmp_path, SHAPE)
 
 
 @pytest.mark.parametrize("size", [0, 5, 2**31])

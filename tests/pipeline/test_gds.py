@@ -73,7 +73,10 @@ def test_codec(gpu, tmp_path, name, shards):
     chain = (DIRECT | THROUGH_THE_HOST)[name]
     values = write(tmp_path, noise((50, 130, 150)), (20, 64, 64), chain, shards)
     boxes = random_boxes(np.random.default_rng(1), values.shape, 12, (21, 70, 33))
-    with pipeline_for(gpu, (21, 70, 33), 2, dtype="u16", enable_gds=True) as pipeline:
+    decoder = "damacy" if shards else "nvcomp"  # for which the host checks every frame
+    with pipeline_for(
+        gpu, (21, 70, 33), 2, dtype="u16", enable_gds=True, zstd_decoder=decoder
+    ) as pipeline:
         pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
         assert_same_bits(drain(gpu, pipeline), crops_of(values, boxes))
         stats = pipeline.stats()
@@ -100,11 +103,11 @@ def test_irregular_chunk_comes_back_for_the_hosts_codecs(gpu, tmp_path):
     values = write(tmp_path, noise((32, 48)), (32, 48))
     halves = [numcodecs.Zstd().encode(half) for half in np.split(values, 2)]
     (tmp_path / "c/0/0").write_bytes(b"".join(halves))
-    check_crops(gpu, tmp_path, values, [[(1, 31), (0, 48)]], enable_gds=True)
+    check_crops(gpu, tmp_path, values, [[(1, 31), (0, 48)]], enable_gds=True, zstd_decoder="nvcomp")
 
 
 @pytest.mark.parametrize("name", ["raw", "zstd", "blosc-zstd"])
-def test_truncated_chunk_never_reaches_the_decoder(gpu, tmp_path, name):
+def test_truncated_chunk_is_named(gpu, tmp_path, name):
     write(tmp_path, noise((32, 48)), (32, 48), DIRECT[name])
     os.truncate(tmp_path / "c/0/0", 900)
     with pytest.raises(damacy.DecodeError, match="c/0/0"):
