@@ -24,7 +24,8 @@ SKIPPED, MISS, HIT, CLAIMED, CLAIMED_BY_ANOTHER = range(5)
 
 _MIN_ROOM = 4096  # bounds the index to about 1% of the region
 _ALIGNMENT = 64
-_ENTRY = record("blob", "offset", "length", "start", "filled")
+_ENTRY = record("blob", "offset", "length", "start", "state")
+_WRITING, _FILLED, _ABANDONED = range(3)
 _ENTRIES, _BYTES, _BLOBS = range(3)  # in use
 
 
@@ -37,7 +38,9 @@ class _Index(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A row for each piece. Whoever gets CLAIMED writes the piece, and then calls `confirm`."""
+    """A row for each piece. Whoever gets CLAIMED writes the piece, and then calls `confirm`, or
+    else `abandon`.
+    """
 
     state: Ints
     address: Ints
@@ -68,6 +71,12 @@ class Cache:
         """The claimed pieces among these rows are written. Returns the hits, and the others."""
         return _confirm(self._index, found, rows.start, rows.stop)
 
+    def abandon(self, found: Found) -> None:
+        """Let others claim what was not confirmed. Nothing may still be writing it."""
+        with self._lock:
+            states, claimed = self._index.entries["state"], found.entry[found.state == CLAIMED]
+            states[claimed[states[claimed] == _WRITING]] = _ABANDONED
+
 
 @brief
 def _find_bucket(index: _Index, blob: int, offset: int, length: int) -> int:
@@ -96,9 +105,12 @@ def _look_up(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, I
         room = round_up(max(piece[ROOM], _MIN_ROOM), _ALIGNMENT)
         number = index.buckets[bucket]
         if number:
-            state[row] = CLAIMED_BY_ANOTHER
-            if index.entries[number - 1].filled:
-                state[row], address[row] = HIT, index.address + index.entries[number - 1].start
+            old = index.entries[number - 1]
+            state[row], address[row], entries[row] = HIT, index.address + old.start, number - 1
+            if old.state == _WRITING:
+                state[row] = CLAIMED_BY_ANOTHER
+            elif old.state == _ABANDONED:
+                state[row], old.state = CLAIMED, _WRITING
         elif used[_BYTES] + room <= index.nbytes:
             new = index.entries[used[_ENTRIES]]
             new.blob, new.offset, new.length = blob, piece[OFFSET], piece[LENGTH]
@@ -122,5 +134,5 @@ def _confirm(index: _Index, found: Found, first: int, stop: int) -> tuple[int, i
         hits += found.state[row] == HIT
         others += found.state[row] not in (SKIPPED, HIT)
         if found.state[row] == CLAIMED:
-            index.entries[found.entry[row]].filled = 1
+            index.entries[found.entry[row]].state = _FILLED
     return hits, others

@@ -225,6 +225,7 @@ class Engine:
             if not segment.ends_batch:
                 continue
             if batch.error:
+                self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
                 if slot:
                     self.slots.take_back_unused(slot)
                 self._deliver(Failed(batch.request, _typed(batch.error)))

@@ -72,6 +72,11 @@ class Caches(NamedTuple):
     host: Cache | None = None  # chunks as they are stored
     gpu: Cache | None = None  # decoded
 
+    def abandon(self, stored: Found, decoded: Found) -> None:
+        for cache, found in (self.host, stored), (self.gpu, decoded):
+            if cache:
+                cache.abandon(found)
+
 
 _NO_CACHE = Found(*np.empty((3, 0), np.int64))
 
@@ -116,7 +121,11 @@ class Planner:
         if self._caches.gpu:
             decoded = self._caches.gpu.look_up(blobs, decoded_pieces(table, chunks))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
-        self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
+        try:
+            self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
+        except Exception:
+            self._caches.abandon(_NO_CACHE, decoded)
+            raise
         ranges, fetched, work, to_load = choose_ranges(table, chunks, placements, axes, limits)
         plan = Plan(table, chunks, ranges, placements, axes)
 
@@ -136,6 +145,7 @@ class Planner:
     def _check_chunks_fit(self, batch: PlannedBatch) -> None:
         chunks, limits = batch.plan.chunks, self._limits
         if (row := first_too_large(chunks, limits, self._padding)) >= 0:
+            self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
             raise BudgetExceeded(
                 f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row, self._padding)}"
                 f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
