@@ -31,13 +31,17 @@ def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
         return _open_gpu(choice, config, budget, recorder)
     except (OSError, OverflowError) as error:
         raise OutOfMemory(
-            f"cannot allocate host memory ({error}); lower max_gpu_memory_bytes or"
-            " samples_per_batch",
+            f"cannot allocate host memory ({error}); lower {_what_takes_memory(config)}",
             "create",
         ) from error
     except DamacyError as error:
         error.what = "create"
         raise
+
+
+def _what_takes_memory(config: Config) -> str:
+    cache = "host_cache_bytes, " if config.host_cache_bytes else ""
+    return f"{cache}max_gpu_memory_bytes or samples_per_batch"
 
 
 def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recorder) -> Device:
@@ -62,8 +66,8 @@ def _refuse_gds_on_the_cpu(config: Config) -> None:
         raise InvalidArgument(f"GPUDirect Storage needs a GPU, and the device is the CPU; {fix}")
 
 
-def _local_rank() -> int | None:
-    text = os.environ.get("LOCAL_RANK", "").strip()
+def _local_rank(variable: str = "LOCAL_RANK") -> int | None:
+    text = os.environ.get(variable, "").strip()
     return int(text) if text.isascii() and text.isdigit() else None
 
 
@@ -77,7 +81,8 @@ def _automatic_choice() -> int | str:
         return "cpu"
     rank = _local_rank()
     if rank is None:
-        return context.current_index() or 0
+        current = context.current_index()
+        return (_local_rank("SLURM_LOCALID") or 0) % count if current is None else current
     return rank % count  # a launcher may show each rank only its own GPU
 
 

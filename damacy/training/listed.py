@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,12 @@ class ListedDraws(Draws):
                 "Loader takes a RandomCrops, Tiles or an iterable of Sample,"
                 f" not {type(samples).__name__}"
             )
+        if isinstance(samples, Set):
+            raise TypeError("a set's order differs between ranks and runs; pass a list of samples")
         self._samples = samples
         self.restarts = not isinstance(samples, Iterator)
         self.total = len(samples) if isinstance(samples, Sized) else None
-        self.settings = "listed", self.total
+        self.settings = "listed", self.total, _digest(samples)
         self._rewind()
         self._pull(1)
         if not self._held:
@@ -83,9 +86,14 @@ class ListedDraws(Draws):
         return max(min(self._first + len(self._held) - position, most), 0)
 
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
-        away = -(-attempt // 2) * (1 if attempt % 2 else -1)  # 1, -1, 2, -2, ...
-        rows = np.clip(indices + away - self._first, 0, len(self._held) - 1)
-        samples = [self._held[row] for row in rows.tolist()]
+        nth, sign = -(-attempt // 2), 1 if attempt % 2 else -1
+        if attempt and isinstance(self._samples, Sequence):
+            # 1, -1, 2, -2, 4, -4, ...: in a sorted list, near samples share the bad chunk.
+            rows = (indices + sign * 2 ** (nth - 1)) % len(self._samples)
+            samples = [_checked(self._samples[row]) for row in rows.tolist()]
+        else:
+            rows = np.clip(indices + sign * nth - self._first, 0, len(self._held) - 1)
+            samples = [self._held[row] for row in rows.tolist()]
         source = np.array([self._source_of(sample.uri) for sample in samples], np.int64)
         origins = [self._origin_of(sample) for sample in samples]
         return Drawn.unmoved(indices, source, np.array(origins, np.int64).reshape(-1, self._rank))
@@ -118,6 +126,14 @@ class ListedDraws(Draws):
             )
         starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
         return starts + [0] * (self._rank - len(starts))
+
+
+def _digest(samples: Iterable[Sample]) -> str:
+    """Of a list's boxes, in order. Other iterables may be endless, or differ by epoch."""
+    digest, numbers = hashlib.sha256(), dict[str, int]()
+    for sample in map(_checked, samples if isinstance(samples, list | tuple) else ()):
+        digest.update(f"{numbers.setdefault(sample.uri, len(numbers))}{sample.aabb}".encode())
+    return digest.hexdigest()
 
 
 def _checked(sample: Any) -> Sample:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
 from damacy.errors import InvalidArgument, ShutdownError
+from damacy.log import log
 from damacy.sample import Sample
 from damacy.stats import Stats
 from damacy.training import outputs
@@ -128,6 +129,9 @@ class Loader:
         self._move_to(self._place.next_pass())
         place = self._place
         self._draws.begin(place.epoch, place.position)
+        left = (self._draws.total or 0) - place.position
+        if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
+            log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
         steps = steps_from(self._draws, schedule, place.epoch, place.position)
         current = Pass(steps, reader, self._layout, self._draws, place.epoch)
         while not place.finished:

@@ -8,6 +8,7 @@ import time
 import weakref
 from queue import Empty, SimpleQueue
 
+from damacy.agent import AgentClosed
 from damacy.config import Config
 from damacy.device import Slot
 from damacy.engine.engine import Engine
@@ -39,7 +40,10 @@ class Reader:
         self.give_back = self._engine.slots.give_back
 
     def submit(self, request: Request) -> None:
-        self._engine.submit(request)
+        try:
+            self._engine.submit(request)
+        except AgentClosed:  # by another thread
+            raise ShutdownError("the loader is closed") from None
         self.in_flight += 1
 
     def abandon(self) -> None:

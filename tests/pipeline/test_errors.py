@@ -84,6 +84,20 @@ def test_auto_takes_the_local_ranks_gpu(emulator, monkeypatch):
             assert pipeline.device == expected
 
 
+def test_auto_under_srun(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "gpus", 2)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setenv("SLURM_LOCALID", "1")
+    config = Config(samples_per_batch=1, sample_shape=[1], max_gpu_memory_bytes=MiB, device="auto")
+    with Pipeline(config) as pipeline:
+        assert pipeline.device == 1
+
+
+def test_host_cache_over_the_machine():
+    with pytest.raises(damacy.OutOfMemory, match="host_cache_bytes"):
+        pipeline_for(CPU, [1], host_cache_bytes=2**60)
+
+
 def test_batch_over_the_budget(device):
     with pytest.raises(damacy.BudgetExceeded, match="2 x 67108864 for output") as caught:
         pipeline_for(device, (256, 256, 256))

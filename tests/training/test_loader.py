@@ -246,3 +246,56 @@ def test_a_dataloader_worker_gets_a_clear_error(stored):
 def test_a_bad_option_is_named(stored, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         loader_for(Tiles(stored[0], (5, 6)), **options)
+
+
+def corners(uri, points):
+    return [damacy.Sample(uri, [(y, y + 2), (x, x + 2)]) for y, x in points]
+
+
+@pytest.mark.parametrize("cache", ["host_cache", "gpu_cache"])
+def test_a_skipped_chunk_does_not_spoil_the_cache(safe_device, stored, tmp_path, cache):
+    uri, _ = stored
+    (tmp_path / "a/c/1/2").write_bytes(b"not zstd")
+    options = {"on_error": "skip", f"{cache}_bytes": MiB}
+    with loader_for(Tiles(uri, (10, 10)), 24, safe_device, **options) as loader:
+        list(loader)
+        before = getattr(loader.stats(), f"{cache}_misses")
+        list(loader)
+        assert getattr(loader.stats(), f"{cache}_misses") == before
+
+
+def test_skip_finds_stand_ins_in_a_sorted_list(stored, tmp_path):
+    uri, _ = stored
+    (tmp_path / "a/c/0/0").write_bytes(b"not zstd")
+    samples = corners(uri, [(y, x + left) for left in (0, 10) for y in range(8) for x in range(8)])
+    batches = list(loader_for(samples, 16, on_error="skip"))
+    assert sum(len({each.row for each in batch.skipped}) for batch in batches) == 64
+    assert min(batch.origin[:, 1].min() for batch in batches) == 10
+
+
+def test_a_list_is_known_by_its_boxes_and_their_order(stored):
+    samples = corners(stored[0], [(y, 0) for y in range(9)])
+    state = loader_for(samples).state_dict()
+    loader_for(list(samples)).load_state_dict(state)
+    with pytest.raises(damacy.InvalidArgument):
+        loader_for(samples[::-1]).load_state_dict(state)
+    with pytest.raises(TypeError, match="set's order"):
+        loader_for(set(samples))
+
+
+def test_resuming_on_more_ranks_than_samples_warns(stored, caplog):
+    crops = RandomCrops(stored[0], (5, 6), n=12)
+    before, after = loader_for(crops, 8), loader_for(crops, 8, rank=0, world_size=8)
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    assert list(after) == []
+    assert "last 4 samples" in caplog.text
+
+
+def test_close_during_a_submit_is_a_shutdown_error(stored):
+    loader = loader_for(RandomCrops(stored[0], (5, 6), n=4000))
+    batches = iter(loader)
+    next(batches)
+    loader._reader._engine._planners.stop()
+    with pytest.raises(damacy.ShutdownError):
+        loader._reader.submit(None)
