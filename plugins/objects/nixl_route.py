@@ -154,7 +154,7 @@ class NixlRoute:
         content = request.content() if succeeded else None
         if heads and read.row == _HEAD_ROW:
             heads.learn(read.blob, content)
-        elif content and not (heads and heads.may_be_start(read, content)):
+        elif content and not (heads and heads.may_hold_start(read, content)):
             read.delivery.deliver(read, content, self.name)
         else:
             self._hand_back([read])
@@ -175,7 +175,10 @@ class NixlRoute:
 
 
 class _Heads:
-    """The first bytes of objects, which is what a server sends that ignores Range."""
+    """The first bytes of objects, which is what a server sends that ignores Range.
+
+    They may turn up anywhere in a range, since the client resumes a cut body with a new request.
+    """
 
     def __init__(self) -> None:
         self.coming: set[Blob] = set()
@@ -195,10 +198,24 @@ class _Heads:
         if len(self._known) > _MAX_HEADS:
             self._known = {}
         if head:
-            self._known[blob] = bytes(head)
+            self._known[blob] = _sure_part(bytes(head))
 
-    def may_be_start(self, read: Read, content: memoryview) -> bool:
-        if not read.offset:
-            return False
-        head = self._known.get(read.blob)
-        return head is None or head.startswith(content[:_HEAD_BYTES])
+    def may_hold_start(self, read: Read, content: memoryview) -> bool:
+        body = bytes(content)
+        head = self._known.get(read.blob) if read.offset else _sure_part(body[:_HEAD_BYTES])
+        return head is None or _find_start(head, body, 0 if read.offset else 1) < len(body)
+
+
+def _sure_part(head: bytes) -> bytes:
+    """Up to where the object may have started again."""
+    return head[: _find_start(head, head, 1)]
+
+
+def _find_start(head: bytes, body: bytes, first: int) -> int:
+    """Where `head` lies in `body`, perhaps cut short by its end; else the length of `body`."""
+    if (found := body.find(head, first)) >= 0:
+        return found
+    at = body.find(head[0], max(first, len(body) - len(head)))
+    while at >= 0 and not head.startswith(body[at:]):
+        at = body.find(head[0], at + 1)
+    return at if at >= 0 else len(body)

@@ -67,6 +67,22 @@ def test_200_batches_with_a_tenth_of_requests_failing(remote, tmp_path):
     assert min(remote.proxy.injected[fault] for fault in PASSING_FAULTS) >= 3
 
 
+@pytest.mark.parametrize("offset", [0, 3000])
+@pytest.mark.parametrize("length", [2, 100, 2000])
+@pytest.mark.parametrize("sound_requests", [0, 1], ids=["first request", "second"])
+def test_range_is_ignored_when_a_cut_body_is_resumed(remote, offset, length, sound_requests):
+    """Azure's client resumes by itself, and takes the object's start for the rest."""
+    content = np.random.default_rng(0).bytes(6000)
+    uri, buffer = remote.put("blob", content), bytearray(length)
+    with remote.agent() as agent:
+        blob, region = agent.stat(uri), agent.register(buffer)
+        faults = iter([*[None] * sound_requests, "cut", "no range", None, "no range"])
+        remote.proxy.choose = lambda request: next(faults, None)
+        for _ in range(2):
+            agent.gather([blob], [(0, offset, length, 0)], region).wait()
+            assert buffer == content[offset : offset + length]
+
+
 @pytest.mark.parametrize("fault", ["503", "reset", "cut", "short", "no range"])
 def test_fault_is_retried(remote, fault):
     with remote.agent(stall_timeout_s=0.4) as agent:
