@@ -14,15 +14,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from damacy.agent.errors import AgentError, BackendUnavailable
+from damacy.agent.errors import BackendUnavailable, NixlStatus, nixl_error
+from damacy.agent.errors import NixlError as NixlError
 
 _C_API = "libnixl_capi.so"
+_UCX_WARNING = "NIXL_UCX_WARNING_TIMEOUT"
 _import_lock = threading.Lock()
 _environment_lock = threading.Lock()
-
-
-class NixlError(AgentError):
-    """NIXL failed a call. It does not say which range was at fault."""
 
 
 def bindings() -> Any:
@@ -46,8 +44,9 @@ def _import_bindings() -> Any:
         if spec is None or spec.loader is None:
             continue
         try:
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
+            with environment(_log_level()):
+                module = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
         except ImportError as error:
             raise BackendUnavailable(
                 f"{variant} is installed but does not load: {error}"
@@ -55,6 +54,21 @@ def _import_bindings() -> Any:
         sys.modules[name] = module
         return module
     raise BackendUnavailable("NIXL is not installed; run: pip install --no-deps 'nixl-cu12>=1.5'")
+
+
+def _log_level() -> dict[str, str]:
+    """NIXL reads it once, as it loads. By default it prints each failed request, retried or not."""
+    if os.environ.get("NIXL_LOG_LEVEL"):
+        return {}
+    return {"NIXL_LOG_LEVEL": "WARN" if os.environ.get(_UCX_WARNING) else "FATAL"}
+
+
+def ucx_warning_timeout_s() -> float:
+    """How long a UCX transfer may stay in progress before that is worth a warning."""
+    text = os.environ.get(_UCX_WARNING, "").strip() or "5000"
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise BackendUnavailable(f"{_UCX_WARNING} must be a number of milliseconds, not {text!r}")
+    return int(text) / 1000
 
 
 def _variants_by_preference() -> list[str]:
@@ -72,19 +86,40 @@ def c_api_path() -> str:
     return str(bundled) if bundled.exists() else _C_API
 
 
+def plugin_path(name: str) -> Path | None:
+    """Where NIXL looks for a plugin. None for a build of NIXL whose place is unknown."""
+    library = Path(c_api_path())
+    folder = os.environ.get("NIXL_PLUGIN_DIR")
+    if folder is None and not library.is_absolute():
+        return None
+    return Path(library.parent / "plugins" if folder is None else folder, f"libplugin_{name}.so")
+
+
 def load_plugin(name: str) -> None:
-    """Raises NixlError with the reason, where NIXL would print an error that gives none."""
-    plugin = Path(c_api_path()).parent / "plugins" / f"libplugin_{name}.so"
-    if not plugin.is_absolute() or not plugin.exists() or os.environ.get("NIXL_PLUGIN_DIR"):
+    """Raises NixlError with the reason, where NIXL would fail without one."""
+    plugin = plugin_path(name)
+    if not plugin or not os.path.exists(plugin):  # it may be built in
         return
-    ctypes.CDLL(c_api_path())
     if name == "OBJ":  # a conda environment may have what it needs, off the search path
         with suppress(OSError):
             ctypes.CDLL(f"{sys.prefix}/lib/libcuobjclient.so.1")
     try:
-        ctypes.CDLL(str(plugin))
+        ctypes.CDLL(os.path.abspath(plugin))
     except OSError as error:
-        raise NixlError(str(error)) from None
+        cause = f"its plugin does not load: {error}"
+        raise nixl_error(NixlStatus.NOT_FOUND, name, "start", cause) from None
+
+
+def start_failure(status: NixlStatus | Exception, name: str) -> NixlError:
+    """For a backend that NIXL would not create."""
+    plugin = plugin_path(name)
+    if not plugin or os.path.exists(plugin):
+        return nixl_error(status, name, "start", "run `damacy doctor` to see NIXL's reason")
+    if (folder := os.environ.get("NIXL_PLUGIN_DIR")) is None:
+        cause = f"there is no {plugin}; install NIXL again"
+    else:
+        cause = f"NIXL_PLUGIN_DIR={folder!r} holds no {plugin.name}; correct it, or unset it"
+    return nixl_error(NixlStatus.NOT_FOUND, name, "start", cause)
 
 
 @contextmanager

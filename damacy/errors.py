@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 
 class Status(IntEnum):
@@ -22,9 +22,13 @@ class Status(IntEnum):
 
 
 class DamacyError(RuntimeError):
-    """Base of all errors. `status` is the kind of fault and `what` the call that met it."""
+    """Base of all errors. `status` is the kind of fault and `what` the call that met it.
+
+    The error of a batch has a `record` of it, which as a JSON file is what `damacy replay` takes.
+    """
 
     status: ClassVar[Status] = Status.INVAL
+    record: dict[str, Any] | None = None
 
     def __init__(self, message: str = "", what: str = "pop") -> None:
         super().__init__(printable(message))
@@ -33,7 +37,7 @@ class DamacyError(RuntimeError):
     def during(self, what: str) -> Self:
         """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
         copy = type(self)(str(self), what)
-        copy.__cause__ = self.__cause__
+        copy.__cause__, copy.record = self.__cause__, self.record
         return copy
 
 
