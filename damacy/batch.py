@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from damacy import dlpack
+from damacy.cuda import dead_context
 from damacy.device import Mark, Slot
 from damacy.dtype import Dtype
-from damacy.errors import NativeCudaError
+from damacy.errors import DamacyError, NativeCudaError
 
 _LEGACY_DEFAULT_STREAM = 1
 _PER_THREAD_STREAM = 2
@@ -41,7 +42,7 @@ class _Loan:
         if getpid() != self._pid:
             return
         if self.streams:
-            with contextlib.suppress(NativeCudaError):  # the next pop reports a dead context
+            with contextlib.suppress(DamacyError):  # the next pop reports a dead context
                 self.slot.wait_for_readers(self.streams)
         self._give_back(self.slot)
 
@@ -67,7 +68,11 @@ class Batch:
         mark = None if event is None else _as_mark(event)
         loan = self._loan
         if loan and mark:
-            loan.slot.wait_for(mark)
+            try:
+                loan.slot.wait_for(mark)
+            except NativeCudaError:
+                if not dead_context.sightings:  # else the next pop reports it, and only that
+                    raise
             loan.streams.clear()
         self._loan = None
 

@@ -15,10 +15,12 @@ from collections.abc import Callable
 from typing import Any
 
 from damacy.agent.memory import allocate_host
+from damacy.cuda import dead_context
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
+_NOT_READY = 600
 _NON_BLOCKING_STREAM = 1
 _BLOCKING_SYNC_EVENT = 1
 _HIGHEST_PRIORITY = -100  # the driver clamps it
@@ -44,12 +46,19 @@ def call(name: str, *arguments: Any, waits: bool = False) -> None:
     words = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
     status = getattr(_libraries()[waits], name)(*words)
     if status:
-        text = ctypes.c_char_p()
-        _libraries()[0].cuGetErrorName(status, ctypes.byref(text))
-        problem = f"{name} failed with CUDA error {status} ({(text.value or b'unknown').decode()})"
+        problem = _describe(name, status)
         if status == _OUT_OF_MEMORY:
             raise OutOfMemory(f"{problem}; lower max_gpu_memory_bytes, or free some memory")
+        if status in dead_context.STICKY:
+            dead_context.note(problem)
+            raise dead_context.error() from None  # the clean-up after it fails too
         raise NativeCudaError(problem)
+
+
+def _describe(name: str, status: int) -> str:
+    text = ctypes.c_char_p()
+    _libraries()[0].cuGetErrorName(status, ctypes.byref(text))
+    return f"{name} failed with CUDA error {status} ({(text.value or b'unknown').decode()})"
 
 
 def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
@@ -72,6 +81,10 @@ class Context:
 
     def __exit__(self, *exception: object) -> None:
         result_of("cuCtxPopCurrent_v2")
+
+    def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """As `with self`, around the queueing of one stage's work. See debug_sync.py."""
+        return self
 
     def on_release(
         self, owner: object, name: str, handle: int, waits: bool = False
@@ -149,6 +162,17 @@ class Stream:
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle, waits=True)
+
+    def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
+        """The error to give if the context is dead. Without a reason, the driver is not asked."""
+        if not (suspect or dead_context.sightings):
+            return None
+        with contextlib.suppress(DamacyError), self._context:
+            status = _libraries()[0].cuStreamQuery(ctypes.c_uint64(self.handle))
+            if status in (0, _NOT_READY):
+                return None
+            dead_context.note(_describe("cuStreamQuery", status))
+        return dead_context.error(in_flight) if dead_context.sightings else None
 
     def upload(self, target: int, source: int, nbytes: int, pinned: bool = True) -> None:
         """Unless the source is pinned, this returns only when it has been read."""
