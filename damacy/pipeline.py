@@ -18,6 +18,7 @@ from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
 from damacy.open_device import open_device
+from damacy.replay.record import keep_record
 from damacy.sample import Sample
 from damacy.stats import Recorder, Stats
 
@@ -177,6 +178,7 @@ class Pipeline:
         item = self._mailbox.items[0]
         if not isinstance(item, Finished):
             self._failure = item if isinstance(item, DamacyError) else item.error
+            keep_record(self._failure, self._config, number=self._emitted)
             raise self._failure.during("pop")
         slot = item.slot
         shape = item.request.shape

@@ -16,6 +16,7 @@ import math
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -41,6 +42,7 @@ from damacy.log import log
 from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
 from damacy.plugins.options import transfer_timeout
+from damacy.replay.record import with_record
 from damacy.stats import Recorder
 
 Item = TypeVar("Item")
@@ -92,6 +94,8 @@ class Engine:
         self._planner = Planner(
             self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
         )
+        self._with_record = partial(with_record, config, device.label, self._planner.array_uri)
+        self._undelivered: deque[tuple[Request, Future[PlannedBatch]]] = deque()
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
         self._preparer = Preparer(device, self._caches.host, self._codecs, recorder)
@@ -108,7 +112,9 @@ class Engine:
         ]
 
     def submit(self, request: Request) -> None:
-        self._plans.put((request, self._planners.submit(self._planner.plan, request)))
+        job = request, self._planners.submit(self._planner.plan, request)
+        self._undelivered.append(job)
+        self._plans.put(job)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_TIMEOUT_S
@@ -128,6 +134,7 @@ class Engine:
             ended += [part.join(deadline) for part in parts]
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
+                self._undelivered.clear()
                 for queue in queues:  # what is left in them holds slots
                     while not queue.empty():
                         queue.get()
@@ -212,7 +219,7 @@ class Engine:
     def _finish(self) -> None:
         for item in self._items(self._assembling):
             if isinstance(item, Failed):
-                self._deliver(item)
+                self._deliver(Failed(item.request, self._of_next_batch(item.error)))
                 continue
             segment, slot, outcome = item
             batch = segment.batch
@@ -228,14 +235,21 @@ class Engine:
                 self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
                 if slot:
                     self.slots.take_back_unused(slot)
-                self._deliver(Failed(batch.request, _typed(batch.error)))
+                self._deliver(Failed(batch.request, self._of_next_batch(batch.error)))
             else:
                 assert slot
+                self._undelivered.popleft()
                 self._deliver(Finished(batch.request, slot))
 
     def _fail(self, error: Exception) -> None:
         if not self._stopped:
-            self._deliver(_typed(error))
+            self._deliver(self._of_next_batch(error))
+
+    def _of_next_batch(self, error: Exception) -> DamacyError:
+        """Typed, and with the record of the batch in whose place it is delivered."""
+        if not self._undelivered:
+            return _typed(error)
+        return self._with_record(_typed(error), *self._undelivered.popleft())
 
 
 def _start_agent(config: Config, device: Device) -> Agent:

@@ -98,12 +98,12 @@ class Planner:
         self._max_chunk_bytes = max_chunk_bytes
         self._recorder = recorder
         cwd = _cwd()
-        self._array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
+        self.array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
 
     def plan(self, request: Request) -> PlannedBatch:
         started = time.perf_counter()
         crops, limits = request.crops, self._limits
-        arrays = self._catalog.arrays(list(map(self._array_uri, request.uris)))
+        arrays = self._catalog.arrays(list(map(self.array_uri, request.uris)))
         geometry = _geometry(arrays, crops.start.shape[1], request.mixed_ranks)
         self._check_arrays(arrays, crops)
         _check_bounds(arrays, crops, geometry)
