@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from damacy.agent import Region
+from damacy.errors import DamacyError
 
 if TYPE_CHECKING:
     from damacy.agent.compiled import Ints2
@@ -106,6 +107,10 @@ class Device(ABC):
     @abstractmethod
     def upload(self, wave: StagedWave) -> Run:
         """May block while earlier waves hold the device's memory."""
+
+    def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
+        """If the device has died, which spoils finished batches too. Cheap unless `suspect`."""
+        return None
 
     @abstractmethod
     def stop(self) -> None:

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Literal, Self
 from damacy.agent import AgentClosed
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
+from damacy.cuda.dead_context import explain_if_dead
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
+from damacy.nvtx import traced
 from damacy.open_device import open_device
 from damacy.replay.record import keep_record
 from damacy.sample import Sample
@@ -130,7 +132,9 @@ class Pipeline:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and (engine := self._engine) and os.getpid() == self._pid:
+            explain_if_dead(error, engine.device, range(self._emitted, self._submitted))
         self.close()
 
     def _open_engine(self, what: str) -> Engine:
@@ -144,6 +148,7 @@ class Pipeline:
             return engine
         raise ShutdownError("the pipeline is closed", what)
 
+    @traced("pop")
     def _pop(self, until_used_up: bool) -> Batch | None:
         started = time.monotonic()
         timeout = self._config.pop_timeout_s
@@ -176,6 +181,8 @@ class Pipeline:
 
     def _take(self, engine: Engine) -> Batch:
         item = self._mailbox.items[0]
+        in_flight = range(self._emitted, self._submitted)
+        item = engine.device.fatal_error(in_flight, not isinstance(item, Finished)) or item
         if not isinstance(item, Finished):
             self._failure = item if isinstance(item, DamacyError) else item.error
             keep_record(self._failure, self._config, number=self._emitted)
@@ -183,7 +190,7 @@ class Pipeline:
         slot = item.slot
         shape = item.request.shape
         info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)
-        self._recorder.count(batches_emitted=1)
+        self._recorder.emitted()
         self._mailbox.items.popleft()
         self._emitted += 1
         return Batch(info, slot, engine.slots.give_back)
@@ -203,6 +210,7 @@ class Pipeline:
         """Submit batches while there is room, unless another thread is doing that."""
         if not (self._can_pull() and self._pulling.acquire(blocking=False)):
             return
+        started = time.perf_counter()
         try:
             while self._has_room() and (
                 self._feed.fill(what) or (what == "pop" and self._remainder_is_due())
@@ -213,6 +221,7 @@ class Pipeline:
             self._open_engine(what)
             raise
         finally:
+            self._recorder.stage("sampling", time.perf_counter() - started)
             with self._mailbox.changed:
                 self._pulling.release()
                 self._mailbox.changed.notify_all()

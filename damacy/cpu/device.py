@@ -18,6 +18,7 @@ from damacy.device import Device, Mark, Outcome, Run, Slot, StagedWave
 from damacy.dlpack import CPU
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.numa import choose_cpus
+from damacy.nvtx import traced
 from damacy.plan.tables import Codec, Fault, Limits, Sources, Space, Streams
 from damacy.stats import Recorder
 
@@ -117,6 +118,7 @@ class _CpuRun(Run):
         host_space = self._host_space(sources) if wave.host_decoded else 0
         addresses = Addresses(wave.address, host_space, slot.address, cursor.ctypes.data)
 
+        @traced("assemble")
         def run() -> tuple[int, int, float]:
             # Holds all that the addresses point into, should the pipeline close meanwhile.
             _ = self, slot, cursor

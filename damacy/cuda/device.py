@@ -111,6 +111,9 @@ class CudaDevice(Device):
         self._waves += 1
         return run
 
+    def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
+        return self._queues.compute.fatal_error(in_flight, suspect)
+
     def stop(self) -> None:
         self._stopped = True
         self._uploads.put(None)

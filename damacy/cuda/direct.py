@@ -34,7 +34,7 @@ class GpuStaging(DirectStaging):
             rows = ranges[first : first + most]
             self._table.region.bytes(0, rows.nbytes).data[:] = rows.data.cast("B")
             grid, table = (-(-len(rows) // _THREADS), 1), self._table.device_address
-            with self._context:
+            with self._context.stage("framing"):
                 self._stream.launch(self._kernel, grid, _THREADS, table, len(rows), *twins)
                 self._stream.synchronize()
 

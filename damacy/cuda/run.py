@@ -19,6 +19,7 @@ from damacy.cuda.driver import Context, Event, PinnedMemory, Stream
 from damacy.cuda.kernels import Kernels
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Outcome, Run, Slot, StagedWave
+from damacy.nvtx import traced
 from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
 from damacy.plan.waves import MOVE_WAY
 from damacy.stats import Recorder
@@ -135,10 +136,11 @@ class CudaRun(Run):
                 calls += columns.split_call(call, decoders, sizes, scratch)
         return calls
 
+    @traced("upload")
     def upload(self, after: list[Event]) -> None:
         queues, copy = self._queues, self._queues.copy
         skipped = self._tables.sources - self._input if self._n_moves else 0
-        with queues.context:
+        with queues.context.stage("upload"):
             for event in after:
                 copy.wait(event.handle)
             start = copy.record()
@@ -157,10 +159,11 @@ class CudaRun(Run):
             self._uploaded.synchronize()
         self._wave.release()
 
+    @traced("decode")
     def decode(self) -> None:
         queues, wave = self._queues, self._wave
         compute = queues.compute
-        with queues.context:
+        with queues.context.stage("decode"):
             compute.wait(self._uploaded.handle)
             for offset, decoded in wave.host_decoded:
                 target = self._host_decoded + offset
@@ -207,6 +210,7 @@ class CudaRun(Run):
             self._time("decode_gap", queues.last_decoded, start, 0, 0)
         queues.last_decoded = decoded
 
+    @traced("assemble")
     def assemble(self, number: int, slot: Slot) -> Outcome:
         assert isinstance(slot, CudaSlot)
         queues, step, tables = self._queues, self._wave.steps[number], self._tables
@@ -219,7 +223,7 @@ class CudaRun(Run):
             *(tables.axes, tables.sources, tables.blocks),
             *(self._input, self._decoded, self._host_decoded, slot.address),
         )
-        with queues.context:
+        with queues.context.stage("assemble"):
             unread = slot.fence.record()
             compute.wait(unread.handle)
             start = compute.record()
@@ -231,6 +235,7 @@ class CudaRun(Run):
         self._time("assemble", start, end, step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 
+        @traced("finish")
         def outcome() -> tuple[int, Fault] | None:
             with queues.context:
                 end.synchronize()

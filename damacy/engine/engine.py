@@ -157,7 +157,10 @@ class Engine:
             if wave and (not planned.done() or planned.exception()):
                 self._fetching.put(wave)
                 wave = None
-            if isinstance(error := planned.exception(), Exception):
+            started = time.perf_counter()
+            error = planned.exception()
+            self._recorder.stage("plan_wait", time.perf_counter() - started)
+            if isinstance(error, Exception):
                 self._fetching.put(Failed(request, _typed(error)))
                 continue
             batch, first = planned.result(), 0

@@ -21,6 +21,7 @@ from damacy.catalog.files import ChunkFile
 from damacy.catalog.nodes import node_uri
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
+from damacy.nvtx import traced
 from damacy.plan.decoded_cache import decoded_pieces, use_cache
 from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
@@ -100,6 +101,7 @@ class Planner:
         cwd = _cwd()
         self.array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
 
+    @traced("plan")
     def plan(self, request: Request) -> PlannedBatch:
         started = time.perf_counter()
         crops, limits = request.crops, self._limits

@@ -20,6 +20,7 @@ from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.metadata import Bytes
 from damacy.log import log
+from damacy.nvtx import traced
 from damacy.plan.streams import Filling, add_chunks, add_few_chunks, first_bad_crc32c, measure
 from damacy.plan.supply import Way, framed_ranges
 from damacy.plan.tables import (
@@ -72,12 +73,15 @@ class Preparer:
         self._recorder = recorder
         self._announced: set[str] = set()
 
+    @traced("prepare")
     def prepare(self, wave: Wave) -> StagedWave | None:
         """Wait for the wave's bytes, and give each segment its step, or its batch an error."""
         work, usage = _lay_out_tables(wave), np.zeros(1, USAGE)
         host_decoded: list[tuple[int, Bytes]] = []
         for segment in wave.segments:
+            started = time.perf_counter()
             self._await_reads(segment)
+            self._recorder.stage("io_wait", time.perf_counter() - started)
             if segment.batch.error:
                 continue
             before = usage.copy()

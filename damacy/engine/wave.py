@@ -15,6 +15,7 @@ from damacy.agent.compiled import Ints2
 from damacy.agent.memory import Lease
 from damacy.device import Device, Step
 from damacy.engine.planner import PlannedBatch
+from damacy.nvtx import traced
 from damacy.plan.tables import USAGE
 from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding, take_chunks
 
@@ -50,6 +51,7 @@ class Wave:
             agent.settings.max_read_bytes,
         )
 
+    @traced("fetch")
     def take(self, batch: PlannedBatch, first: int) -> int:
         """Start to fetch as many chunks from `first` on as fit. Returns the first one left."""
         if len(self.segments) == MAX_SEGMENTS:

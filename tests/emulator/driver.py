@@ -20,6 +20,7 @@ from damacy.cuda.zstd import program
 
 POISON = 0xCD
 OUT_OF_MEMORY = 2
+NOT_READY = 600
 MAX_PARAMETERS = 13
 
 
@@ -179,6 +180,13 @@ class Driver:
 
     def _cuStreamSynchronize(self, stream):
         self._drain(self.streams[stream])
+
+    def _cuStreamQuery(self, stream):
+        return NOT_READY if self.streams[stream] else None
+
+    def _cuCtxSynchronize(self):
+        for queue in list(self.streams.values()):
+            self._drain(queue)
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         markers = self.events[event]
