@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import NamedTuple
 
 
 class AgentError(RuntimeError):
@@ -103,3 +104,18 @@ def nixl_error(
     error = NixlError(f"cannot {action}: NIXL's {backend} backend {verb} {status.value}; {cause}")
     error.status, error.backend = status, backend
     return error
+
+
+class Refusal(NamedTuple):
+    """NIXL failed a read, and did not say which range or why. Reading again another way tells."""
+
+    backend: str
+    status: NixlStatus
+
+    def of(self, uri: str) -> NixlError:
+        return nixl_error(self.status, self.backend, f"read {uri}")
+
+    def explained_by(self, cause: TransferError) -> NixlError:
+        error = NixlError(f"{cause} (NIXL's {self.backend} backend: {self.status.value})")
+        error.status, error.backend = self.status, self.backend
+        return error

@@ -10,7 +10,6 @@ import importlib.util
 import itertools
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +17,9 @@ import numpy as np
 
 from damacy.agent import BackendUnavailable, Blob, MemoryKind, Region, Settings, TransferError
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
-from damacy.agent.nixl import NixlError, bindings
+from damacy.agent.errors import NixlError
+from damacy.agent.nixl import bindings
+from damacy.plugins import cufile
 from damacy.plugins.files import status
 from damacy.plugins.files.capi import FileAgent, read_ranges
 from damacy.plugins.files.readers import Method, Readers
@@ -36,12 +37,8 @@ class Gds(Posix):
     memory = frozenset({MemoryKind.HOST, MemoryKind.GPU})
 
     def __init__(self, settings: Settings) -> None:
-        _load_libraries()
+        load_libraries()
         super().__init__(settings)
-        # Else cuFile drops its log into the working directory.
-        if "CUFILE_ENV_PATH_JSON" not in os.environ:
-            log_file = Path(tempfile.gettempdir(), f"cufile-{os.getuid()}.log")
-            os.environ.setdefault("CUFILE_LOGFILE_PATH", str(log_file))
         try:
             self._keeps_cufile_open = self._new_agent(1)
         except NixlError as error:
@@ -49,7 +46,7 @@ class Gds(Posix):
                 f"NIXL's GDS_MT backend does not start ({error}); without the nvidia_fs kernel"
                 f" module, cufile.json must set allow_compat_mode; {_see_log()}"
             ) from None
-        self._mode = _mode()
+        self._mode = mode()
         if self._mode == COMPATIBILITY:
             _log.warning("cuFile is in compatibility mode: reads pass through the host's memory")
         # One agent, with threads of its own, since cuFile lets a buffer be registered only once.
@@ -113,13 +110,13 @@ class Gds(Posix):
             agent.close()
 
 
-def _mode() -> str:
+def mode() -> str:
     forced = os.environ.get("CUFILE_FORCE_COMPAT_MODE", "").lower() == "true"
     return DMA if _KERNEL_MODULE.exists() and not forced else COMPATIBILITY
 
 
 def _see_log() -> str:
-    return f"see {os.environ.get('CUFILE_LOGFILE_PATH', 'cufile.log')}"
+    return f"see {cufile.log_place()}"
 
 
 def _refused(path: str) -> TransferError:
@@ -129,7 +126,7 @@ def _refused(path: str) -> TransferError:
     )
 
 
-def _load_libraries() -> None:
+def load_libraries() -> None:
     """Where there is no driver, starting the backend would never return."""
     try:
         has_gpu = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
@@ -137,6 +134,7 @@ def _load_libraries() -> None:
         has_gpu = False
     if not has_gpu:
         raise BackendUnavailable("GPUDirect Storage needs a GPU and its driver; check nvidia-smi")
+    cufile.keep_log_out_of_working_folder()
     major = "13" if "cu13" in bindings().__name__ else "12"
     wheels = importlib.util.find_spec("nvidia")
     roots = [Path(root) for root in (wheels and wheels.submodule_search_locations) or ()]

@@ -34,7 +34,7 @@ from damacy.agent import (
     TransferError,
 )
 from damacy.agent.backend import Job, Ranges
-from damacy.agent.nixl import NixlError
+from damacy.agent.errors import NixlError
 from damacy.agent.workers import Workers, join_threads
 from damacy.plugins.objects.bucket import Bucket
 from damacy.plugins.objects.connector import Connector

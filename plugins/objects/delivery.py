@@ -15,6 +15,7 @@ import numpy as np
 
 from damacy.agent import AgentClosed, Blob, Region, TransferError
 from damacy.agent.backend import Failures
+from damacy.agent.errors import Refusal
 
 _WORTH_GIVING_UP_THE_GIL = 1 << 20  # bytes to copy
 
@@ -27,6 +28,7 @@ class Read(NamedTuple):
     offset: int
     length: int
     target: int
+    refusal: Refusal | None = None  # if NIXL has failed it
 
 
 class Delivery:
@@ -56,7 +58,8 @@ class Delivery:
     def fail(self, read: Read, error: TransferError) -> None:
         with self._lock:
             if self._memory is not None:
-                self._failures[read.row] = error
+                refusal = read.refusal
+                self._failures[read.row] = refusal.explained_by(error) if refusal else error
                 self._count_one()
 
     def abort(self) -> None:

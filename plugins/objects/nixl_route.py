@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from damacy.agent import Blob
+from damacy.agent.errors import NixlError, NixlStatus, Refusal
 from damacy.agent.workers import start_thread
 from damacy.plugins.objects.bucket import Bucket
 from damacy.plugins.objects.connector import NixlAccess
@@ -94,7 +95,8 @@ class NixlRoute:
                     if self._awaited:
                         return
         except Exception as error:  # the ranges must end, whatever went wrong
-            self._rest(f"does not start a read ({type(error).__name__})")
+            reason = error if isinstance(error, NixlError) else type(error).__name__
+            self._rest("does not start a read", reason)
         self._hand_back([self._queue.popleft() for _ in range(len(self._queue))])
 
     def _fill(self, access: NixlAccess) -> None:
@@ -119,14 +121,14 @@ class NixlRoute:
     def _collect(self) -> None:
         now, heads = time.monotonic(), self._heads
         for lane in self._lanes:
-            for request, succeeded in lane.ended():
+            for request, refusal in lane.ended():
                 if request.given_up:
                     self._given_up -= 1
                 elif heads and request.read.offset and request.read.blob in heads.coming:
                     continue
                 else:
                     self._usual_s += (now - request.started - self._usual_s) / 16
-                    self._settle(request, succeeded)
+                    self._settle(request, refusal)
                 lane.release(request)
         if now > self._check_stalls_at:
             self._give_up_stalled(now)
@@ -142,34 +144,34 @@ class NixlRoute:
                 if stalled or now > request.started + options.deadline_s:
                     request.given_up = True
                     self._given_up += 1
-                    self._settle(request, False)
+                    self._settle(request, Refusal(self.name, NixlStatus.IN_PROGRESS))
 
-    def _settle(self, request: Request, succeeded: bool) -> None:
+    def _settle(self, request: Request, refusal: Refusal | None) -> None:
         read, heads = request.read, self._heads
         self._awaited -= 1
         self._awaited_bytes -= read.length
-        self._failures_in_a_row = 0 if succeeded else self._failures_in_a_row + 1
-        if self._failures_in_a_row >= _FAILURES_BEFORE_A_REST:
-            self._rest("keeps failing")
-        content = request.content() if succeeded else None
+        self._failures_in_a_row = self._failures_in_a_row + 1 if refusal else 0
+        if refusal and self._failures_in_a_row >= _FAILURES_BEFORE_A_REST:
+            self._rest("keeps failing", refusal.of(read.blob.uri))
+        content = None if refusal else request.content()
         if heads and read.row == _HEAD_ROW:
             heads.learn(read.blob, content)
         elif content and not (heads and heads.may_hold_start(read, content)):
             read.delivery.deliver(read, content, self.name)
         else:
-            self._hand_back([read])
+            self._hand_back([read._replace(refusal=refusal)])
 
     def _close_lanes(self, but: NixlAccess | None) -> None:
         for lane in [each for each in self._lanes if not each.requests and each.access != but]:
             self._lanes.remove(lane)
             lane.close()
 
-    def _rest(self, why: str) -> None:
+    def _rest(self, what: str, reason: object) -> None:
         if time.monotonic() > self._rest_until and not self._stopped:
             _log.log(
                 logging.DEBUG if self._rest_until else logging.WARNING,
-                "NIXL's %s backend %s on %s; obstore reads in its place for a while",
-                *(self.name, why, self._bucket.connector.url),
+                "NIXL's %s backend %s on %s; obstore reads in its place for a while (%s)",
+                *(self.name, what, self._bucket.connector.url, reason),
             )
             self._rest_until = time.monotonic() + _REST_S
 
