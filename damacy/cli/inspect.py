@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from damacy.agent import Agent, AgentError
+from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.catalog.nodes import Node, node_uri, read_node, walk
 from damacy.catalog.requests import Requests
 from damacy.cli.crops import Shape, choose_crop
+from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
-from damacy.config import LatencyModel
 from damacy.errors import DamacyError
 from damacy.formats.limits import MAX_RANK
-from damacy.plugins import select_backend
-from damacy.stats import Recorder
 
 MAX_FOLDERS = 10_000
 
-_CONCURRENCY = 32
 _SIDE = re.compile(r"0*[1-9][0-9]{0,18}")
 _LOADING = "Loading the planner (the first run compiles it, which takes a while)"
 
@@ -39,10 +35,11 @@ def inspect(
             show_default="a small one for each array",
         ),
     ] = None,
+    storage_options: StorageOption = None,
 ) -> None:
     """Show the arrays in a store, where each is decoded, and what random crops of it cost."""
     sides = None if crop is None else parse_crop(crop)
-    with _requests() as requests:
+    with open_requests(parse_storage_options(storage_options)) as requests:
         root = node_uri(normalize(uri))
         top = read_node(requests, root)
         if top and not top.is_group:
@@ -115,16 +112,6 @@ class _ArrayPrinter:
         cost = self._estimator.cost(node.uri, metadata, crop)
         _print_rows(depth + 2, self._describe.cost_rows(metadata, crop, cost))
         self._first_with[layout] = name
-
-
-@contextmanager
-def _requests() -> Iterator[Requests]:
-    with Agent(select_backend) as agent:
-        requests = Requests(agent, _CONCURRENCY, Recorder(), LatencyModel())
-        try:
-            yield requests
-        finally:
-            requests.stop()
 
 
 def _order(path: str) -> list[tuple[float, str]]:

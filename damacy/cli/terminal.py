@@ -66,6 +66,10 @@ def shape_text(shape: Iterable[int]) -> str:
     return " x ".join(map(str, shape))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def bytes_text(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

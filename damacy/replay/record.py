@@ -195,6 +195,8 @@ def _settings(config: Config) -> dict[str, Any]:
         elif isinstance(value, int | str) or (isinstance(value, float) and np.isfinite(value)):
             settings[field.name] = json.loads(json.dumps(value))
     settings.pop("replay_dir", None)
+    if config.enable_gds is None and os.environ.get("DAMACY_GDS_ENABLE") == "1":
+        settings["enable_gds"] = True
     return settings | {"storage_options": public_options(config.storage_options or {})}
 
 

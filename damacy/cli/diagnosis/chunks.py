@@ -1,0 +1,175 @@
+"""Reads whole chunks and decodes them with the host's codecs, which are safe on any bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from damacy.agent import AgentError, Blob, TransferError
+from damacy.agent.uris import scheme_of
+from damacy.agent.workers import Workers, usable_cores
+from damacy.catalog.arrays import Array, unravel
+from damacy.catalog.files import ChunkFile, load_files
+from damacy.catalog.nodes import Node
+from damacy.catalog.requests import Requests
+from damacy.cli.storage import CONCURRENCY
+from damacy.errors import DamacyError, DecodeError
+from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
+
+Wanted = tuple[int, Sequence[int] | None]  # a file's number, and rows of its index; None for all
+
+_MEMORY_BYTES = 1 << 30  # for all threads together, unless one chunk needs more
+_SPAN_BYTES = 8 << 20  # of neighbouring chunks, read at once
+_SPAN_CHUNKS = 256
+_FILES_AT_ONCE = 256
+
+
+@dataclass
+class Tally:
+    sound: int = 0
+    absent: int = 0
+    failed: int = 0  # chunks that are damaged or could not be read
+    stored_bytes: int = 0
+    faults: list[Exception] = field(default_factory=list)
+    files: list[Blob] = field(default_factory=list)  # as they were seen; size 0 if absent
+
+    @property
+    def chunks(self) -> int:
+        return self.sound + self.absent + self.failed
+
+    def add_counts(self, other: Tally) -> None:
+        self.sound += other.sound
+        self.absent += other.absent
+        self.failed += other.failed
+        self.stored_bytes += other.stored_bytes
+
+
+def array_of(node: Node) -> Array:
+    return Array(node.uri, node.document_uri, node.array(), 0, on_host=True, direct=False)
+
+
+def grid(shape: Sequence[int], part: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-length // side) for length, side in zip(shape, part, strict=True))
+
+
+def locate(array: Array, position: Sequence[int]) -> tuple[int, int]:
+    """The file of the chunk at a position in the array's grid of chunks, and its row there."""
+    metadata, file, row = array.metadata, 0, 0
+    files = grid(metadata.shape, metadata.file_shape)
+    for index, n_files, per_file in zip(position, files, array.chunks_per_file, strict=True):
+        file, row = file * n_files + index // per_file, row * per_file + index % per_file
+    return file, row
+
+
+def name_chunk(array: Array, file: int, row: int) -> str:
+    if not array.metadata.shard_index:
+        return f"chunk {array.file_uri(file)}"
+    return f"chunk {unravel(row, array.chunks_per_file)} of shard {array.file_uri(file)}"
+
+
+def check(requests: Requests, array: Array, wanted: Iterable[Wanted]) -> Iterator[Tally]:
+    """Tallies that together cover what is wanted, as the work goes on."""
+    useful = CONCURRENCY if scheme_of(array.uri) else usable_cores() + 2
+    threads = max(1, min(useful, _MEMORY_BYTES // (3 * array.chunk_bytes + 2 * _SPAN_BYTES)))
+    workers, running = Workers("verify", threads, frozenset()), deque[Future[Tally]]()
+    try:
+        for number, rows, file in _files(requests, array, wanted):
+            rows = _rows_in_array(array, number) if rows is None else rows
+            if isinstance(file, Exception):
+                yield Tally(failed=len(rows), faults=[file])
+                continue
+            stored = _stored_rows(file, rows)
+            yield Tally(absent=len(rows) - len(stored), files=[file.blob])
+            for span in _spans(stored):
+                running.append(workers.submit(_check, requests, array, number, file.blob, span))
+                if len(running) > 2 * threads:
+                    yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        workers.stop()
+
+
+def _files(
+    requests: Requests, array: Array, wanted: Iterable[Wanted]
+) -> Iterator[tuple[int, Sequence[int] | None, ChunkFile | Exception]]:
+    index_bytes = 64 * math.prod(array.chunks_per_file)
+    count, wanted = max(1, min(_FILES_AT_ONCE, _MEMORY_BYTES // index_bytes)), iter(wanted)
+    while group := list(itertools.islice(wanted, count)):
+        files = load_files(requests, [(array, number) for number, _ in group])
+        for (number, rows), file in zip(group, files, strict=True):
+            yield number, rows, file
+
+
+def _rows_in_array(array: Array, number: int) -> Sequence[int]:
+    """A shard at the array's edge has rows for chunks beyond it, which nobody reads."""
+    metadata, per_file = array.metadata, array.chunks_per_file
+    chunks = grid(metadata.shape, metadata.chunk_shape)
+    axes = zip(chunks, array.file_position(number), per_file, strict=True)
+    inside = tuple(min(count, total - index * count) for total, index, count in axes)
+    if inside == per_file:
+        return range(math.prod(per_file))
+    rows = np.arange(math.prod(per_file)).reshape(per_file)[tuple(map(slice, inside))]
+    return rows.ravel().tolist()
+
+
+def _stored_rows(file: ChunkFile, rows: Sequence[int]) -> list[tuple[int, int, int]]:
+    """(offset, nbytes, row), in the order of the file."""
+    if file.index is None:
+        return []
+    entries = zip(file.index[np.asarray(rows), :2].tolist(), rows, strict=True)
+    return sorted((offset, nbytes, row) for (offset, nbytes), row in entries if nbytes >= 0)
+
+
+def _spans(stored: Sequence[tuple[int, int, int]]) -> Iterator[list[tuple[int, int, int]]]:
+    span: list[tuple[int, int, int]] = []
+    for entry in stored:
+        if span and (entry[0] + entry[1] - span[0][0] > _SPAN_BYTES or len(span) == _SPAN_CHUNKS):
+            yield span
+            span = []
+        span.append(entry)
+    if span:
+        yield span
+
+
+def _check(
+    requests: Requests, array: Array, number: int, blob: Blob, span: list[tuple[int, int, int]]
+) -> Tally:
+    start, stop = span[0][0], max(offset + nbytes for offset, nbytes, _ in span)
+    try:
+        content = np.frombuffer(_read(requests, blob, start, stop), np.uint8)
+    except (AgentError, DecodeError) as error:
+        return Tally(failed=len(span), faults=[error])
+    tally, decoded = Tally(), np.empty(array.chunk_bytes, np.uint8)
+    for offset, nbytes, row in span:
+        try:
+            array.metadata.encoding.decode(content[offset - start :][:nbytes], decoded)
+            tally.sound += 1
+            tally.stored_bytes += nbytes
+        except DamacyError as error:
+            tally.failed += 1
+            place = f"{name_chunk(array, number, row)} (bytes {offset} to {offset + nbytes})"
+            tally.faults.append(type(error)(f"{place}: {error}"))
+    return tally
+
+
+def _read(requests: Requests, blob: Blob, start: int, stop: int) -> bytes:
+    if stop - start > MAX_INTERMEDIATE_BYTES:
+        raise DecodeError(f"{blob.uri} holds a chunk of {stop - start} bytes, more than any can be")
+    found = requests.fetch(blob.uri, slice(start, stop))
+    if not found or has_changed(blob, found[0]):
+        raise TransferError(f"{blob.uri} changed while it was checked; finish writing first")
+    return found[1]
+
+
+def has_changed(before: Blob, now: Blob | None) -> bool:
+    """Some servers give a version in one kind of reply and not in another."""
+    now = now or Blob(before.uri, 0, None)
+    versions_differ = bool(before.version and now.version) and before.version != now.version
+    return before.size != now.size or versions_differ

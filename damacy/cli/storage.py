@@ -1,0 +1,69 @@
+"""How commands reach storage."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from damacy.agent import Agent, Settings
+from damacy.catalog.requests import Requests
+from damacy.config import LatencyModel
+from damacy.plugins import select_backend
+from damacy.plugins.options import StorageOptions
+from damacy.stats import Recorder
+
+CONCURRENCY = 32
+_MAX_OPTIONS_BYTES = 1 << 20
+
+StorageOption = Annotated[
+    str | None,
+    typer.Option(
+        "--storage-options",
+        metavar="JSON|FILE",
+        help="As Config's storage_options. Put secrets in a file: a command line shows in ps.",
+        show_default=False,
+    ),
+]
+
+
+def parse_storage_options(given: str | None) -> Mapping[str, Any]:
+    """Messages never quote `given`, which may hold a secret."""
+    if given is None:
+        return {}
+    try:
+        inline = given.lstrip().startswith("{")
+        return StorageOptions(json.loads(given) if inline else read_json(given, _MAX_OPTIONS_BYTES))
+    except OSError as error:
+        problem = f"it is no JSON object, and as a file: {error.strerror}"
+    except json.JSONDecodeError as error:
+        problem = f"it is not JSON ({error})"
+    except ValueError as error:
+        problem = str(error)
+    raise typer.BadParameter(problem, param_hint="--storage-options")
+
+
+def read_json(path: str, max_bytes: int) -> Any:
+    """In any of the encodings that editors and shells save it in."""
+    with open(os.path.expanduser(path), "rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise ValueError(f"it has more than {max_bytes} bytes")
+    try:
+        return json.loads(content)
+    except (UnicodeDecodeError, RecursionError):
+        raise ValueError("it is not JSON") from None
+
+
+@contextmanager
+def open_requests(options: Mapping[str, Any]) -> Iterator[Requests]:
+    with Agent(select_backend, Settings(storage_options=options)) as agent:
+        requests = Requests(agent, CONCURRENCY, Recorder(), LatencyModel())
+        try:
+            yield requests
+        finally:
+            requests.stop()
