@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
-from damacy.agent.ranges import prepare_ranges, total_length
 from damacy.agent.transfer import Part, Transfer
 from damacy.agent.uris import normalize, scheme_of
 
@@ -33,6 +32,9 @@ class Agent:
         select_backend: Callable[[str, Settings], type[Backend]],
         settings: Settings | None = None,
     ) -> None:
+        from damacy.agent import ranges  # loads Numba, which `import damacy` should not wait for
+
+        self._compiled = ranges
         self.settings = settings or Settings()
         self._select_backend = select_backend
         self._backends: dict[str, Backend] = {}  # by scheme
@@ -86,7 +88,7 @@ class Agent:
         if region not in self._regions:
             self._check_open()
             raise ValueError("the region is not registered with this agent")
-        table, rows = prepare_ranges(
+        table, rows = self._compiled.prepare_ranges(
             _as_table(ranges, 4), len(blobs), region.nbytes, self.settings.max_read_bytes
         )
         parts = []
@@ -107,7 +109,7 @@ class Agent:
                 first = job.first_row
                 name, nbytes = (
                     blobs[its_table[first, BLOB]].uri,
-                    total_length(its_table[first:stop]),
+                    self._compiled.total_length(its_table[first:stop]),
                 )
                 parts.append(Part(job, its_rows[first:], name, nbytes))
         return Transfer(parts, len(table), self.settings.timeout_s)

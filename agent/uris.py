@@ -51,7 +51,8 @@ def _normal_url(text: str) -> str:
         raise BackendUnavailable(
             f"a {scheme}:// URI has a user or password in it; give those in storage_options"
         )
-    if (is_web or "sig=" in rest) and (query := re.search("[?#]", rest)):
+    is_signed = re.search("(?i)[?&][a-z-]*(?:sig|signature|credential|token)=", rest)
+    if (is_web or is_signed) and (query := re.search("[?#]", rest)):
         raise BackendUnavailable(
             f"{scheme}://{rest[: query.start()]} is followed by {query[0]!r}; give a token in"
             " storage_options (sas_token or headers), and write %3F or %23 in a name"

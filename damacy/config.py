@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
@@ -89,12 +90,14 @@ class Config:
     drop_last: bool = True
     lookahead_samples: int | None = None
     pop_timeout_s: float | None = 30.0
+    debug_sync: bool = False
     gpu_deflate: bool = False
     zstd_decoder: Literal["damacy", "nvcomp"] = "damacy"
     enable_gds: bool | None = None
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
     host_cache_bytes: int = 0
     gpu_cache_bytes: int = 0
+    replay_dir: str | os.PathLike[str] | None = None
     numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
     numa_node: int = -1
     max_chunk_uncompressed_bytes: int | None = None
@@ -125,9 +128,11 @@ class Config:
             "drop_last": _flag("drop_last", self.drop_last),
             "lookahead_samples": _lookahead(self.lookahead_samples, batch),
             "pop_timeout_s": _timeout(self.pop_timeout_s),
+            "debug_sync": _flag("debug_sync", self.debug_sync),
             "gpu_deflate": _flag("gpu_deflate", self.gpu_deflate),
             "zstd_decoder": _zstd_decoder(self.zstd_decoder),
             "enable_gds": None if self.enable_gds is None else _flag("enable_gds", self.enable_gds),
+            "replay_dir": _folder("replay_dir", self.replay_dir),
             "numa_strategy": strategy,
             "numa_node": _numa_node(self.numa_node, strategy),
             "metadata_latency": _latency(self.metadata_latency),
@@ -173,6 +178,16 @@ def _device(value: Any) -> int | str | None:
             raise ValueError(f'device must be a GPU index, None, "cpu" or "auto", not {value!r}')
         return value
     return None if value is None else _integer("device", value, 0, 2**31 - 1)
+
+
+def _folder(name: str, value: Any) -> str | None:
+    """Absolute, so that it keeps its meaning if the program changes folder."""
+    if value is None:
+        return None
+    path = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not path or "\0" in path:
+        raise ValueError(f"{name} must be the path of a folder, not {value!r}")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _zstd_decoder(value: Any) -> str:

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
-from damacy.errors import InvalidArgument, ShutdownError
+from damacy.errors import DamacyError, InvalidArgument, ShutdownError
 from damacy.log import log
+from damacy.nvtx import traced
+from damacy.replay.record import keep_record
 from damacy.sample import Sample
 from damacy.stats import Stats
 from damacy.training import outputs
@@ -142,9 +144,12 @@ class Loader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and self._reader:
+            self._reader.explain(error)
         self.close()
 
+    @traced("pop")
     def _next(self, current: Pass, place: Place) -> list[FieldBatch]:
         reader = self._open("pop")
         if place is not self._place:
@@ -152,20 +157,31 @@ class Loader:
                 "this pass was ended by a later one, by set_epoch or by load_state_dict;"
                 " iterate over the loader again, or make a Loader for each loop"
             )
-        found = current.next(self._skip)
+        try:
+            found = current.next(self._skip)
+        except DamacyError as error:
+            starts = {field.name: field.start for field in self._layout.outputs}
+            keep_record(
+                error, self._config, epoch=place.epoch, position=place.position, fields=starts
+            )
+            raise
         if found is None:
             place.finished = True
             return []
         step, slot, skipped = found
         drawn = step.drawn
-        batch = FieldBatch(self._lender.tensors(slot, self._layout.outputs, len(drawn.source)))
+        try:
+            batch = FieldBatch(self._lender.tensors(slot, self._layout.outputs, len(drawn.source)))
+        except RuntimeError:  # ours, or the framework's
+            reader.raise_if_dead()
+            raise
         batch.index, batch.source = drawn.indices.copy(), drawn.source.copy()
         batch.origin = drawn.origin.copy()
         batch.flips, batch.turns = drawn.flips.copy(), drawn.turns.copy()
         batch.skipped = skipped
         place.position, place.finished = step.end, step.is_last
         self._draws.passed(step.end)
-        reader.recorder.count(batches_emitted=1)
+        reader.recorder.emitted()
         return [batch]
 
     def _move_to(self, place: Place) -> None:

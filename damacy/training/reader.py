@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 
 from damacy.agent import AgentClosed
 from damacy.config import Config
+from damacy.cuda.dead_context import explain_if_dead
 from damacy.device import Slot
 from damacy.engine.engine import Engine
 from damacy.engine.planner import Request
@@ -67,6 +68,19 @@ class Reader:
         self.recorder.stage("pop_wait", time.monotonic() - started)
         return result.slot if isinstance(result, Finished) else result.error
 
+    def explain(self, error: BaseException) -> None:
+        if not self.closed and os.getpid() == self.pid:
+            explain_if_dead(error, self._engine.device, self._batches_in_flight())
+
+    def raise_if_dead(self) -> None:
+        """For a fault in the batch that was just taken."""
+        if dead := self._engine.device.fatal_error(self._batches_in_flight(taken=1), True):
+            raise dead from None
+
+    def _batches_in_flight(self, taken: int = 0) -> range:
+        emitted = self.recorder.batches_emitted
+        return range(emitted, emitted + taken + self.in_flight)
+
     def close(self) -> None:
         self.closed = True
         self._finalizer()
@@ -83,6 +97,9 @@ class Reader:
                 f"no batch after {self._timeout:g} s: storage is slow or stalled;"
                 " check it, or raise pop_timeout_s"
             ) from None
+        suspect = not isinstance(result, Finished)
+        if not self.closed:
+            result = self._engine.device.fatal_error(self._batches_in_flight(), suspect) or result
         if isinstance(result, DamacyError):
             self.close()
             raise result.during("pop")

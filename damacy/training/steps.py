@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -56,7 +57,9 @@ class Pass:
 
     def next(self, skip: bool) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
         reader = self._reader
+        started = time.perf_counter()
         self._read_ahead()
+        reader.recorder.stage("sampling", time.perf_counter() - started)
         if not self._queued:
             return None
         result, step = reader.take(), self._queued.popleft()
@@ -98,10 +101,12 @@ class Pass:
                 if not isinstance(result, _UNREADABLE):
                     raise result.during("pop")
                 if attempts[row] == _MAX_STAND_INS:
-                    raise type(result)(
+                    error = type(result)(
                         f"neither a sample nor any of its {_MAX_STAND_INS} stand-ins can be read;"
                         f" the last: {result}"
                     )
+                    error.record = result.record
+                    raise error
                 origin = tuple(drawn.origin[row].tolist())
                 skipped.append(Skipped(row, int(drawn.source[row]), origin, result.during("pop")))
                 log.warning("replacing sample %d: %s", drawn.indices[row], result)
