@@ -28,7 +28,7 @@ from damacy.plugins.posix import Posix
 _log = logging.getLogger("damacy")
 
 DMA, COMPATIBILITY = "GDS", "GDS (compatibility mode)"
-_KERNEL_MODULE = Path("/proc/driver/nvidia-fs")
+KERNEL_MODULE = Path("/proc/driver/nvidia-fs")
 _MAX_PIECE_BYTES = 128 << 20
 
 
@@ -112,7 +112,7 @@ class Gds(Posix):
 
 def mode() -> str:
     forced = os.environ.get("CUFILE_FORCE_COMPAT_MODE", "").lower() == "true"
-    return DMA if _KERNEL_MODULE.exists() and not forced else COMPATIBILITY
+    return DMA if KERNEL_MODULE.exists() and not forced else COMPATIBILITY
 
 
 def _see_log() -> str:

@@ -9,12 +9,13 @@ import typer
 
 from damacy.cli.bench import bench
 from damacy.cli.demo import demo
+from damacy.cli.doctor import doctor
 from damacy.cli.inspect import inspect
 from damacy.cli.replay import replay
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error
 from damacy.cli.verify import verify
 
-COMMANDS = (demo, inspect, verify, replay, bench)
+COMMANDS = (demo, doctor, inspect, verify, replay, bench)
 
 
 def main() -> None:

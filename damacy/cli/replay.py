@@ -43,7 +43,7 @@ def replay(
 ) -> None:
     """Read a batch that failed again, compare it with zarr-python, and name the bad chunk.
 
-    Exits with 0 if the batch is now read correctly, and else with 1.
+    Exits with 0 if the fault does not recur, and else with 1.
     """
     choice, options = parse_device(device), parse_storage_options(storage_options)
     record = _load(file)
@@ -54,7 +54,7 @@ def replay(
         from damacy.cli.diagnosis.rerun import Rerun
     with open_requests(options) as requests:
         fault = _find_fault(record, Rerun(record, requests, options), choice)
-    _row("Verdict", [fault or "the batch is now read correctly, so the fault was not in its data"])
+    _row("Verdict", [fault or "the fault does not recur here: it has passed, or has been repaired"])
     if fault:
         raise typer.Exit(1)
 
@@ -137,7 +137,9 @@ def _find_fault(record: Record, rerun: Rerun, choice: DeviceChoice) -> str | Non
     if fault:
         _row("GPU", ["not run: only a batch that the CPU reads correctly goes to the GPU"])
     elif choice == "cpu" or (choice == "auto" and not context.gpu_count()):
-        _row("GPU", ["not run" if choice == "cpu" else "not run: there is none"])
+        reason = "the device is the CPU" if choice == "cpu" else "there is none"
+        advice = "" if record.device == "cpu" else "; the run had one, so replay it there too"
+        _row("GPU", [f"not run: {reason}{advice}"])
     elif changed := rerun.changed_since(checked):
         _row("GPU", [f"not run: {changed[0]} has changed since its check"])
         fault = "the data is being written; finish writing before reading starts"

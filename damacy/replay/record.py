@@ -68,7 +68,7 @@ def keep_record(error: DamacyError, config: Config, **batch: object) -> None:
     if error.record is None:
         return
     error.record["batch"] |= batch
-    folder = vars(config).get("replay_dir") or os.environ.get(FOLDER_VARIABLE)
+    folder = config.replay_dir or os.environ.get(FOLDER_VARIABLE)
     if not folder:
         return
     try:
@@ -155,7 +155,7 @@ def _crop(crops: Crops, row: int) -> dict[str, Any]:
         "target": int(crops.target[row]),
         "stride": crops.stride[row].tolist(),
     }
-    if len(crops.step) and (crops.step[row] != 1).any():
+    if len(crops.taken) and (crops.taken[row] != crops.extent[row]).any():
         crop |= {"step": crops.step[row].tolist(), "taken": crops.taken[row].tolist()}
     if len(crops.adjustment):
         adjust, *numbers, substitute = crops.adjustment[row].tolist()

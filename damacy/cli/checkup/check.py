@@ -1,0 +1,40 @@
+"""What a probe is given, and what it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from damacy.cli.options import DeviceChoice
+
+
+class Level(StrEnum):
+    OK = "ok"
+    UNUSED = "unused"  # absent or broken, but nothing that is configured needs it
+    WARNING = "warning"  # it works, but slower or with a smaller limit
+    FAILED = "failed"
+
+
+class Check(NamedTuple):
+    name: str
+    level: Level
+    detail: str
+    fix: str = ""
+
+
+class Case(NamedTuple):
+    uri: str | None
+    device: DeviceChoice
+    gds: bool  # it is demanded
+    storage_options: Mapping[str, Any]
+    timeout_s: float
+
+
+class Probe(NamedTuple):
+    name: str
+    run: Callable[[Case], Iterator[Check]]
+    fix_if_stuck: str = ""
+    needed: Callable[[Case], bool] = lambda case: True  # if not, a hang or crash only warns
+    patience: int = 1  # times the time limit
+    after: str = ""  # a probe that it would hang with
