@@ -1,0 +1,21 @@
+"""Probes for the doctor's subprocess to import."""
+
+import ctypes
+import os
+import signal
+
+from damacy.cli.checkup.check import Check, Level
+
+
+def hang(case):
+    yield Check("before", Level.OK, str(os.getpid()))
+    ctypes.PyDLL(None).pause()  # as native code does, with the GIL
+
+
+def crash(case):
+    os.write(1, b"last words\n")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail(case):
+    raise KeyError("surprise")

@@ -1,0 +1,204 @@
+import importlib
+import json
+import os
+import resource
+import socket
+
+import doctor_probes
+import psutil
+import pytest
+from cli_support import call_damacy
+from pipeline_helpers import store as store_files
+from pipeline_helpers import volume, write
+
+from damacy.cli.checkup import gpu, machine, store, transfer
+from damacy.cli.checkup.check import Case, Level, Probe
+from damacy.cli.checkup.runner import run_probes
+from damacy.cuda import context
+from damacy.plugins import cufile, gds
+
+doctor = importlib.import_module("damacy.cli.doctor")  # the package has a function of this name
+CASE = Case(None, "auto", False, {}, 30.0)
+SECRET = "s3cr3tV4lue"
+
+
+@pytest.fixture(autouse=True)
+def nothing_configured(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "NIXL_", "ETCDCTL_", "CUFILE_")):
+            monkeypatch.delenv(name)
+    for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG":
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("CUFILE_LOGFILE_PATH", "")  # so that it is restored
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+
+
+def report(*arguments):
+    finished = call_damacy("doctor", "--json", *arguments)
+    document = json.loads(finished.stdout)
+    assert (finished.returncode, finished.stderr) == (0 if document["ok"] else 1, "")
+    assert all(each["fix"] for each in document["checks"] if each["level"] in ("failed", "warning"))
+    assert not os.listdir()
+    return document["ok"], {each["name"]: each for each in document["checks"]}
+
+
+def found_by(probe, **changes):
+    return {check.name: check for check in probe(CASE._replace(**changes))}
+
+
+def in_this_process(monkeypatch, *probes):
+    def run(_, case, on_start):
+        return (check for probe in probes for check in probe(case))
+
+    monkeypatch.setattr(doctor, "run_probes", run)
+
+
+def test_sound_machine_with_a_broken_ucx(tmp_path, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "nonsense")
+    write(tmp_path / "plate/well/0", volume(), (16, 16))
+    ok, checks = report(tmp_path / "plate", "--device", "cpu")
+    assert ok
+    assert checks["data"]["detail"] == "chunks are read by POSIX"
+    assert checks["NIXL UCX"]["level"] == "unused"
+    assert "'nonsense' is not available" in checks["NIXL UCX"]["detail"]
+    assert {"NIXL OBJ", "NIXL LIBFABRIC", "RDMA", "locked memory", "GDS config"} < checks.keys()
+    assert not [name for name in checks if "credentials" in name or "etcd" in name]
+
+
+@pytest.mark.gpu
+def test_gpu_host(tmp_path, monkeypatch):
+    store_files(
+        tmp_path, {"cufile.json": b'// no log\n{"properties": {"allow_compat_mode": true}}'}
+    )
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
+    write(tmp_path / "array", volume(), (16, 16))
+    ok, checks = report(tmp_path / "array", "--device", "0")
+    assert ok, checks
+    for name in "GPU driver", "CuPy", "nvCOMP", "NIXL POSIX", "NIXL UCX", "NIXL GDS_MT", "data":
+        assert checks[name]["level"] == "ok", checks[name]
+
+
+def test_probes_that_hang_or_crash_do_not_stop_the_others():
+    probes = [
+        Probe("stuck", doctor_probes.hang, "look"),
+        Probe("dependent", doctor_probes.hang, after="stuck"),
+        Probe("buggy", doctor_probes.fail),
+        Probe("fatal", doctor_probes.crash, needed=lambda case: False),
+    ]
+    before, *rest = run_probes(probes, CASE._replace(timeout_s=1.0), lambda name: None)
+    assert not psutil.pid_exists(int(before.detail))
+    assert [check[:3] for check in rest] == [
+        ("stuck", Level.FAILED, "no answer within 1 s"),
+        ("dependent", Level.UNUSED, "not checked, since stuck is stuck"),
+        ("buggy", Level.FAILED, "KeyError: 'surprise'"),
+        ("fatal", Level.WARNING, "the probe crashed (Killed): last words"),
+    ]
+
+
+def test_stalled_server(monkeypatch):
+    monkeypatch.setattr(doctor, "PROBES", [each for each in doctor.PROBES if each.name == "data"])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        ok, checks = report(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "--timeout", "0.5")
+    assert (ok, checks["data"]["detail"]) == (False, "no answer within 0.5 s")
+
+
+def test_gpu_and_gds_fail_only_if_demanded(monkeypatch, tmp_path):
+    if context.gpu_count():
+        pytest.skip("this machine has a GPU")
+    monkeypatch.setattr(gpu, "DRIVER_MODULE", tmp_path / "nvidia")
+    in_this_process(monkeypatch, gpu.gpu_driver, gpu.cupy, gpu.nvcomp_library, gpu.gds_read)
+    assert report()[0]
+    assert report("--device", "0")[1]["GPU driver"]["level"] == "failed"
+    assert report("--gds")[1]["NIXL GDS_MT"]["level"] == "failed"
+    (tmp_path / "nvidia").mkdir()  # as in a container that was not given the driver's library
+    finished = call_damacy("doctor")
+    assert finished.returncode == 1
+    assert finished.stdout.startswith("FAILED   GPU driver        there is no NVIDIA driver")
+    assert "fix: check nvidia-smi" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "level", "text"),
+    [
+        (
+            b'\xef\xbb\xbf{ // a\r\n"logging": {"dir": "//var/log"} /* b */}',
+            Level.OK,
+            "cufile.json",
+        ),
+        (b'{"properties": {"allow_compat_mode": false}}', Level.FAILED, "forbids"),
+        (b'{"properties": ', Level.FAILED, "line 1"),
+        (None, Level.FAILED, "No such file"),
+    ],
+)
+def test_gds_config(tmp_path, monkeypatch, content, level, text):
+    monkeypatch.setattr(gds, "KERNEL_MODULE", tmp_path / "absent")
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
+    store_files(tmp_path, {"cufile.json": content} if content else {})
+    checks = found_by(gpu.gds_settings, gds=True)
+    assert checks["GDS module"].level is Level.WARNING
+    assert (checks["GDS config"].level, text in checks["GDS config"].detail) == (level, True)
+    cufile.keep_log_out_of_working_folder()
+    assert os.path.isabs(os.environ["CUFILE_LOGFILE_PATH"]) == (level is not Level.OK)
+
+
+def test_plugin_that_does_not_load_says_why(tmp_path, monkeypatch):
+    store_files(tmp_path, {"plugins/libplugin_OBJ.so": b"x" * 4096})
+    monkeypatch.setenv("NIXL_PLUGIN_DIR", str(tmp_path / "plugins"))
+    checks = found_by(transfer.nixl, uri="s3://bucket/a")
+    assert checks["NIXL POSIX"].level is Level.FAILED
+    assert "holds no libplugin_POSIX.so" in checks["NIXL POSIX"].detail
+    assert checks["NIXL OBJ"].level is Level.WARNING
+    assert "invalid ELF header" in checks["NIXL OBJ"].detail
+
+
+@pytest.mark.parametrize(
+    ("state", "has_node", "level", "text"),
+    [
+        ("4: ACTIVE", True, Level.OK, "mlx5_0:1 (InfiniBand, 400 Gb/sec)"),
+        ("4: ACTIVE", False, Level.WARNING, "cannot be opened"),
+        ("1: DOWN", True, Level.WARNING, "no port is active"),
+    ],
+)
+def test_rdma_and_limits(tmp_path, monkeypatch, state, has_node, level, text):
+    port = {"state": state, "link_layer": "InfiniBand", "rate": "400 Gb/sec"}
+    store_files(tmp_path / "class/mlx5_0/ports/1", {k: f"{v}\n".encode() for k, v in port.items()})
+    store_files(tmp_path, {"dev/uverbs0": b""} if has_node else {})
+    monkeypatch.setattr(machine, "RDMA_CLASS", tmp_path / "class")
+    monkeypatch.setattr(machine, "RDMA_NODES", tmp_path / "dev")
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
+    check = found_by(machine.rdma)["RDMA"]
+    assert (check.level, text in check.detail) == (level, True)
+    assert "ulimit -l" in found_by(machine.locked_memory)["locked memory"].fix
+    assert found_by(machine.open_files)["open files"].level is Level.OK
+    assert "ulimit -n" in found_by(machine.open_files, uri="s3://b/a")["open files"].fix
+
+
+def test_credentials_are_checked_and_never_shown(monkeypatch):
+    in_this_process(monkeypatch, store.credentials)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:{SECRET}@127.0.0.1:1")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"AccountKey={SECRET}")
+    ok, checks = report()
+    assert not ok
+    assert "(lab) could not be found" in checks["S3 credentials"]["detail"]
+    assert "copy it whole" in checks["Azure credentials"]["fix"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    ok, with_keys = report("s3://bucket/a")
+    assert (ok, list(with_keys)) == (True, ["S3 credentials"])
+    assert with_keys["S3 credentials"]["detail"].startswith("found; the endpoint is http://")
+    assert SECRET not in json.dumps([checks, with_keys])
+
+
+def test_faults_of_the_data(tmp_path, monkeypatch):
+    in_this_process(monkeypatch, store.credentials, store.data)
+    assert report(tmp_path / "typo")[1]["data"]["fix"] == "check the path"
+    assert "not supported" in report("ftp://127.0.0.1/a")[1]["data"]["detail"]
+    write(tmp_path / "array", volume(), (16, 16))
+    store_files(tmp_path, {"array/c/0/0": b"damage"})
+    ok, checks = report(tmp_path / "array")
+    assert (ok, checks["metadata"]["level"]) == (False, "ok")
+    assert "array/c/0/0" in checks["data"]["detail"]
