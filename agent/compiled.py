@@ -2,7 +2,7 @@
 
 Beside a busy training thread, each return to Python costs a wait for the GIL. So these loops are
 either few, long calls that never hold it (`compiled`), or too short to be worth giving it up
-(`brief`). NumPy gives it up in nearly every call.
+(`brief`), or either, by their size (`Sized`). NumPy gives it up in nearly every call.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast, get_origin, get_type_hints
+from types import FunctionType
+from typing import Annotated, Any, Generic, TypeVar, cast, get_origin, get_type_hints
 
 import numba
 import numpy as np
@@ -28,6 +29,7 @@ Ints = Annotated[NDArray[np.int64], types.int64[::1]]
 Ints2 = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Ints3 = Annotated[NDArray[np.int64], types.int64[:, :, ::1]]
 Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
+Text = Annotated[bytes, numba.typeof(b"")]
 
 as_int: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # int() keeps Numba types narrow
 
@@ -43,6 +45,20 @@ def compiled(function: Function) -> Function:
 def brief(function: Function) -> Function:
     """The same, but it keeps the GIL."""
     return _compile(function, nogil=False)
+
+
+class Sized(Generic[Function]):
+    """Gives up the GIL only for so many rows that they would hold up a training step."""
+
+    _FEW_ROWS = 1024  # take a few tenths of a millisecond
+
+    def __init__(self, function: Function) -> None:
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__)
+        twin.__annotations__, twin.__qualname__ = function.__annotations__, f"{twin.__name__}-few"
+        self._few, self._many = brief(cast(Function, twin)), compiled(function)
+
+    def for_rows(self, rows: int) -> Function:
+        return self._few if rows < self._FEW_ROWS else self._many
 
 
 def lean(function: Function) -> Function:
@@ -82,6 +98,15 @@ def _numba_type(hint: Any) -> Any:
         return numba.typeof(hint())
     members = get_type_hints(hint, include_extras=True).values()  # a NamedTuple
     return types.BaseTuple.from_types([_numba_type(member) for member in members], hint)
+
+
+def ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
+
+
+def address_of(buffer: Any) -> int:
+    """Of a writable one that is not empty. Faster than `ndarray.ctypes`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def record(*names: str) -> np.dtype[np.void]:
@@ -190,11 +215,6 @@ def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", counter, arguments[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), emit
-
-
-@inlined
-def fetch_and_increment(address: int) -> int:
-    return as_int(fetch_and_add(address, 1))
 
 
 @intrinsic

@@ -64,7 +64,8 @@ class Transfer:
             except TimeoutError:
                 failures[int(part.rows[0])] = TransferTimeout(
                     f"storage did not deliver {part.uri} (or a file read with it) within"
-                    f" {self._timeout_s:g} s; check that its mount or server responds"
+                    f" {self._timeout_s:g} s: the read by {part.job.mover} is stuck in progress;"
+                    " check that its mount or server responds"
                 )
         self.seconds = self.seconds or time.monotonic() - self._started
         return failures

@@ -8,6 +8,7 @@ from damacy.errors import BudgetExceeded
 
 _MIN_SLOTS, _MAX_SLOTS = 2, 8
 _THIRD_SLOT_SHARE, _MORE_SLOTS_SHARE = 0.5, 0.25  # of the budget that slots then take, at most
+_BUNDLE_SLOTS, _MAX_BUNDLE, _MAX_BUNDLE_BYTES = 6, 8, 256 << 20  # see engine/bundles.py
 _MIN_WAVE_MEMORY = 256 << 10
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512
@@ -17,28 +18,32 @@ class Budget(NamedTuple):
     total_bytes: int
     slots: int
     slot_bytes: int
+    batch_bytes: int  # a slot holds one or more
     cache_bytes: int
     wave_memory: int  # for fetched and decoded chunks, tables and scratch
 
 
 def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -> Budget:
-    slot_bytes = -(-batch_bytes // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
+    batch_bytes = -(-batch_bytes // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
     if total_bytes is None:
         least, most = _DEFAULT_WAVE_MEMORY
-        total_bytes = cache_bytes + 3 * slot_bytes + min(max(8 * slot_bytes, least), most)
-    needed = cache_bytes + _MIN_SLOTS * slot_bytes + _MIN_WAVE_MEMORY
+        total_bytes = cache_bytes + 3 * batch_bytes + min(max(8 * batch_bytes, least), most)
+    needed = cache_bytes + _MIN_SLOTS * batch_bytes + _MIN_WAVE_MEMORY
     if total_bytes < needed:
         for_cache = f", {cache_bytes} for gpu_cache_bytes" if cache_bytes else ""
         raise BudgetExceeded(
             f"max_gpu_memory_bytes={total_bytes} is too small: {needed} bytes are needed,"
-            f" {_MIN_SLOTS} x {slot_bytes} for output batches{for_cache} and at least"
+            f" {_MIN_SLOTS} x {batch_bytes} for output batches{for_cache} and at least"
             f" {_MIN_WAVE_MEMORY} for decoding; raise it, leave it out, or lower samples_per_batch",
             "create",
         )
     rest = total_bytes - cache_bytes
+    room = min(int(rest * _MORE_SLOTS_SHARE), rest - _MIN_WAVE_MEMORY)
+    bundle = min(room // _BUNDLE_SLOTS, _MAX_BUNDLE_BYTES) // batch_bytes
+    slot_bytes = batch_bytes * min(max(bundle, 1), _MAX_BUNDLE)
     slots = max(
-        min(int(rest * _THIRD_SLOT_SHARE) // slot_bytes, 3),
-        min(int(rest * _MORE_SLOTS_SHARE) // slot_bytes, _MAX_SLOTS),
+        min(int(rest * _THIRD_SLOT_SHARE) // slot_bytes, 3), min(room // slot_bytes, _MAX_SLOTS)
     )
     slots = max(min(slots, (rest - _MIN_WAVE_MEMORY) // slot_bytes), _MIN_SLOTS)
-    return Budget(total_bytes, slots, slot_bytes, cache_bytes, rest - slots * slot_bytes)
+    wave_memory = rest - slots * slot_bytes
+    return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)

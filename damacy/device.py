@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from damacy.agent import Region
+from damacy.budget import Budget
 from damacy.errors import DamacyError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Mark(NamedTuple):
 
 
 class Slot(ABC):
-    """The memory of one batch. It is freed when the last reference to it goes."""
+    """The memory of one batch, or of a bundle. It is freed when the last reference to it goes."""
 
     address: int
     ready_stream: int
@@ -70,8 +71,8 @@ class Run(ABC):
     """One wave on a device. Steps run in the order of their calls, across waves too."""
 
     @abstractmethod
-    def decode(self) -> None:
-        """Start what can be done before a slot is free."""
+    def start(self) -> None:
+        """Start what can be done before a slot is free. The waves before must have all started."""
 
     @abstractmethod
     def assemble(self, number: int, slot: Slot) -> Outcome:
@@ -94,6 +95,7 @@ class DirectStaging(ABC):
 
 class Device(ABC):
     label: int | Literal["cpu"]
+    budget: Budget
     limits: Limits
     staging: Region  # host memory that waves are fetched into
     staging_waves: int
@@ -105,8 +107,8 @@ class Device(ABC):
     committed_bytes: int
 
     @abstractmethod
-    def upload(self, wave: StagedWave) -> Run:
-        """May block while earlier waves hold the device's memory."""
+    def plan_run(self, wave: StagedWave) -> Run:
+        """The host's part. Runs start in the order in which they were planned."""
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """If the device has died, which spoils finished batches too. Cheap unless `suspect`."""

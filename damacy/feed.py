@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import marshal
 import math
-from array import array
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
-from operator import attrgetter
+from itertools import islice
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.compiled import Ints, Ints2, Text, as_int, brief, inlined, ints
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.planner import Request
 from damacy.errors import InvalidArgument, RankMismatch
@@ -20,7 +18,10 @@ from damacy.plan.tables import Crops
 from damacy.sample import Sample
 
 _FARTHEST = 2**62  # no array is this long
-_URI, _AABB = attrgetter("uri"), attrgetter("aabb")
+_AT_A_TIME = 64  # samples; holding more would set off the garbage collector
+# In version 2 of marshal's format, a list, a tuple and a small int each start with a tag and a
+# 32-bit number: the length, or the value.
+_MARSHAL_VERSION, _ITEM_BYTES, _TUPLE, _INT = 2, 5, ord("("), ord("i")
 
 
 class Feed:
@@ -29,7 +30,7 @@ class Feed:
     def __init__(self, batch_size: int, sample_shape: tuple[int, ...], dtype: Dtype) -> None:
         self.iterators: deque[Iterator[Sample]] = deque()
         self.uris: list[str] = []  # of the next batch's samples
-        self._bounds = array("q")  # their starts and stops
+        self._starts = np.empty((batch_size, len(sample_shape)), np.int64)
         self._batch_size = batch_size
         self._shape = sample_shape
         self._dtype = dtype
@@ -45,47 +46,44 @@ class Feed:
         """Pull until the next batch is whole. An iterator that fails is dropped."""
         while self.iterators and len(self.uris) < self._batch_size:
             pulled: list[Sample] = []
+            wanted = min(self._batch_size - len(self.uris), _AT_A_TIME)
             try:
                 try:
-                    pulled += islice(self.iterators[0], self._batch_size - len(self.uris))
+                    pulled += islice(self.iterators[0], wanted)
                 finally:
                     self.add(pulled, what)
             except Exception:
                 self.iterators.popleft()
                 raise
-            if len(self.uris) < self._batch_size:
+            if len(pulled) < wanted:
                 self.iterators.popleft()
         return len(self.uris) == self._batch_size
 
     def add(self, samples: list[Sample], what: str) -> None:
         """Up to the first that is bad. Sound ones are checked together, which is much faster."""
-        rank = len(self._shape)
-        with contextlib.suppress(OverflowError):
-            if set(map(type, samples)) == {Sample}:
-                boxes = list(map(_AABB, samples))
-                bounds = array("q", list(chain.from_iterable(chain.from_iterable(boxes))))
-                if set(map(len, boxes)) == {rank} and _all_have_extent(_view(bounds), self._extent):
-                    self._bounds += bounds
-                    self.uris += map(_URI, samples)
-                    return
+        if set(map(type, samples)) == {Sample}:
+            # marshal is the fastest way from nested tuples to bytes.
+            boxes = marshal.dumps([sample.aabb for sample in samples], _MARSHAL_VERSION)
+            if _read_starts(boxes, self._extent, self._starts, len(self.uris), len(samples)):
+                self.uris += [sample.uri for sample in samples]
+                return
         for sample in samples:
             if (
                 not isinstance(sample, Sample)
                 or tuple(b - a for a, b in sample.aabb) != self._shape
             ):
                 raise self._refusal(sample, what)
-            starts = (min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb)
-            self._bounds += array("q", [each for start in starts for each in (start, 0)])
+            starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
+            self._starts[len(self.uris)] = starts
             self.uris.append(sample.uri)
 
     def take_request(self) -> Request:
         """For the samples pulled so far, which are then forgotten."""
         count, distinct = len(self.uris), list(dict.fromkeys(self.uris))
         numbers = dict(zip(distinct, range(count), strict=False))
-        starts = _view(self._bounds[::2]).reshape(count, -1)
         constants = self._constants if count == self._batch_size else self._constants_for(count)
-        crops = Crops(_view(array("q", map(numbers.__getitem__, self.uris))), starts, *constants)
-        self.uris, self._bounds = [], array("q")
+        crops = Crops(ints(map(numbers.__getitem__, self.uris)), self._starts[:count], *constants)
+        self.uris, self._starts = [], np.empty_like(self._starts)
         return Request(distinct, crops, (count, *self._shape), count * self._sample_bytes)
 
     def _constants_for(self, count: int) -> tuple[Ints2, Ints, Ints2, Ints]:
@@ -111,14 +109,28 @@ class Feed:
         return InvalidArgument(f"{box} has extent {extent}, not sample_shape {self._shape}", what)
 
 
-def _view(numbers: array[int]) -> Ints:
-    return np.frombuffer(numbers, np.int64)
+@inlined
+def _number(text: Text, at: int) -> int:
+    low = as_int(text[at + 1]) | as_int(text[at + 2]) << 8
+    return as_int(np.int32(low | as_int(text[at + 3]) << 16 | as_int(text[at + 4]) << 24))
 
 
 @brief
-def _all_have_extent(bounds: Ints, extent: Ints) -> bool:
-    for axis in range(len(bounds) // 2):
-        start, stop = bounds[2 * axis], bounds[2 * axis + 1]
-        if stop < start or stop - start != extent[axis % len(extent)]:
+def _read_starts(boxes: Text, extent: Ints, starts: Ints2, first: int, count: int) -> bool:
+    """From a marshalled list. False unless all its boxes have this extent, and small numbers."""
+    rank, at = len(extent), _ITEM_BYTES
+    if len(boxes) != _ITEM_BYTES * (1 + count * (1 + 3 * rank)):
+        return False
+    for row in range(first, first + count):
+        if boxes[at] != _TUPLE or _number(boxes, at) != rank:
             return False
+        at += _ITEM_BYTES
+        for axis in range(rank):
+            start, stop = at + _ITEM_BYTES, at + 2 * _ITEM_BYTES
+            if boxes[at] != _TUPLE or boxes[start] != _INT or boxes[stop] != _INT:
+                return False
+            starts[row, axis] = _number(boxes, start)
+            if _number(boxes, stop) - starts[row, axis] != extent[axis]:
+                return False
+            at += 3 * _ITEM_BYTES
     return True

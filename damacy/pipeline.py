@@ -155,6 +155,7 @@ class Pipeline:
         deadline = math.inf if timeout is None else started + timeout
         mailbox, feed = self._mailbox, self._feed
         waited = False
+        self._open_engine("pop").pace.end_step(bool(mailbox.items))
         while True:
             self._open_engine("pop")
             if self._failure:
@@ -171,8 +172,8 @@ class Pipeline:
                     idle = self._submitted == self._emitted
                     if idle and (until_used_up or not feed.uris):
                         return None
-                if not waited and self._depth < engine.useful_depth:
-                    self._depth += 1  # read further ahead only when the reader is kept waiting
+                if not waited:
+                    self._depth = engine.deeper(self._depth)
                 waited = True
                 left = deadline - time.monotonic()
                 if left <= 0:
@@ -193,6 +194,7 @@ class Pipeline:
         self._recorder.emitted()
         self._mailbox.items.popleft()
         self._emitted += 1
+        engine.pace.start_step()
         return Batch(info, slot, engine.slots.give_back)
 
     def _has_room(self) -> bool:
@@ -234,7 +236,7 @@ class Pipeline:
                 f"the last batch is partial, with {len(self._feed.uris)} of"
                 f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
             )
-        if self._emitted - engine.slots.returned >= engine.slots.count:
+        if engine.slots.are_all_out:
             return (
                 f"all {engine.slots.count} output slots are held; release batches and drop the"
                 " tensors made from them (clone those to keep), or raise max_gpu_memory_bytes"

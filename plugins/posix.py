@@ -10,8 +10,7 @@ from functools import partial
 
 from damacy.agent import Backend, BackendUnavailable, Blob, MemoryKind, Region, Settings
 from damacy.agent.backend import Failures, Job, Ranges
-from damacy.agent.errors import TransferError
-from damacy.agent.nixl import NixlError
+from damacy.agent.errors import NixlError, NixlStatus, TransferError
 from damacy.agent.workers import usable_cores
 from damacy.plugins.files import status
 from damacy.plugins.files.capi import FileAgent
@@ -21,6 +20,7 @@ from damacy.plugins.files.readers import Method, Readers
 _log = logging.getLogger("damacy")
 
 _MAX_PIECE_BYTES = 2 << 20
+_MOST_COPYING, _MOST_WAITING = 16, 48  # readers
 # Linux AIO first: it blocks while storage works, where the others need polling.
 _QUEUES = ("use_aio", "use_uring", "use_posix_aio")
 
@@ -34,8 +34,11 @@ class Posix(Backend):
         super().__init__(settings)
         new_agent = partial(_new_agent, _working_queue())
         method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
-        self.threads = settings.threads or max(4, min(usable_cores(), 16))
-        self._readers = Readers(method, self.threads, settings.cpus)
+        # With a reader on every core, whoever holds the GIL is often kept waiting for one.
+        cores = len(settings.cpus) or usable_cores()
+        self.threads = settings.threads or max(2, min(cores - cores // 4, _MOST_COPYING))
+        most = settings.threads or _MOST_WAITING
+        self._readers = Readers(method, self.threads, settings.cpus, most)
 
     def register(self, region: Region) -> None:
         self._readers.register(region)
@@ -81,9 +84,11 @@ def _working_queue() -> str:
             _new_agent(queue).close()
             return queue
         except NixlError as error:
+            if error.status is NixlStatus.NOT_FOUND:
+                raise BackendUnavailable(f"files cannot be read: {error}") from error
             _log.warning("NIXL's POSIX backend does not start with %s: %s", queue, error)
     raise BackendUnavailable(
-        "NIXL's POSIX backend does not start; check NIXL_PLUGIN_DIR and `sysctl fs.aio-max-nr`"
+        "NIXL's POSIX backend does not start; check `sysctl fs.aio-max-nr`, and run `damacy doctor`"
     )
 
 

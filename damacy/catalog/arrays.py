@@ -54,6 +54,8 @@ class Array:
         self.direct = direct  # its backend reads into GPU memory
         self.dtype = Dtype.coerce(metadata.dtype)
         self.chunk_bytes = chunk_bytes(metadata)
+        self.rank = len(metadata.shape)
+        self.is_blosc = metadata.encoding.compression is Compression.BLOSC
         self.keys_confirmed = False  # a file was found under the declared key encoding
         self.chunks_per_file = _divided(metadata.file_shape, metadata.chunk_shape)
         self._file_grid = _divided(metadata.shape, metadata.file_shape)
@@ -64,7 +66,7 @@ class Array:
             strides[axis] = stride
             stride *= metadata.chunk_shape[axis]
         rows = metadata.shape, metadata.chunk_shape, self.chunks_per_file, self._file_grid, strides
-        self.geometry = np.array(rows, np.int64)
+        self.geometry = np.array(rows, np.int64).tobytes()  # its rows are in plan/tables.py
 
         fill = np.array(metadata.fill_value, metadata.dtype).tobytes().ljust(8, b"\0")
         fields = {

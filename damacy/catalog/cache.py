@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Generic, Protocol, TypeVar
@@ -35,6 +36,10 @@ class Cache(Generic[Key, Value]):
 
         `load` gives an error per key, so that a bad one fails only those who asked for it.
         """
+        with self._lock, contextlib.suppress(KeyError):  # the usual case, without a Python loop
+            deque(map(self._entries.move_to_end, keys), maxlen=0)
+            return list(map(self._entries.__getitem__, keys)), 0
+
         own: Future[dict[Key, Value | Exception]] = Future()
         found: list[Value | Future[dict[Key, Value | Exception]]] = []
         missing = []

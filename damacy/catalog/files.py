@@ -32,7 +32,7 @@ class ChunkFile:
         self.blob = blob
         self.index = index
         self.address = 0 if index is None else index.ctypes.data
-        self.layouts: list[NDArray[np.int32]] = []  # what the index's layout column points into
+        self.layouts: list[bytearray] = []  # what the index's layout column points into
         self.nbytes = _ENTRY_BYTES + (0 if index is None else index.nbytes)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from damacy.agent import Agent
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.compiled import Ints, Ints2, compiled
+from damacy.agent.compiled import Ints, Ints2, address_of, brief, compiled, ints, pointer
 from damacy.agent.memory import Pool, allocate_host
 from damacy.catalog.files import ChunkFile
 from damacy.plan import blosc
@@ -42,22 +42,19 @@ class LayoutReader:
             _parse_headers(arrays, chunks, rows[:count], reads, base, words.ctypes.data, starts)
             lease.release()
 
-            file_of, inner = reads[:count, BLOB], chunks["inner"][rows[:count]]
-            addresses = np.empty(count, np.int64)
-            changes = np.flatnonzero(file_of[1:] != file_of[:-1]) + 1
-            for first, stop in itertools.pairwise([0, *changes.tolist(), count]):
-                file = files[file_of[first]]
-                assert file.index is not None
-                kept = words[starts[first] : starts[stop]].copy()
-                file.layouts.append(kept)
-                addresses[first:stop] = kept.ctypes.data + 4 * (starts[first:stop] - starts[first])
-                file.index[inner[first:stop], INDEX_LAYOUT] = addresses[first:stop]
-                yield int(file_of[first]), kept.__sizeof__()
-            chunks["layout"][rows[:count]] = addresses
+            # Each file keeps its own part, so that evicting it frees that.
+            owners, kept = [], []
+            for file, start, stop in _spans_by_file(reads[:count], starts).tolist():
+                owners.append(file)
+                kept.append(bytearray(words.data[start:stop]))
+                files[file].layouts.append(kept[-1])
+            homes, indexes = ints(map(address_of, kept)), ints(files[n].address for n in owners)
+            _publish(chunks, rows[:count], starts, homes, indexes)
+            yield from zip(owners, map(sys.getsizeof, kept), strict=True)
             rows = rows[count:]
 
 
-@compiled
+@brief
 def _list_headers(
     arrays: Arrays, chunks: Chunks, rows: Ints, start: int, reads: Ints2
 ) -> tuple[int, int]:
@@ -85,3 +82,27 @@ def _parse_headers(
         header, layout = base + reads[i, TARGET], words + 4 * starts[i]
         used = blosc.read_layout(header, chunk.nbytes, arrays[chunk.array].chunk_bytes, layout)
         starts[i + 1] = starts[i] + used
+
+
+@brief
+def _spans_by_file(reads: Ints2, starts: Ints) -> Ints2:
+    """Rows of a file, and the start and stop of its layouts."""
+    spans, count = np.empty((len(reads), 3), np.int64), 0
+    for i in range(len(reads)):
+        if i == 0 or reads[i, BLOB] != reads[i - 1, BLOB]:
+            spans[count, 0], spans[count, 1] = reads[i, BLOB], starts[i]
+            count += 1
+        spans[count - 1, 2] = starts[i + 1]
+    return spans[:count]
+
+
+@brief
+def _publish(chunks: Chunks, rows: Ints, starts: Ints, homes: Ints, indexes: Ints) -> None:
+    """`homes` and `indexes` have addresses for each file: of its new layouts, and of its index."""
+    file, first = -1, 0
+    for i in range(len(rows)):
+        chunk = chunks[rows[i]]
+        if i == 0 or chunk.file != chunks[rows[i - 1]].file:
+            file, first = file + 1, starts[i]
+        chunk.layout = homes[file] + 4 * (starts[i] - first)
+        pointer(indexes[file], np.int64)[3 * chunk.inner + INDEX_LAYOUT] = chunk.layout

@@ -15,7 +15,7 @@ from damacy.agent.compiled import (
     call_c,
     compiled,
     copy_bytes,
-    fetch_and_increment,
+    fetch_and_add,
     inlined,
     lean,
     pointer,
@@ -159,7 +159,7 @@ def assemble_chunks(
     spare = np.empty(3 * _RUN + 2 * _ROWS + _MAX_AXES, np.int64)
     zstd = call_c(library.zstd_create, (0,)) if library.zstd_create else 0
     fault = 0
-    row = fetch_and_increment(addresses.cursor)
+    row = as_int(fetch_and_add(addresses.cursor, 1))
     while row < stop:
         source = work.sources[row]
         space = addresses.staged if source.space == Space.STAGED else addresses.host_decoded
@@ -174,7 +174,7 @@ def assemble_chunks(
             _place(
                 work, source, work.placements[i], space, addresses.slot, as_int(spare.ctypes.data)
             )
-        row = fetch_and_increment(addresses.cursor)
+        row = as_int(fetch_and_add(addresses.cursor, 1))
     if zstd:
         call_c(library.zstd_free, (zstd,))
     return (row if fault else -1), fault

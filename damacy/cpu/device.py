@@ -37,7 +37,7 @@ def cpu_codecs() -> int:
 
 class CpuDevice(Device):
     def __init__(self, config: Config, budget: Budget, recorder: Recorder) -> None:
-        self.label = "cpu"
+        self.label, self.budget = "cpu", budget
         self.cpus = choose_cpus(config, None)
         self.recorder = recorder
         self.workers = Workers("assemble", len(self.cpus) or usable_cores(), self.cpus)
@@ -68,7 +68,7 @@ class CpuDevice(Device):
             zstd_scratch_per_stream=0,
         )
 
-    def upload(self, wave: StagedWave) -> Run:
+    def plan_run(self, wave: StagedWave) -> Run:
         return _CpuRun(self, wave)
 
     def stop(self) -> None:
@@ -101,7 +101,7 @@ class _CpuRun(Run):
         self._device = device
         self._wave = wave
 
-    def decode(self) -> None:
+    def start(self) -> None:
         """Decoding is part of `assemble`."""
 
     def assemble(self, number: int, slot: Slot) -> Outcome:

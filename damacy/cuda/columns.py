@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, brief, compiled, copy_bytes
+from damacy.agent.compiled import Ints, Ints2, Sized, brief, compiled, copy_bytes
 from damacy.cuda.decoders import DEFLATE_ALIGNMENT, Decoders
 from damacy.plan.supply import Way
 from damacy.plan.tables import Checksum, Codec, Streams
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     total: int
 
 
-@brief
+@Sized
 def fill_columns(
     streams: Streams, columns: Ints2, on_host: int, staged: int, decoded: int, zstd_verifies: bool
 ) -> Ints2:
@@ -34,29 +34,31 @@ def fill_columns(
     Returns for each codec its first row, its end, and the most and all bytes that it decodes.
     """
     groups = np.zeros((_CODECS, 4), np.int64)
-    row = 0
-    for codec, group in enumerate(groups):
-        group[0] = row
-        for number in range(len(streams)):
-            stream = streams[number]
-            if stream.codec != codec:
-                continue
-            source = stream.source
-            if codec == Codec.DEFLATE and source % DEFLATE_ALIGNMENT:
-                # Over its own header (2 bytes or more) or its trailer (4), both read already.
-                source = (source + 1) // DEFLATE_ALIGNMENT * DEFLATE_ALIGNMENT
-                copy_bytes(on_host + source, on_host + stream.source, stream.source_bytes)
-            columns[SOURCES, row], columns[SOURCE_BYTES, row] = staged + source, stream.source_bytes
-            columns[TARGETS, row] = decoded + stream.target
-            columns[TARGET_BYTES, row] = stream.target_bytes
-            # A stream that a decoder passes over must not look decoded.
-            columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
-            columns[STREAM_OF_ROW, row], columns[LAST_NEEDED, row] = number, stream.last_needed
-            if codec == Codec.ZSTD and zstd_verifies:
-                stream.checksum = Checksum.NONE.value
-            group[2], group[3] = max(group[2], stream.target_bytes), group[3] + stream.target_bytes
-            row += 1
-        group[1] = row
+    counts = np.zeros(_CODECS + 1, np.int64)
+    for stream in streams:
+        counts[stream.codec + 1] += 1
+    for codec in range(_CODECS):
+        counts[codec + 1] += counts[codec]
+        groups[codec, 0] = groups[codec, 1] = counts[codec]
+    for number in range(len(streams)):
+        stream = streams[number]
+        codec, source = stream.codec, stream.source
+        row = groups[codec, 1]
+        if codec == Codec.DEFLATE and source % DEFLATE_ALIGNMENT:
+            # Over its own header (2 bytes or more) or its trailer (4), both read already.
+            source = (source + 1) // DEFLATE_ALIGNMENT * DEFLATE_ALIGNMENT
+            copy_bytes(on_host + source, on_host + stream.source, stream.source_bytes)
+        columns[SOURCES, row], columns[SOURCE_BYTES, row] = staged + source, stream.source_bytes
+        columns[TARGETS, row] = decoded + stream.target
+        columns[TARGET_BYTES, row] = stream.target_bytes
+        # A stream that a decoder passes over must not look decoded.
+        columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
+        columns[STREAM_OF_ROW, row], columns[LAST_NEEDED, row] = number, stream.last_needed
+        if codec == Codec.ZSTD and zstd_verifies:
+            stream.checksum = Checksum.NONE.value
+        groups[codec, 1] += 1
+        groups[codec, 2] = max(groups[codec, 2], stream.target_bytes)
+        groups[codec, 3] += stream.target_bytes
     return groups
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from functools import partial
 from queue import SimpleQueue
 
-from damacy.agent import AgentClosed, MemoryKind, Region
+from damacy.agent import MemoryKind, Region
 from damacy.agent.memory import Pool
 from damacy.agent.workers import join_threads, start_thread
 from damacy.budget import Budget
@@ -49,7 +48,7 @@ class CudaDevice(Device):
     def __init__(
         self, context: driver.Context, config: Config, budget: Budget, gds: bool, recorder: Recorder
     ) -> None:
-        self.label = context.index
+        self.label, self.budget = context.index, budget
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
         kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
@@ -87,39 +86,21 @@ class CudaDevice(Device):
             verdicts=Pool(verdicts.region, _WAVES_IN_FLIGHT),
             recorder=recorder,
         )
-        self._uploads: SimpleQueue[CudaRun | None] = SimpleQueue()
-        self._recycler = start_thread("recycle", partial(_recycle, self._uploads), self.cpus)
-        self._recent: deque[CudaRun] = deque(maxlen=2)
+        uploads = self._queues.uploads
+        self._recycler = start_thread("recycle", partial(_recycle, uploads), self.cpus)
         self._waves = 0
-        self._stopped = False
 
-    def upload(self, wave: StagedWave) -> Run:
+    def plan_run(self, wave: StagedWave) -> Run:
         room = self._arena.room(self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes)
-        run = CudaRun(self._queues, wave, room)
-        # The wave before last used this end of the arena; the last one, only if either is large.
-        in_the_way = list(self._recent)
-        if in_the_way and in_the_way[-1].room.free_bytes >= room.input_bytes:
-            in_the_way.pop()
-        for earlier in in_the_way:
-            if not self._stopped:
-                earlier.queued.wait()
-        if self._stopped:
-            raise AgentClosed("the device has stopped")
-        run.upload([earlier.ended for earlier in in_the_way if earlier.ended])
-        self._uploads.put(run)
-        self._recent.append(run)
         self._waves += 1
-        return run
+        return CudaRun(self._queues, wave, room)
 
     def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
         return self._queues.compute.fatal_error(in_flight, suspect)
 
     def stop(self) -> None:
-        self._stopped = True
-        self._uploads.put(None)
+        self._queues.uploads.put(None)
         self._queues.verdicts.close()
-        for run in list(self._recent):
-            run.queued.set()
 
     def close(self, deadline: float) -> None:
         self.stop()
@@ -128,7 +109,8 @@ class CudaDevice(Device):
         with contextlib.suppress(NativeCudaError), queues.context:  # a dead context runs nothing
             queues.copy.synchronize()
             queues.compute.synchronize()
-        self._recent.clear()
+        while not queues.uploads.empty():  # they refer to the queues
+            queues.uploads.get()
         self.slots.clear()
         self.direct = None  # freed when the last read into it has ended
         for memory in self._pinned:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ class Queues:
     verdicts: Pool
     recorder: Recorder
     last_decoded: Event | None = None
+    uploads: SimpleQueue[CudaRun | None] = field(default_factory=SimpleQueue)
+    recent: deque[tuple[Room, Event]] = field(default_factory=lambda: deque(maxlen=2))  # and ends
 
 
 def _tables_end(wave: StagedWave) -> int:
@@ -84,9 +87,7 @@ def input_bytes(wave: StagedWave) -> int:
 
 class CudaRun(Run):
     def __init__(self, queues: Queues, wave: StagedWave, room: Room) -> None:
-        self.room = room
-        self.queued = threading.Event()  # all of its steps are, so `ended` is set
-        self.ended: Event | None = None
+        self._room = room
         self._queues = queues
         self._wave = wave
         self._input = queues.arena_address + room.input
@@ -126,23 +127,31 @@ class CudaRun(Run):
         wave, decoders, calls = self._wave, self._queues.decoders, []
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
-            groups = columns.fill_columns(
-                wave.work.streams, table, *spaces, bool(decoders.own_zstd)
-            )
-            sizes, scratch = table[columns.TARGET_BYTES], self.room.scratch_bytes
+            fill_columns = columns.fill_columns.for_rows(len(wave.work.streams))
+            groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
+            sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
                 first, stop, longest, total = groups[codec].tolist()
                 call = columns.Call(codec, range(first, stop), longest, total)
                 calls += columns.split_call(call, decoders, sizes, scratch)
         return calls
 
+    def start(self) -> None:
+        self._upload()
+        self._queues.uploads.put(self)
+        self._decode()
+
     @traced("upload")
-    def upload(self, after: list[Event]) -> None:
+    def _upload(self) -> None:
         queues, copy = self._queues, self._queues.copy
+        # The wave before last used this end of the arena; the last one, only if either is large.
+        in_the_way = list(queues.recent)
+        if in_the_way and in_the_way[-1][0].free_bytes >= self._room.input_bytes:
+            in_the_way.pop()
         skipped = self._tables.sources - self._input if self._n_moves else 0
         with queues.context.stage("upload"):
-            for event in after:
-                copy.wait(event.handle)
+            for _, ended in in_the_way:
+                copy.wait(ended.handle)
             start = copy.record()
             copy.upload(self._input + skipped, self._wave.address + skipped, self._end - skipped)
             if self._n_moves:
@@ -160,7 +169,7 @@ class CudaRun(Run):
         self._wave.release()
 
     @traced("decode")
-    def decode(self) -> None:
+    def _decode(self) -> None:
         queues, wave = self._queues, self._wave
         compute = queues.compute
         with queues.context.stage("decode"):
@@ -177,7 +186,7 @@ class CudaRun(Run):
         compute, streams = queues.compute, wave.work.streams
         addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
         table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
-        scratch = queues.arena_address + self.room.scratch
+        scratch = queues.arena_address + self._room.scratch
         start = compute.record()
         if queues.decoders.own_zstd:
             described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
@@ -230,8 +239,7 @@ class CudaRun(Run):
             compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
             end = compute.record()
         if is_last:
-            self.ended = end
-            self.queued.set()
+            queues.recent.append((self._room, end))
         self._time("assemble", start, end, step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 

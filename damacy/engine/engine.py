@@ -2,9 +2,11 @@
 
     plan     crops -> tables, with the metadata that this takes (several batches at once)
     fetch    fills a wave with planned chunks, and starts its reads
-    prepare  waits for the reads, builds the device's tables, and starts the upload
-    launch   starts the decoder, then assembles each segment into its batch's slot
+    prepare  waits for the reads, and builds the device's tables
+    launch   starts the upload and the decoder, then assembles each segment into its batch's slot
     finish   waits for the device, checks its verdicts, and delivers the batch
+
+To these stages, a bundle of small batches is one batch.
 
 An error travels through the same queues, so it arrives after every batch before it.
 """
@@ -32,6 +34,8 @@ from damacy.catalog.catalog import Catalog
 from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.device import Device, Outcome, Run, Slot
+from damacy.engine.bundles import Bundler
+from damacy.engine.pace import Pace
 from damacy.engine.planner import MAX_PLACEMENTS, Caches, PlannedBatch, Planner, Request
 from damacy.engine.prepare import Preparer, damaged
 from damacy.engine.results import Failed, Finished
@@ -50,9 +54,10 @@ Item = TypeVar("Item")
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
 _MAX_DEPTH = 64
+_BUNDLES_PER_WAVE = 2  # at least
 
 
-class _Uploading(NamedTuple):
+class _Prepared(NamedTuple):
     segments: list[Segment]
     run: Run | None  # None if all their batches have failed
 
@@ -61,6 +66,24 @@ class _Assembling(NamedTuple):
     segment: Segment
     slot: Slot | None  # of its batch, unless that failed before it took one
     outcome: Outcome | None
+
+
+class _Plans:
+    """The first stage. Apart from the engine, so that what feeds it does not keep that alive."""
+
+    def __init__(self, planner: Planner, workers: Workers, pace: Pace) -> None:
+        self.queue: SimpleQueue[tuple[Request, Future[PlannedBatch]] | Exception] = SimpleQueue()
+        self.undelivered: deque[tuple[Request, Future[PlannedBatch]]] = deque()
+        self._planner, self._workers, self._pace = planner, workers, pace
+
+    def start(self, request: Request) -> None:
+        job = request, self._workers.submit(self._plan, request)
+        self.undelivered.append(job)
+        self.queue.put(job)
+
+    def _plan(self, request: Request) -> PlannedBatch:
+        self._pace.make_way()
+        return self._planner.plan(request)
 
 
 class Engine:
@@ -74,7 +97,8 @@ class Engine:
         deliver: Callable[[Finished | Failed | DamacyError], None],
     ) -> None:
         self.device = device
-        self.slots = Slots(device.slots)
+        self.slots = Slots(device.slots, device.budget)
+        self.pace = Pace()
         self.useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
         self._recorder = recorder
         self._deliver = deliver
@@ -91,30 +115,32 @@ class Engine:
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
         self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS)
         max_chunk_bytes = config.max_chunk_uncompressed_bytes
-        self._planner = Planner(
+        planner = Planner(
             self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
         )
-        self._with_record = partial(with_record, config, device.label, self._planner.array_uri)
-        self._undelivered: deque[tuple[Request, Future[PlannedBatch]]] = deque()
+        self._with_record = partial(with_record, config, device.label, planner.array_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
         self._preparer = Preparer(device, self._caches.host, self._codecs, recorder)
 
-        self._plans: SimpleQueue[tuple[Request, Future[PlannedBatch]] | Exception] = SimpleQueue()
+        self._plans = _Plans(planner, self._planners, self.pace)
+        self._bundler = Bundler(self.slots, self._plans.start, deliver)
         self._fetching: SimpleQueue[Wave | Failed | Exception] = SimpleQueue()
-        self._uploading: SimpleQueue[_Uploading | Failed | Exception] = SimpleQueue()
+        self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads = [
             start_thread("fetch", partial(_run_stage, self._fetch, self._fetching.put), cpus),
-            start_thread("prepare", partial(_run_stage, self._prepare, self._uploading.put), cpus),
+            start_thread("prepare", partial(_run_stage, self._prepare, self._prepared.put), cpus),
             start_thread("launch", partial(_run_stage, self._launch, self._assembling.put), cpus),
             start_thread("finish", partial(_run_stage, self._finish, self._fail), cpus),
         ]
 
     def submit(self, request: Request) -> None:
-        job = request, self._planners.submit(self._planner.plan, request)
-        self._undelivered.append(job)
-        self._plans.put(job)
+        self._bundler.add(request)
+
+    def deeper(self, depth: int) -> int:
+        """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
+        return max(depth, min(depth + self._bundler.size, self.useful_depth))
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_TIMEOUT_S
@@ -122,7 +148,7 @@ class Engine:
             if self._stopped:
                 return
             self._stopped = True
-            queues = self._plans, self._fetching, self._uploading, self._assembling
+            queues = self._plans.queue, self._fetching, self._prepared, self._assembling
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
@@ -134,7 +160,7 @@ class Engine:
             ended += [part.join(deadline) for part in parts]
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
-                self._undelivered.clear()
+                self._plans.undelivered.clear()
                 for queue in queues:  # what is left in them holds slots
                     while not queue.empty():
                         queue.get()
@@ -144,6 +170,7 @@ class Engine:
     def _items(self, queue: SimpleQueue[Item | Exception]) -> Iterator[Item]:
         while True:
             item = queue.get()
+            self.pace.make_way()
             if self._stopped:
                 raise AgentClosed
             if isinstance(item, Exception):
@@ -153,7 +180,7 @@ class Engine:
 
     def _fetch(self) -> None:
         wave = None
-        for request, planned in self._items(self._plans):
+        for request, planned in self._items(self._plans.queue):
             if wave and (not planned.done() or planned.exception()):
                 self._fetching.put(wave)
                 wave = None
@@ -168,7 +195,7 @@ class Engine:
             while first < len(batch.plan.chunks):
                 wave = wave or self._new_wave(batch, first)
                 first = wave.take(batch, first)
-                if first < len(batch.plan.chunks) or self._plans.empty():
+                if first < len(batch.plan.chunks) or self._plans.queue.empty():
                     self._fetching.put(wave)
                     wave = None
 
@@ -176,33 +203,39 @@ class Engine:
         """While this waits for a buffer, more batches get planned, and so the wave gets fuller."""
         device = self.device
         alone = lone_input_bytes(batch.plan.chunks, first, self._padding)
-        return Wave(self._staging.lease(max(device.limits.input_bytes, alone)), device, self._agent)
+        lease = self._staging.lease(max(device.limits.input_bytes, alone))
+        self.pace.make_way()
+        return Wave(lease, device, self._agent)
 
-    def _adapt_depth(self, batch: PlannedBatch) -> None:
+    def _adapt_depth(self, planned: PlannedBatch) -> None:
         """Enough batches to keep every wave buffer full, if their plans are of a modest size."""
-        waves = self.device.staging_waves + 2
-        to_fill = math.ceil(waves / max(batch.waves, 1 / _MAX_DEPTH))
-        affordable = MAX_PLACEMENTS // len(batch.plan.placements)
-        self.useful_depth = min(to_fill + self.slots.count, affordable, _MAX_DEPTH)
+        batches = planned.request.batches
+        per_wave = 1 / max(planned.waves / batches, 1 / _MAX_DEPTH)
+        affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
+        bundle = min(int(per_wave / _BUNDLES_PER_WAVE), self.slots.batches_each, affordable // 16)
+        self._bundler.size = max(bundle, 1)
+        to_fill = math.ceil((self.device.staging_waves + 2) * per_wave)
+        in_slots = self.slots.count * self._bundler.size
+        self.useful_depth = min(to_fill + in_slots, affordable, _MAX_DEPTH)
 
     def _prepare(self) -> None:
         for item in self._items(self._fetching):
             if isinstance(item, Failed):
-                self._uploading.put(item)
+                self._prepared.put(item)
                 continue
             staged = self._preparer.prepare(item)
-            run = self.device.upload(staged) if staged else None
-            self._uploading.put(_Uploading(item.segments, run))
+            run = self.device.plan_run(staged) if staged else None
+            self._prepared.put(_Prepared(item.segments, run))
 
     def _launch(self) -> None:
         slot = None
-        for item in self._items(self._uploading):
+        for item in self._items(self._prepared):
             if isinstance(item, Failed):
                 self._assembling.put(item)
                 continue
             run, steps = item.run, itertools.count()
             if run:
-                run.decode()
+                run.start()
                 self._recorder.count(waves_emitted=1)
             for segment in item.segments:
                 outcome = None
@@ -217,12 +250,13 @@ class Engine:
         started = time.perf_counter()
         slot = self.slots.take()
         self._recorder.stage("bind_wait", time.perf_counter() - started)
+        self.pace.make_way()
         return slot
 
     def _finish(self) -> None:
         for item in self._items(self._assembling):
             if isinstance(item, Failed):
-                self._deliver(Failed(item.request, self._of_next_batch(item.error)))
+                self._bundler.finish(Failed(item.request, self._of_next_batch(item.error)))
                 continue
             segment, slot, outcome = item
             batch = segment.batch
@@ -238,11 +272,11 @@ class Engine:
                 self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
                 if slot:
                     self.slots.take_back_unused(slot)
-                self._deliver(Failed(batch.request, self._of_next_batch(batch.error)))
+                self._bundler.finish(Failed(batch.request, self._of_next_batch(batch.error)))
             else:
                 assert slot
-                self._undelivered.popleft()
-                self._deliver(Finished(batch.request, slot))
+                self._plans.undelivered.popleft()
+                self._bundler.finish(Finished(batch.request, slot))
 
     def _fail(self, error: Exception) -> None:
         if not self._stopped:
@@ -250,9 +284,9 @@ class Engine:
 
     def _of_next_batch(self, error: Exception) -> DamacyError:
         """Typed, and with the record of the batch in whose place it is delivered."""
-        if not self._undelivered:
+        if not self._plans.undelivered:
             return _typed(error)
-        return self._with_record(_typed(error), *self._undelivered.popleft())
+        return self._with_record(_typed(error), *self._plans.undelivered.popleft())
 
 
 def _start_agent(config: Config, device: Device) -> Agent:

@@ -7,13 +7,14 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import Blob
 from damacy.agent.cache import Cache, Found
-from damacy.agent.compiled import Ints, Ints2, Ints3, brief
+from damacy.agent.compiled import Ints, Ints2, Ints3, brief, ints
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
 from damacy.catalog.catalog import Catalog
@@ -27,11 +28,15 @@ from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
 from damacy.plan.supply import Supply, choose_ways, stored_pieces
 from damacy.plan.tables import ARRAY, SHAPE, Crops, Limits, Plan
-from damacy.plan.waves import first_too_large, lone_input_bytes
+from damacy.plan.waves import lone_input_bytes
 from damacy.stats import Recorder
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
+_RANGES_PER_CHUNK = 4  # cost the host as much as a chunk does
 _SPELLINGS = 65536  # of URIs, kept with their normal form
+_ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
+_DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
+_BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("size")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Request:
     shape: tuple[int, ...]
     nbytes: int
     mixed_ranks: bool = False  # an array with fewer axes than the crops gets leading ones
+    batches: int = 1  # more in a bundle
 
 
 @dataclass
@@ -57,6 +63,11 @@ class PlannedBatch:
     in_gpu_cache: Found
     waves: float  # how many the batch fills
     error: Exception | None = None  # the first fault met on its way
+
+    def rows_among(self, first: int, stop: int) -> int:
+        """The chunks and ranges from one chunk to another: a measure of the host's work."""
+        starts = self.plan.chunks["first_range"]
+        return stop - first + int(starts[stop - 1] - starts[first]) // _RANGES_PER_CHUNK
 
     def array_of(self, row: int) -> Array:
         return self.arrays[int(self.plan.chunks["array"][row])]
@@ -79,6 +90,7 @@ class Caches(NamedTuple):
                 cache.abandon(found)
 
 
+_DELIVERABLE = np.array([[can_deliver(a, b) for b in Dtype] for a in Dtype], np.int64)
 _NO_CACHE = Found(*np.empty((3, 0), np.int64))
 
 
@@ -109,84 +121,92 @@ class Planner:
         geometry = _geometry(arrays, crops.start.shape[1], request.mixed_ranks)
         self._check_arrays(arrays, crops)
         _check_bounds(arrays, crops, geometry)
-        table = np.frombuffer(bytearray().join([array.row for array in arrays]), ARRAY)
-        direct = np.array([array.direct for array in arrays])
+        table = np.frombuffer(bytearray().join(map(_ROW, arrays)), ARRAY)
+        direct = np.frombuffer(bytearray(map(_DIRECT, arrays)), np.bool_)
 
         files, chunks, placements, axes = place(
             crops, geometry, _count_within_limit(arrays, crops, geometry)
         )
-        keys = [(arrays[array], number) for array, number in files.tolist()]
+        owners, numbers = files.T.tolist()
+        keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
         found = self._catalog.files(keys)
-        blobs = [file.blob for file in found]
-        locate(chunks, np.array([file.address for file in found], np.int64))
+        blobs = list(map(_BLOB, found))
+        locate(chunks, ints(map(_ADDRESS, found)))
         planned, decoded = len(placements), _NO_CACHE
         if self._caches.gpu:
             decoded = self._caches.gpu.look_up(blobs, decoded_pieces(table, chunks))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
         try:
-            self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
+            if any(map(_IS_BLOSC, arrays)):
+                self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
         except Exception:
             self._caches.abandon(_NO_CACHE, decoded)
             raise
-        ranges, fetched, work, to_load = choose_ranges(table, chunks, placements, axes, limits)
+        ranges, fetched, work, to_load, too_large = choose_ranges(
+            table, chunks, placements, axes, limits, self._padding
+        )
         plan = Plan(table, chunks, ranges, placements, axes)
 
         cache = self._caches.host
         cached = cache.look_up(blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
-        sizes = np.array([blob.size for blob in blobs], np.int64)
+        sizes = ints(map(_SIZE, blobs))
         supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(
             request, plan, arrays, found, blobs, supply, cached, decoded, max(shares)
         )
-        self._check_chunks_fit(batch)
+        if too_large >= 0:
+            self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
+            raise self._too_large(batch, too_large)
         self._recorder.count(chunks_planned=planned, chunks_to_load=to_load)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
 
-    def _check_chunks_fit(self, batch: PlannedBatch) -> None:
+    def _too_large(self, batch: PlannedBatch, row: int) -> BudgetExceeded:
         chunks, limits = batch.plan.chunks, self._limits
-        if (row := first_too_large(chunks, limits, self._padding)) >= 0:
-            self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
-            raise BudgetExceeded(
-                f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row, self._padding)}"
-                f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
-                f" leaves {limits.lone_input_bytes} and {limits.lone_decoded_bytes}"
-                f" ({limits.lone_total_bytes} together); raise max_gpu_memory_bytes, or store"
-                " smaller chunks"
-            )
+        return BudgetExceeded(
+            f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row, self._padding)}"
+            f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
+            f" leaves {limits.lone_input_bytes} and {limits.lone_decoded_bytes}"
+            f" ({limits.lone_total_bytes} together); raise max_gpu_memory_bytes, or store"
+            " smaller chunks"
+        )
 
     def _check_arrays(self, arrays: Sequence[Array], crops: Crops) -> None:
-        for array in arrays:
+        for array in arrays if self._max_chunk_bytes else ():
             if self._max_chunk_bytes and array.chunk_bytes > self._max_chunk_bytes:
                 raise BudgetExceeded(
                     f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
                     f" max_chunk_uncompressed_bytes={self._max_chunk_bytes}; raise it or omit it"
                 )
-        for index, output in set(zip(crops.array.tolist(), crops.dtype.tolist(), strict=True)):
-            source = arrays[index].dtype
-            if not can_deliver(source, output):
-                raise DtypeMismatch(
-                    f"{arrays[index].uri} holds {arrays[index].metadata.dtype}, which"
-                    f" {Dtype(output).name.lower()} cannot hold exactly;"
-                    f' ask for dtype="{source.name.lower()}" or for a float'
-                )
+        crop = _first_lossy(crops.array, crops.dtype, ints(map(_DTYPE, arrays)), _DELIVERABLE)
+        if crop >= 0:
+            array, output = arrays[crops.array[crop]], Dtype(crops.dtype[crop])
+            raise DtypeMismatch(
+                f"{array.uri} holds {array.metadata.dtype}, which {output.name.lower()} cannot"
+                f' hold exactly; ask for dtype="{array.dtype.name.lower()}" or for a float'
+            )
+
+
+@brief
+def _first_lossy(array: Ints, outputs: Ints, sources: Ints, deliverable: Ints2) -> int:
+    for crop in range(len(array)):
+        if not deliverable[sources[array[crop]], outputs[crop]]:
+            return crop
+    return -1
 
 
 def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
-    tables = []
-    for array in arrays:
-        missing = rank - len(array.metadata.shape)
+    tables = list(map(_GEOMETRY, arrays))
+    for number, array in enumerate(arrays if set(map(_RANK, arrays)) != {rank} else ()):
+        missing = rank - array.rank
         if missing < 0 or (missing and not mixed_ranks):
             raise RankMismatch(
                 f"{array.uri} has shape {array.metadata.shape}, but its box has {rank} axes;"
                 " give the box and sample_shape one axis for each of the array's"
             )
-        if missing:
-            ones = np.ones((len(array.geometry), missing), np.int64)
-            tables.append(np.hstack([ones, array.geometry]).tobytes())
-        else:
-            tables.append(array.geometry.tobytes())
+        own = np.frombuffer(array.geometry, np.int64).reshape(-1, array.rank)
+        tables[number] = np.hstack([np.ones((len(own), missing), np.int64), own]).tobytes()
     return np.frombuffer(bytearray().join(tables), np.int64).reshape(len(arrays), -1, rank)
 
 

@@ -21,7 +21,7 @@ from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.metadata import Bytes
 from damacy.log import log
 from damacy.nvtx import traced
-from damacy.plan.streams import Filling, add_chunks, add_few_chunks, first_bad_crc32c, measure
+from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c
 from damacy.plan.supply import Way, framed_ranges
 from damacy.plan.tables import (
     ALIGN,
@@ -52,7 +52,7 @@ _FAULTS = {
     Fault.DICTIONARY: "it names a zstd dictionary, and those are not supported",
 }
 _ITEMSIZES = np.array([ITEMSIZES[dtype] for dtype in Dtype])
-_FEW_RANGES = 4096  # take well under a millisecond
+_STARTS = "chunks", "placements", "host_bytes"
 _CRC32C_BYTES_PER_JOB = 4 << 20
 
 
@@ -88,7 +88,6 @@ class Preparer:
             try:
                 out = Filling(work, usage, wave.lease.address, segment.batch.supply)
                 host_decoded += self._prepare_segment(wave, segment, out)
-                segment.step = _step(work, before[0], usage[0])
             except DecodeError as error:
                 segment.batch.error, usage[0] = error, before[0]
         steps = [segment.step for segment in wave.segments if segment.step]
@@ -130,27 +129,36 @@ class Preparer:
     def _prepare_segment(
         self, wave: Wave, segment: Segment, out: Filling
     ) -> list[tuple[int, Bytes]]:
-        plan, rows = segment.batch.plan, segment.rows
+        """Sets its step."""
+        plan, rows, used = segment.batch.plan, segment.rows, out.usage[0]
         if direct := self._device.direct:
             framed = framed_ranges(plan, out.supply, rows.start, rows.stop)
             direct.reveal_framing(wave.lease.start, framed)
         self._check_crc32c(segment, out)
-        first_source, host_start = int(out.usage[0]["chunks"]), int(out.usage[0]["host_bytes"])
-        ranges = plan.chunks[rows[-1]]["first_range"] - plan.chunks[rows[0]]["first_range"]
-        add = add_few_chunks if max(ranges, len(rows)) < _FEW_RANGES else add_chunks
-        bad = add(out, plan, rows.start, rows.stop, self._device.limits)
+        first_source, first_part, host_start = (int(used[name]) for name in _STARTS)
+        add = add_chunks.for_rows(segment.batch.rows_among(rows.start, rows.stop))
+        bad, *sizes = add(out, plan, rows.start, rows.stop, self._device.limits, _ITEMSIZES)
         if bad >= 0:
             raise damaged(segment, bad, Fault.BLOCK)
-        host_bytes = int(out.usage[0]["host_bytes"]) - host_start
-        if not host_bytes:
+        stop_source, stop_part, host_stop = (int(used[name]) for name in _STARTS)
+        step = Step(range(first_source, stop_source), range(first_part, stop_part), *sizes)
+        host_decoded = self._decode_leftovers(wave, segment, out.work, step, host_start, host_stop)
+        segment.step = step
+        return host_decoded
+
+    def _decode_leftovers(
+        self, wave: Wave, segment: Segment, work: Work, step: Step, start: int, stop: int
+    ) -> list[tuple[int, Bytes]]:
+        """The chunks that fill `start` to `stop` of the host-decoded space."""
+        if start == stop:
             return []
-        decoded = np.empty(host_bytes, np.uint8)
-        sources = out.work.sources[first_source : first_source + len(rows)]
+        decoded = np.empty(stop - start, np.uint8)
+        sources = work.sources[step.sources.start : step.sources.stop]
         chosen = np.flatnonzero(sources["space"] == Space.HOST_DECODED)
-        targets = out.work.blocks[sources["block_base"][chosen]] - host_start
-        tasks = list(zip((chosen + rows.start).tolist(), targets.tolist(), strict=True))
+        targets = work.blocks[sources["block_base"][chosen]] - start
+        tasks = list(zip((chosen + segment.rows.start).tolist(), targets.tolist(), strict=True))
         self._decode_on_host(wave, segment, tasks, decoded)
-        return [(host_start, decoded)]
+        return [(start, decoded)]
 
     def _check_crc32c(self, segment: Segment, out: Filling) -> None:
         """Here, so that a chunk which fails it never reaches a decoder."""
@@ -226,11 +234,6 @@ def _unreadable(segment: Segment, read: Ints, error: Exception) -> StorageError:
     named = StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}")
     named.__cause__ = error
     return named
-
-
-def _step(work: Work, before: np.void, after: np.void) -> Step:
-    sources, parts = (range(before[name], after[name]) for name in ("chunks", "placements"))
-    return Step(sources, parts, *measure(work.placements[parts.start : parts.stop], _ITEMSIZES))
 
 
 def _lay_out_tables(wave: Wave) -> Work:

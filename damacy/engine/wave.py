@@ -56,7 +56,8 @@ class Wave:
         """Start to fetch as many chunks from `first` on as fit. Returns the first one left."""
         if len(self.segments) == MAX_SEGMENTS:
             return first
-        stop, *tables, moves = take_chunks(
+        take = take_chunks.for_rows(batch.rows_among(first, len(batch.plan.chunks)))
+        stop, *tables, moves = take(
             batch.plan, batch.supply, first, self._limits, self._buffer, self.reserved
         )
         if stop > first:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import Flags, Ints, brief, compiled, inlined, lean, pointer, round_up
+from damacy.agent.compiled import Flags, Ints, compiled, inlined, lean, pointer, round_up
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc
 from damacy.plan.tables import (
@@ -29,6 +29,7 @@ from damacy.plan.tables import (
     Ranges,
     Route,
 )
+from damacy.plan.waves import first_too_large
 
 RAW_BLOCK_BYTES = 8 << 10
 _USUAL_BLOSC_STREAM_BYTES = 32 << 10
@@ -48,7 +49,7 @@ def _sort_by_offset(chunks: Chunks) -> None:
             chunks[row] = unsorted[old]
 
 
-@brief
+@compiled
 def locate(chunks: Chunks, indexes: Ints) -> None:
     """Look each chunk up in its file's index, given by address; 0 is an absent file.
 
@@ -74,7 +75,7 @@ def _is_divisible(array: Array, compression: Compression) -> bool:
     return bool(array.compression == compression.value and not whole)
 
 
-@brief
+@compiled
 def lacking_layouts(
     arrays: Arrays, chunks: Chunks, placements: Placements, direct: Flags
 ) -> tuple[Ints, int]:
@@ -213,11 +214,12 @@ def _choose_whole(plan: Plan, chunk: Chunk, limits: Limits, on_host: bool) -> No
 
 @compiled
 def choose_ranges(
-    arrays: Arrays, chunks: Chunks, placements: Placements, axes: Axes, limits: Limits
-) -> tuple[Ranges, int, int, int]:
+    arrays: Arrays, chunks: Chunks, placements: Placements, axes: Axes, limits: Limits, padding: int
+) -> tuple[Ranges, int, int, int, int]:
     """Set each chunk's route and needs.
 
-    Returns the ranges, their bytes, the bytes to decode them in, and the chunks that have any.
+    Returns the ranges, their bytes, the bytes to decode them in, how many chunks have any, and
+    the first chunk that is too large for the device, or -1.
     """
     marks = new_marks(arrays)
     plan = Plan(arrays, chunks, np.empty(len(chunks) + len(marks), RANGE), placements, axes)
@@ -260,4 +262,4 @@ def choose_ranges(
         total += chunk.fetched_bytes
         work += chunk.decoded_bytes + chunk.scratch_bytes
         to_load += chunk.n_ranges > 0
-    return plan.ranges[:count], total, work, to_load
+    return plan.ranges[:count], total, work, to_load, first_too_large(chunks, limits, padding)

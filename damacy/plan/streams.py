@@ -9,8 +9,8 @@ import numpy as np
 from damacy.agent.compiled import (
     Flags,
     Ints,
+    Sized,
     as_int,
-    brief,
     call_c,
     compiled,
     inlined,
@@ -29,7 +29,6 @@ from damacy.plan.tables import (
     Chunk,
     Codec,
     Limits,
-    Placements,
     Plan,
     Route,
     Shuffle,
@@ -305,8 +304,8 @@ def _prefetch_headers(out: Filling, plan: Plan, row: int) -> None:
 
 
 @compiled
-def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
-    """Append chunks to the wave's tables. Returns the first that is damaged, or -1.
+def _add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
+    """Returns the first that is damaged, or -1.
 
     A whole chunk that is irregular is left to the host's codecs, which decode it or name its fault.
     """
@@ -344,17 +343,19 @@ def add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) 
     return -1
 
 
-@brief
-def add_few_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
-    """The same without giving up the GIL, for when getting it back would take longer."""
-    return add_chunks(out, plan, first, stop, limits)
+@Sized
+def add_chunks(
+    out: Filling, plan: Plan, first: int, stop: int, limits: Limits, itemsizes: Ints
+) -> tuple[int, int, int]:
+    """Append chunks to the wave's tables.
 
-
-@brief
-def measure(placements: Placements, itemsizes: Ints) -> tuple[int, int]:
-    """The voxels of the largest, and the bytes that all write."""
+    Returns the first that is damaged or -1, the voxels of their largest placement, and the bytes
+    that all write.
+    """
+    before = out.usage[0].placements
+    damaged = _add_chunks(out, plan, first, stop, limits)
     largest = nbytes = 0
-    for part in placements:
+    for part in out.work.placements[before : out.usage[0].placements]:
         largest = max(largest, part.size)
         nbytes += part.size * itemsizes[part.dtype]
-    return largest, nbytes
+    return damaged, largest, nbytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.compiled import Ints, Ints2, Ints3, brief, inlined, round_up
+from damacy.agent.compiled import Ints, Ints2, Ints3, Sized, brief, inlined, lean, round_up
 from damacy.plan.supply import Supply, Way
 from damacy.plan.tables import ALIGN, Chunk, Chunks, Limits, Plan, Route, Usage
 
@@ -53,7 +53,7 @@ def lone_input_bytes(chunks: Chunks, row: int, padding: int) -> int:
     return _input_bytes(chunks[row], padding)
 
 
-@brief
+@lean
 def first_too_large(chunks: Chunks, limits: Limits, padding: int) -> int:
     """For a wave of its own; -1 if all fit."""
     for row, chunk in enumerate(chunks):
@@ -98,7 +98,7 @@ def _align_direct_reads(reads: Ints2, file_bytes: Ints) -> None:
         read[LENGTH] = stop - read[OFFSET]
 
 
-@brief
+@Sized
 def take_chunks(
     plan: Plan, supply: Supply, first: int, limits: Limits, buffer: Buffer, usage: Usage
 ) -> tuple[int, Ints2, Ints2, Ints2, Ints2]:

@@ -2,6 +2,9 @@
 
 A job is a table of ranges. Readers take it in pieces, so that all of them end it together. They
 open a piece's files and close them again: no descriptor is cached, so their number is bounded.
+
+Copying from the page cache takes a core for each reader, while storage wants many requests at
+once. So each piece that had to wait allows one more reader, and each that did not, one fewer.
 """
 
 from __future__ import annotations
@@ -29,7 +32,9 @@ from damacy.plugins.files.capi import Session, read_ranges
 from damacy.plugins.files.status import STATX_WORDS, identity_of_open
 
 # The words of a queue. A zeroed pthread mutex or condition is ready for use.
-_MUTEX, _CONDITION, STOPPED, _HEADS, _TAILS, QUEUE_WORDS = 0, 8, 16, 17, 19, 21
+_MUTEX, _CONDITION, STOPPED, _HEADS, _TAILS = 0, 8, 16, 17, 19
+# Numbers of readers. Those up to FEWEST start on demand, and STARTED counts them all the same.
+_ACTIVE, ALLOWED, FEWEST, MOST, STARTED, QUEUE_WORDS = range(21, 27)
 # The words of a job. PENDING counts the rows that have not ended, and is waited on as a futex.
 PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, IDENTITIES = range(7)
 PIECE_BYTES, BASE, DEVICE, REGION = range(7, 11)
@@ -38,6 +43,7 @@ REQUEST_BYTES = 16 << 10  # a range costs about as much as this many bytes more
 
 _FUTEX = {"x86_64": 202}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 128, 129, 2**31 - 1
+_THIS_THREAD, _USAGE_WORDS, _VOLUNTARY_SWITCHES = 1, 18, 16  # for getrusage
 _libc = ctypes.CDLL(None)
 
 
@@ -104,23 +110,40 @@ def _end_of_piece(job: int, first: int, max_files: int) -> int:
     return last
 
 
+@inlined
+def _wants_reader(queue: int) -> bool:
+    words = pointer(queue, np.int64)
+    return bool((words[_HEADS] or words[_HEADS + 1]) and words[_ACTIVE] < words[ALLOWED])
+
+
+@inlined
+def _waits_so_far(usage: Ints) -> int:
+    call_named("getrusage", (_THIS_THREAD, as_int(usage.ctypes.data)))
+    return as_int(usage[_VOLUNTARY_SWITCHES])
+
+
 @compiled
-def take_piece(queue: int, max_files: int) -> tuple[int, int, int]:
+def take_piece(queue: int, max_files: int, had_one: bool, waited: bool) -> tuple[int, int, int]:
     """Wait for rows of a job. The job is 0 once the queue has stopped."""
     words, mutex, condition = pointer(queue, np.int64), queue + 8 * _MUTEX, queue + 8 * _CONDITION
     call_named("pthread_mutex_lock", (mutex,))
-    while not (words[STOPPED] or words[_HEADS] or words[_HEADS + 1]):
+    if had_one:
+        words[_ACTIVE] -= 1
+        allowed = words[ALLOWED] + (1 if waited else -1)
+        words[ALLOWED] = min(max(allowed, words[FEWEST]), words[MOST])
+    while not (words[STOPPED] or _wants_reader(queue)):
         call_named("pthread_cond_wait", (condition, mutex))
     job = first = last = 0
     if not words[STOPPED]:
         head = _HEADS if words[_HEADS] else _HEADS + 1
         job = words[head]
+        words[_ACTIVE] += 1
         fields = pointer(job, np.int64)
         first = fields[_NEXT_ROW]
         last = fields[_NEXT_ROW] = _end_of_piece(job, first, max_files)
         if last == fields[ROWS]:
             words[head] = fields[_NEXT_JOB]
-    more = words[_HEADS] or words[_HEADS + 1]
+    more = _wants_reader(queue)
     call_named("pthread_mutex_unlock", (mutex,))
     if more:  # each reader wakes the next, which spares the submitter, who holds the GIL
         call_named("pthread_cond_signal", (condition,))
@@ -159,11 +182,17 @@ def serve(
     job: int,
     first: int,
     last: int,
-) -> tuple[int, int, int]:
-    """Read this piece and further ones, up to one that fails or whose region the agent lacks."""
-    while job and pointer(job, np.int64)[REGION] < regions:
+) -> tuple[int, int, int, bool]:
+    """Read this piece and further ones. Returns the one at which it stops, and whether it failed.
+
+    It also stops for a region that the agent lacks, and when more readers must be started.
+    """
+    words, usage = pointer(queue, np.int64), np.zeros(_USAGE_WORDS, np.int64)
+    while job and pointer(job, np.int64)[REGION] < regions and words[ALLOWED] <= words[STARTED]:
+        waits = _waits_so_far(usage)
         if not _read_piece(nixl, job, first, last, flags, files):
-            break
+            return job, first, last, True
+        waited = _waits_so_far(usage) > waits
         end_rows(job, last - first)
-        job, first, last = take_piece(queue, len(files))
-    return job, first, last
+        job, first, last = take_piece(queue, len(files), True, waited)
+    return job, first, last, False

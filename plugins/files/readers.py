@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import math
 import os
 import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
 from damacy.agent.backend import BLOB, Failures, Ranges
+from damacy.agent.compiled import address_of, ints
+from damacy.agent.errors import Refusal
 from damacy.agent.ranges import total_length
 from damacy.agent.workers import join_threads, start_thread
 from damacy.plugins.files import queue
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.status import Paths
+
+_log = logging.getLogger("damacy")
 
 _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wait behind large ones
 _MIN_PIECE_BYTES = 512 << 10
@@ -44,17 +51,16 @@ class FileJob:
         self._stopped = stopped
         uris, sizes, versions = zip(*blobs, strict=True)
         self._paths = Paths(uris)
-        self._identities = np.empty((len(blobs), 2), np.int64)
-        self._identities[:, 0] = sizes
         # Blobs of other backends may be in the list, though no range names them.
-        self._identities[:, 1] = [each if type(each) is int else 0 for each in versions]
+        numbers = [each if type(each) is int else 0 for each in versions]
+        self._identities = ints(chain.from_iterable(zip(sizes, numbers, strict=True)))
         self.words = words = np.zeros(queue.REGION + 1, np.int64)
         words[queue.PENDING] = words[queue.ROWS] = len(ranges)
-        words[queue.RANGES] = ranges.ctypes.data
-        words[queue.PATHS] = self._paths.addresses.ctypes.data
-        words[queue.IDENTITIES] = self._identities.ctypes.data
+        words[queue.RANGES] = address_of(ranges)
+        words[queue.PATHS] = address_of(self._paths.addresses)
+        words[queue.IDENTITIES] = address_of(self._identities)
         words[queue.BASE], words[queue.DEVICE] = region.address, region.device
-        self.address: int = words.ctypes.data
+        self.address = address_of(words)
 
     def done(self) -> bool:
         return not queue.rows_pending(self.address)
@@ -72,21 +78,27 @@ class FileJob:
 
 
 class Readers:
-    """Up to `count` threads, each with a NIXL agent: one that is shared would need locks."""
+    """`count` threads, or up to `most` while they wait for storage.
 
-    def __init__(self, method: Method, count: int, cpus: frozenset[int]) -> None:
+    Each has a NIXL agent: one that is shared would need locks.
+    """
+
+    def __init__(self, method: Method, count: int, cpus: frozenset[int], most: int = 0) -> None:
         open_files = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096))
-        self._count = min(count, open_files)
-        self._piece_files = open_files // self._count
+        self._count, most = min(count, open_files), min(max(count, most), open_files)
+        self._piece_files = open_files // most
         self._method = method
         self._cpus = cpus
         self._words = np.zeros(queue.QUEUE_WORDS, np.int64)
+        self._words[[queue.ALLOWED, queue.FEWEST, queue.STARTED]] = self._count
+        self._words[queue.MOST] = most
         self._queue: int = self._words.ctypes.data
         self._regions: list[Region] = []
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._stopped = threading.Event()
+        self._has_warned = False
 
     def register(self, region: Region) -> None:
         self._regions.append(region)
@@ -106,9 +118,7 @@ class Readers:
             self._forget_ended()
             self._jobs[job.address] = job
             queue.put(self._queue, job.address, nbytes <= _URGENT_BYTES)
-            while len(self._threads) < min(self._count, len(self._jobs) + cost // piece):
-                name = f"io-{len(self._threads)}"
-                self._threads.append(start_thread(name, self._work, self._cpus))
+            self._start_threads(min(self._count, len(self._jobs) + cost // piece))
         return job
 
     def stop(self) -> None:
@@ -124,6 +134,18 @@ class Readers:
             self._regions.clear()
         return ended
 
+    def _start_threads(self, count: int) -> None:
+        while len(self._threads) < count and not self._stopped.is_set():
+            self._threads.append(start_thread(f"io-{len(self._threads)}", self._work, self._cpus))
+
+    def _start_allowed(self) -> None:
+        with self._lock:
+            started = max(self._words[queue.STARTED], self._words[queue.ALLOWED])
+            if started > self._words[queue.STARTED]:
+                self._words[queue.STARTED] = started
+                with contextlib.suppress(RuntimeError):  # at a limit on threads, fewer will do
+                    self._start_threads(started)
+
     def _forget_ended(self) -> None:
         for address, job in list(self._jobs.items()):
             if job.words[queue.PENDING] == 0:
@@ -132,28 +154,38 @@ class Readers:
     def _work(self) -> None:
         agent = None
         files, flags = np.empty(self._piece_files, np.int64), self._method.open_flags | os.O_CLOEXEC
-        piece = queue.take_piece(self._queue, len(files))
+        piece = queue.take_piece(self._queue, len(files), False, False)
         while piece[0]:
             problem = None
             try:
                 agent = agent or self._method.new_agent()
                 for region in self._regions[len(agent.regions) :]:
                     agent.register(region)
-                known = len(agent.regions)
-                piece = queue.serve(self._queue, agent.session, known, flags, files, *piece)
-                if not piece[0] or self._jobs[piece[0]].words[queue.REGION] >= known:
+                serving = self._queue, agent.session, len(agent.regions), flags, files
+                job, first, last, failed = queue.serve(*serving, *piece)
+                piece = job, first, last
+                if not failed:
+                    self._start_allowed()
                     continue
             except AgentError as error:
                 problem = error
+            refusal = agent.last_refusal if agent else None
             if agent:
                 agent.close()
                 agent = None
-            self._settle(*piece, problem)
-            piece = queue.take_piece(self._queue, len(files))
+            self._settle(*piece, problem, refusal)
+            piece = queue.take_piece(self._queue, len(files), True, False)
         if agent:
             agent.close()
 
-    def _settle(self, address: int, first: int, last: int, problem: AgentError | None) -> None:
+    def _settle(
+        self,
+        address: int,
+        first: int,
+        last: int,
+        problem: AgentError | None,
+        refusal: Refusal | None,
+    ) -> None:
         job = self._jobs[address]
         ranges = job.ranges[first:last]
         if problem:
@@ -163,5 +195,11 @@ class Readers:
             }
         else:
             failures = self._method.recover(job.blobs, ranges, job.region)
+            if refusal and not failures and not self._has_warned:
+                self._has_warned = True
+                uri = job.blobs[ranges[0, BLOB]].uri
+                _log.warning("a second try made up for this fault: %r", refusal.of(uri))
+            elif refusal:
+                failures = {row: refusal.explained_by(error) for row, error in failures.items()}
         job.failures.update({first + row: error for row, error in failures.items()})
         queue.end_rows(address, last - first)

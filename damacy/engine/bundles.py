@@ -1,0 +1,137 @@
+"""Takes small batches through the engine several at a time, as one request into one slot.
+
+A request costs the stages a few milliseconds of Python whatever its size. Batches are held back
+only while the engine has enough to do, so a bundle never makes anyone wait for it to fill.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.agent.compiled import Ints, brief, ints
+from damacy.engine.planner import Request
+from damacy.engine.results import Failed, Finished
+from damacy.engine.slots import Slots
+from damacy.plan.tables import Crops
+
+
+class _Bundle(NamedTuple):
+    requests: list[Request]
+    wanted: bool = True
+
+
+class Bundler:
+    """`start` gets bundles, whose results go to `finish`. `deliver` gets each batch, in order."""
+
+    def __init__(
+        self,
+        slots: Slots,
+        start: Callable[[Request], None],
+        deliver: Callable[[Finished | Failed], None],
+    ) -> None:
+        self.size = 1  # batches in a full bundle
+        self._slots = slots
+        self._start = start
+        self._deliver = deliver
+        self._held: list[Request] = []
+        self._started: deque[_Bundle] = deque()
+        self._in_flight = 0  # batches
+        self._lock = threading.Lock()
+
+    def add(self, request: Request) -> None:
+        with self._lock:
+            if self._held and _kind(request) != _kind(self._held[0]):
+                self._start_held()
+            self._held.append(request)
+            self._start_if_due()
+
+    def finish(self, result: Finished | Failed) -> None:
+        with self._lock:
+            requests, wanted = self._started.popleft()
+            self._in_flight -= len(requests)
+            if wanted and isinstance(result, Failed) and len(requests) > 1:
+                self._read_apart(requests)
+                wanted = False
+            self._start_if_due()
+        if isinstance(result, Failed):
+            if wanted:
+                self._deliver(result)
+        elif wanted:
+            parts = self._slots.hand_out(result.slot, len(requests))
+            for request, part in zip(requests, parts, strict=True):
+                self._deliver(Finished(request, part))
+        else:
+            self._slots.take_back_unused(result.slot)
+
+    def _start_if_due(self) -> None:
+        if self._held and (len(self._held) >= self.size or self._in_flight < self.size):
+            self._start_held()
+
+    def _start_held(self) -> None:
+        held, self._held = self._held, []
+        self._start_bundle(held)
+
+    def _start_bundle(self, requests: list[Request]) -> None:
+        self._started.append(_Bundle(requests))
+        self._in_flight += len(requests)
+        self._start(_joined(requests, self._slots.batch_bytes))
+
+    def _read_apart(self, requests: list[Request]) -> None:
+        """To find the batch at fault. Later ones start again, as they would hold the slots."""
+        later = [bundle.requests for bundle in self._started if bundle.wanted]
+        self._started = deque(bundle._replace(wanted=False) for bundle in self._started)
+        for bundle in *([request] for request in requests), *later:
+            self._start_bundle(bundle)
+
+
+def _kind(request: Request) -> tuple[object, ...]:
+    """Requests of one kind have the same columns."""
+    crops = request.crops
+    return (
+        crops.start.shape[1],
+        not len(crops.taken),
+        not len(crops.adjustment),
+        request.mixed_ranks,
+    )
+
+
+def _joined(requests: list[Request], stride: int) -> Request:
+    """Its batches lie `stride` bytes apart."""
+    if len(requests) == 1:
+        return requests[0]
+    spelled = list(chain.from_iterable([request.uris for request in requests]))
+    uris = list(dict.fromkeys(spelled))
+    numbers = dict(zip(uris, range(len(uris)), strict=True))
+    columns = zip(*[request.crops for request in requests], strict=True)
+    crops = Crops(*map(_stacked, columns))
+    sizes = [len(part) for each in requests for part in (each.crops.array, each.uris)]
+    renumbered = ints(map(numbers.__getitem__, spelled))
+    _relocate(crops.array, crops.target, ints(sizes), renumbered, stride)
+    first, last, count = requests[0], requests[-1], len(requests)
+    nbytes = (count - 1) * stride + last.nbytes
+    return Request(uris, crops, (count, *first.shape), nbytes, first.mixed_ranks, count)
+
+
+def _stacked(parts: tuple[Ints, ...]) -> Ints:
+    """As np.concatenate, which would give up the GIL."""
+    if not len(parts[0]):
+        return parts[0]
+    joined = bytearray().join([part.data for part in parts])
+    return np.frombuffer(joined, np.int64).reshape(-1, *parts[0].shape[1:])
+
+
+@brief
+def _relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: int) -> None:
+    """`sizes` has each batch's number of crops, and then of URIs."""
+    first_crop = first_uri = 0
+    for batch in range(len(sizes) // 2):
+        for crop in range(first_crop, first_crop + sizes[2 * batch]):
+            array[crop] = renumbered[first_uri + array[crop]]
+            target[crop] += batch * stride
+        first_crop, first_uri = first_crop + sizes[2 * batch], first_uri + sizes[2 * batch + 1]

@@ -1,0 +1,35 @@
+"""Keeps the stages out of the way while a training step starts.
+
+Right after `pop`, the GPU has nothing queued, so it idles whenever the training thread waits for
+the GIL. That is also when the stages would all wake, for a slot has just come free. Later in the
+step the host runs ahead of the GPU, and the same waits cost nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+
+_SHORTEST_STEP_S = 0.01
+_SHARE_OF_STEP = 1 / 8
+_LONGEST_PAUSE_S = 0.005
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._step_started = math.inf
+        self._quiet_until = 0.0
+
+    def end_step(self, next_is_ready: bool) -> None:
+        """There is no pause unless the engine is ahead."""
+        now = time.monotonic()
+        step = now - self._step_started
+        if next_is_ready and step >= _SHORTEST_STEP_S:
+            self._quiet_until = now + min(step * _SHARE_OF_STEP, _LONGEST_PAUSE_S)
+
+    def start_step(self) -> None:
+        self._step_started = time.monotonic()
+
+    def make_way(self) -> None:
+        if (left := self._quiet_until - time.monotonic()) > 0:
+            time.sleep(left)
