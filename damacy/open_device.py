@@ -9,6 +9,7 @@ import warnings
 from damacy.budget import Budget, divide_budget
 from damacy.config import Config
 from damacy.cuda import context
+from damacy.cuda.debug_sync import SynchronousContext
 from damacy.device import Device
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory
 from damacy.log import log
@@ -48,6 +49,8 @@ def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recor
     gpu = context.current() if index is None else context.primary(index)
     if index is None:
         _warn_if_surprising(gpu.index)
+    if config.debug_sync:
+        gpu = SynchronousContext(gpu.handle, gpu.index)
     from damacy.cuda.device import CudaDevice
 
     with gpu:

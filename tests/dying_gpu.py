@@ -1,0 +1,29 @@
+"""A CUDA driver whose context can die, around the emulated one."""
+
+ILLEGAL_ADDRESS = 700
+ALWAYS_WORK = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtxGet")
+CONTEXT_STACK = ("cuCtxPush", "cuCtxPop")
+
+
+class DyingDriver:
+    """Once `dead`, every call fails. `dies_after(name, arguments)` is asked at each call."""
+
+    def __init__(self, driver, stack_fails=False):
+        self.dead = False
+        self.dies_after = lambda name, arguments: False
+        self._driver = driver
+        self._spared = ALWAYS_WORK if stack_fails else ALWAYS_WORK + CONTEXT_STACK
+
+    def __getattr__(self, name):
+        real = getattr(self._driver, name)
+
+        def call(*arguments):
+            if self.dead and not name.startswith(self._spared):
+                if name.startswith("cuCtxPop") or "Free" in name or "Unregister" in name:
+                    real(*arguments)  # the emulator is shared with later tests
+                return ILLEGAL_ADDRESS
+            status = real(*arguments)
+            self.dead = self.dead or self.dies_after(name, arguments)
+            return status
+
+        return call
