@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import os
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 import damacy
 from damacy.cli import main
+from damacy.cli.benchmark.workloads import Size, workload_of
 
 COMMAND = [sys.executable, "-m", "damacy"]
 
@@ -57,3 +59,13 @@ def error_of(finished):
     assert "Traceback" not in finished.stderr
     assert finished.stderr.count("Error: ") == 1, finished.stderr
     return finished.stderr.partition("Error: ")[2]
+
+
+def shrunk(name):
+    """A benchmark's workload, with arrays of one chunk."""
+    workload = workload_of(name, Size.SMALL)
+    layout = workload.layout
+    shape = layout.chunk
+    layout = dataclasses.replace(layout, shape=shape, shard=layout.shard and shape)
+    crop = tuple(min(extent, 8) for extent in shape)
+    return dataclasses.replace(workload, layout=layout, n_arrays=3, crop_shape=crop, batch_size=2)

@@ -76,6 +76,16 @@ def safe_device(request):
 
 
 @pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from storage.stores import program  # most tests run without obstore
+
+    from damacy.cli.benchmark.s3_server import seaweedfs
+
+    with seaweedfs(program("weed", "conda/bin"), tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """Arrays by many writers, with a manifest. DAMACY_TEST_CORPUS names the archive."""
     beside = Path(__file__).parents[2] / "shared/corpus.tar.xz"

@@ -76,6 +76,11 @@ def volume(shape=(32, 48), dtype="uint16", seed=0):
     return random_values(np.random.default_rng(seed), shape, dtype)
 
 
+def camera(shape, seed=0):
+    """The low byte is noise, so some of blosc's streams are stored raw."""
+    return np.random.default_rng(seed).integers(0, 700, shape, np.uint16)
+
+
 def pipeline_for(device, shape, batch=1, **fields):
     settings = {"max_gpu_memory_bytes": 32 * MiB, "device": device.setting} | fields
     return damacy.Pipeline(damacy.Config(samples_per_batch=batch, sample_shape=shape, **settings))

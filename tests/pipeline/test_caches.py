@@ -9,6 +9,7 @@ from pipeline_helpers import (
     CPU,
     MiB,
     blosc,
+    camera,
     crops_of,
     drain,
     pipeline_for,
@@ -28,10 +29,6 @@ CHAINS = {
 CACHES = ["host_cache", "gpu_cache"]
 
 
-def noise(shape):
-    return np.random.default_rng(0).integers(0, 700, shape, np.uint16)
-
-
 def check_epoch(device, pipeline, root, values, boxes):
     pipeline.stats_reset()
     pipeline.push(damacy.Sample(root, box) for box in boxes)
@@ -44,7 +41,7 @@ def check_epoch(device, pipeline, root, values, boxes):
 def test_later_epoch_needs_no_storage(device, tmp_path, name, cache):
     root = tmp_path / "array"
     values = write(
-        root, noise((24, 100, 128)), (12, 64, 64), CHAINS[name], (24, 128, 64), np.s_[:, :, 64:]
+        root, camera((24, 100, 128)), (12, 64, 64), CHAINS[name], (24, 128, 64), np.s_[:, :, 64:]
     )
     corners = [[(z, z + 3), (60, 69), (55, 72)] for z in (0, 20)]
     boxes = random_boxes(np.random.default_rng(1), values.shape, 12, (3, 9, 17))
@@ -61,7 +58,7 @@ def test_later_epoch_needs_no_storage(device, tmp_path, name, cache):
 @pytest.mark.parametrize("caches", [["host_cache"], ["gpu_cache"], CACHES], ids="+".join)
 @pytest.mark.parametrize("name", CHAINS)
 def test_cache_holds_part_of_the_data(device, tmp_path, name, caches):
-    values = write(tmp_path, noise((40, 128, 128)), (10, 64, 64), CHAINS[name], (20, 128, 128))
+    values = write(tmp_path, camera((40, 128, 128)), (10, 64, 64), CHAINS[name], (20, 128, 128))
     boxes = random_boxes(np.random.default_rng(2), values.shape, 40, (6, 50, 33))
     settings = {f"{cache}_bytes": 300_000 for cache in caches} | {"gpu_deflate": name == "gzip"}
     with pipeline_for(device, (6, 50, 33), 4, dtype="u16", **settings) as pipeline:
@@ -73,7 +70,7 @@ def test_cache_holds_part_of_the_data(device, tmp_path, name, caches):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_hits_follow_the_share_of_the_data(tmp_path, cache):
-    values = write(tmp_path, noise((90, 4096)), (1, 4096), [LITTLE])
+    values = write(tmp_path, camera((90, 4096)), (1, 4096), [LITTLE])
     rng = np.random.default_rng(3)
     with pipeline_for(CPU, (1, 4096), 5, dtype="u16", **{f"{cache}_bytes": 30 * 8192}) as pipeline:
         for _ in range(3):

@@ -13,6 +13,7 @@ from pipeline_helpers import (
     GPU,
     MiB,
     blosc,
+    camera,
     check_crops,
     crops_of,
     drain,
@@ -63,15 +64,11 @@ def gpu(request, monkeypatch):
     return request.param
 
 
-def noise(shape):
-    return np.random.default_rng(0).integers(0, 700, shape, np.uint16)
-
-
 @pytest.mark.parametrize("shards", [None, (40, 128, 128)], ids=["chunks", "shards"])
 @pytest.mark.parametrize("name", DIRECT | THROUGH_THE_HOST)
 def test_codec(gpu, tmp_path, name, shards):
     chain = (DIRECT | THROUGH_THE_HOST)[name]
-    values = write(tmp_path, noise((50, 130, 150)), (20, 64, 64), chain, shards)
+    values = write(tmp_path, camera((50, 130, 150)), (20, 64, 64), chain, shards)
     boxes = random_boxes(np.random.default_rng(1), values.shape, 12, (21, 70, 33))
     decoder = "damacy" if shards else "nvcomp"  # for which the host checks every frame
     with pipeline_for(
@@ -87,7 +84,7 @@ def test_codec(gpu, tmp_path, name, shards):
 
 
 def test_one_batch_mixes_every_way(gpu, tmp_path):
-    values = noise((8, 100, 100))
+    values = camera((8, 100, 100))
     for name, chain in (DIRECT | THROUGH_THE_HOST).items():
         write(tmp_path / name, values, (4, 64, 64), chain, (8, 128, 128))
     uris, box = sorted(tmp_path.iterdir()) * 6, [(1, 7), (3, 90), (5, 99)]
@@ -100,7 +97,7 @@ def test_one_batch_mixes_every_way(gpu, tmp_path):
 
 
 def test_irregular_chunk_comes_back_for_the_hosts_codecs(gpu, tmp_path):
-    values = write(tmp_path, noise((32, 48)), (32, 48))
+    values = write(tmp_path, camera((32, 48)), (32, 48))
     halves = [numcodecs.Zstd().encode(half) for half in np.split(values, 2)]
     (tmp_path / "c/0/0").write_bytes(b"".join(halves))
     check_crops(gpu, tmp_path, values, [[(1, 31), (0, 48)]], enable_gds=True, zstd_decoder="nvcomp")
@@ -108,7 +105,7 @@ def test_irregular_chunk_comes_back_for_the_hosts_codecs(gpu, tmp_path):
 
 @pytest.mark.parametrize("name", ["raw", "zstd", "blosc-zstd"])
 def test_truncated_chunk_is_named(gpu, tmp_path, name):
-    write(tmp_path, noise((32, 48)), (32, 48), DIRECT[name])
+    write(tmp_path, camera((32, 48)), (32, 48), DIRECT[name])
     os.truncate(tmp_path / "c/0/0", 900)
     with pytest.raises(damacy.DecodeError, match="c/0/0"):
         read_whole(gpu, tmp_path, (32, 48), enable_gds=True)

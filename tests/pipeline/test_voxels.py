@@ -21,6 +21,7 @@ from pipeline_helpers import (
     CPU,
     MiB,
     blosc,
+    camera,
     check_crops,
     crops_of,
     drain,
@@ -53,11 +54,6 @@ ON_THE_DEVICE = {
     "blosc-odd-bitshuffle": [LITTLE, blosc(shuffle="bitshuffle", typesize=4, blocksize=4100)],
 }
 DEFLATE = {"gzip": [LITTLE, GZIP], "blosc-zlib": [LITTLE, blosc("zlib", blocksize=8192)]}
-
-
-def camera(shape, seed=0):
-    """The low byte is noise, so some of blosc's streams are stored raw."""
-    return np.random.default_rng(seed).integers(0, 700, shape, np.uint16)
 
 
 def stats_of_checked_crops(device, root, values, extent, count=6, **fields):

@@ -5,10 +5,9 @@ import os
 import pytest
 from loopback_http import FaultProxy
 from pipeline_helpers import unavailable
-from stores import CUOBJ_LIBRARY, Folder, Objects, azure_store, azurite, connection_string, program
+from stores import CUOBJ_LIBRARY, Folder, Objects, azure_store, azurite, connection_string
 
 from damacy.agent.nixl import NixlError
-from damacy.cli.benchmark.s3_server import seaweedfs
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.lane import Lane
 
@@ -27,12 +26,6 @@ def no_cloud(monkeypatch, tmp_path_factory):
     for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "AZURE_CONFIG_DIR":
         monkeypatch.setenv(name, nowhere)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-
-
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    with seaweedfs(program("weed", "conda/bin"), tmp_path_factory.mktemp("s3")) as server:
-        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,14 @@
 """How many requests are made, by whom, and how many at once."""
 
+import os
+import runpy
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from cli_support import shrunk
 from format_helpers import LITTLE, assert_same_bits
 from loopback_http import RangeServer
 from pipeline_helpers import (
@@ -15,14 +19,16 @@ from pipeline_helpers import (
     drain,
     pipeline_for,
     random_boxes,
-    run_script,
     volume,
     write,
 )
+from stores import program
 
 import damacy
 from damacy.agent import BackendUnavailable
 from damacy.agent.nixl import NixlError
+from damacy.cli.benchmark import s3_server as servers
+from damacy.cli.benchmark import workloads
 from damacy.plugins.objects import bucket, lane, nixl_route
 
 
@@ -158,13 +164,17 @@ def test_stalled_requests_do_not_hold_up_the_rest(open_store, kind):
     assert place.proxy.injected["stall"] == 2
 
 
-@pytest.mark.usefixtures("s3_server")
-def test_benchmark_runs_and_checks_its_crops():
-    script = """
-        import runpy
-        runpy.run_module("damacy.cli.benchmark.s3", run_name="__main__")
-    """
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_benchmark_runs_and_checks_its_crops(s3_server, monkeypatch, capsys):
+    """On a tiny workload, and on the server that is running anyway."""
+    small = shrunk(workloads.WorkloadName.TILES_ZSTD)
+    monkeypatch.setattr(workloads, "workload_of", lambda name, size: small)
+    monkeypatch.setattr(servers, "seaweedfs", lambda weed, folder: nullcontext(s3_server))
+    monkeypatch.setenv("PATH", os.path.dirname(program("weed", "conda/bin")), prepend=os.pathsep)
+    monkeypatch.setattr("signal.signal", lambda number, handler: None)
     arguments = "--device=cpu", "--seconds=0.1", "--latency-ms=1", "-l", "damacy"
-    finished = run_script(script, *arguments)
-    assert finished.returncode == 0, finished.stderr
-    assert "Bytes of damacy by backend" in finished.stdout
+    monkeypatch.setattr("sys.argv", ["s3", *arguments])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module("damacy.cli.benchmark.s3", run_name="__main__")
+    assert not ended.value.code
+    assert "Bytes of damacy by backend" in capsys.readouterr().out

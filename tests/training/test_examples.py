@@ -19,30 +19,58 @@ EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 # torchrun's own store listens on every address. It takes over this one, which is on loopback.
 TORCHRUN = """
-    import socket, sys
+    import importlib, json, socket, sys
     from torch.distributed import TCPStore, run
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    options = {"is_master": True, "multi_tenant": True, "master_listen_fd": listener.detach()}
-    store = TCPStore("127.0.0.1", port, **options)
-    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    run.main(addresses + sys.argv[1:])
+    preloaded, launches = json.loads(sys.argv[1])
+    for module in preloaded:
+        importlib.import_module(module)
+
+    def run_in_fork(*arguments, run_path=run.run_script_path):
+        try:
+            run_path(*arguments)
+        except SystemExit as exit:  # torchrun would wait for ever for a result
+            assert not exit.code
+
+    run.run_script_path, stores = run_in_fork, []
+    for arguments in launches:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        options = {"is_master": True, "multi_tenant": True, "master_listen_fd": listener.detach()}
+        stores.append(TCPStore("127.0.0.1", port, **options))
+        addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+        run.main(addresses + arguments)
+        print("launch ended", flush=True)
 """
+SLOW_IMPORTS = ["torch._dynamo", "damacy.training.binding", "damacy.training.reader"]
+SLOW_IMPORTS += ["damacy.cpu.device", "damacy.plugins.posix"]
 
 
-def torchrun(device, script, *arguments, ranks=2, **variables):
-    """Gives (epoch, indices of the samples, loss) of each rank's steps."""
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+def torchrun(device, script, *launches, preloaded=()):
+    """A launch is (ranks, *arguments). Gives (epoch, indices of the samples, loss) of its steps.
+
+    With modules to preload, the ranks are forks of torchrun, which spares each its imports.
+    """
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    variables |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{EXAMPLES}:{environment()['PYTHONPATH']}"}
     if device is GPU:
-        ranks = 1  # NCCL takes one rank a GPU
+        launches, preloaded = [(1, *rest) for _, *rest in launches], ()  # NCCL: one rank a GPU
     else:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    command = f"--nproc-per-node={ranks}", EXAMPLES / script, *arguments
-    finished = run_script(TORCHRUN, *command, timeout=280, **variables)
+    forking = ["--run-path", "--start-method=fork"] if preloaded else []
+    commands = [
+        [*forking, f"--nproc-per-node={ranks}", *map(str, [EXAMPLES / script, *arguments])]
+        for ranks, *arguments in launches
+    ]
+    finished = run_script(TORCHRUN, json.dumps([preloaded, commands]), timeout=280, **variables)
     assert finished.returncode == 0, finished.stderr[-6000:]
-    steps = re.findall(r"epoch (\d+) samples (\[.*?\]) loss (\S+)", finished.stdout)
-    return [(int(epoch), json.loads(samples), float(loss)) for epoch, samples, loss in steps]
+    return [
+        [
+            (int(epoch), json.loads(samples), float(loss))
+            for epoch, samples, loss in re.findall(r"epoch (\d+) samples (\[.*?\]) loss (\S+)", log)
+        ]
+        for log in finished.stdout.split("launch ended")[:-1]
+    ]
 
 
 def check_training(steps, samples):
@@ -56,29 +84,23 @@ def test_segmentation(real_device, tmp_path):
     import torch
 
     truth = write_plate(tmp_path / "plate.zarr")
-    arguments = real_device, "segmentation.py", tmp_path / "plate.zarr", tmp_path
-    before = torchrun(*arguments, 5, ranks=1)
+    paths = tmp_path / "plate.zarr", tmp_path
+    launches = (1, *paths, 5), (2, *paths)
+    before, after = torchrun(real_device, "segmentation.py", *launches, preloaded=SLOW_IMPORTS)
     assert [epoch for epoch, _, _ in before] == [0] * 5
-    check_training(before + torchrun(*arguments), 48)
+    check_training(before + after, 48)
     found, nuclei = torch.load(tmp_path / "segmentation.pt").numpy()[0] > 0, truth[0]["label"] > 0
     assert (found & nuclei).sum() > 0.8 * (found | nuclei).sum()
 
 
 def test_segmentation_with_lightning(real_device, tmp_path):
     write_plate(tmp_path / "plate.zarr", "0.4")
-    arguments = real_device, "segmentation_lightning.py", tmp_path / "plate.zarr", tmp_path
-    before = torchrun(*arguments, 15)
-    check_training(before + torchrun(*arguments), 48)
-
-
-@pytest.fixture(scope="module")
-def s3_server(tmp_path_factory):
-    from storage.stores import program  # the other tests here run without obstore
-
-    from damacy.cli.benchmark.s3_server import seaweedfs
-
-    with seaweedfs(program("weed", "conda/bin"), tmp_path_factory.mktemp("s3")) as server:
-        yield server
+    paths = tmp_path / "plate.zarr", tmp_path
+    launches, preloaded = [(2, *paths, 15), (2, *paths)], [*SLOW_IMPORTS, "lightning"]
+    before, after = torchrun(
+        real_device, "segmentation_lightning.py", *launches, preloaded=preloaded
+    )
+    check_training(before + after, 48)
 
 
 @pytest.fixture
@@ -112,7 +134,7 @@ def upload(s3_server, tmp_path, monkeypatch):
 def test_forecasting_from_s3(tmp_path, upload):
     write_weather(tmp_path / "weather.zarr")
     uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
-    check_training(torchrun(None, "forecasting.py", uri), 256)
+    check_training(*torchrun(None, "forecasting.py", (2, uri)), 256)
 
 
 def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server):

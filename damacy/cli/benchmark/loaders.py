@@ -23,7 +23,7 @@ from damacy.cli.synthetic import VOXEL
 from damacy.sample import Box
 
 _BATCHES_AHEAD = 3
-_ReadCrop = Callable[[str, Box, NDArray[Any]], None]
+ReadCrop = Callable[[str, Box, NDArray[Any]], None]
 
 
 class Loader(StrEnum):
@@ -51,25 +51,25 @@ def start(
         )
         with damacy.Pipeline(config) as pipeline:
             pipeline.push(itertools.starmap(damacy.Sample, stream))
-            yield Running(_popped(pipeline, consumer), pipeline)
+            yield Running(popped(pipeline, consumer), pipeline)
         return
     read = _zarr(stream) if loader is Loader.ZARR else _tensorstore(stream, workload)
     # Twice the cores: these threads mostly wait for the library's own.
     pool = ThreadPoolExecutor(2 * usable_cores())
     try:
-        yield Running(_prefetched(read, stream, consumer, pool))
+        yield Running(prefetched(read, stream, consumer, pool))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _popped(pipeline: damacy.Pipeline, consumer: Consumer) -> Iterator[Any]:
+def popped(pipeline: damacy.Pipeline, consumer: Consumer) -> Iterator[Any]:
     while True:
         with pipeline.pop() as batch:
             yield consumer.view(batch)
 
 
-def _prefetched(
-    read: _ReadCrop, stream: CropStream, consumer: Consumer, pool: ThreadPoolExecutor
+def prefetched(
+    read: ReadCrop, stream: CropStream, consumer: Consumer, pool: ThreadPoolExecutor
 ) -> Iterator[Any]:
     """Crops are read straight into reused batch buffers, several batches ahead."""
     numbers = itertools.count()
@@ -88,7 +88,7 @@ def _prefetched(
         ahead.append(fill(buffer))
 
 
-def _tensorstore(stream: CropStream, workload: Workload) -> _ReadCrop:
+def _tensorstore(stream: CropStream, workload: Workload) -> ReadCrop:
     import tensorstore as ts
 
     # Room for the shard indexes, and for too few chunks to spare it the decoding.
@@ -109,6 +109,6 @@ def _tensorstore(stream: CropStream, workload: Workload) -> _ReadCrop:
     return read
 
 
-def _zarr(stream: CropStream) -> _ReadCrop:
+def _zarr(stream: CropStream) -> ReadCrop:
     arrays = {uri: open_with_zarr(uri) for uri in stream.uris}
     return lambda uri, box, out: np.copyto(out, arrays[uri][as_slices(box)])

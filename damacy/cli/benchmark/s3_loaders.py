@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import damacy
-from damacy.cli.benchmark.loaders import _popped, _prefetched, _ReadCrop
+from damacy.cli.benchmark.loaders import ReadCrop, popped, prefetched
 from damacy.cli.benchmark.s3_server import S3Server
 from damacy.cli.benchmark.workloads import Workload
 from damacy.cli.consumer import Consumer, Device, consumer_on
@@ -97,7 +97,7 @@ def _start(
         read = (_zarr if loader is S3Loader.ZARR else _tensorstore)(trial, stream)
         pool = ThreadPoolExecutor(2 * trial.max_requests)  # so that the limit is what binds
         try:
-            yield _prefetched(read, stream, consumer, pool)
+            yield prefetched(read, stream, consumer, pool)
         finally:
             pool.shutdown(cancel_futures=True)
         return
@@ -112,12 +112,12 @@ def _start(
     )
     with damacy.Pipeline(config) as pipeline:
         pipeline.push(damacy.Sample(f"s3://{BUCKET}/{name}", box) for name, box in stream)
-        yield _popped(pipeline, consumer)
+        yield popped(pipeline, consumer)
         moved = pipeline.stats().bytes_by_backend
         movers += [f"{name} {n / sum(moved.values()):.1%}" for name, n in sorted(moved.items())]
 
 
-def _tensorstore(trial: Trial, stream: CropStream) -> _ReadCrop:
+def _tensorstore(trial: Trial, stream: CropStream) -> ReadCrop:
     import tensorstore as ts
 
     resources = {
@@ -151,7 +151,7 @@ def _tensorstore(trial: Trial, stream: CropStream) -> _ReadCrop:
     return read
 
 
-def _zarr(trial: Trial, stream: CropStream) -> _ReadCrop:
+def _zarr(trial: Trial, stream: CropStream) -> ReadCrop:
     import zarr
 
     zarr.config.set({"async.concurrency": trial.max_requests})
