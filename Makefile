@@ -6,7 +6,7 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
 python = $(VENV)/bin/python
 stamp = $(VENV)/.installed
 
-.PHONY: demo bench test lint install servers
+.PHONY: demo bench test lint install servers venv
 .NOTPARALLEL:
 .PRECIOUS: $(stamp)-%
 
@@ -18,7 +18,7 @@ bench: install-bench
 
 # Compiled first, or each of the test processes would do it.
 test: install-test servers
-	$(python) -c 'import damacy.cpu.device, damacy.engine.engine, damacy.plugins.posix'
+	$(python) .ci/import_all.py
 	$(python) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: install-lint
@@ -28,6 +28,8 @@ lint: install-lint
 
 servers:
 	bash .ci/servers
+
+venv: $(VENV)/.created
 
 install: $(stamp)
 

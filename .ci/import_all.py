@@ -1,0 +1,12 @@
+"""Imports every module of damacy, which compiles all that Numba has to."""
+
+import importlib
+import pkgutil
+
+import damacy
+
+LEFT_OUT = {"damacy.__main__", "damacy.cli.benchmark.training"}  # one runs, and one needs torch
+
+for module in pkgutil.walk_packages(damacy.__path__, "damacy."):
+    if module.name not in LEFT_OUT:
+        importlib.import_module(module.name)
