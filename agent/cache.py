@@ -67,6 +67,22 @@ class Cache:
                 self._numbers.update(pair for pair in pairs if pair[1] >= before)
         return found
 
+    def peek(self, blobs: Sequence[Blob], pieces: Ints2) -> Found:
+        """As `look_up`, but what that would claim counts as CLAIMED_BY_ANOTHER."""
+        with self._lock:
+            numbers = np.array([self._numbers.get(blob, -1) for blob in blobs], np.int64)
+            return Found(*_peek(self._index, numbers, pieces))
+
+    def is_being_written(self, found: Found) -> bool:
+        """Whether any piece that another had claimed still is."""
+        return _is_being_written(self._index, found)
+
+    @property
+    def free_bytes(self) -> int:
+        """The longest piece that still fits."""
+        free = (self.region.nbytes - int(self._index.used[_BYTES])) // _ALIGNMENT * _ALIGNMENT
+        return free if free >= _MIN_ROOM else 0
+
     def confirm(self, found: Found, rows: range) -> tuple[int, int]:
         """The claimed pieces among these rows are written. Returns the hits, and the others."""
         return _confirm(self._index, found, rows.start, rows.stop)
@@ -125,6 +141,35 @@ def _look_up(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, I
             used[_BYTES] += room
             index.buckets[bucket] = used[_ENTRIES]
     return state, address, entries
+
+
+@brief
+def _peek(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, Ints]:
+    found = np.zeros((3, len(pieces)), np.int64)
+    state, address, entries = found[0], found[1], found[2]
+    for row, piece in enumerate(pieces):
+        if piece[ROOM] <= 0:
+            continue
+        bucket = _find_bucket(index, numbers[piece[BLOB]], piece[OFFSET], piece[LENGTH])
+        room = round_up(max(piece[ROOM], _MIN_ROOM), _ALIGNMENT)
+        number = index.buckets[bucket]
+        if number:
+            old = index.entries[number - 1]
+            state[row] = HIT if old.state == _FILLED else CLAIMED_BY_ANOTHER
+            address[row], entries[row] = index.address + old.start, number - 1
+        else:
+            state[row] = CLAIMED_BY_ANOTHER if index.used[_BYTES] + room <= index.nbytes else MISS
+    return state, address, entries
+
+
+@brief
+def _is_being_written(index: _Index, found: Found) -> bool:
+    for row in range(len(found.state)):
+        if found.state[row] != CLAIMED_BY_ANOTHER:
+            continue
+        if index.entries[found.entry[row]].state == _WRITING:
+            return True
+    return False
 
 
 @brief

@@ -92,18 +92,31 @@ class Pool:
             raise ValueError(f"cannot lease {nbytes} bytes of a pool of {self.region.nbytes}")
         with self._changed:
             while not self._closed:
-                start = self._first_gap(nbytes)
-                if start + nbytes <= self.region.nbytes and len(self._lent) < self._max_leases:
-                    self._lent[start] = start + nbytes
-                    return Lease(self, start, start + nbytes)
+                if lease := self._lend(nbytes):
+                    return lease
                 self._changed.wait()
         raise AgentClosed("the pool is closed")
+
+    def try_lease(self, nbytes: int) -> Lease | None:
+        with self._changed:
+            return self._lend(nbytes)
+
+    @property
+    def lent(self) -> int:
+        return len(self._lent)
 
     def close(self) -> None:
         """Wake every waiter with AgentClosed."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    def _lend(self, nbytes: int) -> Lease | None:
+        start = self._first_gap(nbytes)
+        if start + nbytes > self.region.nbytes or len(self._lent) >= self._max_leases:
+            return None
+        self._lent[start] = start + nbytes
+        return Lease(self, start, start + nbytes)
 
     def _first_gap(self, nbytes: int) -> int:
         candidate = 0

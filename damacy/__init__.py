@@ -31,6 +31,7 @@ from damacy.log import (
     set_log_quiet,
 )
 from damacy.pipeline import Pipeline
+from damacy.rank_group import RankGroup
 from damacy.sample import Sample
 from damacy.stats import Metric, Stats
 from damacy.training.field import Field
@@ -71,6 +72,7 @@ __all__ = [
     "Pipeline",
     "PoolStarved",
     "RandomCrops",
+    "RankGroup",
     "RankMismatch",
     "Sample",
     "ShutdownError",

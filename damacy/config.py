@@ -15,6 +15,7 @@ import numpy as np
 
 from damacy.dtype import Dtype
 from damacy.plugins.options import StorageOptions
+from damacy.rank_group import RankGroup
 
 MAX_RANK = 31
 _UNLIMITED = 2**63 - 1
@@ -97,6 +98,7 @@ class Config:
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
     host_cache_bytes: int = 0
     gpu_cache_bytes: int = 0
+    group: RankGroup | None = None
     replay_dir: str | os.PathLike[str] | None = None
     numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
     numa_node: int = -1
@@ -137,6 +139,8 @@ class Config:
             "numa_node": _numa_node(self.numa_node, strategy),
             "metadata_latency": _latency(self.metadata_latency),
         }
+        if not isinstance(self.group, RankGroup | None):
+            raise ValueError(f"group must be a RankGroup, not {self.group!r}")
         if self.storage_options is not None:
             checked["storage_options"] = StorageOptions(self.storage_options)
         for name, (low, high) in _RANGES.items():

@@ -14,6 +14,7 @@ _BACKENDS = {
     **dict.fromkeys(("az", "abfs", "abfss"), "azure.Azure"),
     **dict.fromkeys(("gs", "gcs"), "gcs.Gcs"),
     **dict.fromkeys(("http", "https"), "web.Web"),
+    "node": "node.Node",
 }
 
 

@@ -23,6 +23,7 @@ from damacy.training.samplers import RandomCrops, Tiles, checked_count
 from damacy.training.state import Place, restored
 
 if TYPE_CHECKING:
+    from damacy.plugins.seats import Seat
     from damacy.training.reader import Reader
     from damacy.training.steps import Pass
 
@@ -68,14 +69,22 @@ class Loader:
         outputs.load_framework(output)
         self._output, self._skip = output, on_error == "skip"
         self._given_rank = _checked_rank(rank, world_size)
+        self._seat = self._seat_in_group()  # first, since sources may be on other ranks' nodes
         from damacy.training.binding import bind  # loads compiled code
 
         size, options = self._config.samples_per_batch, self._config.storage_options
-        self._layout, self._draws, self._identity, options = bind(
-            sampler, sources, fields, size, options
-        )
+        try:
+            self._layout, self._draws, self._identity, options = bind(
+                sampler, sources, fields, size, options
+            )
+            outputs.check_dtypes(output, self._layout.outputs)
+        except BaseException:
+            self.close()
+            raise
         self._config = dataclasses.replace(self._config, storage_options=options)
-        outputs.check_dtypes(output, self._layout.outputs)
+        if self._seat:
+            uris = [array.uri for source in self._layout.sources for array in source.values()]
+            self._seat.declare(uris, options or {})
         self._place = Place()
         self._closed = False
 
@@ -114,6 +123,8 @@ class Loader:
         self._closed = True
         if self._reader and self._reader.pid == os.getpid():
             self._reader.close()
+        if self._seat:
+            self._seat.close()
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -189,6 +200,20 @@ class Loader:
             place.position = self._place.position
         self._place = place
 
+    def _seat_in_group(self) -> Seat | None:
+        """A rank that was given to only one of the loader and the group holds for both."""
+        if not (group := self._config.group):
+            return None
+        from damacy.sharing import seat_for
+
+        if self._given_rank and group.rank is None and group.world_size is None:
+            rank, world_size = self._given_rank
+            group = dataclasses.replace(group, rank=rank, world_size=world_size)
+            self._config = dataclasses.replace(self._config, group=group)
+        elif group.rank is not None and group.world_size is not None:
+            self._given_rank = self._given_rank or (group.rank, group.world_size)
+        return seat_for(self._config)
+
     def _schedule(self) -> Schedule:
         """Asked late: Lightning starts torch.distributed after the script has made its loaders."""
         config, (rank, world_size) = self._config, self._given_rank or find_rank()
@@ -203,6 +228,10 @@ class Loader:
         if self._reader is None or self._reader.closed:
             from damacy.training.reader import Reader
 
+            if self._seat:
+                from damacy.sharing import join
+
+                join(self._seat)
             config = self._config
             if config.device == "auto" and not outputs.can_use_gpu(self._output):
                 config = dataclasses.replace(config, device="cpu")

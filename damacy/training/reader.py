@@ -56,16 +56,18 @@ class Reader:
     def take(self) -> Slot | DamacyError:
         """The next request's slot, or its error. An error that ends the engine is raised."""
         started = time.monotonic()
+        self._engine.pace.end_step(not self._results.empty())
         while self._unwanted:
             result = self._next()
             self._unwanted -= 1
             if isinstance(result, Finished):
                 self.give_back(result.slot)
-        if self._results.empty() and self.depth < self._engine.useful_depth:
-            self.depth += 1  # read further ahead only when kept waiting
+        if self._results.empty():
+            self.depth = self._engine.deeper(self.depth)
         result = self._next()
         self.in_flight -= 1
         self.recorder.stage("pop_wait", time.monotonic() - started)
+        self._engine.pace.start_step()
         return result.slot if isinstance(result, Finished) else result.error
 
     def explain(self, error: BaseException) -> None:

@@ -1,0 +1,187 @@
+"""Reads ranges through their owners, and from storage what those do not give."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future, as_completed
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.agent.agent import Agent
+from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob, Failures, Job
+from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.errors import AgentClosed
+from damacy.agent.group.checksums import copy_own, length_of
+from damacy.agent.group.declared import Collection, label_of
+from damacy.agent.group.messages import MAX_WANTED_BYTES, Kind, Message
+from damacy.agent.group.owners import NOBODY, deal, owners_of, request_table
+from damacy.agent.group.pull import Pulled, Wanted
+from damacy.agent.group.session import Session
+from damacy.agent.group.terms import CACHE, NODE_SCHEME, GroupError
+from damacy.agent.memory import Region
+from damacy.agent.ranges import prepare_ranges, total_length
+from damacy.agent.transfer import Part, Transfer
+from damacy.agent.workers import Workers
+
+_THREADS = 16
+_STUCK_CHECK_S = 0.2
+_EXPORTED = f"{NODE_SCHEME}://"
+
+
+class _Order(NamedTuple):
+    blobs: Sequence[Blob]
+    collections: Sequence[Collection]
+    ranges: Ints2
+    pieces: Ints2
+    region: Region
+    moved: Counter[str]
+
+
+class Fetcher:
+    """For one reader of the group's data. `agent` is its own way to storage."""
+
+    def __init__(self, session: Session, agent: Agent) -> None:
+        self._session = session
+        self._agent = agent
+        self._workers = Workers("group-fetch", _THREADS, agent.settings.cpus)
+        self._stopped = threading.Event()
+
+    def gather(
+        self,
+        blobs: Sequence[Blob],
+        collections: Sequence[Collection],
+        ranges: Ints2,
+        pieces: Ints2,
+        region: Region,
+    ) -> Transfer:
+        """As `Agent.gather`, into host memory. Each blob is in one of `collections`.
+
+        `pieces` has the (offset, length) of the whole that each range is part of. That is what its
+        owner keeps. Ranges must be in the order of their targets, and own the gaps between them.
+        """
+        table, rows = prepare_ranges(ranges, len(blobs), region.nbytes, MAX_WANTED_BYTES)
+        order = _Order(blobs, collections, table, _take(pieces, rows), region, Counter())
+        # Each byte counts for its true mover, so none is left for the job's own.
+        job = Job(0, self._workers.submit(self._fetch, order), "", order.moved)
+        part = Part(job, rows, blobs[table[0, BLOB]].uri, total_length(table))
+        timeout_s = self._agent.settings.timeout_s
+        return Transfer([part], len(table), timeout_s and 2 * timeout_s)  # the owner's, then ours
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._workers.stop()
+
+    def _fetch(self, order: _Order) -> Failures:
+        session, ranges = self._session, order.ranges
+        if displaced := session.membership.displaced:
+            raise GroupError(displaced)
+        view = session.membership.view
+        keys = np.array([_key(blob.uri) for blob in order.blobs], np.int64)
+        owners = owners_of(ranges, order.pieces, keys, view.shares)
+        dealt, requests = deal(ranges, owners, len(view.owners))
+
+        asked: dict[Future[Pulled], tuple[Ints, str]] = {}
+        own, unowned = [], []
+        for owner, first, stop in requests.tolist():
+            rows = dealt[first:stop]
+            if owner == NOBODY or view.owners[owner].agent in session.exchange.down:
+                unowned.append(rows)
+            elif view.owners[owner] is session.membership.own:
+                own.append(rows)
+            else:
+                outcome = session.pull(view.owners[owner], _wanted(order, rows)[0])
+                asked[outcome] = rows, session.terms.transport
+        transfers = [self._from_storage(order, rows) for rows in unowned]
+        for rows in own:
+            left, will_fit = self._from_own_cache(order, rows)
+            if will_fit:
+                mover = self._agent.backend(order.blobs[ranges[left[0], BLOB]].uri).name
+                asked[session.server.filling.submit(self._into_own_cache, order, left)] = (
+                    left,
+                    mover,
+                )
+            elif len(left):
+                transfers.append(self._from_storage(order, left))
+        for outcome in as_completed(asked):
+            (rows, mover), missing = asked[outcome], outcome.result().missing
+            order.moved[mover] += length_of(ranges, rows) - length_of(ranges, missing)
+            if len(missing):
+                transfers.append(self._from_storage(order, missing))
+        return self._await_storage(order, transfers)
+
+    def _from_own_cache(self, order: _Order, rows: Ints) -> tuple[Ints, bool]:
+        """Returns the rows that it lacks, and whether it will take any of those."""
+        stock, ranges = self._session.stock, order.ranges
+        assert stock
+        table, named = request_table(ranges, order.pieces, rows)
+        addresses, pending = stock.peek([order.blobs[number] for number in named.tolist()], table)
+        left = copy_own(addresses, ranges, rows, order.region.address)
+        order.moved[CACHE] += length_of(ranges, rows) - length_of(ranges, left)
+        return left, pending
+
+    def _into_own_cache(self, order: _Order, rows: Ints) -> Pulled:
+        stock = self._session.stock
+        assert stock
+        wanted, blobs = _wanted(order, rows)
+        addresses = stock.hold_own(wanted.request.texts, blobs, wanted.request.table)
+        return Pulled(copy_own(addresses, order.ranges, rows, order.region.address))
+
+    def _from_storage(self, order: _Order, rows: Ints) -> tuple[Transfer, Ints]:
+        blobs, agent = order.blobs, self._agent
+        gap = agent.backend(blobs[order.ranges[rows[0], BLOB]].uri).request_bytes
+        reads, firsts = _merged(order.ranges, rows, gap, agent.settings.max_read_bytes)
+        return agent.gather(blobs, reads, order.region), firsts
+
+    def _await_storage(self, order: _Order, transfers: list[tuple[Transfer, Ints]]) -> Failures:
+        failures: Failures = {}
+        for transfer, rows in transfers:
+            failures.update({int(rows[row]): error for row, error in transfer.failures().items()})
+            while not transfer.done:  # and so this job is not done either
+                if self._stopped.wait(_STUCK_CHECK_S):
+                    raise AgentClosed("the agent is closed")
+            order.moved.update(transfer.bytes_by_backend)
+        return failures
+
+
+def _key(uri: str) -> int:
+    """An exported file has no owner: whoever kept it would be no nearer than its node."""
+    return -1 if uri.startswith(_EXPORTED) else zlib.crc32(uri.encode(errors="surrogatepass"))
+
+
+def _wanted(order: _Order, rows: Ints) -> tuple[Wanted, list[Blob]]:
+    table, named = request_table(order.ranges, order.pieces, rows)
+    numbers = named.tolist()
+    labels = [label_of(order.collections[number], order.blobs[number]) for number in numbers]
+    wanted = Wanted(Message(Kind.CHUNKS, labels, table), order.ranges, rows, order.region)
+    return wanted, [order.blobs[number] for number in numbers]
+
+
+@brief
+def _take(pieces: Ints2, rows: Ints) -> Ints2:
+    taken = np.empty((len(rows), 2), np.int64)
+    for place, row in enumerate(rows):
+        taken[place, 0], taken[place, 1] = pieces[row, 0], pieces[row, 1]
+    return taken
+
+
+@brief
+def _merged(ranges: Ints2, rows: Ints, max_gap: int, longest: int) -> tuple[Ints2, Ints]:
+    """Neighbours that lie in the region as they do in their blob become one read."""
+    reads, firsts, count = np.empty((len(rows), 4), np.int64), np.empty(len(rows), np.int64), 0
+    for place, row in enumerate(rows):
+        each, last = ranges[row], reads[max(count - 1, 0)]
+        if count and rows[place - 1] == row - 1 and last[BLOB] == each[BLOB]:
+            ahead = each[OFFSET] - last[OFFSET]
+            in_step = ahead == each[TARGET] - last[TARGET]
+            if in_step and 0 <= ahead - last[LENGTH] <= max_gap and ahead + each[LENGTH] <= longest:
+                last[LENGTH] = ahead + each[LENGTH]
+                continue
+        for column in range(4):
+            reads[count, column] = each[column]
+        firsts[count] = row
+        count += 1
+    return reads[:count], firsts[:count]

@@ -1,0 +1,253 @@
+"""Joins a group, and stays in it. One thread follows the store, and one keeps the lease.
+
+Readers only ever see the latest `view`, so the store is on no batch's path. While it is down, the
+view stays as it was.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from damacy.agent.errors import AgentError
+from damacy.agent.group.records import (
+    DONE,
+    JOINING,
+    LAYOUT,
+    PROBE,
+    READING,
+    STATE,
+    Keys,
+    Member,
+    Store,
+)
+from damacy.agent.group.roster import Roster, View
+from damacy.agent.group.terms import GroupError, StoreUnreachable, Terms
+from damacy.agent.workers import join_threads, start_thread
+
+_log = logging.getLogger("damacy")
+
+_RETRY_S = 0.25
+_QUIET_LEASES = 3  # after which a silent watch is renewed, in case its connection is dead
+
+
+class Membership:
+    def __init__(self, terms: Terms, store: Store, own: Member, metadata: bytes) -> None:
+        self.own = own
+        self.displaced: str | None = None  # says who has taken this rank
+        self._terms = terms
+        self._store = store
+        self._keys = Keys(terms.namespace, terms.name, terms.job)
+        self._metadata = metadata
+        self._roster = Roster(self._keys, own)
+        self._view: View | None = None
+        self._changed = threading.Condition()
+        self._state = JOINING
+        self._lease = 0
+        self._claimed = self._leaving = self._store_is_down = False
+        self._keeper: threading.Thread | None = None
+
+    @property
+    def view(self) -> View:
+        if view := self._view:
+            return view
+        with self._changed:
+            self._view = view = self._roster.view()
+        return view
+
+    def last_exporter(self, name: str) -> Member | None:
+        return self._roster.known_exports.get(name)
+
+    def join(self) -> None:
+        """Returns when all ranks have come, or a live member says that they once had."""
+        deadline = time.monotonic() + self._terms.join_timeout_s
+        try:
+            self._until_reachable(self._start, deadline)
+            self._until_reachable(self._take_rank, deadline)
+            self._await_others(deadline)
+        except GroupError as error:
+            raise GroupError(f"cannot join the group {self._terms.name!r}: {error}") from None
+        self.set_state(READING)
+
+    def set_state(self, state: bytes) -> None:
+        with self._changed:
+            self._state = state
+            self._roster.formed = self._roster.should_speak = True
+            self._changed.notify_all()
+
+    def await_others_done(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self._state != DONE or self._roster.others_are_done, timeout_s
+            )
+
+    def leave(self, deadline: float) -> None:
+        """If the store does not answer by `deadline`, the lease runs out by itself."""
+        with self._changed:
+            self._leaving = True
+            self._changed.notify_all()
+        join_threads(filter(None, [self._keeper]), deadline)
+
+    def _until_reachable(self, step: Callable[[], None], deadline: float) -> None:
+        while True:
+            try:
+                return step()
+            except StoreUnreachable as error:
+                if time.monotonic() >= deadline:
+                    raise GroupError(
+                        f"{error}; check that etcd runs, and NIXL_ETCD_ENDPOINTS"
+                    ) from None
+                self._note_store(error)
+                time.sleep(_RETRY_S)
+
+    def _start(self) -> None:
+        entries, revision = self._store.snapshot(self._keys.prefix)
+        self._lease = self._store.grant(self._terms.lease_s)
+        self._roster.replace(entries, live=False)
+        start_thread("group-watch", lambda: self._follow(revision), frozenset())
+        self._keeper = start_thread("group-lease", self._keep, frozenset())
+
+    def _take_rank(self) -> None:
+        rank, expected = self.own.rank, None
+        while (held := self._claim(expected)) not in (expected, self.own.encode()):
+            expected = held
+            if held and self._holder_answers(held):
+                raise GroupError(
+                    f"{Member.decode(held) or 'another process'} is running, and this process is"
+                    f" rank {rank} too; give each process its own rank, and each job its own name"
+                )
+        self._claimed = True
+
+    def _claim(self, expected: bytes | None) -> bytes | None:
+        keys, rank = self._keys, self.own.rank
+        changes: dict[str, bytes | None] = {
+            keys.of_metadata(self.own.agent): self._metadata,
+            keys.of_rank(rank, LAYOUT): self.own.encode(),
+            keys.of_rank(rank, STATE): self._state,
+            keys.of_rank(rank, PROBE): None,
+        }
+        stale = Member.decode(expected) if expected else None
+        if stale and (key := keys.of_metadata(stale.agent)).startswith(keys.prefix):
+            changes[key] = None
+        return self._store.put_if(keys.of_rank(rank, LAYOUT), expected, changes, self._lease)
+
+    def _holder_answers(self, held: bytes) -> bool:
+        """That tells a second process from a restart, well before the old lease ends."""
+        keys, rank, roster = self._keys, self.own.rank, self._roster
+        probe = {keys.of_rank(rank, PROBE): self.own.agent.encode()}
+        if self._store.put_if(keys.of_rank(rank, LAYOUT), held, probe, self._lease) != held:
+            return False
+        with self._changed:
+            return self._changed.wait_for(lambda: rank in roster.spoke, self._terms.peer_timeout_s)
+
+    def _await_others(self, deadline: float) -> None:
+        roster, terms = self._roster, self._terms
+
+        def is_settled() -> bool:
+            complete = roster.formed or len(roster.arrived) >= terms.world_size
+            return complete or bool(roster.conflict or self.displaced)
+
+        with self._changed:
+            settled = self._changed.wait_for(is_settled, deadline - time.monotonic())
+            # One that disagrees may be a leftover. If it is not, it answers.
+            self._changed.wait_for(
+                lambda: roster.conflict or not roster.misfits, terms.peer_timeout_s
+            )
+            if problem := roster.conflict or self.displaced:
+                raise GroupError(problem)
+            if not settled:
+                missing = (rank for rank in range(terms.world_size) if rank not in roster.arrived)
+                job = f" and job={terms.job!r}" if terms.job else ""
+                raise GroupError(
+                    f"after {terms.join_timeout_s:g} s, these of {terms.world_size} ranks are"
+                    f" missing: {_spans(missing)}; check that they run, with this name{job} and"
+                    " this etcd, or raise join_timeout_s"
+                )
+
+    def _follow(self, revision: int | None) -> None:
+        prefix, quiet_s = self._keys.prefix, _QUIET_LEASES * self._terms.lease_s
+        while not self._leaving:
+            try:
+                if revision is None:
+                    entries, revision = self._store.snapshot(prefix)
+                    with self._changed:
+                        self._roster.replace(entries, live=True)
+                        self._publish()
+                for entries in self._store.watch(prefix, revision, quiet_s):
+                    if self._leaving:  # the end of its own lease wakes it
+                        return
+                    revision = entries[-1].revision
+                    with self._changed:
+                        self._roster.apply(entries)
+                        self._publish()
+            except AgentError as error:
+                _log.debug("the watch on the group ended: %s", error)
+                revision = None
+                with self._changed:
+                    self._changed.wait_for(lambda: self._leaving, _RETRY_S)
+
+    def _publish(self) -> None:
+        self._view = None
+        self._changed.notify_all()
+
+    def _keep(self) -> None:
+        roster, period = self._roster, self._terms.lease_s / 3
+        due, speak = time.monotonic() + period, False
+        while not (self._leaving or self.displaced):
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._leaving or (self._claimed and roster.should_speak),
+                    due - time.monotonic(),
+                )
+                if self._claimed:
+                    speak, roster.should_speak = speak or roster.should_speak, False
+            due = time.monotonic() + period
+            try:
+                if not (self._leaving or self._store.refresh(self._lease)):
+                    self._lease, speak = self._store.grant(self._terms.lease_s), self._claimed
+                # Also on the way out: one that disagrees waits for this answer.
+                if speak:
+                    self._speak()
+                speak = False
+                self._note_store(None)
+            except AgentError as error:
+                self._note_store(error)
+        with contextlib.suppress(AgentError):
+            if self._claimed and roster.should_speak and not self.displaced:
+                self._speak()
+            self._store.revoke(self._lease)
+
+    def _speak(self) -> None:
+        """Writes the state, and the whole entry if it has expired."""
+        keys, rank, record = self._keys, self.own.rank, self.own.encode()
+        state = {keys.of_rank(rank, STATE): self._state}
+        held = self._store.put_if(keys.of_rank(rank, LAYOUT), record, state, self._lease)
+        if held is None and not self._leaving:
+            held = self._claim(None)
+        if held not in (None, record):
+            with self._changed:
+                self.displaced = (
+                    f"{Member.decode(held or b'') or 'another process'} has taken the place of"
+                    f" this process in the group {self._terms.name!r}; give each its own rank"
+                )
+                self._changed.notify_all()
+
+    def _note_store(self, error: AgentError | None) -> None:
+        if error and not self._store_is_down and not self._leaving:
+            _log.warning("%s; trying again, and keeping the members as they are", error)
+        elif self._store_is_down and not error:
+            _log.info("etcd answers again")
+        self._store_is_down = bool(error)
+
+
+def _spans(numbers: Iterable[int]) -> str:
+    """As in "1, 4-7"."""
+    spans = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(spans)

@@ -1,0 +1,88 @@
+"""One request to a peer, from the question to the checked bytes."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from damacy.agent.compiled import Ints, Ints2
+from damacy.agent.errors import AgentClosed
+from damacy.agent.group.checksums import spans_of, unpack
+from damacy.agent.group.exchange import Exchange
+from damacy.agent.group.messages import Kind, Message
+from damacy.agent.group.records import Member
+from damacy.agent.group.terms import GroupError, PeerError
+from damacy.agent.memory import Lease, Region
+from damacy.agent.workers import Workers
+
+
+class Wanted(NamedTuple):
+    """Some rows of a table of ranges, and the request that asks for them."""
+
+    request: Message
+    ranges: Ints2
+    rows: Ints
+    region: Region
+
+
+class Pulled(NamedTuple):
+    missing: Ints  # rows
+    reason: str = ""
+    is_final: bool = False  # the peer cannot read them, so another try gains nothing
+
+
+class Pull:
+    """When `outcome` is done, nothing more is written. It raises GroupError for a conflict."""
+
+    def __init__(self, exchange: Exchange, copiers: Workers, peer: Member, wanted: Wanted) -> None:
+        self.outcome: Future[Pulled] = Future()
+        self._exchange = exchange
+        self._copiers = copiers
+        self._peer = peer
+        self._wanted = wanted
+        self._answer: Message | None = None
+        exchange.ask(peer, wanted.request, self._answered)
+
+    def _answered(self, answer: Message | PeerError) -> None:
+        request, _, rows, _ = self._wanted
+        if isinstance(answer, PeerError):
+            self._end(rows, str(answer))
+        elif answer.kind == Kind.CONFLICT:
+            self.outcome.set_exception(GroupError(" ".join(answer.texts)))
+        elif answer.kind != Kind.PLACES or len(answer.table) != len(rows):
+            self._end(rows, " ".join(answer.texts), is_final=answer.kind == Kind.FAILED)
+        else:
+            self._answer = answer
+            spans, nbytes = spans_of(request.table, answer.table)
+            if nbytes:
+                self._exchange.read(self._peer, spans, nbytes, self._landed)
+            else:
+                self._end(rows, "it does not hold them")
+
+    def _landed(self, lease: Lease | PeerError) -> None:
+        if isinstance(lease, PeerError):
+            return self._end(self._wanted.rows, str(lease))
+        try:
+            copy = self._copiers.submit(self._unpack, lease)
+        except AgentClosed as error:
+            return self.outcome.set_exception(error)
+        return copy.add_done_callback(self._copied)
+
+    def _unpack(self, lease: Lease) -> Ints:
+        assert self._answer
+        _, ranges, rows, region = self._wanted
+        missing = unpack(lease.address, self._answer.table, ranges, rows, region.address)
+        self._exchange.release(lease)
+        return missing
+
+    def _copied(self, copy: Future[Ints]) -> None:
+        if error := copy.exception():
+            self.outcome.set_exception(error)
+        else:
+            self._end(copy.result(), "its bytes changed on the way")
+
+    def _end(self, missing: Ints, reason: str, is_final: bool = False) -> None:
+        answer = self._answer
+        if answer and self._wanted.request.kind == Kind.FILES:
+            self._exchange.tell(self._peer, Message(Kind.RELEASE, number=answer.number))
+        self.outcome.set_result(Pulled(missing, reason, is_final))

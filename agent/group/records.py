@@ -1,0 +1,130 @@
+"""What a rank publishes, and under which keys.
+
+<namespace>/damacy:<name>:<job>:<rank>/layout              a Member, as JSON
+<namespace>/damacy:<name>:<job>:<rank>/state               joining, reading or done
+<namespace>/damacy:<name>:<job>:<rank>/probe               asks the rank's holder to speak up
+<namespace>/damacy:<name>:<job>:<rank>:<life>/metadata     as NIXL itself would publish it
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import NamedTuple, Protocol
+from urllib.parse import quote, unquote
+
+FORMAT = 1  # of these records, and of the way in which owners are chosen
+JOINING, READING, DONE = b"joining", b"reading", b"done"
+LAYOUT, STATE, PROBE, METADATA = "layout", "state", "probe", "metadata"
+
+_MAX_RECORD_BYTES = 1 << 20
+_KEY = re.compile(r"([^:/]*):([0-9]{1,9})(?::[0-9a-f]{16})?/([a-z]+)")
+
+
+class Entry(NamedTuple):
+    key: str
+    value: bytes | None  # None if it was deleted
+    revision: int
+
+
+class Store(Protocol):
+    """As much of etcd as a group needs. Calls raise StoreUnreachable, or GroupError if refused."""
+
+    def grant(self, seconds: int) -> int: ...
+
+    def refresh(self, lease: int) -> bool:
+        """False if it has expired."""
+
+    def revoke(self, lease: int) -> None: ...
+
+    def put_if(
+        self, key: str, expected: bytes | None, changes: Mapping[str, bytes | None], lease: int
+    ) -> bytes | None:
+        """Make all changes if `key` holds `expected`. Returns what it held."""
+
+    def snapshot(self, prefix: str) -> tuple[list[Entry], int]:
+        """And the revision that it was taken at."""
+
+    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[Entry]]:
+        """The changes after `revision`, until there have been none for `quiet_s`."""
+
+
+@dataclass(frozen=True)
+class Member:
+    agent: str  # its NIXL name, which no other life of the rank shares
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    transport: str
+    pools: dict[str, int]  # the bytes of each that peers may read
+    data: list[str]
+    exports: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (process {self.pid} on {self.host})"
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.pools.get("cache", 0)
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, record: bytes) -> Member | None:
+        """None for one of another format."""
+        try:
+            fields = json.loads(record) if len(record) <= _MAX_RECORD_BYTES else {}
+            if fields.pop("format") != FORMAT:
+                return None
+            self = cls(**fields)
+            numbers = [self.rank, self.world_size, self.pid, *self.pools.values()]
+            texts = [self.agent, self.host, self.transport, *self.data, *self.exports.values()]
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return None
+        sound = all(type(each) is int and 0 <= each < 2**63 for each in numbers)
+        return self if sound and all(type(each) is str for each in texts) else None
+
+    def disagreement(self, other: Member) -> str | None:
+        """Why the two cannot be in one group."""
+        for name in "world_size", "transport":
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours != theirs:
+                return f"{other} has {name}={theirs}, but {self} has {ours}; give all the same"
+        for name in self.exports.keys() & other.exports.keys():
+            if (self.host, self.exports[name]) != (other.host, other.exports[name]):
+                return (
+                    f"{other} exports {other.exports[name]} as {name!r}, and {self} exports"
+                    f" {self.exports[name]} under that name too; give each folder its own"
+                )
+        return None
+
+
+class Place(NamedTuple):
+    job: str
+    rank: int
+    kind: str
+
+
+class Keys:
+    def __init__(self, namespace: str, name: str, job: str = "") -> None:
+        self._namespace = namespace
+        self._stem = f"damacy:{name}:{quote(job, safe='', errors='surrogateescape')}:"
+        self.of_all_jobs = f"{namespace}/damacy:{name}:"  # NIXL, too, always adds the slash
+        self.prefix = f"{namespace}/{self._stem}"
+
+    def agent(self, rank: int, life: str) -> str:
+        return f"{self._stem}{rank}:{life}"
+
+    def of_rank(self, rank: int, kind: str) -> str:
+        return f"{self.prefix}{rank}/{kind}"
+
+    def of_metadata(self, agent: str) -> str:
+        return f"{self._namespace}/{agent}/{METADATA}"
+
+    def parse(self, key: str) -> Place | None:
+        match = _KEY.fullmatch(key.removeprefix(self.of_all_jobs))
+        return Place(unquote(match[1]), int(match[2]), match[3]) if match else None

@@ -1,0 +1,104 @@
+"""One rank's part in a group: its cache, its exports, and its ties to the others."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
+from damacy.agent.group.declared import Collection, Declared
+from damacy.agent.group.exchange import Exchange
+from damacy.agent.group.exports import Exports
+from damacy.agent.group.link import Link
+from damacy.agent.group.membership import Membership
+from damacy.agent.group.pull import Pull, Pulled, Wanted
+from damacy.agent.group.records import Keys, Member, Store
+from damacy.agent.group.serving import Server
+from damacy.agent.group.stock import Stock
+from damacy.agent.group.terms import Terms
+
+_log = logging.getLogger("damacy")
+
+_LEAVE_TIMEOUT_S = 1.0
+
+
+class Session:
+    """`agent` reads storage for the group, and is closed with it. `keys` are those it may read."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        cache_bytes: int,
+        keys: re.Pattern[str],
+        agent: Agent,
+        store: Store,
+        open_link: Callable[[str], Link],
+    ) -> None:
+        self.terms = terms
+        self.declared = Declared(terms.data, keys)
+        self.stock = Stock(terms, agent, self.declared, cache_bytes) if cache_bytes else None
+        self.exports = None
+        pools = {"cache": self.stock.cache.region} if self.stock else {}
+        if terms.exports:
+            self.exports = Exports(terms.exports, agent, 2 * terms.peer_timeout_s)
+            pools["relay"] = self.exports.relay.region
+        self._agent = agent
+
+        name = Keys(terms.namespace, terms.name, terms.job).agent(terms.rank, secrets.token_hex(8))
+        link = open_link(name)
+        try:
+            for region in pools.values():
+                link.register(region)
+            metadata = link.metadata()  # before the exchange adds memory that is not for peers
+            self.exchange = Exchange(terms, link)
+        except BaseException:
+            link.close()
+            raise
+        own = Member(
+            agent=name,
+            rank=terms.rank,
+            world_size=terms.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            transport=terms.transport,
+            pools={pool: region.nbytes for pool, region in pools.items()},
+            data=list(terms.data),
+            exports=dict(terms.exports),
+        )
+        self.membership = membership = Membership(terms, store, own, metadata)
+        self.server = Server(own, self.exchange, self.stock, self.exports)
+        self.exchange.start(lambda: membership.view, self.server.serve)
+        try:
+            membership.join()
+        except BaseException:
+            self.close()
+            raise
+        self.declared.settled_at = time.monotonic() + terms.peer_timeout_s
+
+    def declare(self, collection: Collection) -> None:
+        if self.stock:
+            self.stock.declare(collection)
+
+    def pull(self, peer: Member, wanted: Wanted) -> Future[Pulled]:
+        return Pull(self.exchange, self.server.quick, peer, wanted).outcome
+
+    def close(self) -> None:
+        """The entry goes first, so that peers stop asking before there is no one to answer."""
+        started = time.monotonic()
+        self.membership.leave(started + _LEAVE_TIMEOUT_S)
+        for part in filter(None, [self.stock, self.exports]):
+            part.close()
+        for pool in self.server.pools:
+            pool.stop()
+        deadline = started + CLOSE_TIMEOUT_S / 2
+        if not self.exchange.close(deadline):
+            _log.warning("left the group while a peer is stuck; the cache stays allocated")
+        self._agent.close(deadline - time.monotonic())
+        for pool in self.server.pools:
+            pool.join(deadline)

@@ -1,0 +1,196 @@
+"""The pieces that this rank owns. Each is read from storage once, whoever asks first."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from damacy.agent.agent import Agent
+from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob
+from damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, ROOM, Cache, Found
+from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.errors import AgentClosed, AgentError
+from damacy.agent.group.declared import Collection, Declared, Label, identity_of
+from damacy.agent.group.messages import NAME, PIECE_BYTES, PIECE_START, START
+from damacy.agent.group.terms import GroupError, Terms
+from damacy.agent.memory import allocate_host
+from damacy.agent.uris import scheme_of
+
+_log = logging.getLogger("damacy")
+
+_UNKNOWN = Blob("/", 0, None)  # nothing fits in it
+_STUCK_CHECK_S = 0.2
+
+
+class Stock:
+    """Its answers are an address for each row of a request: 0 where storage must be asked."""
+
+    def __init__(self, terms: Terms, agent: Agent, declared: Declared, nbytes: int) -> None:
+        self.cache = Cache(agent.register(allocate_host(nbytes)))
+        self._terms = terms
+        self._agent = agent
+        self._declared = declared
+        self._vouched: dict[str, Blob] = {}  # by label: declared, and the same to this rank
+        self._unchecked: defaultdict[str, set[str]] = defaultdict(set)  # digests, by collection
+        self._changed = threading.Condition()
+        self._closed = False
+        self._warned: set[str] = set()
+
+    def declare(self, collection: Collection) -> None:
+        is_news = self._declared.add_opened(collection)
+        if is_news and self._unchecked.pop(collection.uri, set()) - {collection.digest}:
+            # So that those who disagree get to hear of it.
+            for text in list(self._vouched):
+                if (label := Label.parse(text)) and self._declared.disagrees(label):
+                    self._vouched.pop(text, None)
+
+    def hold_own(self, labels: Sequence[str], blobs: Sequence[Blob], wanted: Ints2) -> Ints:
+        """For this rank, whose blobs need no second look."""
+        self._vouched.update(zip(labels, blobs, strict=True))
+        return self.hold(blobs, wanted)
+
+    def at_hand(self, labels: Sequence[str], wanted: Ints2) -> Ints | None:
+        """The answer, if it takes no wait."""
+        blobs = list(filter(None, map(self._vouched.get, labels)))
+        if len(blobs) < len(labels):
+            return None
+        addresses, pending = self.peek(blobs, wanted)
+        return None if pending else addresses
+
+    def peek(self, blobs: Sequence[Blob], wanted: Ints2) -> tuple[Ints, bool]:
+        """What is here now, and whether `hold` would give more."""
+        return _addresses(wanted, self.cache.peek(blobs, _pieces(wanted, _sizes(blobs))))
+
+    def vouch(self, texts: Sequence[str], wanted: Ints2) -> list[Blob]:
+        """The blobs that a peer names, as far as it may have them. This looks them up."""
+        blobs = [self._vouched.get(text, _UNKNOWN) for text in texts]
+        fits = _fitting(wanted, len(texts), self.cache.free_bytes).tolist()
+        unknown = defaultdict(list)
+        for number, text in enumerate(texts):
+            if blobs[number] is _UNKNOWN and (label := self._allowed(text)) and fits[number]:
+                unknown[scheme_of(label.uri)].append((number, label))
+        for labels in unknown.values():
+            uris = [label.uri for _, label in labels]
+            try:
+                found = self._agent.backend(uris[0]).stat(uris)
+            except AgentError as error:
+                self._warn_once("unreadable", f"cannot serve the group: {error}")
+                continue
+            for (number, label), blob in zip(labels, found, strict=True):
+                if isinstance(blob, Blob) and identity_of(blob) == label.identity:
+                    blobs[number] = self._vouched[texts[number]] = blob
+                    self._unchecked[label.root].add(label.digest)
+                else:
+                    self._warn_once(
+                        "different",
+                        f"{label.uri} is not the same file to this rank as to a peer, which so"
+                        " reads it from storage; a URI must mean the same on all ranks",
+                    )
+        return blobs
+
+    def hold(self, blobs: Sequence[Blob], wanted: Ints2) -> Ints:
+        """Read what is not yet here, as far as there is room."""
+        pieces = _pieces(wanted, _sizes(blobs))
+        found = self.cache.look_up(blobs, pieces)
+        reads, rows = _claimed_reads(pieces, found, self.cache.region.address)
+        if len(reads):
+            self._fill(blobs, reads, rows, found)
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or not self.cache.is_being_written(found),
+                self._terms.patience_s,
+            )
+        return _addresses(wanted, self.cache.peek(blobs, pieces))[0]
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _allowed(self, text: str) -> Label | None:
+        label = Label.parse(text)
+        if not (label and self._declared.allows(label, self._terms.peer_timeout_s)):
+            _log.debug("a peer asked for %.200r, which this rank has not declared", text)
+            return None
+        if self._declared.disagrees(label):
+            raise GroupError(label.root)
+        return label
+
+    def _fill(self, blobs: Sequence[Blob], reads: Ints2, rows: Ints, found: Found) -> None:
+        try:
+            transfer = self._agent.gather(blobs, reads, self.cache.region)
+            failures = transfer.failures()
+            if not transfer.done:  # its entries stay claimed while it may write
+                while not (transfer.done or self._closed):
+                    with self._changed:
+                        self._changed.wait(_STUCK_CHECK_S)
+                failures = transfer.failures()
+            if self._closed:
+                raise AgentClosed("the group is closed")
+            # Who asked reads them itself, and so meets the error, if it is not only this rank's.
+            failed = rows[list(failures)]
+        except AgentClosed:
+            raise
+        except AgentError as error:
+            self._warn_once("unreadable", f"cannot serve the group: {error}")
+            failed = rows
+        if len(failed):
+            self.cache.abandon(Found(*(column[failed] for column in found)))
+            found.state[failed] = CLAIMED_BY_ANOTHER
+        self.cache.confirm(found, range(len(found.state)))
+        with self._changed:
+            self._changed.notify_all()
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned and not self._closed:
+            self._warned.add(kind)
+            _log.warning("%s", ascii(message)[1:-1])
+
+
+def _sizes(blobs: Sequence[Blob]) -> Ints:
+    return np.array([blob.size for blob in blobs], np.int64)
+
+
+@brief
+def _pieces(wanted: Ints2, sizes: Ints) -> Ints2:
+    pieces = np.empty((len(wanted), 4), np.int64)
+    for row, each in enumerate(wanted):
+        piece = pieces[row]
+        piece[BLOB], piece[OFFSET], piece[LENGTH] = each[NAME], each[PIECE_START], each[PIECE_BYTES]
+        piece[ROOM] = piece[LENGTH] if piece[OFFSET] + piece[LENGTH] <= sizes[each[NAME]] else 0
+    return pieces
+
+
+@brief
+def _fitting(wanted: Ints2, names: int, free_bytes: int) -> Ints:
+    """Whether there is room for a piece of each name, and so reason to look it up."""
+    fits = np.zeros(names, np.int64)
+    for each in wanted:
+        fits[each[NAME]] |= each[PIECE_BYTES] <= free_bytes
+    return fits
+
+
+@brief
+def _claimed_reads(pieces: Ints2, found: Found, base: int) -> tuple[Ints2, Ints]:
+    reads, rows, count = np.empty((len(pieces), 4), np.int64), np.empty(len(pieces), np.int64), 0
+    for row, piece in enumerate(pieces):
+        if found.state[row] == CLAIMED:
+            read, rows[count] = reads[count], row
+            read[BLOB], read[OFFSET], read[LENGTH] = piece[BLOB], piece[OFFSET], piece[LENGTH]
+            read[TARGET] = found.address[row] - base
+            count += 1
+    return reads[:count], rows[:count]
+
+
+@brief
+def _addresses(wanted: Ints2, found: Found) -> tuple[Ints, bool]:
+    addresses, pending = np.zeros(len(wanted), np.int64), False
+    for row, each in enumerate(wanted):
+        if found.state[row] == HIT:
+            addresses[row] = found.address[row] + each[START] - each[PIECE_START]
+        pending |= found.state[row] == CLAIMED_BY_ANOTHER
+    return addresses, pending

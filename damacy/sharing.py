@@ -1,0 +1,119 @@
+"""The engine's way to a rank group: it takes the place of storage for a wave's reads."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+import weakref
+from functools import partial
+
+import numpy as np
+
+from damacy.agent import Agent, AgentError, Settings, Transfer
+from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
+from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.group.declared import Collection
+from damacy.agent.group.fetching import Fetcher
+from damacy.agent.group.session import Session
+from damacy.catalog.arrays import Array
+from damacy.config import Config
+from damacy.device import Device
+from damacy.engine.planner import PlannedBatch
+from damacy.errors import InvalidArgument, OutOfMemory
+from damacy.plan.supply import Way
+from damacy.plan.tables import Plan
+from damacy.plugins.options import transfer_timeout
+from damacy.plugins.seats import Seat
+from damacy.rank_group import terms_of
+
+_CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
+
+
+def seat_for(config: Config) -> Seat:
+    assert config.group
+    options = config.storage_options or {}
+    settings = Settings(
+        threads=config.n_io_threads,
+        max_read_bytes=config.max_read_op_bytes or Settings.max_read_bytes,
+        timeout_s=transfer_timeout(options),
+        storage_options=options,
+    )
+    return Seat(partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings)
+
+
+def join(seat: Seat) -> Session:
+    try:
+        return seat.session()
+    except AgentError as error:
+        raise InvalidArgument(str(error), "create") from None
+    except (OSError, OverflowError, MemoryError) as error:
+        raise OutOfMemory(
+            f"cannot allocate the group's cache ({error}); lower host_cache_bytes", "create"
+        ) from error
+
+
+class Sharing:
+    """If it cannot join, it closes the agent and the device."""
+
+    def __init__(self, config: Config, agent: Agent, device: Device) -> None:
+        self._seat = seat_for(config)
+        try:
+            self._session = join(self._seat)
+        except BaseException:
+            agent.close()
+            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
+            raise
+        self._fetcher = Fetcher(self._session, agent)
+        self._staging = device.staging
+        self._collections = weakref.WeakKeyDictionary[Array, Collection]()
+
+    def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
+        """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
+        reads, chunks, arrays = _reads(
+            batch.plan, batch.supply.way, rows.start, rows.stop, start, len(batch.blobs)
+        )
+        known = [self._collections.get(array) or self._declare(array) for array in batch.arrays]
+        collections = [known[number] for number in arrays.tolist()]
+        return reads, self._fetcher.gather(batch.blobs, collections, reads, chunks, self._staging)
+
+    def close(self) -> None:
+        self._fetcher.stop()
+        self._seat.close()
+
+    def _declare(self, array: Array) -> Collection:
+        """The digest covers all that decides which voxels a chunk's bytes stand for."""
+        about, encoding = array.metadata, array.metadata.encoding
+        facts = (
+            (about.shape, about.dtype.str, about.fill_value.tobytes()),
+            (about.file_shape, about.chunk_shape, about.key_encoding),
+            (encoding.axis_order, encoding.big_endian, encoding.description),
+        )
+        collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
+        self._collections[array] = collection
+        self._session.declare(collection)
+        return collection
+
+
+@brief
+def _reads(
+    plan: Plan, way: Ints, first: int, stop: int, start: int, files: int
+) -> tuple[Ints2, Ints2, Ints]:
+    """A read for each range, unmerged; the chunk that each is part of; and each file's array."""
+    most = 0
+    for chunk in plan.chunks[first:stop]:
+        most += chunk.n_ranges
+    reads, chunks, count = np.empty((most, 4), np.int64), np.empty((most, 2), np.int64), 0
+    arrays = np.zeros(files, np.int64)
+    for row in range(first, stop):
+        chunk = plan.chunks[row]
+        if way[row] != Way.STAGING:
+            continue
+        for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
+            read, arrays[chunk.file] = reads[count], chunk.array
+            read[BLOB], read[OFFSET], read[LENGTH] = chunk.file, span.offset, span.nbytes
+            read[TARGET] = start + span.staged
+            chunks[count, 0], chunks[count, 1] = chunk.offset, chunk.nbytes
+            count += 1
+    return reads[:count], chunks[:count], arrays

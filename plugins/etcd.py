@@ -1,0 +1,221 @@
+"""etcd, through its JSON gateway. TLS and users are set as for etcdctl.
+
+NIXL's own exchange through etcd is not used: its keys have no lease, and it does not outlive an
+outage.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import ssl
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from etcd3gw.client import Etcd3Client
+from etcd3gw.exceptions import Etcd3Exception
+from urllib3.exceptions import ReadTimeoutError
+
+from damacy.agent.group.records import Entry
+from damacy.agent.group.terms import GroupError, StoreUnreachable
+
+_DEFAULT_PORT = 2379
+_TIMEOUT_S = 3.0
+# By gRPC status, as the gateway passes it on.
+_INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
+_REFUSALS = _INVALID, _DENIED, _PRECONDITION, _UNAUTHENTICATED
+_STALE_TOKEN = re.compile("invalid auth token|revision of auth store is old|user name is empty")
+_FIX_FOR_USERS = "set ETCDCTL_USER and ETCDCTL_PASSWORD, to a user who may write the namespace"
+_FIX_FOR_TLS = "check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY, and http:// against https://"
+
+
+class _Failed(Exception):
+    """etcd answered with an error."""
+
+    def __init__(self, body: Any) -> None:
+        if isinstance(body.get("error"), dict):  # as a stream reports it
+            body = body["error"]
+        super().__init__(str(body.get("message") or body.get("error"))[:300])
+        self.code = body.get("code", body.get("grpc_code"))
+
+
+class Etcd:
+    """Safe between threads. It stays with an endpoint until that fails, then takes the next."""
+
+    def __init__(self, endpoints: Sequence[str], first: int = 0) -> None:
+        self._session = session = requests.Session()
+        session.trust_env = False  # a proxy for the internet is no way to the cluster's etcd
+        authority, certificate, key = (_file(f"ETCDCTL_{n}") for n in ("CACERT", "CERT", "KEY"))
+        session.verify = authority or True
+        session.cert = (certificate, key) if certificate and key else certificate
+        user, _, password = os.environ.get("ETCDCTL_USER", "").partition(":")
+        password = password or os.environ.get("ETCDCTL_PASSWORD", "")
+        self._login = {"name": user, "password": password} if user else None
+        self._token: str | None = None
+        scheme = "https" if authority or certificate else "http"
+        self._clients = [self._client(each, scheme) for each in endpoints]
+        self._current = first % len(endpoints)
+
+    def version(self) -> str:
+        return str(self._call("maintenance/status", {})["version"])
+
+    def grant(self, seconds: int) -> int:
+        return int(self._call("lease/grant", {"TTL": seconds})["ID"])
+
+    def refresh(self, lease: int) -> bool:
+        return int(self._call("lease/keepalive", {"ID": lease})["result"].get("TTL", 0)) > 0
+
+    def revoke(self, lease: int) -> None:
+        self._call("lease/revoke", {"ID": lease})
+
+    def put_if(
+        self, key: str, expected: bytes | None, changes: Mapping[str, bytes | None], lease: int
+    ) -> bytes | None:
+        condition: dict[str, Any] = {"target": "CREATE", "create_revision": 0}
+        if expected is not None:
+            condition = {"target": "VALUE", "value": _text(expected)}
+        operations = [
+            {"request_delete_range": {"key": _text(name)}}
+            if value is None
+            else {"request_put": {"key": _text(name), "value": _text(value), "lease": lease}}
+            for name, value in changes.items()
+        ]
+        transaction = {
+            "compare": [{"key": _text(key), "result": "EQUAL", **condition}],
+            "success": operations,
+            "failure": [{"request_range": {"key": _text(key)}}],
+        }
+        result = self._call("kv/txn", transaction)
+        if result.get("succeeded"):
+            return expected
+        found = result["responses"][0]["response_range"].get("kvs")
+        return _entry(found[0]).value if found else None
+
+    def snapshot(self, prefix: str) -> tuple[list[Entry], int]:
+        result = self._call("kv/range", _span(prefix))
+        return list(map(_entry, result.get("kvs", ()))), int(result["header"]["revision"])
+
+    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[Entry]]:
+        """etcd3gw's own hides the end of its stream, and keeps the process from exiting."""
+        client = self._clients[self._current]
+        try:
+            with self._session.post(
+                client.get_url("watch"),
+                json={"create_request": {**_span(prefix), "start_revision": revision + 1}},
+                # Without this, a member that is cut off from its cluster would just be quiet.
+                headers={"Grpc-Metadata-hasleader": "true", **self._authorization(client)},
+                stream=True,
+                timeout=(_TIMEOUT_S, quiet_s),
+            ) as response:
+                for line in filter(None, response.iter_lines(chunk_size=1 << 20)):
+                    result = json.loads(line)["result"]
+                    if result.get("canceled") or int(result["header"]["revision"]) < revision:
+                        break
+                    if events := result.get("events"):
+                        yield [_entry(each["kv"], each.get("type") == "DELETE") for each in events]
+        except requests.ConnectionError as error:
+            if isinstance(error.args[0], ReadTimeoutError):
+                return
+        except (OSError, ValueError, LookupError, Etcd3Exception, _Failed):
+            pass
+        raise StoreUnreachable(f"the watch on {client.base_url} broke off")
+
+    def _client(self, endpoint: str, scheme: str) -> Etcd3Client:
+        url = urlsplit(endpoint if "://" in endpoint else f"{scheme}://{endpoint}")
+        assert url.hostname
+        port = url.port or _DEFAULT_PORT
+        return Etcd3Client(
+            url.hostname,
+            port,
+            url.scheme,
+            timeout=_TIMEOUT_S,
+            api_path="/v3/",
+            session=self._session,
+        )
+
+    def _call(self, path: str, body: Mapping[str, Any]) -> Any:
+        problems, refusal = [], None
+        first, count = self._current, len(self._clients)
+        for number in range(first, first + count):
+            client = self._clients[number % count]
+            try:
+                result = self._post_as_user(client, path, body)
+                self._current = number % count
+                return result
+            except _Failed as error:
+                problem = f"etcd at {client.base_url} says: {error}"
+                if error.code in _REFUSALS:
+                    raise GroupError(f"{problem}; {_FIX_FOR_USERS}") from None
+                if error.code == _NOT_FOUND and "lease" not in problem:
+                    refusal = f"{problem}; etcd 3.4 or newer is needed"
+                problems.append(problem)
+            except (Etcd3Exception, OSError, ValueError) as error:
+                cause = _cause(error)
+                problems.append(f"etcd at {client.base_url} does not answer ({cause})")
+                if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
+                    refusal = f"{problems[-1]}; {_FIX_FOR_TLS}"
+        raise GroupError(refusal) if refusal else StoreUnreachable("; ".join(problems))
+
+    def _post_as_user(self, client: Etcd3Client, path: str, body: Mapping[str, Any]) -> Any:
+        try:
+            return _post(client, path, body, self._authorization(client))
+        except _Failed as error:
+            if not (self._token and _STALE_TOKEN.search(str(error))):
+                raise
+        self._token = None
+        return _post(client, path, body, self._authorization(client))
+
+    def _authorization(self, client: Etcd3Client) -> dict[str, str]:
+        if self._login and not self._token:
+            try:
+                self._token = _post(client, "auth/authenticate", self._login, {})["token"]
+            except _Failed as error:
+                if "authentication is not enabled" not in str(error):
+                    raise
+        return {"Authorization": token} if (token := self._token) else {}
+
+
+def _post(client: Etcd3Client, path: str, body: Mapping[str, Any], headers: dict[str, str]) -> Any:
+    try:
+        result = client.post(client.get_url(path), json=body, headers=headers)
+    except Etcd3Exception as error:
+        if error.__context__:  # there was no answer
+            raise
+        try:
+            result = {"error": dict(json.loads(error.detail_text or ""))}
+        except (ValueError, TypeError):
+            text = ascii(str(error.detail_text).strip())
+            raise _Failed({"message": text, "code": _NOT_FOUND}) from None
+    if not isinstance(result, dict) or not result.keys() & {"header", "result"}:
+        raise _Failed(result if isinstance(result, dict) else {})
+    return result
+
+
+def _cause(error: BaseException) -> BaseException:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return error
+
+
+def _file(variable: str) -> str | None:
+    path = os.path.expanduser(os.environ.get(variable, ""))
+    if path and not os.access(path, os.R_OK):
+        raise GroupError(f"{variable} names {path}, which cannot be read")
+    return path or None
+
+
+def _text(value: str | bytes) -> str:
+    return base64.b64encode(os.fsencode(value)).decode()
+
+
+def _span(prefix: str) -> dict[str, str]:
+    return {"key": _text(prefix), "range_end": _text(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
+
+
+def _entry(pair: Mapping[str, Any], deleted: bool = False) -> Entry:
+    value = None if deleted else base64.b64decode(pair.get("value", ""))
+    return Entry(os.fsdecode(base64.b64decode(pair["key"])), value, int(pair["mod_revision"]))

@@ -1,0 +1,171 @@
+"""The groups that this process is in. A rank is one process, so its pipelines share one session."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from damacy.agent import Agent, AgentClosed, Settings
+from damacy.agent.group.records import DONE, READING
+from damacy.agent.group.session import Session
+from damacy.agent.group.terms import GroupError, Terms
+from damacy.agent.workers import start_thread
+from damacy.plugins import select_backend
+from damacy.plugins.etcd import Etcd
+from damacy.plugins.ucx import NixlLink
+
+_log = logging.getLogger("damacy")
+
+_LINGER_CHECK_S = 0.1
+
+
+class _Table:
+    """A session, for as long as someone sits at it or its exports are needed."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held while it joins or leaves
+        self.session: Session | None = None
+        self.seated: set[int] = set()
+
+    def linger(self, session: Session) -> None:
+        since = time.monotonic()
+        while self.session is session and not self.seated:
+            idle_s = time.monotonic() - max(since, session.server.exports_used_at)
+            if session.membership.await_others_done(_LINGER_CHECK_S):
+                break
+            if idle_s > session.terms.linger_s:
+                _log.warning("ending the exports, which no rank has read for %.0f s", idle_s)
+                break
+        self.close_if_empty(session)
+
+    def close_if_empty(self, session: Session) -> None:
+        with self.lock:
+            if self.session is session and not self.seated:
+                self.session = None
+                session.close()
+
+
+_tables: dict[tuple[int, str], _Table] = {}  # by process, since a fork is in no group, and name
+_seats = weakref.WeakSet["Seat"]()
+
+
+class Seat:
+    """One user's place in a group. It joins when first needed, so `terms` may be settled late."""
+
+    def __init__(
+        self,
+        terms: Callable[[], Terms],
+        cache_bytes: int,
+        keys: re.Pattern[str],
+        settings: Settings,
+    ) -> None:
+        self._settings = settings
+        self._terms = terms
+        self._cache_bytes = cache_bytes
+        self._keys = keys
+        self._uris: list[str] = []
+        self._session: Session | None = None
+        self._leave: Callable[[], object] = lambda: None
+        self._pid = os.getpid()
+        self._closed = False
+        _seats.add(self)
+
+    def declare(self, uris: Iterable[str], storage_options: Mapping[str, object]) -> None:
+        """What its user will read, and how, if that was not known at first."""
+        self._uris = list(uris)
+        self._settings = dataclasses.replace(self._settings, storage_options=storage_options)
+        if self._session:
+            self._session.declared.add(self._uris)
+
+    def session(self) -> Session:
+        if self._closed:
+            raise AgentClosed("this rank has left the group")
+        if self._session:
+            return self._session
+        terms = self._terms()
+        table = _tables.setdefault((self._pid, terms.name), _Table())
+        with table.lock:
+            if self._session:
+                return self._session
+            if session := table.session:
+                self._check_same(terms, session)
+                if not table.seated:
+                    session.membership.set_state(READING)
+            else:
+                session = table.session = self._join(terms)
+            session.declared.add(self._uris)
+            table.seated.add(id(self))
+            self._session = session
+            self._leave = leave = weakref.finalize(self, _leave, table, id(self), self._pid)
+            leave.atexit = False
+            # Last, so that it runs before what the backends have registered.
+            atexit.unregister(_end_at_exit)
+            atexit.register(_end_at_exit)
+        return session
+
+    def close(self) -> None:
+        self._closed = True
+        self._session = None
+        self._leave()
+
+    def _join(self, terms: Terms) -> Session:
+        store = Etcd(terms.endpoints, first=terms.rank)
+        agent, link = Agent(select_backend, self._settings), partial(NixlLink, terms.transport)
+        return Session(terms, self._cache_bytes, self._keys, agent, store, link)
+
+    def _check_same(self, terms: Terms, session: Session) -> None:
+        held = session.membership.own.cache_bytes
+        if terms != session.terms or self._cache_bytes not in (0, held):
+            raise GroupError(
+                f"this process is already in the group {terms.name!r}, with other settings and"
+                f" host_cache_bytes={held}; give the same to share its cache, or another name"
+            )
+
+
+def open_seats() -> list[Seat]:
+    """Those that have joined come first."""
+    seats = [seat for seat in list(_seats) if seat._pid == os.getpid() and not seat._closed]
+    return sorted(seats, key=lambda seat: seat._session is None)
+
+
+def _leave(table: _Table, seat: int, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if threading.current_thread().name.startswith("damacy-"):
+        # The garbage collector runs on any thread, and leaving waits for some of these.
+        threading.Thread(target=_leave, args=(table, seat, pid), name="closing-damacy").start()
+        return
+    with table.lock:
+        table.seated.discard(seat)
+        if table.seated or not (session := table.session):
+            return
+        if session.exports:
+            session.membership.set_state(DONE)
+            start_thread("group-linger", partial(table.linger, session), frozenset())
+        else:
+            table.close_if_empty(session)
+
+
+def _end_at_exit() -> None:
+    """A rank with exports stays until the others are done, unless it ends by an exception."""
+    tables = [table for (pid, _), table in _tables.items() if pid == os.getpid()]
+    for table in tables:
+        table.seated.clear()
+        if table.session and table.session.exports:
+            table.session.membership.set_state(DONE)
+    for table in tables:
+        if session := table.session:
+            if session.exports and not hasattr(sys, "last_value"):
+                table.linger(session)
+            table.close_if_empty(session)
+        with table.lock:  # another thread may be closing it
+            pass

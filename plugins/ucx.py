@@ -1,0 +1,217 @@
+"""The link between ranks: NIXL's UCX backend, or its LIBFABRIC backend in that place.
+
+NIXL has no call that waits. So compiled code polls it, without the GIL and ever more slowly, and
+Python runs only when something has happened.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import struct
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from damacy.agent import Region
+from damacy.agent.capi import IN_PROGRESS, READ, NixlAgent, Segment, library
+from damacy.agent.compiled import (
+    Ints,
+    Ints2,
+    as_int,
+    brief,
+    c_function,
+    c_int,
+    call_c,
+    call_named,
+    compiled,
+)
+from damacy.agent.errors import NixlError
+from damacy.agent.group.link import MAX_READS
+from damacy.agent.group.terms import GroupError, PeerError
+from damacy.agent.nixl import environment, load_plugin
+
+_HANDLE, _STATUS = range(2)  # of a read
+_DONE, _NEW = 0, 2
+_SHORTEST_PAUSE_NS, _LONGEST_PAUSE_NS = 20_000, 2_000_000
+_POLLIN = 1
+# With a progress thread, which answers reads over TCP, and sleeps for up to 0.1 s at a time.
+_CONFIG = struct.pack("??iiIQQ?", True, False, 0, 0, 0, 100_000, 0, False)
+# A connect that blocks would stall all peers for the sake of one that is cut off.
+_PARAMETERS = {"UCX": {"engine_config": "TCP_CONN_NB=y"}}
+# UCX would take SIGHUP for itself, and the handlers of fatal signals from the program.
+_SIGNALS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
+_NEEDS = {
+    "UCX": "With RDMA, `ulimit -l` must cover host_cache_bytes",
+    "LIBFABRIC": "It needs libfabric and an EFA device, and `ulimit -l` must cover the cache",
+}
+
+
+class _Calls(NamedTuple):
+    """Handles, then the functions of the same names in the C API."""
+
+    agent: int
+    notifications: int
+    local: int
+    remote: int
+    xfer_dlist_clear: int
+    xfer_dlist_add_desc: int
+    post_xfer_req: int
+    get_xfer_status: int
+    get_notifs: int
+    notif_map_size: int
+
+
+class NixlLink:
+    def __init__(self, backend: str, name: str) -> None:
+        self._regions: list[Region] = []
+        self._reads = np.zeros((MAX_READS, 2), np.int64)
+        self._words = np.zeros(4, np.int64)  # a pollfd, a timespec, and room for a result
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._bell).atexit = False
+        variables = {key: os.environ.get(key, value) for key, value in _SIGNALS.items()}
+        try:
+            library()  # which sets variables of its own
+            with environment(variables):
+                load_plugin(backend)
+            parameters = _PARAMETERS.get(backend, {})
+            self._nixl = nixl = NixlAgent(backend, parameters, variables, name, _CONFIG)
+        except NixlError as error:
+            raise GroupError(f"{error}. {_NEEDS[backend]}") from None
+        handles = [nixl.handle, nixl.create("notif_map")]
+        handles += [nixl.create("xfer_dlist", Segment.HOST) for _ in range(2)]
+        names = _Calls._fields[len(handles) :]
+        self._calls = _Calls(*handles, *(c_function(library(), f"nixl_capi_{n}") for n in names))
+        # Not even the interpreter's exit may free memory that NIXL can still write to.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def register(self, region: Region) -> None:
+        nixl = self._nixl
+        entries = nixl.create("reg_dlist", Segment.HOST)
+        nixl.describe(entries, region.address, region.nbytes, 0)
+        try:
+            nixl.call("register_mem", nixl.handle, entries, 0, waits=True)
+        except NixlError as error:
+            raise GroupError(f"{error}. {_NEEDS[nixl.backend]}") from None
+        self._regions.append(region)
+
+    def metadata(self) -> bytes:
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        self._call("get_local_md", ctypes.byref(data), ctypes.byref(size))
+        return _take(data, size.value)
+
+    def connect(self, peer: str, metadata: bytes) -> None:
+        name = ctypes.c_void_p()
+        self._call("load_remote_md", metadata, len(metadata), ctypes.byref(name), waits=True)
+        if _take(name) != peer.encode():
+            raise PeerError("its metadata is that of another agent")
+
+    def disconnect(self, peer: str) -> None:
+        with contextlib.suppress(PeerError):  # NIXL does it by itself when a read finds it dead
+            self._call("invalidate_remote_md", peer.encode(), waits=True)
+
+    def send(self, peer: str, message: bytes) -> None:
+        self._call("gen_notif", peer.encode(), message, len(message), 0)
+
+    def receive(self, max_bytes: int) -> list[tuple[str, bytes]]:
+        call, held, messages = self._nixl.call, self._calls.notifications, []
+        name, data, size = ctypes.c_char_p(), ctypes.c_void_p(), ctypes.c_size_t()
+        outputs = ctypes.byref(data), ctypes.byref(size)
+        call("notif_map_size", held, ctypes.byref(size))
+        for sender in range(size.value):
+            call("notif_map_get_agent_at", held, sender, ctypes.byref(name))
+            call("notif_map_get_notifs_size", held, name, ctypes.byref(size))
+            peer = (name.value or b"").decode(errors="replace")
+            for number in range(size.value):
+                call("notif_map_get_notif", held, name, number, *outputs)
+                if size.value <= max_bytes:
+                    messages.append((peer, ctypes.string_at(data, size.value)))
+        call("notif_map_clear", held)
+        return messages
+
+    def read(self, peer: str, spans: Ints2, target: int) -> int:
+        calls, handle = self._calls, ctypes.c_uint64()
+        number = _describe(calls, spans, target, self._reads)
+        lists = calls.local, calls.remote
+        # It fails for spans outside of what the peer has registered.
+        self._call("create_xfer_req", READ, *lists, peer.encode(), ctypes.byref(handle), 0)
+        self._reads[number] = handle.value, _NEW
+        return number
+
+    def wait(self, timeout_s: float) -> list[tuple[int, bool]]:
+        ended, timeout_ns = [], int(timeout_s * 1e9)
+        for number in _poll(self._calls, self._reads, self._bell, timeout_ns, self._words).tolist():
+            handle, status = self._reads[number].tolist()
+            self._reads[number, _HANDLE] = 0
+            with contextlib.suppress(PeerError):
+                self._call("release_xfer_req", handle)
+                self._nixl.call("destroy_xfer_req", handle)
+            ended.append((number, status == _DONE))
+        return ended
+
+    def wake(self) -> None:
+        _ring(self._bell)
+
+    def close(self) -> None:
+        """The agent ends before its memory goes, so that no peer's read finds it unmapped."""
+        self._nixl.close()
+        self._regions.clear()
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+
+    def _call(self, name: str, *arguments: Any, waits: bool = False) -> None:
+        try:
+            self._nixl.call(name, self._nixl.handle, *arguments, waits=waits)
+        except NixlError as error:
+            raise PeerError(f"NIXL's {name} ended in {error.status.value}") from None
+
+
+def _take(memory: ctypes.c_void_p, size: int = -1) -> bytes:
+    """What NIXL has allocated for the caller."""
+    content = ctypes.string_at(memory, size)
+    ctypes.PyDLL(None).free(memory)
+    return content
+
+
+@brief
+def _ring(bell: int) -> None:
+    call_named("eventfd_write", (bell, 1))
+
+
+@brief
+def _describe(nixl: _Calls, spans: Ints2, target: int, reads: Ints2) -> int:
+    """Fills the lists of descriptors. Returns a free row of `reads`."""
+    call_c(nixl.xfer_dlist_clear, (nixl.local,))
+    call_c(nixl.xfer_dlist_clear, (nixl.remote,))
+    for span in spans:
+        call_c(nixl.xfer_dlist_add_desc, (nixl.local, target, span[1], 0))
+        call_c(nixl.xfer_dlist_add_desc, (nixl.remote, span[0], span[1], 0))
+        target += span[1]
+    return int(reads[:, _HANDLE].argmin())
+
+
+@compiled
+def _poll(nixl: _Calls, reads: Ints2, bell: int, timeout_ns: int, words: Ints) -> Ints:
+    """Returns the rows of the reads that have ended."""
+    ended, count = np.empty(len(reads), np.int64), 0
+    words[0], at = bell | _POLLIN << 32, as_int(words.ctypes.data)
+    pause, waited, rung = _SHORTEST_PAUSE_NS, 0, False
+    while True:
+        for number, read in enumerate(reads):
+            if read[_HANDLE] and read[_STATUS] == _NEW:
+                read[_STATUS] = c_int(call_c(nixl.post_xfer_req, (nixl.agent, read[_HANDLE], 0)))
+            elif read[_HANDLE]:
+                read[_STATUS] = c_int(call_c(nixl.get_xfer_status, (nixl.agent, read[_HANDLE])))
+            if read[_HANDLE] and read[_STATUS] != IN_PROGRESS:
+                ended[count] = number
+                count += 1
+        call_c(nixl.get_notifs, (nixl.agent, nixl.notifications, 0))
+        call_c(nixl.notif_map_size, (nixl.notifications, at + 24))
+        if count or words[3] or rung or waited >= timeout_ns:
+            call_named("eventfd_read", (bell, at + 24))
+            return ended[:count]
+        words[2] = pause
+        rung = c_int(call_named("ppoll", (at, 1, at + 8, 0))) > 0
+        waited += pause
+        pause = min(pause + pause // 4, _LONGEST_PAUSE_NS)
