@@ -1,0 +1,45 @@
+"""The soak's short form."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from cli_support import environment
+from soak_usage import Usage
+
+FOLDER = Path(__file__).parent
+
+
+def soak(*arguments):
+    paths = os.pathsep.join([str(FOLDER.parent), environment()["PYTHONPATH"]])
+    command = [sys.executable, FOLDER / "soak.py", *arguments]
+    finished = subprocess.run(
+        command, env=environment(PYTHONPATH=paths), capture_output=True, text=True, timeout=280
+    )
+    print(finished.stdout)
+    assert finished.returncode == 0, finished.stderr
+    assert "Traceback" not in finished.stderr, finished.stderr
+    return finished.stdout
+
+
+def test_with_storage_faults(s3_server):
+    report = soak("--seconds=3", "--cycles=20", f"--s3-port={s3_server.port}")
+    assert int(re.search(r"(\d+) faults injected", report)[1]) > 0
+
+
+@pytest.mark.gpu
+def test_beside_a_training_step():
+    assert "GPU memory" in soak("--seconds=8", "--cycles=20", "--gpu", "--no-s3")
+
+
+def test_a_leak_is_noticed():
+    usage = Usage()
+    with ExitStack() as leaked:
+        for _ in range(20):
+            leaked.enter_context(open(os.devnull))
+            usage.sample()
+    assert "descriptors" in usage.grown()
