@@ -7,7 +7,6 @@ the pace. The host's stages count as busy only while the stage after them waits 
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console
@@ -91,7 +90,13 @@ def _sources(stats: Stats) -> list[str]:
         )
         if hits + misses
     ]
-    lines = {"Read": moved, "Cache hits": hits}
+    origins = {
+        "storage": stats.bytes_from_storage,
+        "the cache": stats.bytes_from_cache,
+        "peers": stats.bytes_from_peers,
+    }
+    came = [f"{decimal(nbytes)} from {name}" for name, nbytes in origins.items() if nbytes]
+    lines = {"Chunks": came, "Moved": moved, "Cache hits": hits}
     return [f"{label}: {', '.join(parts)}." for label, parts in lines.items() if parts]
 
 
@@ -114,7 +119,7 @@ def _conclusion(stats: Stats, rows: list[_Row], waiting: float) -> str:
 
 def _advice(name: str, stats: Stats) -> str:
     if name == "storage":
-        return _storage_advice(stats.bytes_by_backend)
+        return _storage_advice(stats)
     if name == "decoding":
         return _decoding_advice(stats)
     return {
@@ -131,7 +136,10 @@ def _advice(name: str, stats: Stats) -> str:
     }[name]
 
 
-def _storage_advice(moved: Mapping[str, int]) -> str:
+def _storage_advice(stats: Stats) -> str:
+    if stats.bytes_from_peers > stats.bytes_from_storage:
+        return "Most chunks come from peers: check that UCX uses RDMA, or set gpu_cache_bytes."
+    moved = stats.bytes_by_backend
     is_files = max(moved, key=moved.__getitem__, default="").startswith(_FILE_BACKENDS)
     setting = "n_io_threads" if is_files else "max_requests in storage_options"
     return f"Set host_cache_bytes to read chunks only once, or raise {setting}."

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from damacy.agent.group.terms import CACHE, TRANSPORTS
+
 _FEW_BATCHES = 32  # so many may be read ahead before the first is out, which leaves little to time
 
 
@@ -69,6 +71,9 @@ class Stats:
     host_cache_misses: int
     gpu_cache_hits: int
     gpu_cache_misses: int
+    bytes_from_storage: int  # of chunks as they are stored, for this rank's batches
+    bytes_from_cache: int
+    bytes_from_peers: int
     metadata_backend_read_jobs: int
     metadata_backend_read_active: int
     metadata_backend_read_max_active: int
@@ -91,6 +96,7 @@ class Stats:
 
 _STAGES = [each.name for each in fields(Stats) if each.type == "Metric"]
 _COUNTERS = [each.name for each in fields(Stats) if each.type == "int"]
+_ORIGINS = {CACHE: "bytes_from_cache", **dict.fromkeys(TRANSPORTS, "bytes_from_peers")}
 _KEPT_ON_RESET = ("_hits", "_misses", "_read_active", "_latency_active", "gpu_bytes_committed")
 
 
@@ -135,6 +141,7 @@ class Recorder:
         with self._lock:
             for name, nbytes in bytes_by_backend.items():
                 self._moved[name] += nbytes
+                self._counters[_ORIGINS.get(name, "bytes_from_storage")] += nbytes
 
     def peak(self, name: str, value: int) -> None:
         with self._lock:

@@ -124,5 +124,5 @@ def test_the_table(device, uri):
     assert str(stats).startswith("2 batches in")
     assert "512 bytes" in rows["decoding"] and "1.0 kB" in rows["slots"]
     assert ("upload" in rows) == (device is not CPU)
-    assert "by POSIX" in str(stats)
+    assert "by POSIX" in str(stats) and "from storage" in str(stats)
     assert "_window" not in dataclasses.asdict(stats)
