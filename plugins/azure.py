@@ -16,6 +16,16 @@ from damacy.plugins.objects.connector import Access, Connector, NixlAccess, vari
 from damacy.plugins.options import Options
 
 BLOB_HOST = re.compile(r"https://[a-z0-9]+\.(?:blob|dfs)\.core\.windows\.net", re.IGNORECASE)
+# Azure itself, or an emulator on this machine: no cache can answer in their place.
+_DIRECT_ENDPOINT = re.compile(
+    r"(https://[a-z0-9.-]+\.(core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)"
+    r"|storage\.azure\.net)|https?://(localhost|127(\.\d+){3}|\[::1\]))(:\d+)?(/.*)?",
+    re.IGNORECASE,
+)
+_MAY_BE_A_CACHE = (
+    "NIXL's AZURE_BLOB backend does not notice an ignored Range, and its endpoint may be a cache;"
+    " set nixl=True if it is none"
+)
 _CONNECTION_VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
 
 
@@ -67,7 +77,9 @@ class AzureConnector(Connector):
             "container_name": container,
             **({"ca_bundle": ca_bundle} if ca_bundle else {}),
         }
-        nixl = NixlAccess("AZURE_BLOB", parameters, may_miss_ignored_range=True)
+        nixl: NixlAccess | str = _MAY_BE_A_CACHE
+        if options.nixl or _DIRECT_ENDPOINT.fullmatch(account.url):
+            nixl = NixlAccess("AZURE_BLOB", parameters, may_miss_ignored_range=True)
         if account.key or account.sas:
             sas = (account.sas or "").removeprefix("?")
             secret = f"AccountKey={account.key}" if account.key else f"SharedAccessSignature={sas}"

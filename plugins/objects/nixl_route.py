@@ -27,7 +27,8 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2e-4, 2e-2
 _POLLS_PER_REQUEST = 16
 _FAILURES_BEFORE_A_REST = 16
 _REST_S = 30.0
-_HEAD_BYTES, _HEAD_ROW = 256, -1
+# A reply that is cut within the head escapes the check. A shorter one would match chunks' headers.
+_HEAD_BYTES, _HEAD_ROW = 32, -1
 _MAX_HEADS = 1 << 16
 
 
