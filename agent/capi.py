@@ -1,4 +1,4 @@
-"""A NIXL agent with one storage backend, through NIXL's C API.
+"""A NIXL agent with one backend, through NIXL's C API.
 
 The Python bindings give up the GIL in each call, and beside a busy thread, getting it back takes
 5 ms. Here only the calls that wait give it up, and compiled code can make the same calls.
@@ -58,15 +58,24 @@ class NixlAgent:
     """For one thread at a time. `variables` are in the environment while the backend starts."""
 
     def __init__(
-        self, backend: str, parameters: Mapping[str, str], variables: Mapping[str, str] = {}
+        self,
+        backend: str,
+        parameters: Mapping[str, str],
+        variables: Mapping[str, str] = {},
+        name: str = "",
+        config: bytes = b"",
     ) -> None:
         self.backend = backend
-        self.name = ctypes.create_string_buffer(f"damacy-{os.getpid()}-c{next(_names)}".encode())
+        self.name = ctypes.create_string_buffer(
+            (name or f"damacy-{os.getpid()}-c{next(_names)}").encode()
+        )
         self._owned: list[tuple[str, int]] = []
         load_plugin(backend)
         try:
-            config = ctypes.create_string_buffer(_CONFIG_BYTES)
-            self.handle = self.create("agent", self.name, config, call="create_configured_agent")
+            arguments = self.name, ctypes.create_string_buffer(config, _CONFIG_BYTES)
+            # With this variable, each agent would start a client of etcd that we have no use for.
+            with environment({"NIXL_ETCD_ENDPOINTS": None}):
+                self.handle = self.create("agent", *arguments, call="create_configured_agent")
             listed = self.create("params")
             for key, value in parameters.items():
                 self.call("params_add", listed, key.encode(), value.encode())

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +123,18 @@ def start_failure(status: NixlStatus | Exception, name: str) -> NixlError:
 
 
 @contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
     """For settings that a plugin takes only from the environment, when it starts.
 
     They are not put in `os.environ`, where the program's own clients would find them.
     """
-    with _environment_lock:
+    with _environment_lock if variables else nullcontext():
         try:
             for name, value in variables.items():
-                os.putenv(name, value)
+                if value is None:
+                    os.unsetenv(name)
+                else:
+                    os.putenv(name, value)
             yield
         finally:
             for name in variables:

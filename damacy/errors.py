@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 
 class Status(IntEnum):
@@ -35,10 +35,7 @@ class DamacyError(RuntimeError):
         self.what = what
 
     def during(self, what: str) -> Self:
-        """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
-        copy = type(self)(str(self), what)
-        copy.__cause__, copy.record = self.__cause__, self.record
-        return copy
+        return raised_again(self, what)
 
 
 class TryAgain(DamacyError):
@@ -111,6 +108,16 @@ class PoolStarved(DamacyError):
     """No batch was ready within `pop_timeout_s`. Not terminal."""
 
     status = Status.SHUTDOWN
+
+
+_Error = TypeVar("_Error", bound=DamacyError)
+
+
+def raised_again(error: _Error, what: str) -> _Error:
+    """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
+    copy = type(error)(str(error), what)
+    copy.__cause__, copy.record = error.__cause__, error.record
+    return copy
 
 
 def printable(text: str) -> str:

@@ -25,7 +25,7 @@ import numpy as np
 from damacy.agent import AgentError
 from damacy.config import Config
 from damacy.dtype import Dtype
-from damacy.errors import DamacyError, printable
+from damacy.errors import DamacyError, printable, raised_again
 from damacy.log import log
 from damacy.replay.secrets import public_options, scrubbed, without_secrets
 from damacy.version import __version__
@@ -53,7 +53,7 @@ def with_record(
     planned: Future[PlannedBatch],
 ) -> DamacyError:
     """A copy, since one error of the catalog may end several batches."""
-    copy = error.during(error.what).with_traceback(error.__traceback__)
+    copy = raised_again(error, error.what).with_traceback(error.__traceback__)
     try:
         has_plan = planned.done() and not planned.cancelled() and not planned.exception()
         batch = planned.result() if has_plan else None

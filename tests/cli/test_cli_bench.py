@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from cli_support import call_damacy, error_of
+from cli_support import call_damacy, error_of, shrunk
 
 from damacy.cli.bench import bench
 from damacy.cli.benchmark import datasets
@@ -19,15 +19,6 @@ from damacy.cli.terminal import EXPECTED_ERRORS, CommandError
 
 RAW = workload_of(WorkloadName.CAMERA_RAW, Size.SMALL)
 QUICK = ["bench", "--workload", RAW.name, "--seconds", 0.05]
-
-
-def shrunk(name):
-    workload = workload_of(name, Size.SMALL)
-    layout = workload.layout
-    shape = layout.chunk
-    layout = dataclasses.replace(layout, shape=shape, shard=layout.shard and shape)
-    crop = tuple(min(extent, 8) for extent in shape)
-    return dataclasses.replace(workload, layout=layout, n_arrays=3, crop_shape=crop, batch_size=2)
 
 
 @pytest.fixture
