@@ -61,8 +61,8 @@ _OBJECTS = {
     NixlStatus.BACKEND: "the server refused the request or could not be reached",
     NixlStatus.IN_PROGRESS: "the server has stalled",
 }
-_UCX = {
-    NixlStatus.BACKEND: "UCX has no working transport; check UCX_TLS and UCX_NET_DEVICES",
+_PEERS = {
+    NixlStatus.BACKEND: "the peer has exited, or no transport reaches it",
     NixlStatus.IN_PROGRESS: "the peer is frozen, or a firewall drops its packets",
     NixlStatus.NOT_FOUND: "the peer has left, or has not registered that memory",
     NixlStatus.NOT_ALLOWED: "a peer restarted under a name that is still loaded",
@@ -72,7 +72,8 @@ _CAUSES_BY_BACKEND = {
     "GDS_MT": _GDS,
     "OBJ": _OBJECTS,
     "AZURE_BLOB": _OBJECTS,
-    "UCX": _UCX,
+    "UCX": _PEERS,
+    "LIBFABRIC": _PEERS,
 }
 _CAUSES = {
     NixlStatus.IN_PROGRESS: "the other side does not respond",

@@ -48,6 +48,7 @@ PROBES = (
     Probe("RDMA", machine.rdma, "check ibstat", lambda case: False),
     Probe("open files", machine.open_files),
     Probe("locked memory", machine.locked_memory),
+    Probe("etcd", transfer.etcd, f"check that etcd runs, and {transfer.ETCD_VARIABLE}"),
     Probe("credentials", store.credentials, "check the profile or helper that provides them"),
     Probe("data", store.data, _STORAGE_STUCK, after="credentials"),
 )

@@ -23,6 +23,12 @@ class Check(NamedTuple):
     fix: str = ""
 
 
+def failure(name: str, error: Exception, general_fix: str) -> Check:
+    """Our errors end in their fix."""
+    detail, _, fix = str(error).partition("; ")
+    return Check(name, Level.FAILED, detail, fix or general_fix)
+
+
 class Case(NamedTuple):
     uri: str | None
     device: DeviceChoice

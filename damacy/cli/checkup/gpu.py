@@ -172,7 +172,7 @@ def gds_read(case: Case) -> Iterator[Check]:
         try:
             agent.backend("/")
         except AgentError as error:
-            yield Check(name, bad, f"{error} {last_logged(count=2)}".strip(), "see docs/gds.md")
+            yield Check(name, bad, f"{error} {last_logged(count=2)}".strip(), "see docs/storage.md")
             return
         yield Check(name, Level.OK, "starts")
         file = _file_at(case.uri)

@@ -11,7 +11,7 @@ from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
 from damacy.catalog.nodes import Node, node_uri, read_array_node, read_node, walk
 from damacy.catalog.requests import Requests
-from damacy.cli.checkup.check import Case, Check, Level
+from damacy.cli.checkup.check import Case, Check, Level, failure
 from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
 from damacy.errors import DamacyError
@@ -76,12 +76,6 @@ def data(case: Case) -> Iterator[Check]:
             yield from _read(requests, _first_array(requests, node_uri(normalize(case.uri))))
     except (DamacyError, AgentError) as error:
         yield failure("data", error, "see docs/troubleshooting.md")
-
-
-def failure(name: str, error: Exception, general_fix: str) -> Check:
-    """Our errors end in their fix."""
-    detail, _, fix = str(error).partition("; ")
-    return Check(name, Level.FAILED, detail, fix or general_fix)
 
 
 def _first_array(requests: Requests, root: str) -> Node:

@@ -1,4 +1,4 @@
-"""NIXL and each of its plugins."""
+"""NIXL, each of its plugins, and etcd."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from damacy.agent import Agent, AgentError, BackendUnavailable
 from damacy.agent.capi import NixlAgent, library
 from damacy.agent.errors import NixlError, NixlStatus
 from damacy.agent.nixl import bindings, load_plugin, plugin_path, start_failure
-from damacy.cli.checkup.check import Case, Check, Level
+from damacy.cli.checkup.check import Case, Check, Level, failure
 from damacy.cli.checkup.runner import last_logged
 from damacy.plugins import cufile, select_backend
 
 ETCD_VARIABLE = "NIXL_ETCD_ENDPOINTS"
+_LEASE_S = 5
 _INSTALL = "run: pip install --no-deps --force-reinstall 'nixl-cu12>=1.5' 'nixl-cu13>=1.5'"
 _OBJECT_PLUGINS = {"OBJ": r"s3a?://", "AZURE_BLOB": r"az://|abfss?://|https://\w+\.(blob|dfs)\."}
 _STARTED_ELSEWHERE = {"POSIX", "UCX", "GDS_MT", *_OBJECT_PLUGINS}
@@ -67,6 +68,33 @@ def ucx(case: Case) -> Iterator[Check]:
         yield _broken("UCX", level, error, "check UCX_TLS and UCX_NET_DEVICES, or unset them")
     else:
         yield Check("NIXL UCX", Level.OK, "starts")
+
+
+def etcd(case: Case) -> Iterator[Check]:
+    """Each endpoint alone, since a group takes any that answers. It leaves nothing behind."""
+    if not has_group(case):
+        return
+    from damacy.plugins.etcd import Etcd
+    from damacy.rank_group import find_endpoints, find_namespace
+
+    try:
+        endpoints = find_endpoints(None)
+    except AgentError as error:
+        yield failure("etcd", error, f"correct {ETCD_VARIABLE}")
+        return
+    checks = []
+    for endpoint in endpoints:
+        try:
+            store = Etcd([endpoint])
+            version = store.version()
+            store.revoke(store.grant(_LEASE_S))  # which takes a quorum
+            store.snapshot(f"{find_namespace().rstrip('/')}/damacy-doctor/")
+            checks.append(Check("etcd", Level.OK, f"{version} at {endpoint}"))
+        except AgentError as error:
+            checks.append(failure("etcd", error, f"check that etcd runs, and {ETCD_VARIABLE}"))
+    if any(check.level is Level.OK for check in checks):
+        checks = [c if c.level is Level.OK else c._replace(level=Level.WARNING) for c in checks]
+    yield from checks
 
 
 def other_plugins(case: Case) -> Iterator[Check]:
