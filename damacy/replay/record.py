@@ -15,7 +15,7 @@ import shlex
 import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,6 @@ from damacy.version import __version__
 
 if TYPE_CHECKING:
     from damacy.engine.planner import PlannedBatch, Request
-    from damacy.engine.results import Failed, Finished
     from damacy.plan.tables import Crops
 
 FORMAT, VERSION = "damacy-replay", 1
@@ -62,19 +61,6 @@ def with_record(
     except Exception as problem:
         log.warning("the failed batch could not be recorded: %s", type(problem).__name__)
     return copy
-
-
-def with_first_record(
-    error: DamacyError, results: Iterable[Finished | Failed | DamacyError]
-) -> DamacyError:
-    """For an error that takes the place of results not yet handed out, as a dead context's does."""
-    for ahead, result in enumerate(results):
-        failure = result if isinstance(result, DamacyError) else getattr(result, "error", None)
-        if failure and failure.record:
-            error.record = failure.record | {"batch": failure.record["batch"] | {"ahead": ahead}}
-            error.record["error"] = {"type": type(error).__name__, "message": str(error)}
-            break
-    return error
 
 
 def keep_record(error: DamacyError, config: Config, **batch: object) -> None:
