@@ -18,6 +18,8 @@ class CodecLibrary(NamedTuple):
     zstd_create: int
     zstd_free: int
     zstd_decompress: int
+    zstd_reset: int
+    zstd_decompress_stream: int
     lz4_decompress: int
     crc32c_extend: int
 
@@ -25,6 +27,7 @@ class CodecLibrary(NamedTuple):
 @functools.cache
 def codec_library() -> CodecLibrary:
     zstd = ["ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"]
+    zstd += ["ZSTD_DCtx_reset", "ZSTD_decompressStream"]
     return CodecLibrary(
         *_find(zstd, ["zstandard._cffi", "numcodecs.zstd"], "libzstd.so.1"),
         *_find(["LZ4_decompress_safe"], ["numcodecs.lz4"], "liblz4.so.1"),

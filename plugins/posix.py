@@ -47,6 +47,8 @@ class Posix(Backend):
         return status.look_up(uris)
 
     def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
+        if found := status.read_end(uri, span):
+            return found
         try:
             with status.opened(uri) as (descriptor, blob):
                 start, stop, _ = span.indices(blob.size)

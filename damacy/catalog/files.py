@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent import Blob
+from damacy.agent.compiled import Ints2, address_of, brief
 from damacy.agent.uris import scheme_of
 from damacy.catalog.arrays import Array
 from damacy.catalog.nodes import naming
 from damacy.catalog.requests import Requests
 from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
-from damacy.plan.tables import INDEX_LAYOUT
+from damacy.plan.tables import INDEX_NBYTES, INDEX_OFFSET
 
 FileKey = tuple[Array, int]  # the number counts files in C order
 
@@ -31,7 +32,7 @@ class ChunkFile:
     def __init__(self, blob: Blob, index: NDArray[np.int64] | None) -> None:
         self.blob = blob
         self.index = index
-        self.address = 0 if index is None else index.ctypes.data
+        self.address = 0 if index is None else address_of(index)
         self.layouts: list[bytearray] = []  # what the index's layout column points into
         self.nbytes = _ENTRY_BYTES + (0 if index is None else index.nbytes)
 
@@ -80,7 +81,15 @@ def _shard(requests: Requests, array: Array, number: int) -> ChunkFile:
         return _single_chunk(uri, None)
     blob, content = found
     with naming(uri):
-        return ChunkFile(blob, np.insert(format.parse(content, blob.size), INDEX_LAYOUT, 0, axis=1))
+        return ChunkFile(blob, _with_no_layouts(format.parse(content, blob.size)))
+
+
+@brief
+def _with_no_layouts(entries: Ints2) -> Ints2:
+    index = np.zeros((len(entries), 3), np.int64)
+    for row in range(len(entries)):
+        index[row, INDEX_OFFSET], index[row, INDEX_NBYTES] = entries[row, 0], entries[row, 1]
+    return index
 
 
 def _confirm_absent(requests: Requests, array: Array, numbers: list[int]) -> None:

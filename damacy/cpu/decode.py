@@ -4,83 +4,59 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import (
-    as_int,
-    byte_at,
-    call_c,
-    compiled,
-    copy_bytes,
-    inlined,
-    lean,
-    pointer,
-)
+from damacy.agent.compiled import as_int, call_c, copy_bytes, inlined, lean, pointer, round_up
 from damacy.codec_library import CodecLibrary
-from damacy.plan.tables import Codec, Fault, Shuffle, Source, Work
+from damacy.cpu.unshuffle import unshuffle_bits, unshuffle_bytes
+from damacy.plan.frames import ZSTD_MAX_BLOCK, zstd_states_size
+from damacy.plan.tables import Checksum, Codec, Fault, Shuffle, Source, Stream, Work
 
 _ZSTD_CHECKSUM_WRONG, _ZSTD_TARGET_TOO_SMALL = -22, -70
+_ZSTD_RESET_SESSION = 1
 
 
 @inlined
-def _interleave(target: int, planes: int, typesize: int, count: int) -> None:
-    out = pointer(target, np.uint8)
-    for i in range(count):
-        for plane in range(typesize):
-            out[i * typesize + plane] = byte_at(planes + plane * count + i)
-
-
-@compiled
-def _unshuffle_bytes(target: int, planes: int, typesize: int, count: int) -> None:
-    if typesize == 2:  # with a constant width, the loop is vectorised
-        _interleave(target, planes, 2, count)
-    elif typesize == 4:
-        _interleave(target, planes, 4, count)
-    else:
-        _interleave(target, planes, typesize, count)
-
-
-@compiled
-def _bits_to_planes(target: int, rows: int, typesize: int, count: int) -> None:
-    """From one row per bit to one plane per byte, by transposing 8 x 8 bits at a time."""
-    row_bytes = count // 8
-    for plane in range(typesize):
-        out, first_row = pointer(target + plane * count, np.int64), rows + plane * count
-        for i in range(row_bytes):
-            x = 0
-            for bit in range(8):
-                x |= byte_at(first_row + bit * row_bytes + i) << 8 * bit
-            t = (x ^ x >> 7) & 0x00AA00AA00AA00AA
-            x ^= t ^ t << 7
-            t = (x ^ x >> 14) & 0x0000CCCC0000CCCC
-            x ^= t ^ t << 14
-            t = (x ^ x >> 28) & 0x00000000F0F0F0F0
-            out[i] = x ^ t ^ t << 28
-
-
-@compiled
 def _unshuffle(block: int, nbytes: int, source: Source, spare: int) -> None:
     """In place. Bytes past the last whole element were not shuffled."""
     typesize = source.typesize
     count = nbytes // typesize
+    copy_bytes(spare, block, count * typesize)
     if source.shuffle == Shuffle.BYTE:
-        copy_bytes(spare, block, count * typesize)
+        unshuffle_bytes(block, spare, typesize, count)
     elif count % 8 == 0:  # blosc leaves other blocks as they are
-        _bits_to_planes(spare, block, typesize, count)
-    else:
-        return
-    _unshuffle_bytes(block, spare, typesize, count)
+        unshuffle_bits(block, spare, typesize, count)
+
+
+@inlined
+def _decode_start(
+    stream: Stream, start: int, target: int, library: CodecLibrary, zstd: int, spare: int
+) -> bool:
+    """Of a zstd frame, as far as crops need it. False if it must be decoded whole."""
+    needed = stream.last_needed + 1
+    if not 0 < round_up(needed, ZSTD_MAX_BLOCK) < stream.target_bytes:
+        return False
+    if stream.checksum != Checksum.NONE or not zstd_states_size(start):
+        return False
+    out, source = pointer(spare, np.int64), pointer(spare + 24, np.int64)
+    out[0], out[1], out[2] = target, needed, 0
+    source[0], source[1], source[2] = start, stream.source_bytes, 0
+    call_c(library.zstd_reset, (zstd, _ZSTD_RESET_SESSION))
+    status = call_c(library.zstd_decompress_stream, (zstd, spare, spare + 24))
+    return bool(status > 0 and out[2] == needed)
 
 
 @lean
 def decode_chunk(
     work: Work, source: Source, staged: int, scratch: int, library: CodecLibrary, zstd: int
 ) -> int:
-    """Returns a Fault, or 0. A shuffled chunk needs a block more of `scratch` than it fills."""
-    decoded = scratch - source.decoded_start
+    """Returns a Fault, or 0. `scratch` has room for the decoded bytes twice."""
+    decoded, spare = scratch - source.decoded_start, scratch + round_up(source.decoded_bytes, 8)
     for row in range(source.first_stream, source.first_stream + source.n_streams):
         stream = work.streams[row]
         start, target = staged + stream.source, decoded + stream.target
         stored, expected = stream.source_bytes, stream.target_bytes
         if stream.codec == Codec.ZSTD:
+            if _decode_start(stream, start, target, library, zstd, spare):
+                continue
             size = call_c(library.zstd_decompress, (zstd, target, expected, start, stored))
             if size == _ZSTD_CHECKSUM_WRONG:
                 return Fault.CHECKSUM.value
@@ -101,5 +77,5 @@ def decode_chunk(
             offset = work.blocks[source.block_base + block]
             if offset >= 0:
                 nbytes = min(source.block_bytes, source.nbytes - block * source.block_bytes)
-                _unshuffle(decoded + offset, nbytes, source, scratch + source.decoded_bytes)
+                _unshuffle(decoded + offset, nbytes, source, spare)
     return 0

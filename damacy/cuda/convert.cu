@@ -97,10 +97,6 @@ __device__ __forceinline__ void store_bits(u8* target, int output, u64 bits) {
   }
 }
 
-namespace Adjust {
-enum { CAST, SCALE, CONSTANT };  // as in plan/tables.py
-}
-
 // Adjust::SCALE. The output is a float.
 struct Scaling {
   double scale, offset, missing;

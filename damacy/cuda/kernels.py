@@ -26,6 +26,7 @@ _STRUCTS = {
 }
 _ENUMS: tuple[type[IntEnum], ...] = (
     Dtype,
+    tables.Adjust,
     tables.Space,
     tables.Shuffle,
     tables.Codec,

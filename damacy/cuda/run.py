@@ -21,13 +21,13 @@ from damacy.cuda.kernels import Kernels
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Outcome, Run, Slot, StagedWave
 from damacy.nvtx import traced
-from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, STREAMS_PER_CHUNK, Codec, Fault
 from damacy.plan.waves import MOVE_WAY
 from damacy.stats import Recorder
 
 _TILE = 16384  # voxels; as in assemble.cu
 _ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
-_GATHER_GRID, _GATHER_THREADS = (48, 1), 256  # enough to fill PCIe, and no more of the GPU
+_GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the decoder
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _NO_FAULT = 2**63 - 1
@@ -127,7 +127,8 @@ class CudaRun(Run):
         wave, decoders, calls = self._wave, self._queues.decoders, []
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
-            fill_columns = columns.fill_columns.for_rows(len(wave.work.streams))
+            rows = len(wave.work.streams) // STREAMS_PER_CHUNK
+            fill_columns = columns.fill_columns.for_rows(rows)
             groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
             sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:

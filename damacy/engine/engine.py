@@ -53,7 +53,7 @@ Item = TypeVar("Item")
 
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
-_MAX_DEPTH = 64
+_MAX_DEPTH = 128
 _BUNDLES_PER_WAVE = 2  # at least
 
 

@@ -27,12 +27,11 @@ from damacy.plan.decoded_cache import decoded_pieces, use_cache
 from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
 from damacy.plan.supply import Supply, choose_ways, stored_pieces
-from damacy.plan.tables import ARRAY, SHAPE, Crops, Limits, Plan
+from damacy.plan.tables import ARRAY, SHAPE, STREAMS_PER_CHUNK, Crops, Limits, Plan
 from damacy.plan.waves import lone_input_bytes
 from damacy.stats import Recorder
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
-_RANGES_PER_CHUNK = 4  # cost the host as much as a chunk does
 _SPELLINGS = 65536  # of URIs, kept with their normal form
 _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
@@ -67,7 +66,7 @@ class PlannedBatch:
     def rows_among(self, first: int, stop: int) -> int:
         """The chunks and ranges from one chunk to another: a measure of the host's work."""
         starts = self.plan.chunks["first_range"]
-        return stop - first + int(starts[stop - 1] - starts[first]) // _RANGES_PER_CHUNK
+        return stop - first + int(starts[stop - 1] - starts[first]) // STREAMS_PER_CHUNK
 
     def array_of(self, row: int) -> Array:
         return self.arrays[int(self.plan.chunks["array"][row])]

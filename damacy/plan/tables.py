@@ -217,6 +217,7 @@ USAGE = record(
 
 DEVICE_COLUMNS = 8  # int64s per stream that a device may put after the tables
 STREAM_TABLE_BYTES = STREAM.itemsize + 8 * DEVICE_COLUMNS
+STREAMS_PER_CHUNK = 4  # or ranges, that cost the host about as much time as a chunk
 ALIGN = 64  # of reads in the staged space, and of chunks in the others
 
 Array = Annotated[Any, ARRAY]

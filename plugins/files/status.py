@@ -11,7 +11,17 @@ from contextlib import contextmanager
 import numpy as np
 
 from damacy.agent import Blob, TransferError
-from damacy.agent.compiled import Ints, Ints2, as_int, brief, c_int, call_named, compiled, inlined
+from damacy.agent.compiled import (
+    Ints,
+    Ints2,
+    address_of,
+    as_int,
+    brief,
+    c_int,
+    call_named,
+    compiled,
+    inlined,
+)
 
 _FIXES = {
     errno.EACCES: "; give this user read access to it and to the folders above it",
@@ -19,6 +29,8 @@ _FIXES = {
 }
 STATX_WORDS = 32
 _CURRENT_FOLDER, _EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
+_SHORT_BYTES = 1 << 20
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait forever
 _FILE_TYPE, _REGULAR = 0o170000, stat.S_IFREG
 
 
@@ -75,6 +87,33 @@ def look_up(paths: Sequence[str]) -> list[Blob | TransferError | None]:
     ]
 
 
+@compiled
+def _read_end(path: int, nbytes: int, at_start: bool, target: int) -> tuple[int, int]:
+    """The file's size and version; -1 unless all was read."""
+    descriptor = c_int(call_named("open", (path, _OPEN_FLAGS)))
+    if descriptor < 0:
+        return -1, -1
+    size, version = identity_of_open(descriptor, np.empty(STATX_WORDS + 1, np.int64))
+    offset = 0 if at_start else size - nbytes
+    sound = size >= nbytes and call_named("pread", (descriptor, target, nbytes, offset)) == nbytes
+    call_named("close", (descriptor,))
+    return (size, version) if sound else (-1, -1)
+
+
+def read_end(path: str, span: slice) -> tuple[Blob, bytes] | None:
+    """A short start or end of a file, such as a shard's index, in one call without the GIL.
+
+    None for any other span, and for any trouble.
+    """
+    at_start = span.start is None
+    nbytes = (span.stop or 0) if at_start else -span.start * (span.stop is None)
+    if not 0 < nbytes <= _SHORT_BYTES:
+        return None
+    content, strings = bytearray(nbytes), Paths([path])
+    size, version = _read_end(strings.addresses[0], nbytes, at_start, address_of(content))
+    return (Blob(path, size, version), bytes(content)) if size >= 0 else None
+
+
 def _look_up_one(path: str) -> Blob | TransferError | None:
     try:
         return _blob(path, os.stat(path))
@@ -109,7 +148,7 @@ def explained(path: str, error: OSError) -> TransferError:
 
 @contextmanager
 def opened(path: str) -> Iterator[tuple[int, Blob]]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait forever
+    descriptor = os.open(path, _OPEN_FLAGS)
     try:
         yield descriptor, _blob(path, os.fstat(descriptor))
     finally:

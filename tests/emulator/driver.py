@@ -205,6 +205,9 @@ class Driver:
     def _cuCtxRecordEvent(self, context, event):
         self.events[event] = [self._mark(stream) for stream in list(self.streams)]
 
+    def _cuEventQuery(self, event):
+        return None if all(marker.passed for marker in self.events[event]) else NOT_READY
+
     def _cuEventSynchronize(self, event):
         self._reach(self.events[event])
 
