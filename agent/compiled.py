@@ -142,7 +142,7 @@ def _read_module(name: str) -> tuple[bytes, list[str]]:
     imported = []
     for parent, names in _IMPORT.findall(source.decode()):
         imported += [parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))]
-    return source, [each for each in imported if each.count(".") < 3 and each.islower()]
+    return source, [each for each in imported if each.islower()]
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,7 +46,7 @@ class CpuDevice(Device):
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
         self.staging = allocate_host(third)
         self.scratch = Pool(allocate_host(2 * third), self.workers.count)
-        if config.host_cache_bytes:
+        if config.host_cache_bytes and not config.group:  # a group keeps its own
             self.host_cache = allocate_host(config.host_cache_bytes)
         if budget.cache_bytes:
             self.gpu_cache = allocate_host(budget.cache_bytes)

@@ -65,7 +65,7 @@ class CudaDevice(Device):
             verdicts = driver.PinnedMemory(context, _WAVES_IN_FLIGHT * _PAGE)
             self._pinned = [staging, verdicts]
             cache = None
-            if config.host_cache_bytes:
+            if config.host_cache_bytes and not config.group:  # a group keeps its own
                 cache = driver.PinnedMemory(context, config.host_cache_bytes)
                 self._pinned.append(cache)
         self.staging, self.host_cache = staging.region, cache.region if cache else None

@@ -107,6 +107,11 @@ class Engine:
 
         cpus = device.cpus
         self._agent = _start_agent(config, device)
+        self._sharing = None
+        if config.group:
+            from damacy.sharing import Sharing  # loads etcd's client, and more compiled code
+
+            self._sharing = Sharing(config, self._agent, device)
         self._staging = Pool(device.staging, device.staging_waves)
         regions = device.host_cache, device.gpu_cache
         self._caches = Caches(*(Cache(region) if region else None for region in regions))
@@ -156,6 +161,8 @@ class Engine:
             parts = self._planners, self._codecs, self._catalog
             for part in *parts, self.device:
                 part.stop()
+            if self._sharing:
+                self._sharing.close()
             ended = [self._agent.close(deadline - time.monotonic())]
             ended += [part.join(deadline) for part in parts]
             if stages_ended := join_threads(self._threads, deadline):
@@ -205,7 +212,7 @@ class Engine:
         alone = lone_input_bytes(batch.plan.chunks, first, self._padding)
         lease = self._staging.lease(max(device.limits.input_bytes, alone))
         self.pace.make_way()
-        return Wave(lease, device, self._agent)
+        return Wave(lease, device, self._agent, self._sharing)
 
     def _adapt_depth(self, planned: PlannedBatch) -> None:
         """Enough batches to keep every wave buffer full, if their plans are of a modest size."""

@@ -22,7 +22,7 @@ from damacy.formats.metadata import Bytes
 from damacy.log import log
 from damacy.nvtx import traced
 from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c
-from damacy.plan.supply import Way, framed_ranges
+from damacy.plan.supply import Way, cached_bytes, framed_ranges
 from damacy.plan.tables import (
     ALIGN,
     AXIS,
@@ -125,6 +125,8 @@ class Preparer:
         if self._host_cache and not batch.error:
             hits, misses = self._host_cache.confirm(batch.in_host_cache, segment.rows)
             self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
+            cached = cached_bytes(batch.plan, batch.supply, segment.rows.start, segment.rows.stop)
+            self._recorder.count(bytes_from_cache=cached)
 
     def _prepare_segment(
         self, wave: Wave, segment: Segment, out: Filling

@@ -7,6 +7,7 @@ batches share one, since a GPU decoder needs thousands of streams a call.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from damacy.engine.planner import PlannedBatch
 from damacy.nvtx import traced
 from damacy.plan.tables import USAGE
 from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding, take_chunks
+
+if TYPE_CHECKING:
+    from damacy.sharing import Sharing
 
 
 @dataclass
@@ -33,13 +37,14 @@ class Segment:
 
 
 class Wave:
-    def __init__(self, lease: Lease, device: Device, agent: Agent) -> None:
+    def __init__(self, lease: Lease, device: Device, agent: Agent, sharing: Sharing | None) -> None:
         self.lease = lease
         self.segments: list[Segment] = []
         self.moves: list[Ints2] = []
         self.reserved = np.zeros(1, USAGE)
         self._limits = device.limits
         self._agent = agent
+        self._sharing = sharing
         direct, cache = device.direct, device.host_cache
         self._regions = device.staging, direct.region if direct else None, cache
         self._buffer = Buffer(
@@ -62,7 +67,9 @@ class Wave:
         )
         if stop > first:
             transfers = [
-                (reads, self._agent.gather(batch.blobs, reads, region))
+                self._sharing.gather(batch, range(first, stop), self.lease.start)
+                if self._sharing and region is self._regions[0]
+                else (reads, self._agent.gather(batch.blobs, reads, region))
                 for reads, region in zip(tables, self._regions, strict=True)
                 if region and len(reads)
             ]

@@ -71,6 +71,14 @@ def choose_ways(plan: Plan, direct: Flags, cached: Found) -> Ints:
 
 
 @brief
+def cached_bytes(plan: Plan, supply: Supply, first: int, stop: int) -> int:
+    total = 0
+    for row in range(first, stop):
+        total += plan.chunks[row].fetched_bytes if supply.way[row] == Way.CACHED else 0
+    return total
+
+
+@brief
 def framed_ranges(plan: Plan, supply: Supply, first: int, stop: int) -> Ints2:
     """The compressed ranges of these chunks that went straight to the GPU."""
     last = plan.chunks[stop - 1]
