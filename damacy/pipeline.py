@@ -183,7 +183,7 @@ class Pipeline:
     def _take(self, engine: Engine) -> Batch:
         item = self._mailbox.items[0]
         in_flight = range(self._emitted, self._submitted)
-        item = engine.device.fatal_error(in_flight, not isinstance(item, Finished)) or item
+        item = engine.fatal_error(in_flight, not isinstance(item, Finished)) or item
         if not isinstance(item, Finished):
             self._failure = item if isinstance(item, DamacyError) else item.error
             keep_record(self._failure, self._config, number=self._emitted)

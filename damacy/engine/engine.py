@@ -147,6 +147,11 @@ class Engine:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
         return max(depth, min(depth + self._bundler.size, self.useful_depth))
 
+    def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
+        """The device's, with the record of the oldest batch that it has not finished."""
+        error = self.device.fatal_error(in_flight, suspect)
+        return error and self._of_next_batch(error)
+
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_TIMEOUT_S
         with self._closing:
@@ -263,7 +268,7 @@ class Engine:
     def _finish(self) -> None:
         for item in self._items(self._assembling):
             if isinstance(item, Failed):
-                self._bundler.finish(Failed(item.request, self._of_next_batch(item.error)))
+                self._end_batch(Failed(item.request, self._of_next_batch(item.error)))
                 continue
             segment, slot, outcome = item
             batch = segment.batch
@@ -279,11 +284,14 @@ class Engine:
                 self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
                 if slot:
                     self.slots.take_back_unused(slot)
-                self._bundler.finish(Failed(batch.request, self._of_next_batch(batch.error)))
+                self._end_batch(Failed(batch.request, self._of_next_batch(batch.error)))
             else:
                 assert slot
-                self._plans.undelivered.popleft()
-                self._bundler.finish(Finished(batch.request, slot))
+                self._end_batch(Finished(batch.request, slot))
+
+    def _end_batch(self, result: Finished | Failed) -> None:
+        self._plans.undelivered.popleft()
+        self._bundler.finish(result)
 
     def _fail(self, error: Exception) -> None:
         if not self._stopped:
@@ -291,9 +299,8 @@ class Engine:
 
     def _of_next_batch(self, error: Exception) -> DamacyError:
         """Typed, and with the record of the batch in whose place it is delivered."""
-        if not self._plans.undelivered:
-            return _typed(error)
-        return self._with_record(_typed(error), *self._plans.undelivered.popleft())
+        jobs = self._plans.undelivered.copy()  # another thread may take from it
+        return self._with_record(_typed(error), *jobs[0]) if jobs else _typed(error)
 
 
 def _start_agent(config: Config, device: Device) -> Agent:
