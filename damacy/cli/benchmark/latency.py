@@ -21,9 +21,22 @@ class Traffic:
 
 
 @contextmanager
-def distant(port: int, latency_s: float, max_requests: int) -> Iterator[Traffic]:
-    """Holds each request for `latency_s`. A request is in flight until its reply begins."""
+def distant(
+    port: int, latency_s: float, max_requests: int, bytes_per_s: float | None = None
+) -> Iterator[Traffic]:
+    """Holds each request for `latency_s`. A request is in flight until its reply begins.
+
+    All replies share `bytes_per_s`.
+    """
     traffic, places = Traffic(), asyncio.Semaphore(max_requests)
+
+    free_at = 0.0
+
+    async def take_turn(nbytes: int, bytes_per_s: float) -> None:
+        nonlocal free_at
+        now = asyncio.get_running_loop().time()
+        free_at = max(free_at, now) + nbytes / bytes_per_s
+        await asyncio.sleep(free_at - now)
 
     async def relay(client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         server, to_server = await asyncio.open_connection(HOST, port, limit=_READ_BYTES)
@@ -34,6 +47,8 @@ def distant(port: int, latency_s: float, max_requests: int) -> Iterator[Traffic]
                 while data := await server.read(_READ_BYTES):
                     replied.set()
                     traffic.reply_bytes += len(data)
+                    if bytes_per_s:
+                        await take_turn(len(data), bytes_per_s)
                     to_client.write(data)
                     await to_client.drain()
             replied.set()
