@@ -139,7 +139,9 @@ class Event:
             self._context.idle_events.append(self.handle)
 
     def synchronize(self) -> None:
-        call("cuEventSynchronize", self.handle, waits=True)
+        # Asked first, since a wait gives up the GIL even if the event has passed.
+        if _libraries()[0].cuEventQuery(ctypes.c_uint64(self.handle)):
+            call("cuEventSynchronize", self.handle, waits=True)
 
     def seconds_since(self, start: Event) -> float:
         ms = ctypes.c_float()
