@@ -115,7 +115,7 @@ def test_error_that_ends_the_engine_has_the_batch_in_flight(tmp_path, monkeypatc
         raise MemoryError
 
     write(tmp_path, volume(), (16, 16))
-    monkeypatch.setattr(CpuDevice, "upload", fail)
+    monkeypatch.setattr(CpuDevice, "plan_run", fail)
     record = failure(tmp_path).record
     assert record["error"]["type"] == "OutOfMemory"
     assert [list(map(tuple, crop["box"])) for crop in record["crops"]] == BOXES

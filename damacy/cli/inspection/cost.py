@@ -91,7 +91,8 @@ class Estimator:
     def _bytes_read(self, batch: PlannedBatch) -> int:
         """With the gaps that merged reads span."""
         buffer = Buffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
-        taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, np.zeros(1, USAGE))
+        take = take_chunks.for_rows(len(batch.plan.chunks))
+        taken = take(batch.plan, batch.supply, 0, _LIMITS, buffer, np.zeros(1, USAGE))
         return int(taken[1][:, LENGTH].sum())
 
     def _as_decoded(self, batch: PlannedBatch) -> Chunks:
@@ -107,5 +108,5 @@ class Estimator:
             for _ in self._layouts.attach(plan.arrays, chunks, whole, files):
                 pass
             chunks["n_ranges"] = chunks["decoded_bytes"] = 0
-            choose_ranges(plan.arrays, chunks, plan.placements, plan.axes, _LIMITS)
+            choose_ranges(plan.arrays, chunks, plan.placements, plan.axes, _LIMITS, 0)
         return chunks
