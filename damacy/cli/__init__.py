@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -14,13 +15,29 @@ from damacy.cli.inspect import inspect
 from damacy.cli.replay import replay
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error
 from damacy.cli.verify import verify
+from damacy.version import __version__
 
 COMMANDS = (demo, doctor, inspect, verify, replay, bench)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"damacy {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Stream crops of Zarr arrays into GPU batches."""
+
+
 def main() -> None:
     app = typer.Typer(
-        help="Stream crops of Zarr arrays into GPU batches.",
+        callback=_options,
+        context_settings={"help_option_names": ["--help", "-h"]},
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

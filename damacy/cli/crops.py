@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +73,7 @@ class SpotCheck:
 
     stream: CropStream
     consumer: Consumer
+    open_array: Callable[[str], Any] = open_with_zarr
     kept: dict[tuple[int, int], NDArray[Any]] = field(default_factory=dict)
 
     def offer(self, number: int, batch: Any) -> None:
@@ -85,7 +86,7 @@ class SpotCheck:
         wrong = []
         for (number, row), delivered in self.kept.items():
             uri, box = self.stream.batch(number)[row]
-            expected = _read_with_zarr(uri, box).astype(delivered.dtype)
+            expected = self._read_with_zarr(uri, box).astype(delivered.dtype)
             if not np.array_equal(delivered, expected, equal_nan=True):
                 wrong.append(f"{list(box)} of {uri}")
         if wrong:
@@ -95,11 +96,10 @@ class SpotCheck:
             )
         return len(self.kept)
 
-
-def _read_with_zarr(uri: str, box: Box) -> NDArray[Any]:
-    try:
-        return np.asarray(open_with_zarr(uri)[as_slices(box)])
-    except Exception as error:  # zarr and its codecs raise every kind
-        raise CommandError(
-            f"the crops could not be checked: zarr-python cannot read {uri}: {error}"
-        ) from error
+    def _read_with_zarr(self, uri: str, box: Box) -> NDArray[Any]:
+        try:
+            return np.asarray(self.open_array(uri)[as_slices(box)])
+        except Exception as error:  # zarr and its codecs raise every kind
+            raise CommandError(
+                f"the crops could not be checked: zarr-python cannot read {uri}: {error}"
+            ) from error

@@ -7,6 +7,7 @@ import math
 import tempfile
 import time
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,13 +15,15 @@ import numpy as np
 import typer
 
 import damacy
-from damacy.agent import AgentError
 from damacy.agent.uris import normalize
+from damacy.catalog.nodes import node_uri, read_array_node
+from damacy.catalog.requests import Requests
 from damacy.cli import synthetic
 from damacy.cli.consumer import consumer_on
 from damacy.cli.crops import CropStream, Shape, SpotCheck, choose_crop
 from damacy.cli.isolation import call_isolated
 from damacy.cli.options import DeviceChoice, DeviceOption, check_seconds, parse_device
+from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import (
     STARTING,
     CommandError,
@@ -37,7 +40,6 @@ _EXAMPLE = synthetic.Layout(
 )
 _LARGEST_BATCH = 32
 _DECODED_BYTES_PER_BATCH = 128 * 2**20
-_ARRAYS_LISTED = 10
 
 
 def demo(
@@ -49,19 +51,19 @@ def demo(
     seconds: Annotated[
         float, typer.Option(callback=check_seconds, help="How long to stream.")
     ] = 3.0,
+    storage_options: StorageOption = None,
 ) -> None:
     """Stream random crops of an array, check some against zarr-python, and print the rate."""
-    choice = parse_device(device)
+    choice, options = parse_device(device), parse_storage_options(storage_options)
     # zarr-python's remarks on older or unusual formats are meant for those who write them.
     warnings.filterwarnings("ignore", module=r"(zarr|numcodecs)\b")
-    if uri is not None:
-        _stream(uri, choice, seconds)
-        return
-    with tempfile.TemporaryDirectory(prefix="damacy-demo-") as folder:
-        path = Path(folder, "example.zarr")
-        with spinner("Writing an example array"):
-            call_isolated(_write_example, path)
-        _stream(str(path), choice, seconds)
+    with ExitStack() as stack:
+        if uri is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="damacy-demo-"))
+            uri = f"{folder}/example.zarr"
+            with spinner("Writing an example array"):
+                call_isolated(_write_example, Path(uri))
+        _stream(stack.enter_context(open_requests(options)), uri, choice, seconds)
 
 
 def choose_batch_size(crop: Shape, chunk: Shape, itemsize: int) -> int:
@@ -77,8 +79,8 @@ def _write_example(path: Path) -> None:
     synthetic.write_array(path, synthetic.make_volume("camera", _EXAMPLE.shape), _EXAMPLE)
 
 
-def _stream(uri: str, device: DeviceChoice, seconds: float) -> None:
-    uri, array = _open(uri)
+def _stream(requests: Requests, uri: str, device: DeviceChoice, seconds: float) -> None:
+    uri, array = _open(requests, uri)
     dtype = np.dtype(array.dtype.name)  # in native byte order
     crop = choose_crop(array.shape)
     batch_size = choose_batch_size(crop, array.chunks, dtype.itemsize)
@@ -88,12 +90,16 @@ def _stream(uri: str, device: DeviceChoice, seconds: float) -> None:
     print_line(f"Batches  {batch_size} random crops of {shape_text(crop)}")
 
     config = damacy.Config(
-        samples_per_batch=batch_size, sample_shape=crop, dtype=Dtype.coerce(dtype), device=device
+        samples_per_batch=batch_size,
+        sample_shape=crop,
+        dtype=Dtype.coerce(dtype),
+        device=device,
+        storage_options=requests.agent.settings.storage_options,
     )
     with spinner(STARTING):
         pipeline = damacy.Pipeline(config)
     with pipeline:
-        check = SpotCheck(stream, consumer_on(pipeline.device))
+        check = SpotCheck(stream, consumer_on(pipeline.device), lambda uri: array)
         print_line(f"Device   {check.consumer.name}")
         pipeline.push(itertools.starmap(damacy.Sample, stream))
         rate = _crops_per_second(pipeline, check, seconds)
@@ -123,32 +129,17 @@ def _crops_per_second(pipeline: damacy.Pipeline, check: SpotCheck, seconds: floa
     return crops / elapsed
 
 
-def _open(uri: str) -> tuple[str, Any]:
+def _open(requests: Requests, uri: str) -> tuple[str, Any]:
     """The URI as damacy spells it, and zarr-python's array there, if it can be cropped."""
-    import zarr
+    from damacy.cli.zarr_store import open_through
 
+    uri = node_uri(normalize(uri))
+    metadata = read_array_node(requests, uri).array()
+    if not metadata.shape or 0 in metadata.shape:
+        raise CommandError(f"{uri} has the shape {metadata.shape}, so there is nothing to crop")
     try:
-        uri = normalize(uri)
-        node = zarr.open(uri, mode="r")
-        if isinstance(node, zarr.Group):
-            members = node.members(max_depth=2)
-            arrays = sorted(name for name, each in members if isinstance(each, zarr.Array))
-    except AgentError as error:
-        raise CommandError(str(error)) from error
-    except FileNotFoundError as error:
-        raise CommandError(
-            f"there is no Zarr array at {uri}; name the folder that holds its zarr.json or .zarray"
-        ) from error
-    except Exception as error:  # zarr raises every kind on damaged metadata
+        return uri, open_through(requests, uri, metadata.zarr_format)
+    except Exception as error:  # zarr raises every kind on metadata that it does not know
         raise CommandError(
             f"zarr-python, which checks the crops, cannot open {uri}: {error}"
         ) from error
-
-    if isinstance(node, zarr.Group):
-        listed = "".join(f"\n  {uri}/{name}" for name in arrays[:_ARRAYS_LISTED])
-        raise CommandError(f"{uri} is a group; name an array in it{listed and ', such as'}{listed}")
-    if node.dtype.kind not in "biuf":
-        raise CommandError(f"{uri} holds {node.dtype}; damacy reads booleans, integers and floats")
-    if not node.shape or 0 in node.shape:
-        raise CommandError(f"{uri} has the shape {node.shape}, so there is nothing to crop")
-    return uri, node

@@ -110,6 +110,7 @@ def doctor(
 def _without_secrets(check: Check, case: Case) -> Check:
     """People paste the report into issues, and parts of it are the words of other libraries."""
     variables = {k: v for k, v in os.environ.items() if _SECRET_VARIABLE.fullmatch(k)}
+    variables["ETCDCTL_USER"] = os.environ.get("ETCDCTL_USER", "").partition(":")[2]
     uris = [case.uri or "", *(v for k, v in os.environ.items() if _ADDRESS_VARIABLE.fullmatch(k))]
     detail, fix = (
         scrubbed(each, uris, {**case.storage_options, **variables}) for each in check[2:]

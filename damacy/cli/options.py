@@ -15,11 +15,13 @@ DeviceOption = Annotated[
 
 
 def parse_device(text: str) -> DeviceChoice:
-    match text.lower():
+    match text.strip().lower().removeprefix("cuda:"):  # as torch spells it
         case "auto":
             return "auto"
         case "cpu":
             return "cpu"
+        case "cuda" | "gpu":
+            return 0
         case index if index.isdecimal() and len(index) <= 4:
             return int(index)
     raise typer.BadParameter(f"{text!r} is not auto, cpu or a GPU index", param_hint="--device")

@@ -65,7 +65,7 @@ def _load(file: str) -> Record:
     except IsADirectoryError:
         raise CommandError(f"{file} is a folder; name one of the records in it") from None
     except OSError as error:
-        raise CommandError(f"cannot read {file}: {error.strerror}") from None
+        raise CommandError(f"cannot read {file!r}: {error.strerror}") from None
     except ValueError as error:
         problem = f"it is not JSON ({error})" if isinstance(error, json.JSONDecodeError) else error
         raise CommandError(f"{file} is not a record that can be replayed: {problem}") from None

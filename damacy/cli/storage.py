@@ -37,7 +37,7 @@ def parse_storage_options(given: str | None) -> Mapping[str, Any]:
         return {}
     try:
         inline = given.lstrip().startswith("{")
-        return StorageOptions(json.loads(given) if inline else read_json(given, _MAX_OPTIONS_BYTES))
+        return StorageOptions(_parsed(given) if inline else read_json(given, _MAX_OPTIONS_BYTES))
     except OSError as error:
         problem = f"it is no JSON object, and as a file: {error.strerror}"
     except json.JSONDecodeError as error:
@@ -53,6 +53,10 @@ def read_json(path: str, max_bytes: int) -> Any:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise ValueError(f"it has more than {max_bytes} bytes")
+    return _parsed(content)
+
+
+def _parsed(content: str | bytes) -> Any:
     try:
         return json.loads(content)
     except (UnicodeDecodeError, RecursionError):

@@ -100,8 +100,7 @@ def test_a_path_is_neither_markup_nor_an_escape(tmp_path):
 
 def test_a_group_lists_its_arrays(tmp_path):
     zarr.create_group(tmp_path).create_array("labels/0", shape=(4,), dtype="uint8")
-    with pytest.raises(CommandError, match=r"(?s)is a group.*/labels/0"):
-        demo(str(tmp_path))
+    assert re.search(r"is a group.* labels/0", error_of(run_demo(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +109,7 @@ def test_a_group_lists_its_arrays(tmp_path):
 )
 def test_refuses_what_cannot_be_cropped(tmp_path, shape, dtype, message):
     zarr.create_array(tmp_path, shape=shape, chunks=(1,) * len(shape), dtype=dtype)
-    with pytest.raises(CommandError, match=message):
-        demo(str(tmp_path))
+    assert message in error_of(run_demo(tmp_path))
 
 
 @pytest.mark.parametrize(("option", "value"), [("--device", "tpu"), ("--seconds", "nan")])

@@ -126,7 +126,7 @@ def serve() -> None:
     for name, run, patience in probes:
         os.ftruncate(2, 0)
         # Ends a stuck probe whose parent is gone.
-        signal.alarm(min(math.ceil(4 * case.timeout_s * patience) + 5, 2**31 - 1))
+        signal.alarm(math.ceil(min(4 * case.timeout_s * patience + 5, 2**31 - 1)))
         for check in _checks_of(name, run, case):
             replies.write(f"{json.dumps(check)}\n".encode())
         replies.write(_PROBE_ENDED)

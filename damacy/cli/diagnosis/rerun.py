@@ -19,6 +19,7 @@ from damacy.catalog.nodes import node_uri, read_array_node
 from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis import chunks, reference
 from damacy.cli.diagnosis.chunks import Tally
+from damacy.cli.zarr_store import open_through
 from damacy.cuda import context, driver
 from damacy.dtype import NUMPY_DTYPES
 from damacy.engine.planner import MAX_PLACEMENTS
@@ -107,7 +108,7 @@ class Rerun:
         array = self._arrays[crop.array]
         try:
             if crop.array not in self._references:
-                self._references[crop.array] = reference.open_with_zarr(
+                self._references[crop.array] = open_through(
                     self._requests, array.uri, array.metadata.zarr_format
                 )
             return reference.expected_voxels(self._references[crop.array], crop)

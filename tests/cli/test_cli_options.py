@@ -1,0 +1,25 @@
+import pytest
+from cli_support import call_damacy
+
+import damacy
+from damacy.cli import COMMANDS
+from damacy.cli.options import parse_device
+
+
+def test_version():
+    finished = call_damacy("--version")
+    assert (finished.returncode, finished.stdout) == (0, f"damacy {damacy.__version__}\n")
+
+
+@pytest.mark.parametrize("name", [command.__name__ for command in COMMANDS])
+def test_help(name):
+    finished = call_damacy(name, "-h")
+    assert (finished.returncode, f"damacy {name}" in finished.stdout) == (0, True)
+
+
+def test_devices_as_people_spell_them():
+    assert list(map(parse_device, ["CPU", "cuda", "cuda:1", " 2"])) == ["cpu", 0, 1, 2]
+
+
+def test_deeply_nested_options_are_a_usage_error(tmp_path):
+    assert call_damacy("verify", tmp_path, "--storage-options", '{"a":' * 100_000).returncode == 2
