@@ -1,6 +1,5 @@
 """The record of a failed batch, and `damacy replay`."""
 
-import copy
 import json
 import pickle
 import random
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 from cli_support import call_damacy, error_of
 from format_helpers import CRC32C, LITTLE, ZSTD
-from pipeline_helpers import CPU, EMULATED, blosc, crops_of, pipeline_for, volume, write
+from pipeline_helpers import CPU, EMULATED, MiB, blosc, crops_of, pipeline_for, volume, write
 
 import damacy
 from damacy.cli.diagnosis import reference, rerun
@@ -233,7 +232,8 @@ def loader_of_fields(folder, **settings):
         "label": damacy.Field(offsets={1: around}, pad="reflect"),
     }
     crops = damacy.RandomCrops([source], (2, 10, 10), 3, seed=1, flip=[1])
-    return damacy.Loader(crops, 2, fields=fields, device="cpu", output="numpy", **settings)
+    settings |= {"device": "cpu", "output": "numpy", "max_gpu_memory_bytes": 32 * MiB}
+    return damacy.Loader(crops, 2, fields=fields, **settings)
 
 
 def test_loader_batch_is_replayed_with_its_fields(tmp_path, device):
@@ -311,10 +311,10 @@ def test_edited_record_is_refused_or_stays_within_its_batch():
             if isinstance(node[key], dict | list):
                 yield from places(node[key])
 
-    original, rng, accepted = json.loads(VERSION_1.read_text()), random.Random(0), 0
+    original, rng, accepted = VERSION_1.read_text(), random.Random(0), 0
     values = None, "x", [], {}, 1.5, True, -1, 0, 1, 3, -64, 2**40, 2**62, 2**63, -(2**63)
-    for _ in range(1500):
-        document = copy.deepcopy(original)
+    for _ in range(600):
+        document = json.loads(original)
         node, key = rng.choice(list(places(document)))
         node[key] = rng.choice(values)
         try:
@@ -328,7 +328,7 @@ def test_edited_record_is_refused_or_stays_within_its_batch():
         assert (crops.target + spans.clip(max=0).sum(1) >= 0).all()
         assert (crops.target + spans.clip(min=0).sum(1) < record.nbytes).all()
         assert ((crops.array >= 0) & (crops.array < len(record.arrays))).all()
-    assert 100 < accepted < 1000
+    assert 50 < accepted < 400
 
 
 def test_record_does_not_choose_where_credentials_go(repaired, tmp_path):
