@@ -27,7 +27,7 @@ from damacy.plan.decoded_cache import decoded_pieces, use_cache
 from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
 from damacy.plan.supply import Supply, choose_ways, stored_pieces
-from damacy.plan.tables import ARRAY, SHAPE, STREAMS_PER_CHUNK, Crops, Limits, Plan
+from damacy.plan.tables import ARRAY, GEOMETRY_ROWS, SHAPE, STREAMS_PER_CHUNK, Crops, Limits, Plan
 from damacy.plan.waves import lone_input_bytes
 from damacy.stats import Recorder
 
@@ -35,6 +35,7 @@ MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
 _SPELLINGS = 65536  # of URIs, kept with their normal form
 _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
+_CHUNK_BYTES = attrgetter("chunk_bytes")
 _BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("size")
 
 
@@ -172,12 +173,12 @@ class Planner:
         )
 
     def _check_arrays(self, arrays: Sequence[Array], crops: Crops) -> None:
-        for array in arrays if self._max_chunk_bytes else ():
-            if self._max_chunk_bytes and array.chunk_bytes > self._max_chunk_bytes:
-                raise BudgetExceeded(
-                    f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
-                    f" max_chunk_uncompressed_bytes={self._max_chunk_bytes}; raise it or omit it"
-                )
+        most = self._max_chunk_bytes
+        if most and (array := max(arrays, key=_CHUNK_BYTES)).chunk_bytes > most:
+            raise BudgetExceeded(
+                f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
+                f" max_chunk_uncompressed_bytes={most}; raise it or omit it"
+            )
         crop = _first_lossy(crops.array, crops.dtype, ints(map(_DTYPE, arrays)), _DELIVERABLE)
         if crop >= 0:
             array, output = arrays[crops.array[crop]], Dtype(crops.dtype[crop])
@@ -204,8 +205,8 @@ def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
                 f"{array.uri} has shape {array.metadata.shape}, but its box has {rank} axes;"
                 " give the box and sample_shape one axis for each of the array's"
             )
-        own = np.frombuffer(array.geometry, np.int64).reshape(-1, array.rank)
-        tables[number] = np.hstack([np.ones((len(own), missing), np.int64), own]).tobytes()
+        own = np.frombuffer(array.geometry, np.int64).reshape(GEOMETRY_ROWS, array.rank)
+        tables[number] = np.hstack([np.ones((GEOMETRY_ROWS, missing), np.int64), own]).tobytes()
     return np.frombuffer(bytearray().join(tables), np.int64).reshape(len(arrays), -1, rank)
 
 
@@ -236,7 +237,7 @@ def _check_bounds(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> Non
 def _count_within_limit(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> int:
     count = count_placements(crops, geometry)
     if count > MAX_PLACEMENTS:
-        finest = min(arrays, key=lambda array: array.chunk_bytes)
+        finest = min(arrays, key=_CHUNK_BYTES)
         raise BudgetExceeded(
             f"the crops of one batch touch {count:.0f} chunks, and the limit is {MAX_PLACEMENTS};"
             f" use smaller batches, or larger chunks than {finest.metadata.chunk_shape} for"

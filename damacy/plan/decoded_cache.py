@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.backend import BLOB, LENGTH, OFFSET
 from damacy.agent.cache import CLAIMED, HIT, ROOM, Found
 from damacy.agent.compiled import Ints2, brief
 from damacy.plan.place import plain_placement
+from damacy.plan.supply import pieces_of
 from damacy.plan.tables import AXIS, PLACEMENT, Arrays, Axes, Chunks, Placements, Route
 
 
 @brief
 def decoded_pieces(arrays: Arrays, chunks: Chunks) -> Ints2:
     """For `Cache.look_up`."""
-    pieces = np.empty((len(chunks), 4), np.int64)
+    pieces = pieces_of(chunks)
     for row, chunk in enumerate(chunks):
-        piece = pieces[row]
-        piece[BLOB], piece[OFFSET], piece[LENGTH] = chunk.file, chunk.offset, chunk.nbytes
-        piece[ROOM] = arrays[chunk.array].chunk_bytes if chunk.nbytes >= 0 else 0
+        pieces[row, ROOM] = arrays[chunk.array].chunk_bytes if chunk.nbytes >= 0 else 0
     return pieces
 
 

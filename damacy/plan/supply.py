@@ -33,16 +33,23 @@ class Supply(NamedTuple):
 FRAMED_START, FRAMED_BYTES, FRAMED_IS_BLOSC = range(3)
 
 
-@brief
-def stored_pieces(chunks: Chunks, decoded: Found) -> Ints2:
-    """For `Cache.look_up`. What is or will be held `decoded` need not be held twice."""
-    pieces = np.empty((len(chunks), 4), np.int64)
+@inlined
+def pieces_of(chunks: Chunks) -> Ints2:
+    """For `Cache.look_up`, with no ROOM yet."""
+    pieces = np.zeros((len(chunks), 4), np.int64)
     for row, chunk in enumerate(chunks):
         piece = pieces[row]
         piece[BLOB], piece[OFFSET], piece[LENGTH] = chunk.file, chunk.offset, chunk.nbytes
-        piece[ROOM] = chunk.nbytes if chunk.n_ranges else 0
-        if len(decoded.state) and decoded.state[row] != MISS:
-            piece[ROOM] = 0
+    return pieces
+
+
+@brief
+def stored_pieces(chunks: Chunks, decoded: Found) -> Ints2:
+    """What is or will be held `decoded` need not be held twice."""
+    pieces = pieces_of(chunks)
+    for row, chunk in enumerate(chunks):
+        if chunk.n_ranges and (not len(decoded.state) or decoded.state[row] == MISS):
+            pieces[row, ROOM] = chunk.nbytes
     return pieces
 
 

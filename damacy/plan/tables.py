@@ -116,7 +116,7 @@ class Limits(NamedTuple):
 
 
 # Rows of an array's geometry, each with a column per axis.
-SHAPE, CHUNK_SHAPE, CHUNKS_PER_FILE, FILE_GRID, CHUNK_STRIDE = range(5)
+SHAPE, CHUNK_SHAPE, CHUNKS_PER_FILE, FILE_GRID, CHUNK_STRIDE, GEOMETRY_ROWS = range(6)
 # Columns of a file's index, which has a row per chunk.
 INDEX_OFFSET, INDEX_NBYTES, INDEX_LAYOUT = range(3)
 
