@@ -14,18 +14,15 @@ An error travels through the same queues, so it arrives after every batch before
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
-from damacy.agent import Agent, AgentClosed, AgentError, BackendUnavailable, Settings
+from damacy.agent import Agent, AgentClosed, BackendUnavailable, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import Cache
 from damacy.agent.memory import Pool
@@ -35,13 +32,14 @@ from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.device import Device, Outcome, Run, Slot
 from damacy.engine.bundles import Bundler
+from damacy.engine.intake import Intake, depth_and_bundle
 from damacy.engine.pace import Pace
-from damacy.engine.planner import MAX_PLACEMENTS, Caches, PlannedBatch, Planner, Request
+from damacy.engine.planner import Caches, PlannedBatch, Planner, Request
 from damacy.engine.prepare import Preparer, damaged
-from damacy.engine.results import Failed, Finished
+from damacy.engine.results import Failed, Finished, typed
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
-from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, StorageError
+from damacy.errors import DamacyError, InvalidArgument
 from damacy.log import log
 from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
@@ -53,8 +51,6 @@ Item = TypeVar("Item")
 
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
-_MAX_DEPTH = 128
-_BUNDLES_PER_WAVE = 2  # at least
 
 
 class _Prepared(NamedTuple):
@@ -66,24 +62,6 @@ class _Assembling(NamedTuple):
     segment: Segment
     slot: Slot | None  # of its batch, unless that failed before it took one
     outcome: Outcome | None
-
-
-class _Plans:
-    """The first stage. Apart from the engine, so that what feeds it does not keep that alive."""
-
-    def __init__(self, planner: Planner, workers: Workers, pace: Pace) -> None:
-        self.queue: SimpleQueue[tuple[Request, Future[PlannedBatch]] | Exception] = SimpleQueue()
-        self.undelivered: deque[tuple[Request, Future[PlannedBatch]]] = deque()
-        self._planner, self._workers, self._pace = planner, workers, pace
-
-    def start(self, request: Request) -> None:
-        job = request, self._workers.submit(self._plan, request)
-        self.undelivered.append(job)
-        self.queue.put(job)
-
-    def _plan(self, request: Request) -> PlannedBatch:
-        self._pace.make_way()
-        return self._planner.plan(request)
 
 
 class Engine:
@@ -128,8 +106,8 @@ class Engine:
         self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
         self._preparer = Preparer(device, self._caches.host, self._codecs, recorder)
 
-        self._plans = _Plans(planner, self._planners, self.pace)
-        self._bundler = Bundler(self.slots, self._plans.start, deliver)
+        self._intake = Intake(planner, self._planners, self.pace)
+        self._bundler = Bundler(self.slots, self._intake.start, deliver)
         self._fetching: SimpleQueue[Wave | Failed | Exception] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
@@ -158,7 +136,7 @@ class Engine:
             if self._stopped:
                 return
             self._stopped = True
-            queues = self._plans.queue, self._fetching, self._prepared, self._assembling
+            queues = self._intake.queue, self._fetching, self._prepared, self._assembling
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
@@ -172,7 +150,7 @@ class Engine:
             ended += [part.join(deadline) for part in parts]
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
-                self._plans.undelivered.clear()
+                self._intake.undelivered.clear()
                 for queue in queues:  # what is left in them holds slots
                     while not queue.empty():
                         queue.get()
@@ -192,7 +170,7 @@ class Engine:
 
     def _fetch(self) -> None:
         wave = None
-        for request, planned in self._items(self._plans.queue):
+        for request, planned in self._items(self._intake.queue):
             if wave and (not planned.done() or planned.exception()):
                 self._fetching.put(wave)
                 wave = None
@@ -200,14 +178,15 @@ class Engine:
             error = planned.exception()
             self._recorder.stage("plan_wait", time.perf_counter() - started)
             if isinstance(error, Exception):
-                self._fetching.put(Failed(request, _typed(error)))
+                self._fetching.put(Failed(request, typed(error)))
                 continue
             batch, first = planned.result(), 0
-            self._adapt_depth(batch)
+            sizes = depth_and_bundle(batch, self.slots, self.device.staging_waves)
+            self.useful_depth, self._bundler.size = sizes
             while first < len(batch.plan.chunks):
                 wave = wave or self._new_wave(batch, first)
                 first = wave.take(batch, first)
-                if first < len(batch.plan.chunks) or self._plans.queue.empty():
+                if first < len(batch.plan.chunks) or self._intake.queue.empty():
                     self._fetching.put(wave)
                     wave = None
 
@@ -218,17 +197,6 @@ class Engine:
         lease = self._staging.lease(max(device.limits.input_bytes, alone))
         self.pace.make_way()
         return Wave(lease, device, self._agent, self._sharing)
-
-    def _adapt_depth(self, planned: PlannedBatch) -> None:
-        """Enough batches to keep every wave buffer full, if their plans are of a modest size."""
-        batches = planned.request.batches
-        per_wave = 1 / max(planned.waves / batches, 1 / _MAX_DEPTH)
-        affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
-        bundle = min(int(per_wave / _BUNDLES_PER_WAVE), self.slots.batches_each, affordable // 16)
-        self._bundler.size = max(bundle, 1)
-        to_fill = math.ceil((self.device.staging_waves + 2) * per_wave)
-        in_slots = self.slots.count * self._bundler.size
-        self.useful_depth = min(to_fill + in_slots, affordable, _MAX_DEPTH)
 
     def _prepare(self) -> None:
         for item in self._items(self._fetching):
@@ -290,7 +258,7 @@ class Engine:
                 self._end_batch(Finished(batch.request, slot))
 
     def _end_batch(self, result: Finished | Failed) -> None:
-        self._plans.undelivered.popleft()
+        self._intake.undelivered.popleft()
         self._bundler.finish(result)
 
     def _fail(self, error: Exception) -> None:
@@ -299,8 +267,8 @@ class Engine:
 
     def _of_next_batch(self, error: Exception) -> DamacyError:
         """Typed, and with the record of the batch in whose place it is delivered."""
-        jobs = self._plans.undelivered.copy()  # another thread may take from it
-        return self._with_record(_typed(error), *jobs[0]) if jobs else _typed(error)
+        jobs = self._intake.undelivered.copy()  # another thread may take from it
+        return self._with_record(typed(error), *jobs[0]) if jobs else typed(error)
 
 
 def _start_agent(config: Config, device: Device) -> Agent:
@@ -331,20 +299,3 @@ def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # else the error would keep a slot allocated
         report(error)
-
-
-def _typed(error: Exception) -> DamacyError:
-    traceback.clear_frames(error.__traceback__)  # else the error keeps their memory allocated
-    if isinstance(error, DamacyError):
-        return error
-    typed: DamacyError
-    if isinstance(error, BackendUnavailable):
-        typed = InvalidArgument(str(error))
-    elif isinstance(error, AgentError):
-        typed = StorageError(str(error))
-    elif isinstance(error, MemoryError):
-        typed = OutOfMemory(f"the host is out of memory ({error}); use smaller batches")
-    else:
-        typed = DamacyError(f"internal error, please report it: {error!r}")
-    typed.__cause__ = error
-    return typed

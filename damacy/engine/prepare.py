@@ -134,7 +134,8 @@ class Preparer:
         """Sets its step."""
         plan, rows, used = segment.batch.plan, segment.rows, out.usage[0]
         if direct := self._device.direct:
-            framed = framed_ranges(plan, out.supply, rows.start, rows.stop)
+            safe_zstd = self._device.limits.safe_zstd
+            framed = framed_ranges(plan, out.supply, rows.start, rows.stop, safe_zstd)
             direct.reveal_framing(wave.lease.start, framed)
         self._check_crc32c(segment, out)
         first_source, first_part, host_start = (int(used[name]) for name in _STARTS)

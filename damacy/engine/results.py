@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import TYPE_CHECKING, NamedTuple
 
+from damacy.agent import AgentError, BackendUnavailable
 from damacy.device import Slot
-from damacy.errors import DamacyError
+from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, StorageError
 
 if TYPE_CHECKING:
     from damacy.engine.planner import Request
@@ -21,3 +23,20 @@ class Failed(NamedTuple):
 
     request: Request
     error: DamacyError
+
+
+def typed(error: Exception) -> DamacyError:
+    traceback.clear_frames(error.__traceback__)  # else the error keeps their memory allocated
+    if isinstance(error, DamacyError):
+        return error
+    result: DamacyError
+    if isinstance(error, BackendUnavailable):
+        result = InvalidArgument(str(error))
+    elif isinstance(error, AgentError):
+        result = StorageError(str(error))
+    elif isinstance(error, MemoryError):
+        result = OutOfMemory(f"the host is out of memory ({error}); use smaller batches")
+    else:
+        result = DamacyError(f"internal error, please report it: {error!r}")
+    result.__cause__ = error
+    return result

@@ -86,14 +86,15 @@ def cached_bytes(plan: Plan, supply: Supply, first: int, stop: int) -> int:
 
 
 @brief
-def framed_ranges(plan: Plan, supply: Supply, first: int, stop: int) -> Ints2:
-    """The compressed ranges of these chunks that went straight to the GPU."""
+def framed_ranges(plan: Plan, supply: Supply, first: int, stop: int, safe_zstd: bool) -> Ints2:
+    """The ranges of these chunks that went straight to the GPU, but whose headers we read."""
     last = plan.chunks[stop - 1]
     rows = last.first_range + last.n_ranges - plan.chunks[first].first_range
     table, count = np.empty((rows, 3), np.int64), 0
     for row in range(first, stop):
         chunk = plan.chunks[row]
-        if supply.way[row] == Way.DIRECT and chunk.route != Route.RAW_RUNS:
+        unread = safe_zstd and plan.arrays[chunk.array].compression == Compression.ZSTD
+        if supply.way[row] == Way.DIRECT and chunk.route != Route.RAW_RUNS and not unread:
             for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
                 table[count, FRAMED_START], table[count, FRAMED_BYTES] = span.staged, span.nbytes
                 table[count, FRAMED_IS_BLOSC] = chunk.route == Route.BLOSC_BLOCKS
