@@ -4,7 +4,8 @@ docs/agent.md shows its use.
 """
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import Backend, Blob, Settings
+from damacy.agent.backend import Backend as Backend  # for plugins/, and not public
+from damacy.agent.backend import Blob, Settings
 from damacy.agent.errors import (
     AgentClosed,
     AgentError,
@@ -19,7 +20,6 @@ __all__ = [
     "Agent",
     "AgentClosed",
     "AgentError",
-    "Backend",
     "BackendUnavailable",
     "Blob",
     "MemoryKind",

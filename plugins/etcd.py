@@ -156,8 +156,10 @@ class Etcd:
             except (Etcd3Exception, OSError, ValueError) as error:
                 cause = _cause(error)
                 problems.append(f"etcd at {client.base_url} does not answer ({cause})")
-                if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
-                    refusal = f"{problems[-1]}; {_FIX_FOR_TLS}"
+                if isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+                    problems[-1] += f"; if it uses TLS, {_FIX_FOR_TLS}"
+                if isinstance(cause, ssl.SSLCertVerificationError):
+                    refusal = problems[-1]
         raise GroupError(refusal) if refusal else StoreUnreachable("; ".join(problems))
 
     def _post_as_user(self, client: Etcd3Client, path: str, body: Mapping[str, Any]) -> Any:

@@ -35,7 +35,7 @@ from damacy.agent.nixl import environment, load_plugin
 
 _HANDLE, _STATUS = range(2)  # of a read
 _DONE, _NEW = 0, 2
-_SHORTEST_PAUSE_NS, _LONGEST_PAUSE_NS = 20_000, 2_000_000
+_SHORTEST_PAUSE_NS, _LONGEST_PAUSE_NS = 50_000, 8_000_000
 _POLLIN = 1
 # With a progress thread, which answers reads over TCP, and sleeps for up to 0.1 s at a time.
 _CONFIG = struct.pack("??iiIQQ?", True, False, 0, 0, 0, 100_000, 0, False)
@@ -68,7 +68,7 @@ class NixlLink:
     def __init__(self, backend: str, name: str) -> None:
         self._regions: list[Region] = []
         self._reads = np.zeros((MAX_READS, 2), np.int64)
-        self._words = np.zeros(4, np.int64)  # a pollfd, a timespec, and room for a result
+        self._words = np.zeros(4, np.int64)  # a pollfd, the pause as a timespec, and a result
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self._bell).atexit = False
         variables = {key: os.environ.get(key, value) for key, value in _SIGNALS.items()}
@@ -140,7 +140,7 @@ class NixlLink:
         self._reads[number] = handle.value, _NEW
         return number
 
-    def wait(self, timeout_s: float) -> list[tuple[int, bool]]:
+    def wait(self, timeout_s: float) -> list[tuple[int, str]]:
         ended, timeout_ns = [], int(timeout_s * 1e9)
         for number in _poll(self._calls, self._reads, self._bell, timeout_ns, self._words).tolist():
             handle, status = self._reads[number].tolist()
@@ -148,7 +148,8 @@ class NixlLink:
             with contextlib.suppress(PeerError):
                 self._call("release_xfer_req", handle)
                 self._nixl.call("destroy_xfer_req", handle)
-            ended.append((number, status == _DONE))
+            problem = "" if status == _DONE else self._nixl.refusal(status).of("its memory")
+            ended.append((number, str(problem)))
         return ended
 
     def wake(self) -> None:
@@ -164,7 +165,7 @@ class NixlLink:
         try:
             self._nixl.call(name, self._nixl.handle, *arguments, waits=waits)
         except NixlError as error:
-            raise PeerError(f"NIXL's {name} ended in {error.status.value}") from None
+            raise PeerError(str(error)) from None
 
 
 def _take(memory: ctypes.c_void_p, size: int = -1) -> bytes:
@@ -196,7 +197,7 @@ def _poll(nixl: _Calls, reads: Ints2, bell: int, timeout_ns: int, words: Ints) -
     """Returns the rows of the reads that have ended."""
     ended, count = np.empty(len(reads), np.int64), 0
     words[0], at = bell | _POLLIN << 32, as_int(words.ctypes.data)
-    pause, waited, rung = _SHORTEST_PAUSE_NS, 0, False
+    waited, rung = 0, False
     while True:
         for number, read in enumerate(reads):
             if read[_HANDLE] and read[_STATUS] == _NEW:
@@ -209,9 +210,10 @@ def _poll(nixl: _Calls, reads: Ints2, bell: int, timeout_ns: int, words: Ints) -
         call_c(nixl.get_notifs, (nixl.agent, nixl.notifications, 0))
         call_c(nixl.notif_map_size, (nixl.notifications, at + 24))
         if count or words[3] or rung or waited >= timeout_ns:
+            if count or words[3] or rung:
+                words[2] = _SHORTEST_PAUSE_NS
             call_named("eventfd_read", (bell, at + 24))
             return ended[:count]
-        words[2] = pause
+        words[2] = min(max(words[2] + words[2] // 8, _SHORTEST_PAUSE_NS), _LONGEST_PAUSE_NS)
         rung = c_int(call_named("ppoll", (at, 1, at + 8, 0))) > 0
-        waited += pause
-        pause = min(pause + pause // 4, _LONGEST_PAUSE_NS)
+        waited += words[2]

@@ -6,47 +6,49 @@ a read that was given up may still land. Whatever happened, such bytes do not ma
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib
+
 import numpy as np
 
 from damacy.agent.backend import LENGTH, TARGET
-from damacy.agent.compiled import (
-    Ints,
-    Ints2,
-    as_int,
-    brief,
-    byte_at,
-    compiled,
-    copy_bytes,
-    inlined,
-    pointer,
-)
+from damacy.agent.compiled import Ints, Ints2, brief, c_function, call_c, compiled, copy_bytes
 from damacy.agent.group.messages import ADDRESS, BYTES, CHECKSUM
+from damacy.agent.group.terms import GroupError
 
-_STEP = 0x9E3779B97F4A7C15
+_32_BITS = 0xFFFFFFFF
 
 
-@inlined
-def _checksum(address: int, nbytes: int) -> int:
-    """The inner loop of XXH3, with a key for each position. It runs at the speed of memory."""
-    words, half, low = pointer(address, np.uint64), np.uint64(32), np.uint64(0xFFFFFFFF)
-    total = key = np.uint64(nbytes)
-    for number in range(nbytes // 8):
-        key += np.uint64(_STEP)
-        keyed = words[number] ^ key
-        total += (keyed & low) * (keyed >> half) + words[number]
-    for position in range(nbytes // 8 * 8, nbytes):
-        total = (total + np.uint64(byte_at(address + position))) * np.uint64(_STEP)
-    return as_int(total)
+@functools.cache
+def crc32c() -> int:
+    """The address of the C function."""
+    try:
+        extension = importlib.import_module("google_crc32c._crc32c")
+        return c_function(ctypes.CDLL(extension.__file__), "crc32c_extend")
+    except (ImportError, OSError, AttributeError) as error:
+        raise GroupError(
+            f"a group needs the C part of google-crc32c ({error}); install it from a wheel"
+        ) from None
+
+
+def places_of(wanted: Ints2, addresses: Ints) -> Ints2:
+    """The answer to a request."""
+    return _places_of(wanted, addresses, crc32c())
+
+
+def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> Ints:
+    """Copy the spans, which landed end to end, to their targets. Returns the rows not filled."""
+    return _unpack(landed, places, ranges, rows, base, crc32c())
 
 
 @compiled
-def places_of(wanted: Ints2, addresses: Ints) -> Ints2:
-    """The answer to a request."""
+def _places_of(wanted: Ints2, addresses: Ints, crc: int) -> Ints2:
     places = np.zeros((len(wanted), 2), np.int64)
     for row, address in enumerate(addresses):
         if address:
             places[row, ADDRESS] = address
-            places[row, CHECKSUM] = _checksum(address, wanted[row, BYTES])
+            places[row, CHECKSUM] = call_c(crc, (0, address, wanted[row, BYTES])) & _32_BITS
     return places
 
 
@@ -62,15 +64,14 @@ def spans_of(wanted: Ints2, places: Ints2) -> tuple[Ints2, int]:
 
 
 @compiled
-def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> Ints:
-    """Copy the spans, which landed end to end, to their targets. Returns the rows not filled."""
+def _unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int, crc: int) -> Ints:
     missing, count = np.empty(len(rows), np.int64), 0
     for place, row in enumerate(rows):
         target, length = base + ranges[row, TARGET], ranges[row, LENGTH]
         if places[place, ADDRESS] > 0:
             copy_bytes(target, landed, length)
             landed += length
-            if _checksum(target, length) == places[place, CHECKSUM]:
+            if call_c(crc, (0, target, length)) & _32_BITS == places[place, CHECKSUM]:
                 continue
         missing[count] = row
         count += 1
@@ -79,7 +80,7 @@ def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> 
 
 @compiled
 def copy_own(addresses: Ints, ranges: Ints2, rows: Ints, base: int) -> Ints:
-    """The same from this process's own memory, which needs no check."""
+    """As `unpack`, from this process's own memory, which needs no check."""
     missing, count = np.empty(len(rows), np.int64), 0
     for place, row in enumerate(rows):
         if addresses[place]:

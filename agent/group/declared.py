@@ -85,5 +85,4 @@ class Declared:
 
 def _stays_inside(uri: str) -> bool:
     """A server may unescape a path, and take a backslash for a slash."""
-    parts = re.split(r"[/\\]", unquote(unquote(uri)))
-    return ".." not in parts and "?" not in uri and "#" not in uri and uri.isprintable()
+    return ".." not in re.split(r"[/\\?#;\s]", unquote(unquote(uri)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from damacy.agent.compiled import Ints2
+from damacy.agent.errors import NixlStatus, nixl_error
 from damacy.agent.group import messages
 from damacy.agent.group.link import MAX_READS, Link
 from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Kind, Message
@@ -23,6 +25,7 @@ from damacy.agent.group.records import Member
 from damacy.agent.group.roster import View
 from damacy.agent.group.terms import PeerError, Terms
 from damacy.agent.memory import Lease, Pool, allocate_host
+from damacy.agent.nixl import ucx_warning_timeout_s
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")
@@ -44,6 +47,7 @@ class _Read:
     spans: Ints2
     nbytes: int
     landed: Landed | None  # None once it is given up
+    warn_at: float = math.inf
 
 
 @dataclass
@@ -72,6 +76,7 @@ class Exchange:
         self.down: set[str] = set()  # agents that are not worth asking now
         self._terms = terms
         self._link = link
+        self._warning_s = ucx_warning_timeout_s()
         self._landing = Pool(allocate_host(_LANDING_BYTES), MAX_READS)
         link.register(self._landing.region)
         self._orders: deque[Callable[[], None]] = deque()
@@ -131,8 +136,8 @@ class Exchange:
                     self._orders.popleft()()
                 for sender, data in arrived:
                     self._receive(sender, data, serve)
-                for number, worked in ended:
-                    self._end_read(number, worked)
+                for number, problem in ended:
+                    self._end_read(number, problem)
                 self._start_reads()
                 if (now := time.monotonic()) >= checked + period:
                     self._check(now, overslept=now - checked - period)
@@ -237,6 +242,7 @@ class Exchange:
                 try:
                     self._reads[self._link.read(agent, read.spans, lease.address)] = read, lease
                     peer.reading.append(peer.waiting.popleft())
+                    read.warn_at = time.monotonic() + self._warning_s
                 except PeerError as error:
                     lease.release()
                     self._disconnect(peer)
@@ -244,22 +250,26 @@ class Exchange:
             if not peer.waiting:
                 del self._queued[agent]
 
-    def _end_read(self, number: int, worked: bool) -> None:
+    def _end_read(self, number: int, problem: str) -> None:
         read, lease = self._reads.pop(number)
         peer = read.peer
-        if not worked:
-            self._give_up(peer, "the connection to it broke")
+        if problem:
+            self._give_up(peer, f"the connection to it broke ({problem})")
         peer.reading = [each for each in peer.reading if each is not read]
         if read.landed:
             peer.heard = peer.progressed = time.monotonic()
             read.landed(lease)
         else:
             lease.release()
-        if peer.broken or not worked:
+        if peer.broken or problem:
             self._disconnect(peer)
 
     def _check(self, now: float, overslept: float) -> None:
         terms = self._terms
+        for read, _ in self._reads.values():
+            if now > read.warn_at:
+                read.warn_at, action = math.inf, f"read from {read.peer.member}"
+                _log.warning("%s", nixl_error(NixlStatus.IN_PROGRESS, terms.transport, action))
         for agent, peer in self._peers.items():
             if agent in self.down:
                 if now >= max(peer.next_ping, peer.shunned_until):

@@ -31,8 +31,8 @@ class Link(Protocol):
     def read(self, peer: str, spans: Ints2, target: int) -> int:
         """Start to read rows of (address, length), end to end. It cannot be called off."""
 
-    def wait(self, timeout_s: float) -> list[tuple[int, bool]]:
-        """For a message, a `wake` or the end of reads. Returns those, and whether each worked."""
+    def wait(self, timeout_s: float) -> list[tuple[int, str]]:
+        """For a message, a `wake` or the end of reads. Returns those, and why each failed."""
 
     def wake(self) -> None: ...
 

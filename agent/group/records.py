@@ -86,6 +86,7 @@ class Member:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
         sound = all(type(each) is int and 0 <= each < 2**63 for each in numbers)
+        sound &= type(self.data) is list
         return self if sound and all(type(each) is str for each in texts) else None
 
     def disagreement(self, other: Member) -> str | None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
+from damacy.agent.group.checksums import crc32c
 from damacy.agent.group.declared import Collection, Declared
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
@@ -40,6 +41,7 @@ class Session:
         store: Store,
         open_link: Callable[[str], Link],
     ) -> None:
+        crc32c()  # so that its absence is an error now
         self.terms = terms
         self.declared = Declared(terms.data, keys)
         self.stock = Stock(terms, agent, self.declared, cache_bytes) if cache_bytes else None

@@ -101,7 +101,7 @@ class Reader:
             ) from None
         suspect = not isinstance(result, Finished)
         if not self.closed:
-            result = self._engine.device.fatal_error(self._batches_in_flight(), suspect) or result
+            result = self._engine.fatal_error(self._batches_in_flight(), suspect) or result
         if isinstance(result, DamacyError):
             self.close()
             raise result.during("pop")

@@ -1,0 +1,161 @@
+"""Ranks on this machine that share out an array's chunks, shuffled anew in each epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from rich import box
+from rich.table import Column, Table
+
+import damacy
+from damacy.cli.synthetic import ZSTD, Layout, make_volume, write_array
+from damacy.cli.terminal import EXPECTED_ERRORS, CommandError, bytes_text
+
+EPOCHS = 3
+_CHUNK = 16, 64, 64
+_BATCH = 8
+
+
+class Data(NamedTuple):
+    path: Path
+    voxels: Path  # the same as a .npy file, to check batches against
+    stored_bytes: int
+
+
+class Epoch(NamedTuple):
+    seconds: float
+    samples: int
+    from_storage: int
+    from_cache: int
+    from_peers: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    uri: str
+    data: Data
+    ranks: int
+    cache_bytes: int  # of each
+    group: str | None
+    endpoint: str
+    storage_options: Mapping[str, object] = field(default_factory=dict)
+
+
+def write_data(folder: Path, depth: int) -> Data:
+    shape, path, voxels = (depth, 1024, 1024), folder / "array.zarr", folder / "voxels.npy"
+    volume = make_volume("camera", shape)
+    write_array(path, volume, Layout(shape, _CHUNK, (16, 512, 512), ZSTD))
+    np.save(voxels, volume)
+    stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    return Data(path, voxels, stored)
+
+
+def run_ranks(trial: Trial) -> list[Epoch]:
+    """All start each epoch together, and it lasts until the last has ended, as in training."""
+    with _started(trial) as pipes:
+        epochs = []
+        _replies(pipes)
+        for number in range(EPOCHS):
+            started = time.monotonic()
+            for pipe in pipes:
+                pipe.send(number)
+            totals = map(sum, zip(*_replies(pipes), strict=True))
+            epochs.append(Epoch(time.monotonic() - started, *totals))
+        return epochs
+
+
+def epochs_table(epochs: Sequence[Epoch]) -> Table:
+    names = "epoch", "samples/s", "from storage", "from own cache", "from peers"
+    table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
+    for number, (seconds, samples, *amounts) in enumerate(epochs, 1):
+        table.add_row(str(number), f"{samples / seconds:,.0f}", *map(bytes_text, amounts))
+    return table
+
+
+@contextlib.contextmanager
+def _started(trial: Trial) -> Iterator[list[Connection]]:
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    try:
+        for rank in range(trial.ranks):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_rank, args=(trial, rank, theirs))
+            process.start()
+            theirs.close()
+            pipes.append(ours)
+            processes.append(process)
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _replies(pipes: Sequence[Connection]) -> list[tuple[int, ...]]:
+    replies, waiting = [], list(pipes)
+    while waiting:
+        ready = wait(waiting)
+        for pipe in [each for each in waiting if each in ready]:
+            waiting.remove(pipe)
+            try:
+                reply = pipe.recv()
+            except EOFError:
+                reply = "it ended before its time"
+            if isinstance(reply, str):
+                raise CommandError(f"rank {pipes.index(pipe)}: {reply}")
+            replies.append(reply)
+    return replies
+
+
+def _rank(trial: Trial, rank: int, pipe: Connection) -> None:
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    for name in [name for name in os.environ if name.startswith("ETCDCTL_")]:
+        del os.environ[name]  # they are for another etcd
+    config = damacy.Config(
+        samples_per_batch=_BATCH,
+        sample_shape=_CHUNK,
+        dtype="uint16",
+        device="cpu",
+        drop_last=False,
+        lookahead_samples=16 * _BATCH,
+        pop_timeout_s=None,
+        storage_options=trial.storage_options,
+        host_cache_bytes=trial.cache_bytes,
+        group=damacy.RankGroup(trial.group, rank, trial.ranks, trial.endpoint, data=trial.uri)
+        if trial.group
+        else None,
+    )
+    try:
+        with damacy.Pipeline(config) as pipeline:
+            pipe.send(())
+            while True:
+                pipe.send(_epoch(trial, rank, pipeline, pipe.recv()))
+    except (EOFError, KeyboardInterrupt):
+        pass
+    except EXPECTED_ERRORS as error:
+        pipe.send(str(error))
+
+
+def _epoch(trial: Trial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
+    voxels = np.load(trial.data.voxels, mmap_mode="r")
+    corners = list(itertools.product(*map(range, [0] * 3, voxels.shape, _CHUNK)))
+    mine = np.random.default_rng(number).permutation(corners)[rank :: trial.ranks].tolist()
+    boxes = [tuple(slice(a, a + n) for a, n in zip(each, _CHUNK, strict=True)) for each in mine]
+    pipeline.stats_reset()
+    pipeline.push(damacy.Sample(trial.uri, each) for each in boxes)
+    expected = iter(boxes)
+    for batch in pipeline:
+        with batch:
+            if not all(np.array_equal(x, voxels[next(expected)]) for x in np.from_dlpack(batch)):
+                raise CommandError("a batch has wrong voxels; please report this")
+    stats = pipeline.stats()
+    return len(boxes), stats.bytes_from_storage, stats.bytes_from_cache, stats.bytes_from_peers

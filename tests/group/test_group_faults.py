@@ -1,0 +1,251 @@
+"""A peer is an optimisation: whatever happens to it or to etcd, the batches stay the same."""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import threading
+
+import psutil
+import pytest
+from pipeline_helpers import volume, write
+from ranks import (
+    CHUNK,
+    eventually,
+    here,
+    join,
+    leave,
+    logged,
+    members,
+    on_all,
+    read,
+    session,
+    tiles,
+)
+from storage.stores import program
+
+import damacy
+from damacy.agent.group import pull
+from damacy.cli.etcd_server import etcd_command
+
+HASTY = {"peer_timeout_s": 0.5}
+TRANSPORTS = pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp,self"}], ids=["shm", "tcp"])
+
+
+def is_served(rank, array):
+    stats = rank(read, *array)
+    return stats.bytes_from_peers and not stats.bytes_from_storage
+
+
+def before_next_read(action, *arguments):
+    """Between a peer's answer, which gives addresses, and the read of those."""
+    spans_of = pull.spans_of
+
+    def once(*tables):
+        pull.spans_of = spans_of
+        action(*arguments)
+        return spans_of(*tables)
+
+    pull.spans_of = once
+
+
+@TRANSPORTS
+def test_kill_and_restart(form, spawn, name, array, variables):
+    survivor, victim = form(2, variables=variables, data=array[0], **HASTY)
+    eventually(lambda: is_served(survivor, array))
+    survivor(before_next_read, os.kill, victim.pid, signal.SIGKILL)
+    assert survivor(read, *array).bytes_from_storage
+    assert f"doing without rank 1 (process {victim.pid} on" in survivor(logged)
+
+    successor = spawn(**variables)  # its entry has a minute left
+    successor(join, name, 1, 2, data=array[0], **HASTY)
+    eventually(lambda: survivor(members).get(1) == successor.pid)
+    eventually(lambda: is_served(survivor, array) and is_served(successor, array))
+
+
+def test_a_dead_rank_expires_and_the_others_take_its_chunks(form, etcd, name, array):
+    *survivors, victim = form(3, [{}, {}, {"lease_s": 1}], data=array[0])
+    survivors[0](read, *array)
+    victim.kill()
+    eventually(lambda: all(len(each) == 2 for each in on_all(survivors, members)))
+    assert f":{name}::2" not in etcd.ctl("get", "--prefix", "--keys-only", "/nixl/agents/")
+    survivors[0](read, *array)
+    assert is_served(survivors[1], array)
+
+
+@TRANSPORTS
+def test_freeze_and_thaw(form, array, variables):
+    reader, sleeper = form(2, variables=variables, data=array[0], **HASTY)
+    eventually(lambda: is_served(reader, array))
+    with sleeper.frozen():
+        assert reader(read, *array).bytes_from_peers == 0
+        assert "it was silent for 0.5 s" in reader(logged)
+    eventually(lambda: is_served(reader, array))
+
+
+def reads_in_flight():
+    return len(session().exchange._reads)
+
+
+def test_a_read_that_lands_late_harms_no_batch(form, array, tmp_path):
+    """Over TCP, a read needs its peer to run."""
+    variables = {"UCX_TLS": "tcp,self", "NIXL_UCX_WARNING_TIMEOUT": "200"}
+    reader, sleeper = form(2, variables=variables, data=array[0], **HASTY)
+    other = tmp_path, write(tmp_path, volume((512, 512), seed=1), CHUNK)
+    eventually(lambda: is_served(reader, array))
+    reader(before_next_read, stop, sleeper.pid)
+    assert reader(read, *array).bytes_from_storage
+    assert reader(reads_in_flight)
+    assert "NIXL's UCX backend is stuck in NIXL_IN_PROG" in reader(logged)
+    reader.start(read, *other, tiles((512, 512)) * 8)
+    os.kill(sleeper.pid, signal.SIGCONT)
+    reader.result()
+    eventually(lambda: not reader(reads_in_flight) and is_served(reader, array))
+
+
+def stop(pid):
+    psutil.Process(pid).suspend()
+    eventually(
+        lambda: all(
+            psutil.Process(t.id).status() == "stopped" for t in psutil.Process(pid).threads()
+        )
+    )
+
+
+def test_closing_does_not_wait_for_a_frozen_peer(form, array):
+    reader, sleeper = form(2, variables={"UCX_TLS": "tcp,self"}, data=array[0], **HASTY)
+    eventually(lambda: is_served(reader, array))
+    reader(before_next_read, stop, sleeper.pid)
+    reader(read, *array)
+    reader(leave)
+    assert "left the group while a peer is stuck" in reader(logged)
+
+
+def rewrite_cache_after_each_answer():
+    from damacy.agent.group import serving
+
+    places_of, region = serving.places_of, session().stock.cache.region
+
+    def rewriting(wanted, addresses):
+        places = places_of(wanted, addresses)
+        for address in addresses[::2]:
+            region.bytes(0, region.nbytes)[address - region.address + 100] ^= 1
+        return places
+
+    serving.places_of = rewriting
+
+
+def test_bytes_rewritten_in_mid_transfer_are_refused(form, tmp_path):
+    values = write(
+        tmp_path,
+        volume((256, 256)),
+        CHUNK,
+        [{"name": "bytes", "configuration": {"endian": "little"}}],
+    )
+    reader, owner = form(2, [{"cache": 0}, {}], data=tmp_path)
+    owner(rewrite_cache_after_each_answer)
+    stats = reader(read, tmp_path, values)
+    assert stats.bytes_from_storage == stats.bytes_from_peers == values.nbytes // 2
+
+
+def stall_storage():
+    session().stock.hold = lambda *arguments: threading.Event().wait()
+
+
+def test_an_owner_whose_storage_hangs(form, array):
+    reader, owner = form(2, [{"cache": 0}, {}], data=array[0], peer_timeout_s=0.2)
+    owner(stall_storage)
+    assert reader(read, *array).bytes_from_peers == 0
+    assert "doing without rank 1" in reader(logged)
+
+
+def test_a_rank_that_finishes_first(form, spawn, name, array):
+    first, second, third = form(3, data=array[0])
+    second(read, *array)
+    first(leave)
+    eventually(lambda: len(second(members)) == 2)
+    second(read, *array)
+    third(leave)
+    third(join, name, 2, 3, data=array[0])  # and need not wait for the one that has gone
+    eventually(lambda: is_served(third, array))
+
+
+def test_a_rank_that_wakes_to_find_its_place_taken(form, spawn, name, array):
+    (sleeper,) = form(1)
+    with sleeper.frozen():
+        spawn()(join, name, 0, 1, **HASTY)
+    with pytest.raises(damacy.InvalidArgument, match="has taken the place of this process"):
+        eventually(lambda: not sleeper(read, *array))
+
+
+@pytest.mark.parametrize("loses_data", [False, True])
+def test_etcd_outage(form, own_etcd, spawn, name, array, loses_data):
+    etcd = own_etcd()
+    terms = {"endpoints": etcd.url, "data": array[0], "lease_s": 1}
+    first, second = form(2, **terms)
+    etcd.kill()
+    eventually(lambda: "keeping the members as they are" in first(logged))
+    first(read, *array)
+    assert is_served(second, array)
+
+    if loses_data:
+        shutil.rmtree(etcd.folder / "etcd")
+    etcd.start()
+    eventually(lambda: etcd.ctl("get", "--prefix", "--keys-only", "/").count("/layout") == 2)
+    second(leave)
+    third = spawn()
+    third(join, name, 1, 2, **terms)
+    eventually(lambda: first(members).get(1) == third.pid and is_served(first, array))
+
+
+def test_closing_does_not_wait_for_a_frozen_etcd(form, own_etcd, array):
+    etcd = own_etcd()
+    ranks = form(2, endpoints=etcd.url)
+    stop(etcd.process.pid)
+    assert all(stats.bytes_from_peers for stats in on_all(ranks, read, *array))
+    on_all(ranks, leave)
+
+
+def isolate():
+    """A network of its own, which ends with the process. UCX finds devices in /sys."""
+    if ctypes.CDLL(None).unshare(0x40000000 | 0x20000):  # CLONE_NEWNET and CLONE_NEWNS
+        return False
+    return not os.system("mount --make-rprivate / && mount -t sysfs sysfs /sys")
+
+
+def ip(*commands):
+    for command in commands:
+        subprocess.run(["ip", *command.split()], check=True)
+
+
+def start_etcd(command, folder):
+    here.etcd = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
+    return here.etcd.pid
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root, and ip")
+def test_over_tcp_between_network_namespaces(spawn, name, array, tmp_path):
+    url = "http://10.77.0.1:2379"
+    variables = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "NIXL_ETCD_ENDPOINTS": url}
+    near, far = ranks = spawn(**variables), spawn(**variables)
+    if not all(on_all(ranks, isolate)):
+        pytest.skip("this root may not make network namespaces")
+    near(ip, f"link add wire type veth peer name wire netns {far.pid}")
+    for number, rank in enumerate(ranks, 1):
+        rank(ip, f"address add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
+    etcd = near(start_etcd, etcd_command(program("etcd", "conda/bin"), url, 2380), tmp_path)
+    try:
+        for number, rank in enumerate(ranks):
+            rank.start(join, name, number, 2, data=array[0], **HASTY)
+        for rank in far, near:
+            rank.result()
+        for _ in "before the two have ever talked", "after":
+            # Packets vanish, as behind a broken switch.
+            near(ip, "neighbour replace 10.77.0.2 lladdr 02:00:00:00:00:01 dev wire")
+            for stats in on_all(ranks, read, *array):
+                assert stats.bytes_from_storage > stats.bytes_from_peers == 0
+            near(ip, "neighbour delete 10.77.0.2 dev wire")
+            eventually(lambda: is_served(near, array) and is_served(far, array))
+    finally:
+        os.kill(etcd, signal.SIGKILL)
