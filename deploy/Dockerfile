@@ -1,0 +1,26 @@
+# From the repository's root: docker build --file deploy/Dockerfile --tag damacy .
+# CUDA's libraries come as wheels, and the driver from the host, so no CUDA base image is needed.
+FROM python:3.12-slim
+
+# cu12 for a CUDA 12 driver
+ARG EXTRA=cu13
+
+COPY pyproject.toml README.md /source/
+COPY agent /source/agent
+COPY plugins /source/plugins
+COPY damacy /source/damacy
+RUN pip install --no-cache-dir "/source[${EXTRA}]" && rm -r /source
+
+RUN useradd --create-home --uid 1000 damacy
+USER 1000
+WORKDIR /home/damacy
+
+# Numba uses a cache only where it may write.
+ENV NUMBA_CACHE_DIR=/home/damacy/.cache/numba \
+    CUFILE_ENV_PATH_JSON=/etc/cufile.json \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN damacy demo --device cpu --seconds 1
+
+COPY deploy/cufile.json /etc/cufile.json
+COPY deploy/rank.py deploy/write_example.py ./
+CMD ["damacy", "doctor"]

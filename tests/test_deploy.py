@@ -1,0 +1,192 @@
+"""deploy/, as far as it can be checked without a container engine or a cluster."""
+
+import json
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli_support import environment
+from pipeline_helpers import write
+
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
+
+
+def tool(name):
+    from storage.stores import program
+
+    return program(name, "conda/bin")
+
+
+def output_of(command, variables=(), **options):
+    """The command sees none of the caller's cloud, launcher or group variables."""
+    theirs = ("AWS_", "NIXL_", "UCX_", "SLURM", "ETCD", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    kept = {
+        name: value
+        for name, value in environment(CUDA_VISIBLE_DEVICES="").items()
+        if not name.startswith(theirs) and not name.lower().endswith("_proxy")
+    }
+    kept["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), kept["PATH"]])
+    options |= {"env": kept | {"AWS_EC2_METADATA_DISABLED": "true"} | dict(variables)}
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def free_job():
+    """A Slurm job's id, and the first of the two free ports that slurm.sh derives from it."""
+    while True:
+        job = random.SystemRandom().randrange(5000)
+        port = 20000 + 2 * job
+        try:
+            with socket.create_server(("127.0.0.1", port)):
+                socket.create_server(("127.0.0.1", port + 1)).close()
+            return job, port
+        except OSError:
+            continue
+
+
+def check_ranks(output):
+    assert re.findall(r"epoch \d: (\d+) batches, mean (?:49|50)\d", output) == ["8"] * 6
+    sources = re.findall(r"(\d+) bytes from storage, (\d+) from peers", output)
+    assert len(sources) == 2
+    assert sum(int(peers) for _, peers in sources) > 0
+
+
+@pytest.fixture(scope="module")
+def services():
+    command = [tool("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", "--format=json"]
+    return json.loads(output_of(command))["services"]
+
+
+@pytest.fixture(scope="module")
+def manifests():
+    import yaml
+
+    documents = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    return {document["kind"]: document for document in documents}
+
+
+def container_of(manifest):
+    (container,) = manifest["spec"]["template"]["spec"]["containers"]
+    return container
+
+
+def test_dockerfile():
+    import dockerfile
+
+    commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+    assert {each.cmd.lower() for each in commands} <= set(dockerfile.all_cmds())
+    copied = {path for each in commands if each.cmd.upper() == "COPY" for path in each.value[:-1]}
+    assert all((ROOT / path).exists() for path in copied)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    linked = {path.name for path in (ROOT / "damacy").iterdir() if path.is_symlink()}
+    assert copied >= {"pyproject.toml", project["readme"], "damacy", *linked}
+    assert copied >= {f"deploy/{script.name}" for script in DEPLOY.glob("*.py")}
+    (extra,) = (each.value[0] for each in commands if each.cmd.upper() == "ARG")
+    assert extra.removeprefix("EXTRA=") in project["optional-dependencies"]
+    script = "\n".join(each.value[0] for each in commands if each.cmd.upper() == "RUN")
+    output_of([tool("shellcheck"), "--shell=sh", "-"], input=script)
+
+
+def test_shell_scripts():
+    scripts = [DEPLOY / "slurm.sh", *(ROOT / ".ci" / name for name in ("run", "servers", "wheel"))]
+    output_of([tool("shellcheck"), *scripts])
+
+
+def test_cufile_json_allows_the_fallback():
+    assert json.loads((DEPLOY / "cufile.json").read_text())["properties"]["allow_compat_mode"]
+
+
+def test_kubernetes_schemas(manifests):
+    import kubernetes_validate
+
+    for manifest in manifests.values():
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+    job, variables = manifests["Job"]["spec"], container_of(manifests["Job"])["env"]
+    assert {"name": "WORLD_SIZE", "value": str(job["completions"])} in variables
+    assert job["parallelism"] == job["completions"]
+    labels = manifests["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    assert manifests["Service"]["spec"]["selector"] == labels
+
+
+def test_a_rank_of_compose_and_one_of_kubernetes(services, manifests, s3_server, tmp_path):
+    from damacy.cli.benchmark.s3_server import running
+
+    _, port = free_job()
+    service = manifests["Service"]
+    etcd = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    local = dict.fromkeys([etcd, "etcd:2379", "0.0.0.0:2379"], f"127.0.0.1:{port}")
+    local |= {":2380": f":{port + 1}", "s3:8333": f"127.0.0.1:{s3_server.port}", "eth0": "lo"}
+    keys = {
+        "AWS_ACCESS_KEY_ID": s3_server.access_key,
+        "AWS_SECRET_ACCESS_KEY": s3_server.secret_key,
+    }
+
+    def here(text):
+        return re.sub("|".join(map(re.escape, local)), lambda found: local[found[0]], text)
+
+    def run(command, variables):
+        variables = {name: here(value) for name, value in variables.items()} | keys
+        return output_of(command, variables, cwd=DEPLOY)
+
+    first, second, writer = (services[name] for name in ("rank0", "rank1", "example"))
+    assert second == first | {"environment": first["environment"] | {"RANK": "1"}}
+    assert services["s3"]["environment"].items() <= first["environment"].items()
+    pod = container_of(manifests["Job"])
+    secret = {"AWS_ENDPOINT_URL": s3_server.endpoint, "AWS_REGION": s3_server.region}
+    fields = {"metadata.annotations['batch.kubernetes.io/job-completion-index']": "1"}
+    pod_variables = secret | {
+        each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        for each in pod["env"]
+    }
+    program, *options = map(here, services["etcd"]["command"])
+    assert [program, *options] == list(map(here, container_of(manifests["Deployment"])["command"]))
+
+    def probe():
+        socket.create_connection(("127.0.0.1", port)).close()
+
+    with running([tool(program), *options], tmp_path, probe), ThreadPoolExecutor() as pool:
+        run(writer["command"], writer["environment"])
+        commands = first["command"], pod["command"]
+        check_ranks("".join(pool.map(run, commands, [first["environment"], pod_variables])))
+
+
+SRUN = """#!/bin/sh
+shift
+export SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2
+SLURM_PROCID=0 SLURM_LOCALID=0 "$@" &
+SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $!
+"""
+
+
+def test_slurm_script(tmp_path):
+    values = np.random.default_rng(0).integers(0, 1001, (32, 128, 128), np.uint16)
+    write(tmp_path / "array", values, (16, 64, 64))
+    (tmp_path / "srun").write_text(SRUN)
+    (tmp_path / "srun").chmod(0o755)
+    (tmp_path / "etcd").symlink_to(tool("etcd"))
+    (scratch := tmp_path / "scratch").mkdir()
+    job, port = free_job()
+    variables = {
+        "SLURM_JOB_ID": str(job),
+        "SLURM_CPUS_PER_TASK": "1",
+        "SLURMD_NODENAME": "127.0.0.1",
+        "LISTEN_ADDRESS": "127.0.0.1",
+        "UCX_NET_DEVICES": "lo",
+        "TMPDIR": str(scratch),
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+    }
+    command = [DEPLOY / "slurm.sh", sys.executable, DEPLOY / "rank.py", tmp_path / "array"]
+    check_ranks(output_of(command, variables))
+    assert not list(scratch.glob("tmp.*"))
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
