@@ -1,31 +1,58 @@
-"""The code in the docs runs as written."""
+"""The code in the docs runs as written, and their commands and links exist."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import numpy as np
-from pipeline_helpers import volume, write
+import pytest
+import typer
+from pipeline_helpers import CPU, volume, write
+
+import damacy
+from damacy.cli import COMMANDS
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def run_first_example(page, **names):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
+class Enough(Exception):
+    """Ends a loop that is meant to run for hours."""
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_only_example(page, **names):
+    (example,) = examples(page)
+    exec(example, names)
     return names
+
+
+def test_each_page_with_code_has_a_test_here():
+    for page in PAGES:
+        name = str(page.relative_to(ROOT))
+        assert not examples(name) or f'("{name}"' in Path(__file__).read_text()
 
 
 def test_agent(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     content = np.random.default_rng(0).bytes(10_000)
     Path("data.bin").write_bytes(content)
-    buffer = run_first_example("docs/agent.md")["buffer"]
+    buffer = run_only_example("docs/agent.md")["buffer"]
     assert bytes(buffer[:150]) == content[512:612] + content[9000:9050]
 
 
-def test_pipeline(tmp_path):
+def test_pipeline(real_device, tmp_path):
     values = write(tmp_path, volume((16, 96, 96)), (8, 64, 64))
-    crops = [(tmp_path, np.s_[:16, :96, :96])] * 8
-    assert (run_first_example("docs/api.md", crops=crops)["x"].cpu().numpy() == values).all()
+    names = {"crops": [(tmp_path, np.s_[:16, :96, :96])] * 8, "steps": 2}
+    (ours,), (theirs,) = examples("docs/api.md"), examples("docs/c-library.md")
+    if real_device is CPU:
+        theirs = theirs.replace("device=0", 'device="cpu"')
+    for example in ours, theirs:
+        exec(example, names)
+        assert (names.pop("x").cpu().numpy() == values).all()
 
 
 def test_readme(tmp_path, monkeypatch):
@@ -38,11 +65,84 @@ def test_readme(tmp_path, monkeypatch):
     def step(image, label):
         seen.add((str(image.dtype), image.mean().item(), str(label.dtype), label.max().item()))
 
-    run_first_example("README.md", step=step)
+    run_only_example("README.md", step=step)
     assert seen == {("torch.bfloat16", 1.0, "torch.int64", 7)}
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def test_storage_options():
+    config = run_only_example("docs/storage.md", damacy=damacy, token="hush")["config"]
+    assert config.storage_options["profile"] == "lab"
+    assert "hush" not in repr(config) + repr(config.storage_options)
+
+
+def test_training(tmp_path):
+    import torch
+
+    for name, value in ("0", 3), ("labels/nuclei/0", 1):
+        write(tmp_path / name, np.full((1, 1, 32, 256, 260), value, np.uint8), (1, 1, 32, 128, 128))
+    loop, locality, resuming = examples("docs/training.md")
+
+    def step(image, label):
+        assert (image.shape, image.max(), label.min()) == ((8, 1, 1, 32, 256, 256), 3, 1)
+        raise Enough
+
+    names = {"fovs": [tmp_path], "step": step}
+    with pytest.raises(Enough):
+        exec(loop, names)
+    loader, path = names["loader"], tmp_path / "last.pt"
+    names |= {"torch": torch, "model": torch.nn.Linear(1, 1), "path": path, "epochs": 1}
+    save, _, resume = resuming.partition("\n...\n")
+    exec(save, names)
+    loader.set_epoch(5)
+    names |= {"Enough": Enough, "checkpoint": torch.load(path)}
+    with pytest.raises(Enough):
+        exec(resume.replace("...", "raise Enough"), names)
+    assert (names["epoch"], names["batch"].index.tolist()) == (0, list(range(8, 16)))
+    loader.close()
+
+    exec(locality, names := names | {"shape": (1, 1, 8, 8, 8), "n": 16, "batch_size": 8})
+    assert names["crops"].mix == 8
+
+
+def test_fields_in_tables_are_valid():
+    names = {"Field": damacy.Field, "means": np.ones(2), "stds": np.ones(2)}
+    fields = re.findall(r"`(Field\(.*\))`", (ROOT / "docs/training.md").read_text())
+    assert fields and all(isinstance(eval(each, names), damacy.Field) for each in fields)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_commands_exist(page):
+    app = typer.Typer()
+    for command in COMMANDS:
+        app.command()(command)
+    commands = typer.main.get_command(app).commands
+    text = page.read_text()
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    shell = (block for kind, block in blocks if kind in ("", "sh", "console"))
+    lines = "".join(shell).splitlines()
+    for line in lines + re.findall(r"`([^`\n]+)`", text):
+        if found := re.match(r"(?:\$ )?damacy (\w+)(.*?)( -- |#|$)", line):
+            known = {name for each in commands[found[1]].params for name in each.opts}
+            assert set(re.findall(r"--[\w-]+", found[2])) <= known | {"--help"}, line
+        if found := re.search(r"python -m (damacy[\w.]*)", line):
+            assert importlib.util.find_spec(found[1]), line
+        for path in re.findall(r"(?<![\w/.])(?:tests|deploy)/[\w./-]+", line):
+            assert (ROOT / path).exists(), line
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
