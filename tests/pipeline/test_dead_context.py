@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from dying_gpu import DyingDriver
+from format_helpers import LITTLE, ZSTD
 from pipeline_helpers import CPU, EMULATED, MiB, pipeline_for, run_script, volume, write
 
 import damacy
@@ -131,20 +132,16 @@ def test_a_loader_does_not_skip_it_and_a_cpu_pipeline_goes_on(gpu, uri):
 
 
 @pytest.mark.parametrize(
-    ("thread", "call", "stage"),
-    [
-        ("prepare", "cuMemcpyHtoD", "upload"),
-        ("launch", "cuMemcpyDtoH", "decode"),
-        ("launch", "cuLaunchKernel", "assemble"),
-    ],
+    ("call", "stage"),
+    [("cuMemcpyHtoD", "upload"), ("cuMemcpyDtoH", "decode"), ("cuLaunchKernel", "assemble")],
 )
-def test_debug_sync_names_the_stage(gpu, tmp_path, thread, call, stage):
-    codecs = {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}]}
-    write(tmp_path, volume((16, 16)), (16, 16), **(codecs if stage == "assemble" else {}))
+def test_debug_sync_names_the_stage(gpu, tmp_path, call, stage):
+    codecs = [LITTLE] if stage == "assemble" else [LITTLE, ZSTD]  # raw chunks take one kernel
+    write(tmp_path, volume((16, 16)), (16, 16), codecs)
     faulted = []
 
     def dies_after(name, arguments):  # the fault shows only when the host waits, as on a GPU
-        if name.startswith(call) and threading.current_thread().name == f"damacy-{thread}":
+        if name.startswith(call):
             faulted.append(name)
         return False
 
