@@ -75,9 +75,7 @@ class Engine:
         deliver: Callable[[Finished | Failed | DamacyError], None],
     ) -> None:
         self.device = device
-        self.slots = Slots(device.slots, device.budget)
         self.pace = Pace()
-        self.useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
         self._recorder = recorder
         self._deliver = deliver
         self._closing = threading.Lock()
@@ -90,6 +88,8 @@ class Engine:
             from damacy.sharing import Sharing  # loads etcd's client, and more compiled code
 
             self._sharing = Sharing(config, self._agent, device)
+        self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
+        self.useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
         self._staging = Pool(device.staging, device.staging_waves)
         regions = device.host_cache, device.gpu_cache
         self._caches = Caches(*(Cache(region) if region else None for region in regions))
