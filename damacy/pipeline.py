@@ -17,7 +17,7 @@ from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.results import Failed, Finished
-from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain
+from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
 from damacy.nvtx import traced
 from damacy.open_device import open_device
 from damacy.replay.record import keep_record
@@ -159,7 +159,7 @@ class Pipeline:
         while True:
             self._open_engine("pop")
             if self._failure:
-                raise self._failure.during("pop")
+                raise raised_again(self._failure, "pop")
             self._pull("pop")
             with mailbox.changed:
                 engine = self._open_engine("pop")
@@ -187,7 +187,7 @@ class Pipeline:
         if not isinstance(item, Finished):
             self._failure = item if isinstance(item, DamacyError) else item.error
             keep_record(self._failure, self._config, number=self._emitted)
-            raise self._failure.during("pop")
+            raise raised_again(self._failure, "pop")
         slot = item.slot
         shape = item.request.shape
         info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)

@@ -288,6 +288,7 @@ def _start_agent(config: Config, device: Device) -> Agent:
         try:
             agent.backend("/")
         except BackendUnavailable as error:
+            agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise InvalidArgument(f"{error}, or set enable_gds=False", "create") from None
     return agent

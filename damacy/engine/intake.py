@@ -13,7 +13,7 @@ from damacy.engine.pace import Pace
 from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner, Request
 from damacy.engine.slots import Slots
 
-_MAX_DEPTH = 128
+_MAX_DEPTH = 64
 _BUNDLES_PER_WAVE = 2  # at least
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 
