@@ -2,28 +2,25 @@ import importlib
 import json
 import os
 import resource
-import shutil
 import socket
-from pathlib import Path
 
 import doctor_probes
 import psutil
 import pytest
 from cli_support import call_damacy
 from pipeline_helpers import store as store_files
-from pipeline_helpers import unavailable, volume, write
+from pipeline_helpers import volume, write
+from storage.stores import program
 
-from damacy.cli.benchmark.s3_server import running
 from damacy.cli.checkup import gpu, machine, store, transfer
 from damacy.cli.checkup.check import Case, Level, Probe
 from damacy.cli.checkup.runner import run_probes
+from damacy.cli.etcd_server import local_etcd
 from damacy.cuda import context
 from damacy.plugins import cufile, gds
-from damacy.plugins.etcd import Etcd
 
 doctor = importlib.import_module("damacy.cli.doctor")  # the package has a function of this name
 CASE = Case(None, "auto", False, {}, 30.0)
-SERVERS = Path(os.environ.get("DAMACY_TEST_SERVERS", Path(__file__).parents[2] / ".servers"))
 SECRET = "s3cr3tV4lue"
 
 
@@ -200,21 +197,13 @@ def test_credentials_are_checked_and_never_shown(monkeypatch):
 
 def test_etcd(tmp_path, monkeypatch):
     in_this_process(monkeypatch, transfer.etcd)
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        url, peer = (f"http://127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
     monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://user:{SECRET}@127.0.0.1:1")
     assert report()[1]["etcd"]["fix"] == "set ETCDCTL_USER in its place"
-    monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", url)
+    monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", "http://127.0.0.1:1")
     ok, checks = report()
-    assert (ok, f"{url} does not answer" in checks["etcd"]["detail"]) == (False, True)
-
-    program = shutil.which("etcd", path=SERVERS / "conda/bin") or shutil.which("etcd")
-    command = [program or unavailable("etcd is not installed; run: make servers")]
-    command += [f"--{each}-client-urls={url}" for each in ("listen", "advertise")]
-    command += [f"--{each}-peer-urls={peer}" for each in ("listen", "initial-advertise")]
-    command += [f"--initial-cluster=default={peer}", "--heartbeat-interval=10"]
-    monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://127.0.0.1:1,{url}")
-    with running([*command, "--election-timeout=100"], tmp_path, Etcd([url]).version):
+    assert (ok, "127.0.0.1:1 does not answer" in checks["etcd"]["detail"]) == (False, True)
+    with local_etcd(program("etcd", "conda/bin"), tmp_path) as url:
+        monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://127.0.0.1:1,{url}")
         down, up = transfer.etcd(CASE)
     assert (down.level, up.level) == (Level.WARNING, Level.OK)
     assert up.detail.endswith(f" at {url}")
