@@ -118,7 +118,7 @@ def find_endpoints(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
 def parse_endpoints(given: object) -> tuple[str, ...]:
     """A list, or text with commas. No message quotes one, since it may hold a password."""
-    texts = list(given) if isinstance(given, list | tuple) else [given]
+    texts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("etcd's endpoints must be a string, or a list of strings")
     endpoints = tuple(re.findall(r"[^\s,;]+", " ".join(texts)))

@@ -6,11 +6,12 @@ import hashlib
 import re
 import time
 import weakref
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from damacy.agent import Agent, AgentError, Settings, Transfer
+from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Settings, Transfer
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from damacy.agent.compiled import Ints, Ints2, brief
@@ -18,12 +19,13 @@ from damacy.agent.group.declared import Collection
 from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.session import Session
 from damacy.catalog.arrays import Array
+from damacy.catalog.files import FileKey
 from damacy.config import Config
 from damacy.device import Device
 from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.supply import Way
-from damacy.plan.tables import Plan
+from damacy.plan.tables import Chunks, Plan
 from damacy.plugins.options import transfer_timeout
 from damacy.plugins.seats import Seat
 from damacy.rank_group import terms_of
@@ -60,27 +62,49 @@ class Sharing:
     def __init__(self, config: Config, agent: Agent, device: Device) -> None:
         self._seat = seat_for(config)
         try:
-            self._session = join(self._seat)
+            self._fetcher: Fetcher | None = Fetcher(join(self._seat), agent)
         except BaseException:
             agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
-        self._fetcher = Fetcher(self._session, agent)
         self._staging = device.staging
         self._collections = weakref.WeakKeyDictionary[Array, Collection]()
 
     def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
         """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
-        reads, chunks, arrays = _reads(
+        reads, wholes, arrays = _reads(
             batch.plan, batch.supply.way, rows.start, rows.stop, start, len(batch.blobs)
         )
-        known = [self._collections.get(array) or self._declare(array) for array in batch.arrays]
+        known = list(map(self._collection, batch.arrays))
         collections = [known[number] for number in arrays.tolist()]
-        return reads, self._fetcher.gather(batch.blobs, collections, reads, chunks, self._staging)
+        return reads, self._open().gather(batch.blobs, collections, reads, wholes, self._staging)
+
+    def gather_headers(
+        self,
+        files: Sequence[FileKey],
+        chunks: Chunks,
+        blobs: Sequence[Blob],
+        reads: Ints2,
+        rows: Ints,
+        region: Region,
+    ) -> Transfer:
+        """Of blosc chunks. Else each rank would still ask storage once for each chunk."""
+        collections = [None if array.direct else self._collection(array) for array, _ in files]
+        return self._open().gather(blobs, collections, reads, _wholes(chunks, rows), region)
 
     def close(self) -> None:
-        self._fetcher.stop()
+        fetcher, self._fetcher = self._fetcher, None  # it holds the cache
+        if fetcher:
+            fetcher.stop()
         self._seat.close()
+
+    def _open(self) -> Fetcher:
+        if fetcher := self._fetcher:
+            return fetcher
+        raise AgentClosed("this rank has left the group")
+
+    def _collection(self, array: Array) -> Collection:
+        return self._collections.get(array) or self._declare(array)
 
     def _declare(self, array: Array) -> Collection:
         """The digest covers all that decides which voxels a chunk's bytes stand for."""
@@ -92,8 +116,16 @@ class Sharing:
         )
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         self._collections[array] = collection
-        self._session.declare(collection)
+        self._seat.session().declare(collection)
         return collection
+
+
+@brief
+def _wholes(chunks: Chunks, rows: Ints) -> Ints2:
+    wholes = np.empty((len(rows), 2), np.int64)
+    for place, row in enumerate(rows):
+        wholes[place, 0], wholes[place, 1] = chunks[row].offset, chunks[row].nbytes
+    return wholes
 
 
 @brief

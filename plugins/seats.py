@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from damacy.agent import Agent, AgentClosed, Settings
+from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.group.records import DONE, READING
 from damacy.agent.group.session import Session
 from damacy.agent.group.terms import GroupError, Terms
@@ -34,7 +35,7 @@ class _Table:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while it joins or leaves
         self.session: Session | None = None
-        self.seated: set[int] = set()
+        self.seated: set[object] = set()
 
     def linger(self, session: Session) -> None:
         since = time.monotonic()
@@ -76,6 +77,8 @@ class Seat:
         self._session: Session | None = None
         self._leave: Callable[[], object] = lambda: None
         self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._failure: str | None = None
         self._closed = False
         _seats.add(self)
 
@@ -87,35 +90,44 @@ class Seat:
             self._session.declared.add(self._uris)
 
     def session(self) -> Session:
-        if self._closed:
-            raise AgentClosed("this rank has left the group")
-        if self._session:
-            return self._session
-        terms = self._terms()
-        table = _tables.setdefault((self._pid, terms.name), _Table())
-        with table.lock:
-            if self._session:
-                return self._session
-            if session := table.session:
-                self._check_same(terms, session)
-                if not table.seated:
-                    session.membership.set_state(READING)
-            else:
-                session = table.session = self._join(terms)
-            session.declared.add(self._uris)
-            table.seated.add(id(self))
-            self._session = session
-            self._leave = leave = weakref.finalize(self, _leave, table, id(self), self._pid)
-            leave.atexit = False
-            # Last, so that it runs before what the backends have registered.
-            atexit.unregister(_end_at_exit)
-            atexit.register(_end_at_exit)
-        return session
+        """Joins, once: all who ask get the same failure, and do not each wait for their own."""
+        if not (self._session or self._closed):
+            with self._lock:
+                try:
+                    if not (self._session or self._failure):
+                        self._sit_down()
+                except GroupError as error:
+                    self._failure = str(error)
+            if self._closed:  # by another thread, meanwhile
+                self.close()
+        if session := self._session:
+            return session
+        raise GroupError(self._failure) if self._failure else AgentClosed("it has left the group")
 
     def close(self) -> None:
         self._closed = True
         self._session = None
         self._leave()
+
+    def _sit_down(self) -> None:
+        terms, token = self._terms(), object()
+        table = _tables.setdefault((self._pid, terms.name), _Table())
+        with table.lock:
+            table.seated.add(token)  # first, since a finalizer may run here, and find it empty
+            self._leave = leave = weakref.finalize(self, _leave, table, token, self._pid)
+            leave.atexit = False
+            try:
+                if table.session:
+                    self._check_same(terms, table.session)
+                    table.session.membership.set_state(READING)
+                session = table.session = table.session or self._join(terms)
+            except BaseException:
+                leave()
+                raise
+        session.declared.add(self._uris)
+        self._session = session
+        atexit.unregister(_end_at_exit)
+        atexit.register(_end_at_exit)
 
     def _join(self, terms: Terms) -> Session:
         store = Etcd(terms.endpoints, first=terms.rank)
@@ -137,7 +149,7 @@ def open_seats() -> list[Seat]:
     return sorted(seats, key=lambda seat: seat._session is None)
 
 
-def _leave(table: _Table, seat: int, pid: int) -> None:
+def _leave(table: _Table, seat: object, pid: int) -> None:
     if os.getpid() != pid:
         return
     if threading.current_thread().name.startswith("damacy-"):
@@ -158,14 +170,15 @@ def _leave(table: _Table, seat: int, pid: int) -> None:
 def _end_at_exit() -> None:
     """A rank with exports stays until the others are done, unless it ends by an exception."""
     tables = [table for (pid, _), table in _tables.items() if pid == os.getpid()]
+    failed = hasattr(sys, "last_value")
     for table in tables:
         table.seated.clear()
         if table.session and table.session.exports:
             table.session.membership.set_state(DONE)
     for table in tables:
         if session := table.session:
-            if session.exports and not hasattr(sys, "last_value"):
+            if session.exports and not failed:
                 table.linger(session)
             table.close_if_empty(session)
-        with table.lock:  # another thread may be closing it
-            pass
+        if table.lock.acquire(timeout=CLOSE_TIMEOUT_S):  # another thread may be closing it
+            table.lock.release()

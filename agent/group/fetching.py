@@ -34,7 +34,7 @@ _EXPORTED = f"{NODE_SCHEME}://"
 
 class _Order(NamedTuple):
     blobs: Sequence[Blob]
-    collections: Sequence[Collection]
+    collections: Sequence[Collection | None]
     ranges: Ints2
     pieces: Ints2
     region: Region
@@ -53,17 +53,19 @@ class Fetcher:
     def gather(
         self,
         blobs: Sequence[Blob],
-        collections: Sequence[Collection],
+        collections: Sequence[Collection | None],
         ranges: Ints2,
         pieces: Ints2,
         region: Region,
     ) -> Transfer:
-        """As `Agent.gather`, into host memory. Each blob is in one of `collections`.
+        """As `Agent.gather`, into host memory. A blob of no collection comes from storage.
 
         `pieces` has the (offset, length) of the whole that each range is part of. That is what its
         owner keeps. Ranges must be in the order of their targets, and own the gaps between them.
         """
         table, rows = prepare_ranges(ranges, len(blobs), region.nbytes, MAX_WANTED_BYTES)
+        if not len(table):  # a chunk's file may be empty
+            return Transfer([], 0, None)
         order = _Order(blobs, collections, table, _take(pieces, rows), region, Counter())
         # Each byte counts for its true mover, so none is left for the job's own.
         job = Job(0, self._workers.submit(self._fetch, order), "", order.moved)
@@ -80,7 +82,7 @@ class Fetcher:
         if displaced := session.membership.displaced:
             raise GroupError(displaced)
         view = session.membership.view
-        keys = np.array([_key(blob.uri) for blob in order.blobs], np.int64)
+        keys = np.array(list(map(_key, order.blobs, order.collections)), np.int64)
         owners = owners_of(ranges, order.pieces, keys, view.shares)
         dealt, requests = deal(ranges, owners, len(view.owners))
 
@@ -147,17 +149,19 @@ class Fetcher:
         return failures
 
 
-def _key(uri: str) -> int:
+def _key(blob: Blob, collection: Collection | None) -> int:
     """An exported file has no owner: whoever kept it would be no nearer than its node."""
-    return -1 if uri.startswith(_EXPORTED) else zlib.crc32(uri.encode(errors="surrogatepass"))
+    if not collection or blob.uri.startswith(_EXPORTED):
+        return NOBODY
+    return zlib.crc32(blob.uri.encode(errors="surrogatepass"))
 
 
 def _wanted(order: _Order, rows: Ints) -> tuple[Wanted, list[Blob]]:
     table, named = request_table(order.ranges, order.pieces, rows)
-    numbers = named.tolist()
-    labels = [label_of(order.collections[number], order.blobs[number]) for number in numbers]
-    wanted = Wanted(Message(Kind.CHUNKS, labels, table), order.ranges, rows, order.region)
-    return wanted, [order.blobs[number] for number in numbers]
+    blobs = [order.blobs[number] for number in named.tolist()]
+    collections = filter(None, (order.collections[number] for number in named.tolist()))
+    request = Message(Kind.CHUNKS, list(map(label_of, collections, blobs)), table)
+    return Wanted(request, order.ranges, rows, order.region), blobs
 
 
 @brief

@@ -75,15 +75,15 @@ class Membership:
 
     def set_state(self, state: bytes) -> None:
         with self._changed:
+            if state == self._state:
+                return
             self._state = state
             self._roster.formed = self._roster.should_speak = True
             self._changed.notify_all()
 
     def await_others_done(self, timeout_s: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(
-                lambda: self._state != DONE or self._roster.others_are_done, timeout_s
-            )
+            return self._changed.wait_for(lambda: self._roster.others_are_done, timeout_s)
 
     def leave(self, deadline: float) -> None:
         """If the store does not answer by `deadline`, the lease runs out by itself."""

@@ -71,7 +71,8 @@ def deal(ranges: Ints2, owners: Ints, count: int) -> tuple[Ints, Ints2]:
         starts[owner - NOBODY] += 1
 
     requests, last, wanted = np.empty((len(ranges), 3), np.int64), -1, 0
-    for place, row in enumerate(order):
+    for place in range(len(order)):
+        row = as_int(order[place])
         wanted += ranges[row, LENGTH]
         if (
             last < 0

@@ -13,7 +13,14 @@ from damacy.agent.uris import normalize
 from damacy.catalog.nodes import Node, naming, node_uri, read_node
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
-from damacy.errors import BudgetExceeded, DamacyError, InvalidArgument, NotFound, StorageError
+from damacy.errors import (
+    BudgetExceeded,
+    DamacyError,
+    InvalidArgument,
+    NotFound,
+    StorageError,
+    raised_again,
+)
 from damacy.formats import parse_document
 from damacy.formats.limits import MAX_METADATA_BYTES
 from damacy.plugins import select_backend
@@ -59,7 +66,7 @@ def crawl(uris: Sequence[str], options: StorageOptions) -> list[Array | Group]:
 
 def _typed(error: Exception) -> DamacyError:
     if isinstance(error, DamacyError):
-        return error.during("open")
+        return raised_again(error, "open")
     if isinstance(error, AgentError):
         kind = InvalidArgument if isinstance(error, BackendUnavailable) else StorageError
         return kind(str(error), "open")
@@ -192,7 +199,7 @@ class _Crawler:
                 try:
                     add(path, self._array(entry, images.get(path)))
                 except DamacyError as error:
-                    add(path, error.during("open"))
+                    add(path, raised_again(error, "open"))
         return groups[""]
 
     def _array(self, entry: _Entry, image: Ome | None) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.errors import DamacyError, NotFound
+from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.training.ome import Ome
 
 StorageOptions = Mapping[str, object] | None
@@ -79,7 +79,7 @@ class Group(Mapping[str, Any]):
         if member is None:
             raise KeyError(f"{self.uri} has no {path!r}; it holds {some_of(self)}")
         if isinstance(member, DamacyError):
-            raise member.during("open")
+            raise raised_again(member, "open")
         return member
 
     def __contains__(self, path: object) -> bool:

@@ -15,7 +15,7 @@ from damacy.device import Slot
 from damacy.engine.engine import Engine
 from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
-from damacy.errors import DamacyError, PoolStarved, ShutdownError
+from damacy.errors import DamacyError, PoolStarved, ShutdownError, raised_again
 from damacy.open_device import open_device
 from damacy.pipeline import close_engine
 from damacy.stats import Recorder
@@ -104,5 +104,5 @@ class Reader:
             result = self._engine.fatal_error(self._batches_in_flight(), suspect) or result
         if isinstance(result, DamacyError):
             self.close()
-            raise result.during("pop")
+            raise raised_again(result, "pop")
         return result

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.device import Slot
-from damacy.errors import DamacyError, DecodeError, StorageError
+from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
 from damacy.log import log
 from damacy.training.draws import Drawn, Draws
 from damacy.training.field_batch import Skipped
@@ -68,7 +68,7 @@ class Pass:
         rereads = 0
         while isinstance(result, DamacyError):
             if not (skip and isinstance(result, _UNREADABLE)) or rereads == _MAX_REREADS:
-                raise result.during("pop")
+                raise raised_again(result, "pop")
             reader.abandon()
             found = self._replace_unreadable(step.drawn, attempts)
             skipped, rereads = skipped + found, rereads + (not found)
@@ -99,7 +99,7 @@ class Pass:
                     reader.give_back(result)
                     continue
                 if not isinstance(result, _UNREADABLE):
-                    raise result.during("pop")
+                    raise raised_again(result, "pop")
                 if attempts[row] == _MAX_STAND_INS:
                     error = type(result)(
                         f"neither a sample nor any of its {_MAX_STAND_INS} stand-ins can be read;"
@@ -108,7 +108,9 @@ class Pass:
                     error.record = result.record
                     raise error
                 origin = tuple(drawn.origin[row].tolist())
-                skipped.append(Skipped(row, int(drawn.source[row]), origin, result.during("pop")))
+                skipped.append(
+                    Skipped(row, int(drawn.source[row]), origin, raised_again(result, "pop"))
+                )
                 log.warning("replacing sample %d: %s", drawn.indices[row], result)
                 attempts[row] += 1
                 other = self._draws.draw(self._epoch, drawn.indices[row : row + 1], attempts[row])

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -219,6 +220,10 @@ def ip(*commands):
         subprocess.run(["ip", *command.split()], check=True)
 
 
+def wire_is_up():
+    return Path("/sys/class/net/wire/operstate").read_text() == "up\n"
+
+
 def start_etcd(command, folder):
     here.etcd = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
     return here.etcd.pid
@@ -234,11 +239,12 @@ def test_over_tcp_between_network_namespaces(spawn, name, array, tmp_path):
     near(ip, f"link add wire type veth peer name wire netns {far.pid}")
     for number, rank in enumerate(ranks, 1):
         rank(ip, f"address add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
+    eventually(lambda: all(on_all(ranks, wire_is_up)))
     etcd = near(start_etcd, etcd_command(program("etcd", "conda/bin"), url, 2380), tmp_path)
     try:
         for number, rank in enumerate(ranks):
             rank.start(join, name, number, 2, data=array[0], **HASTY)
-        for rank in far, near:
+        for rank in ranks:
             rank.result()
         for _ in "before the two have ever talked", "after":
             # Packets vanish, as behind a broken switch.

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,19 @@ import psutil
 import pytest
 from format_helpers import LITTLE
 from pipeline_helpers import MiB, blosc, check_crops, random_boxes, volume, write
-from ranks import CHUNK, PATIENT, eventually, here, join, leave, logged, on_all, read, tiles
+from ranks import (
+    CHUNK,
+    PATIENT,
+    eventually,
+    here,
+    join,
+    leave,
+    logged,
+    on_all,
+    read,
+    session,
+    tiles,
+)
 
 import damacy
 from damacy.cli.benchmark.latency import distant
@@ -135,9 +148,10 @@ def test_ranks_that_disagree_on_metadata(form, tmp_path):
         ranks[1](read, tmp_path, values)
 
 
-def test_a_damaged_chunk_is_named(form, tmp_path):
+@pytest.mark.parametrize("content", [b"not zstd at all", b""])
+def test_a_damaged_chunk_is_named(form, tmp_path, content):
     values = write(tmp_path, volume((64, 64)), CHUNK)
-    (tmp_path / "c/0/0").write_bytes(b"not zstd at all")
+    (tmp_path / "c/0/0").write_bytes(content)
     ranks = form(2, [{"cache": 0}, {}], data=tmp_path)
     with pytest.raises(damacy.DecodeError, match=r"chunk .*c/0/0"):
         ranks[0](read, tmp_path, values)
@@ -208,7 +222,11 @@ def test_a_fork_leaves_the_group_alone(form, array):
 def remains():
     gc.collect()
     threads = [each.name for each in threading.enumerate() if each.name.startswith("damacy-")]
-    return threads, psutil.Process().net_connections("tcp")
+    return threads, psutil.Process().net_connections("tcp"), bool(here.cache())
+
+
+def watch_cache():
+    here.cache = weakref.ref(session().stock.cache.region)
 
 
 def drop():
@@ -216,11 +234,12 @@ def drop():
 
 
 @pytest.mark.parametrize("end", [leave, drop])
-def test_leaving_ends_threads_connections_and_keys(form, etcd, name, array, end):
+def test_leaving_ends_threads_connections_memory_and_keys(form, etcd, name, array, end):
     ranks = form(2)
     on_all(ranks, read, *array)
+    on_all(ranks, watch_cache)
     on_all(ranks, end)
-    eventually(lambda: ranks[0](remains) == ([], []), 20)
+    eventually(lambda: ranks[0](remains) == ([], [], False), 20)
     assert f":{name}:" not in etcd.ctl("get", "--prefix", "--keys-only", "/nixl/agents/")
     assert not ranks[0](logged)
 
