@@ -1,6 +1,6 @@
 """Runs damacy for long, checks every voxel, and fails if memory, threads or descriptors grow.
 
-    PYTHONPATH=tests python tests/soak/soak.py --seconds 1200 --cycles 500
+    PYTHONPATH=tests python tests/soak/soak.py --seconds 1200 --cycles 500 --group
     PYTHONPATH=tests python tests/soak/soak.py --seconds 180 --cycles 100 --gpu --no-s3
 
 First a Pipeline and a Loader stream side by side: from files, and from S3 and HTTP behind a proxy
@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from soak_data import CROP, faulty_s3, write_arrays
+from soak_data import CROP, faulty_s3, loopback_etcd, write_arrays
 from soak_usage import Usage
 
 import damacy
@@ -58,12 +58,12 @@ class Gpu:
 
 
 class Soak:
-    def __init__(self, consumer, arrays, options, folder):
+    def __init__(self, consumer, arrays, options, folder, etcd):
         self.consumer, self.arrays, self.uris, self.folder = consumer, arrays, list(arrays), folder
         self.settings = {"device": consumer.device, "max_gpu_memory_bytes": 48 * MiB}
         self.settings |= {"storage_options": options, "pop_timeout_s": 120}
         self.settings |= {"metadata_io_concurrency": 8}
-        self.batches = 0
+        self.etcd, self.batches = etcd, 0
 
     def crops(self, seed):
         rng = np.random.default_rng(seed)
@@ -133,6 +133,11 @@ class Soak:
         uris = [self.uris[source] for source in batch.source]
         self.check(batch["image"], zip(uris, batch.origin.tolist(), strict=True))
 
+    def in_a_group(self, seed):
+        group = damacy.RankGroup(f"soak-{seed}", 0, 1, self.etcd)
+        with self.pipeline(group=group, host_cache_bytes=MiB) as pipeline:
+            next(self.pipeline_steps(pipeline, seed))
+
     def closed_at_once(self, seed):
         with self.pipeline() as pipeline:
             pipeline.push(itertools.repeat(damacy.Sample(self.uris[-1], [(0, n) for n in CROP])))
@@ -145,6 +150,7 @@ class Soak:
 
     def cycle(self, cycles, pause, usage):
         ways = [self.closed, self.dropped, self.closed_before_its_tensor, self.closed_at_once]
+        ways += [self.in_a_group] if self.etcd else []
         ways.append(self.failed)  # last, so that no request is still under way at a sample
         for seed, way in zip(range(cycles), itertools.cycle(ways)):
             way(seed)
@@ -157,10 +163,11 @@ class Soak:
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seconds", type=float, default=1200)
-    parser.add_argument("--cycles", type=int, default=500, help="at least 20")
+    parser.add_argument("--cycles", type=int, default=500, help="at least 20, or 24 with --group")
     parser.add_argument("--pause", type=float, default=0, help="seconds after a step or a cycle")
     parser.add_argument("--gpu", action="store_true", help="beside a training step in torch")
     parser.add_argument("--no-s3", action="store_true", help="read files alone, without faults")
+    parser.add_argument("--group", action="store_true", help="some cycles join a group; needs etcd")
     parser.add_argument("--s3-port", type=int, help="of the tests' SeaweedFS, if one is running")
     arguments = parser.parse_args()
 
@@ -170,7 +177,8 @@ def main():
         if not arguments.no_s3:
             remote, options = stack.enter_context(faulty_s3(folder, arrays, arguments.s3_port))
             arrays |= remote
-        soak = Soak(Gpu() if arguments.gpu else Host(), arrays, options, folder)
+        etcd = stack.enter_context(loopback_etcd(folder)) if arguments.group else None
+        soak = Soak(Gpu() if arguments.gpu else Host(), arrays, options, folder, etcd)
         streaming, cycling = Usage(arguments.gpu), Usage(arguments.gpu)
         soak.stream(arguments.seconds, arguments.pause, streaming)
         print(f"{soak.batches} batches in {arguments.seconds:g} s, all right.\n{streaming}\n")

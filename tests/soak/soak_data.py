@@ -69,6 +69,17 @@ def faulty_s3(folder, arrays, port):
         yield remote, {"max_requests": 4, "stall_timeout_s": 0.3, f"s3://{PUBLIC_BUCKET}": s3}
 
 
+def loopback_etcd(folder):
+    from storage.stores import program
+
+    from damacy.cli.etcd_server import local_etcd
+
+    for name in [name for name in os.environ if name.startswith(("ETCD", "UCX_"))]:
+        del os.environ[name]
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    return local_etcd(program("etcd", "conda/bin"), folder)
+
+
 @contextmanager
 def _proxy_process(port, folder):
     """Apart, so that its threads and sockets are not counted as damacy's."""

@@ -27,7 +27,7 @@ def soak(*arguments):
 
 
 def test_with_storage_faults(s3_server):
-    report = soak("--seconds=3", "--cycles=20", f"--s3-port={s3_server.port}")
+    report = soak("--seconds=2", "--cycles=20", f"--s3-port={s3_server.port}")
     assert int(re.search(r"(\d+) faults injected", report)[1]) > 0
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 import signal
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from damacy.cli.benchmark.measure import probe_device
 from damacy.cli.benchmark.s3_loaders import BUCKET, S3Loader, Trial, measure
 from damacy.cli.benchmark.s3_server import S3Server, seaweedfs
 from damacy.cli.benchmark.workloads import Size, WorkloadName, workload_of
+from damacy.cli.etcd_server import find_server
 from damacy.cli.isolation import call_isolated
 from damacy.cli.options import DeviceOption, check_seconds, parse_device
 from damacy.cli.terminal import (
@@ -35,7 +35,6 @@ from damacy.cli.terminal import (
 )
 from damacy.plugins.options import MAX_REQUESTS
 
-_INSTALLED_BY_MAKE = Path(__file__).parents[3] / ".servers/conda/bin"
 _FIGURES = "samples/s", "cores", "requests\na sample", "KiB\na sample", "crops\nchecked"
 
 
@@ -62,9 +61,7 @@ def bench_s3(
     loaders = list(dict.fromkeys(loaders or S3Loader))
     if S3Loader.TENSORSTORE in loaders and not importlib.util.find_spec("tensorstore"):
         raise CommandError("tensorstore is not installed; run: pip install tensorstore")
-    weed = shutil.which("weed", path=_INSTALLED_BY_MAKE) or shutil.which("weed")
-    if not weed:
-        raise CommandError("SeaweedFS is not installed; run `make servers`, or put weed on PATH")
+    weed = find_server("weed")
     datasets.check_room(Path(tempfile.gettempdir()), [workload] * 2)  # on disk, and in the server
     with spinner(STARTING):
         chosen, device_name = call_isolated(probe_device, choice)
