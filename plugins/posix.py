@@ -36,7 +36,7 @@ class Posix(Backend):
         method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
         # With a reader on every core, whoever holds the GIL is often kept waiting for one.
         cores = len(settings.cpus) or usable_cores()
-        self.threads = settings.threads or max(2, min(cores - cores // 4, _MOST_COPYING))
+        self.threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
         most = settings.threads or _MOST_WAITING
         self._readers = Readers(method, self.threads, settings.cpus, most)
 
