@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from damacy.agent import MemoryKind
 from damacy.agent.compiled import Flags
@@ -19,6 +20,9 @@ from damacy.plan.ranges import lacking_layouts
 from damacy.plan.tables import Arrays, Chunks, Limits, Placements
 from damacy.stats import Recorder
 
+if TYPE_CHECKING:
+    from damacy.sharing import Sharing
+
 _MAX_ARRAYS = 65536
 _MAX_FILES = 1 << 20
 _CACHE_BYTES = 512 << 20  # of each cache, whatever number of entries is allowed
@@ -26,8 +30,15 @@ _CACHE_BYTES = 512 << 20  # of each cache, whatever number of entries is allowed
 
 class Catalog:
     def __init__(
-        self, requests: Requests, config: Config, limits: Limits, recorder: Recorder, threads: int
+        self,
+        requests: Requests,
+        config: Config,
+        limits: Limits,
+        recorder: Recorder,
+        threads: int,
+        sharing: Sharing | None = None,
     ) -> None:
+        self._sharing = sharing
         self._requests = requests
         self._limits = limits
         self._recorder = recorder
@@ -59,8 +70,9 @@ class Catalog:
         rows, known = lacking_layouts(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
+            group = partial(self._sharing.gather_headers, keys, chunks) if self._sharing else None
             with self._requests.request("submit"):
-                for file, nbytes in self._layouts.attach(arrays, chunks, rows, files):
+                for file, nbytes in self._layouts.attach(arrays, chunks, rows, files, group):
                     self._files.grow(keys[file], files[file], nbytes)
 
     def stop(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from damacy.agent import Agent
+from damacy.agent import Agent, Transfer
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from damacy.agent.compiled import Ints, Ints2, address_of, brief, compiled, ints, pointer
 from damacy.agent.memory import Pool, allocate_host
@@ -24,7 +24,12 @@ class LayoutReader:
         self.pool = Pool(agent.register(allocate_host(concurrency * _BUFFER_BYTES)), concurrency)
 
     def attach(
-        self, arrays: Arrays, chunks: Chunks, rows: Ints, files: Sequence[ChunkFile]
+        self,
+        arrays: Arrays,
+        chunks: Chunks,
+        rows: Ints,
+        files: Sequence[ChunkFile],
+        through_group: Callable[..., Transfer] | None = None,
     ) -> Iterator[tuple[int, int]]:
         """Give the chunks in `rows` their layouts. Yields (file, bytes that it gained)."""
         blobs = [file.blob for file in files]
@@ -32,7 +37,10 @@ class LayoutReader:
         while len(rows):
             lease = self.pool.lease(_BUFFER_BYTES)
             count, room = _list_headers(arrays, chunks, rows, lease.start, reads)
-            transfer = self._agent.gather(blobs, reads[:count], self.pool.region)
+            if through_group:
+                transfer = through_group(blobs, reads[:count], rows[:count], self.pool.region)
+            else:
+                transfer = self._agent.gather(blobs, reads[:count], self.pool.region)
             if failures := transfer.failures():
                 if transfer.done:  # else a read may still write to it
                     lease.release()

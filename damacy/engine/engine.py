@@ -96,7 +96,7 @@ class Engine:
         self._padding = range_padding(bool(device.direct))
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS)
+        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, self._sharing)
         max_chunk_bytes = config.max_chunk_uncompressed_bytes
         planner = Planner(
             self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
