@@ -37,7 +37,8 @@ class Cache(Generic[Key, Value]):
         `load` gives an error per key, so that a bad one fails only those who asked for it.
         """
         with self._lock, contextlib.suppress(KeyError):  # the usual case, without a Python loop
-            deque(map(self._entries.move_to_end, keys), maxlen=0)
+            if 2 * len(self._entries) > self._max_entries or 2 * self._nbytes > self._max_bytes:
+                deque(map(self._entries.move_to_end, keys), maxlen=0)  # order matters only now
             return list(map(self._entries.__getitem__, keys)), 0
 
         own: Future[dict[Key, Value | Exception]] = Future()

@@ -149,7 +149,7 @@ class Planner:
 
         cache = self._caches.host
         cached = cache.look_up(blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
-        sizes = ints(map(_SIZE, blobs))
+        sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
         supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(

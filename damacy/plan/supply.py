@@ -26,7 +26,7 @@ class Supply(NamedTuple):
     way: Ints  # of each chunk
     home: Ints  # its address in the host cache
     decoded_home: Ints  # its address in the cache of decoded chunks
-    file_bytes: Ints  # of each file
+    file_bytes: Ints  # of each file, if any may be read DIRECT
 
 
 # Columns of a table of framed ranges, whose headers the host must see.
