@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import requests
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
-from urllib3.exceptions import ReadTimeoutError
+from urllib3.exceptions import ReadTimeoutError, SSLError
 
 from damacy.agent.group.records import Entry
 from damacy.agent.group.terms import GroupError, StoreUnreachable
@@ -29,6 +29,7 @@ _TIMEOUT_S = 3.0
 _INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
 _REFUSALS = _INVALID, _DENIED, _PRECONDITION, _UNAUTHENTICATED
 _STALE_TOKEN = re.compile("invalid auth token|revision of auth store is old|user name is empty")
+_MAY_BE_TLS = ssl.SSLError, SSLError, ConnectionResetError, BrokenPipeError
 _FIX_FOR_USERS = "set ETCDCTL_USER and ETCDCTL_PASSWORD, to a user who may write the namespace"
 _FIX_FOR_TLS = "check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY, and http:// against https://"
 
@@ -156,7 +157,7 @@ class Etcd:
             except (Etcd3Exception, OSError, ValueError) as error:
                 cause = _cause(error)
                 problems.append(f"etcd at {client.base_url} does not answer ({cause})")
-                if isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+                if isinstance(cause, _MAY_BE_TLS):
                     problems[-1] += f"; if it uses TLS, {_FIX_FOR_TLS}"
                 if isinstance(cause, ssl.SSLCertVerificationError):
                     refusal = problems[-1]

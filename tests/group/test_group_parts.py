@@ -169,8 +169,8 @@ def test_a_local_group(finds_etcd):
     finished = call_damacy("group", "demo", "--local", 2)
     assert finished.returncode == 0, finished.stderr
     first, _, last = (line.split() for line in finished.stdout.strip().splitlines()[-3:])
-    assert first[3] == "MiB"
-    assert (last[2:4], last[5], last[7]) == (["0", "B"], "MiB", "MiB")
+    assert first[4] == "MiB"
+    assert (last[3:5], last[6], last[8]) == (["0", "B"], "MiB", "MiB")
 
 
 def test_a_local_group_runs_a_command_until_a_rank_fails(finds_etcd, tmp_path):

@@ -87,6 +87,16 @@ def test_a_chunk_that_all_want_at_once_is_read_once(form, array):
     assert sum(on_all(ranks, storage_bytes)) == sum(stats.bytes_by_backend.values())
 
 
+def test_the_headers_of_blosc_chunks_come_from_their_owners_too(form, tmp_path):
+    values = write(tmp_path, volume((1024, 512)), (256, 256), [LITTLE, blosc(blocksize=4096)])
+    boxes = [[(y, y + 4), (x, x + 64)] for y in range(0, 1024, 256) for x in (0, 256)]
+    first, second = form(2, shape=(4, 64), data=tmp_path)
+    first(read, tmp_path, values, boxes)
+    on_all([first, second], count_storage_reads)
+    assert second(read, tmp_path, values, boxes).chunk_layout_misses == 8
+    assert on_all([first, second], storage_bytes) == [0, 0]
+
+
 def test_every_kind_of_chunk(form, tmp_path):
     """Whole chunks, blosc blocks, rows of raw chunks, and absent chunks."""
     ranks, values = form(2, shape=(20, 100), data=tmp_path), volume((300, 400))

@@ -26,12 +26,13 @@ from damacy.cli.terminal import (
 
 _BUCKET = "data"
 _MAX_REQUESTS = 4096
+_REQUESTS_PER_RANK = 16  # more would only share the cap, each so slowly that some time out
 
 
 def bench_group(
     ranks: Annotated[int, typer.Option(min=1, max=64)] = 4,
-    cap: Annotated[int, typer.Option(min=1, help="Of the store, over all ranks, in MB/s.")] = 25,
-    slices: Annotated[int, typer.Option(min=1, help="Of 32 MiB each, before compression.")] = 8,
+    cap: Annotated[int, typer.Option(min=1, help="Of the store, over all ranks, in MB/s.")] = 10,
+    slices: Annotated[int, typer.Option(min=1, help="Of 32 MiB each, before compression.")] = 4,
 ) -> None:
     """Time three epochs on SeaweedFS. The ranks' caches together hold 4/3 of the data."""
     weed, etcd, rates = find_server("weed"), find_server("etcd"), []
@@ -56,6 +57,7 @@ def bench_group(
                         "access_key_id": server.access_key,
                         "secret_access_key": server.secret_key,
                         "region": server.region,
+                        "max_requests": _REQUESTS_PER_RANK,
                     }
                     uri = f"s3://{_BUCKET}/{data.path.name}"
                     epochs = run_ranks(

@@ -34,6 +34,7 @@ class Data(NamedTuple):
 
 class Epoch(NamedTuple):
     seconds: float
+    cpu_us: int
     samples: int
     from_storage: int
     from_cache: int
@@ -75,10 +76,11 @@ def run_ranks(trial: Trial) -> list[Epoch]:
 
 
 def epochs_table(epochs: Sequence[Epoch]) -> Table:
-    names = "epoch", "samples/s", "from storage", "from own cache", "from peers"
+    names = "epoch", "samples/s", "cores", "from storage", "from own cache", "from peers"
     table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
-    for number, (seconds, samples, *amounts) in enumerate(epochs, 1):
-        table.add_row(str(number), f"{samples / seconds:,.0f}", *map(bytes_text, amounts))
+    for number, (seconds, cpu_us, samples, *amounts) in enumerate(epochs, 1):
+        rates = f"{samples / seconds:,.0f}", f"{cpu_us / 1e6 / seconds:.2f}"
+        table.add_row(str(number), *rates, *map(bytes_text, amounts))
     return table
 
 
@@ -146,6 +148,7 @@ def _rank(trial: Trial, rank: int, pipe: Connection) -> None:
 
 
 def _epoch(trial: Trial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
+    used = time.process_time()
     voxels = np.load(trial.data.voxels, mmap_mode="r")
     corners = list(itertools.product(*map(range, [0] * 3, voxels.shape, _CHUNK)))
     mine = np.random.default_rng(number).permutation(corners)[rank :: trial.ranks].tolist()
@@ -158,4 +161,5 @@ def _epoch(trial: Trial, rank: int, pipeline: damacy.Pipeline, number: int) -> t
             if not all(np.array_equal(x, voxels[next(expected)]) for x in np.from_dlpack(batch)):
                 raise CommandError("a batch has wrong voxels; please report this")
     stats = pipeline.stats()
-    return len(boxes), stats.bytes_from_storage, stats.bytes_from_cache, stats.bytes_from_peers
+    amounts = stats.bytes_from_storage, stats.bytes_from_cache, stats.bytes_from_peers
+    return int((time.process_time() - used) * 1e6), len(boxes), *amounts
