@@ -33,6 +33,7 @@ _log = logging.getLogger("damacy")
 _READS_PER_PEER = 2  # which bounds what a frozen one keeps of the pool
 _LANDING_BYTES = 16 * messages.MAX_WANTED_BYTES
 _CHECKS_PER_TIMEOUT = 8
+_MAX_DOUBLINGS = 9
 _MAX_EARLY_MESSAGES = 64
 _LAST_READS_S = 0.5
 
@@ -62,6 +63,7 @@ class _Peer:
     heard: float = 0.0
     progressed: float = 0.0
     next_ping: float = 0.0
+    connects: int = 0  # since it was last heard
     shunned_until: float = 0.0
 
     @property
@@ -195,6 +197,7 @@ class Exchange:
             return
         try:
             if not peer.connected:
+                peer.connects += 1
                 self._link.connect(agent, peer.metadata)
                 peer.connected = True
             self._link.send(agent, messages.encode(message))
@@ -212,6 +215,9 @@ class Exchange:
             _log.debug("ignoring a message from %s: %s", peer.member, error)
             return
         peer.heard = now = time.monotonic()
+        if peer.connects > 1:
+            peer.next_ping = now
+        peer.connects = 0
         if sender in self.down and message.kind == Kind.PONG and now >= peer.shunned_until:
             self.down.remove(sender)
             _log.info("%s answers again", peer.member)
@@ -273,7 +279,9 @@ class Exchange:
         for agent, peer in self._peers.items():
             if agent in self.down:
                 if now >= max(peer.next_ping, peer.shunned_until):
-                    peer.next_ping = now + terms.peer_timeout_s / 2
+                    # UCX prints an error for each connect that is refused, and may leak a socket.
+                    backoff = 2 ** min(max(peer.connects - 1, 0), _MAX_DOUBLINGS)
+                    peer.next_ping = now + backoff * terms.peer_timeout_s / 2
                     self._tell(agent, Message(Kind.PING))
             elif not peer.is_awaited:
                 continue

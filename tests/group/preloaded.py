@@ -2,6 +2,7 @@
 
 import importlib
 
+import botocore.session  # noqa: F401
 import ranks  # noqa: F401
 
 from damacy.agent import capi

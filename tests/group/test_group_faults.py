@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -63,6 +64,20 @@ def test_kill_and_restart(form, spawn, name, array, variables):
     successor(join, name, 1, 2, data=array[0], **HASTY)
     eventually(lambda: survivor(members).get(1) == successor.pid)
     eventually(lambda: is_served(survivor, array) and is_served(successor, array))
+
+
+def connects_within(seconds):
+    link, peers = session().exchange._link, []
+    connect, link.connect = link.connect, lambda *peer: peers.append(peer) or connect(*peer)
+    time.sleep(seconds)
+    return len(peers)
+
+
+def test_a_dead_peer_is_tried_ever_more_rarely(form, array):
+    survivor, victim = form(2, data=array[0], peer_timeout_s=0.02)
+    victim.kill()
+    survivor(read, *array)
+    assert survivor(connects_within, 1) <= 7
 
 
 def test_a_dead_rank_expires_and_the_others_take_its_chunks(form, etcd, name, array):
