@@ -9,6 +9,8 @@ from urllib.parse import unquote
 from damacy.agent.errors import BackendUnavailable, TransferError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# What pathlib, a stray space or fsspec's chaining make of a URL.
+_BROKEN_URL = re.compile(r"\s*(?:\w+::)*(https?|s3a?|gc?s|az|abfss?):/", re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*))?(?P<path>/.*)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -27,11 +29,17 @@ def normalize(uri: str | os.PathLike[str], cwd: str | None = None) -> str:
         host, path = url["host"] or "", url["path"] or ""
         if host.lower() not in ("", "localhost"):
             raise BackendUnavailable(
-                f"{text} names the host {host!r}; a local path is written file:///absolute/path"
+                f"a file:// URL names the host {host.rpartition('@')[2]!r}; a local path is written"
+                " file:///absolute/path"
             )
         text = _path_of_file_url(path or "/")
     elif scheme_of(text):
         return _normal_url(text)
+    elif url := _BROKEN_URL.match(text):  # not quoted, since it may carry a secret
+        raise BackendUnavailable(
+            f"a URI has {url[1]}:/ in it, but does not start with {url[1]}://; give a URL as a str"
+            " (a Path drops a slash), with nothing before it, and any secret in storage_options"
+        )
     # Not abspath: it drops "link/..", which the system resolves through the link.
     text = os.path.expanduser(text)
     path = text if text.startswith("/") else os.path.join(cwd or os.getcwd(), text)

@@ -149,7 +149,12 @@ class Loader:
         current = Pass(steps, reader, self._layout, self._draws, place.epoch)
         while not place.finished:
             # No local name keeps a batch, and with it a slot, while the next one is awaited.
-            if held := self._next(current, place):
+            try:
+                held = self._next(current, place)
+            except KeyboardInterrupt:
+                reader.close()  # its results may be out of step; the next pass opens another
+                raise
+            if held:
                 yield held.pop()
 
     def __enter__(self) -> Self:
