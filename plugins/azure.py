@@ -22,6 +22,7 @@ _DIRECT_ENDPOINT = re.compile(
     r"|storage\.azure\.net)|https?://(localhost|127(\.\d+){3}|\[::1\]))(:\d+)?(/.*)?",
     re.IGNORECASE,
 )
+_BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
 _MAY_BE_A_CACHE = (
     "NIXL's AZURE_BLOB backend does not notice an ignored Range, and its endpoint may be a cache;"
     " set nixl=True if it is none"
@@ -80,6 +81,10 @@ class AzureConnector(Connector):
         nixl: NixlAccess | str = _MAY_BE_A_CACHE
         if options.nixl or _DIRECT_ENDPOINT.fullmatch(account.url):
             nixl = NixlAccess("AZURE_BLOB", parameters, may_miss_ignored_range=True)
+        if account.key and not _BASE64.fullmatch(account.key):
+            raise BackendUnavailable(
+                f"the account key for {self.url} is not base64; copy it whole, without quotes"
+            )
         if account.key or account.sas:
             sas = (account.sas or "").removeprefix("?")
             secret = f"AccountKey={account.key}" if account.key else f"SharedAccessSignature={sas}"
@@ -121,6 +126,13 @@ class AzureConnector(Connector):
         host = host.replace(".dfs.", ".blob.") if host and "." in host else None
         url = url or f"https://{host or f'{name}.blob.core.windows.net'}"
         return _Account(name, url, secret.key, secret.sas)
+
+
+def names_other_server(uri: str) -> bool:
+    """Whether an abfs URI would send the environment's credentials to a host outside Azure."""
+    host = _container_and_host("/".join(uri.split("/")[:3]))[1] or ""
+    is_account = re.fullmatch("[a-z0-9]*", host)
+    return not (is_account or _DIRECT_ENDPOINT.fullmatch(f"https://{host}"))
 
 
 def _container_and_host(url: str) -> tuple[str, str | None]:

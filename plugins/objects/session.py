@@ -131,6 +131,11 @@ class Session:
     def _renew(self) -> Client:
         self._renew_at = time.monotonic() + _RENEWAL_PERIOD_S
         access = self._connector.access()
+        if not all(map(str.isprintable, access.secrets)):  # obstore would panic
+            raise BackendUnavailable(
+                f"a credential for {self._connector.url} has a line break or control character in"
+                " it; copy it again, as one line"
+            )
         if not self._client or access != self._client.access:
             try:
                 self._client = Client(access, _new_store(access, self._connector.options))

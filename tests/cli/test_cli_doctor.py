@@ -195,6 +195,31 @@ def test_credentials_are_checked_and_never_shown(monkeypatch):
     assert SECRET not in json.dumps([checks, with_keys])
 
 
+def test_endpoint_of_a_profile_is_shown_without_its_password(tmp_path, monkeypatch):
+    in_this_process(monkeypatch, store.credentials)
+    (tmp_path / "config").write_text(f"[default]\nendpoint_url = http://me:{SECRET}@127.0.0.1:1")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    assert report()[1]["S3 credentials"]["detail"].endswith(" http://***@127.0.0.1:1")
+
+
+@pytest.mark.parametrize("store_name", ["S3", "Azure"])
+def test_badly_pasted_credentials(monkeypatch, store_name):
+    in_this_process(monkeypatch, store.credentials)
+    variables = {
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_SESSION_TOKEN": "two\nlines",
+        "AZURE_STORAGE_ACCOUNT_URL": "http://127.0.0.1:1/account",
+        "AZURE_STORAGE_ACCOUNT_KEY": '"ZHVtbXk="',
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert report()[1][f"{store_name} credentials"]["fix"].startswith("copy it")
+
+
 def test_etcd(tmp_path, monkeypatch):
     in_this_process(monkeypatch, transfer.etcd)
     monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://user:{SECRET}@127.0.0.1:1")

@@ -17,6 +17,7 @@ from damacy.cli.terminal import shape_text
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.options import StorageOptions
+from damacy.replay.secrets import without_secrets
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
     "s3://bucket": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),
@@ -51,7 +52,7 @@ def credentials(case: Case) -> Iterator[Check]:
             yield failure(name, error, "see docs/storage.md")
             continue
         signs = access.secrets or not access.config.get("skip_signature", True)
-        endpoint = access.config.get("endpoint")
+        endpoint = without_secrets(access.config.get("endpoint", ""))
         detail = "found" if signs else "none, so reads are anonymous"
         yield Check(name, Level.OK, f"{detail}; the endpoint is {endpoint}" if endpoint else detail)
 
