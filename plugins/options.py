@@ -140,8 +140,8 @@ def _flag(value: object) -> bool | None:
 
 
 def _seconds(value: object) -> float | None:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else 0
-    return number if 0 < number <= _MAX_SECONDS else None
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else 0
+    return float(number) if 0 < number <= _MAX_SECONDS else None
 
 
 def _count(low: int, high: int) -> _Check:
@@ -156,6 +156,12 @@ def _text(value: object) -> str | None:
     """A secret that is read from a file often ends in a newline."""
     text = value.strip() if isinstance(value, str) else ""
     return text if text and text.isprintable() else None
+
+
+def _region(value: object) -> str | None:
+    """It becomes part of a host's name."""
+    text = _text(value) or ""
+    return text if re.fullmatch(r"[\w-]+", text, re.ASCII) else None
 
 
 def _url(value: object) -> str | None:
@@ -191,7 +197,7 @@ _CHECKS: dict[str, _Check] = {
     "nixl": _FLAG,
     "ca_bundle": _FILE,
     "endpoint_url": _URL,
-    "region": _TEXT,
+    "region": (_region, "a name such as us-east-1"),
     "profile": _TEXT,
     "access_key_id": _TEXT,
     "secret_access_key": _TEXT,

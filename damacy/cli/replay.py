@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import psutil
 import typer
 
+from damacy.agent.uris import scheme_of
 from damacy.cli.options import DeviceChoice, parse_device
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options, read_json
 from damacy.cli.terminal import STARTING, CommandError, bytes_text, counted, print_line, spinner
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from damacy.cli.diagnosis.rerun import Rerun
 
 _MAX_RECORD_BYTES = 64 << 20
-_MAX_LINES = 20
+_MAX_LINES, _MAX_LINE_LENGTH = 20, 2000
 _COPIES_OF_A_BATCH = 4
 _REPORT = "please report it, with the record"
 
@@ -48,7 +49,7 @@ def replay(
     choice, options = parse_device(device), parse_storage_options(storage_options)
     record = _load(file)
     if storage_options is None:
-        options = _recorded_options(record.storage_options)
+        options = _recorded_options(record)
     _describe(record)
     with spinner(STARTING):
         from damacy.cli.diagnosis.rerun import Rerun
@@ -74,8 +75,17 @@ def _load(file: str) -> Record:
     return record
 
 
-def _recorded_options(recorded: Mapping[str, Any]) -> Mapping[str, Any]:
+def _recorded_options(record: Record) -> Mapping[str, Any]:
     """A record may be anyone's, and so never chooses the server that is sent credentials."""
+    recorded = record.storage_options
+    for uri in (each for each in record.arrays if scheme_of(each).startswith("abfs")):
+        from damacy.plugins.azure import names_other_server  # loads obstore
+
+        if names_other_server(uri):
+            raise CommandError(
+                f"{uri} is not on Azure, and a record is not trusted with where credentials go;"
+                " if the server is yours, give the run's options with --storage-options"
+            )
 
     def usable(options: Mapping[str, Any]) -> dict[str, Any]:
         for name in sorted(ADDRESS_OPTIONS & options.keys()):
@@ -169,5 +179,7 @@ def _row(label: str, lines: list[str]) -> None:
     if len(lines) > _MAX_LINES:
         lines = [*lines[:_MAX_LINES], f"and {len(lines) - _MAX_LINES:,} more"]
     for line in lines:
+        if len(line) > _MAX_LINE_LENGTH:
+            line = f"{line[: _MAX_LINE_LENGTH // 2]} ... {line[-_MAX_LINE_LENGTH // 2 :]}"
         print_line(f"{label:<10}" + line.replace("\n", "\n" + " " * 10))
         label = ""

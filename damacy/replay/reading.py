@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ Value = TypeVar("Value")
 
 _FARTHEST = 2**62
 _MAX_BATCH_BYTES = 2**48
+_MAX_URI_BYTES = 1 << 16
 # They belong to the machine or the program that failed, and not to its batch.
 _LOCAL_SETTINGS = {"device", "numa_strategy", "numa_node", "pop_timeout_s", "replay_dir"}
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
@@ -105,6 +107,8 @@ def parse_record(document: object) -> Record:
     _get(batch, "mixed_ranks", bool)
     _get(batch, "crops", int)
     arrays, listed = _list_of(document, "arrays", str), _list_of(document, "crops", dict)
+    for uri in arrays:  # a UnicodeError is a ValueError
+        _within("the length of an array's URI", len(os.fsencode(uri)), 0, _MAX_URI_BYTES)
     _within("the number of crops", len(listed), 1, MAX_CROPS)
     rank = _within("the rank", len(_get(listed[0], "box", list)), 1, MAX_RANK)
     crops = [_crop(each, rank, len(arrays)) for each in listed]

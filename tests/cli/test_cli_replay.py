@@ -341,6 +341,36 @@ def test_record_does_not_choose_where_credentials_go(repaired, tmp_path):
     assert "\x1b" not in finished.stdout
 
 
+@pytest.mark.parametrize(
+    ("uri", "options", "message"),
+    [
+        ("abfss://box@account.example.invalid/a", {}, "is not on Azure"),
+        ("ABFS://box@x.example.invalid#.core.windows.net/a", {}, "is not on Azure"),
+        ("absent", {"region": "example.invalid/"}, "region must be a name"),
+        ("absent", {"deadline_s": 10**400}, "deadline_s must be"),
+        ("\ud800", {}, "not a record that can be replayed"),
+        ("/a" * 100_000, {}, "the length of an array's URI"),
+    ],
+    ids=range(6),
+)
+def test_odd_addresses_are_refused_unread(tmp_path, monkeypatch, uri, options, message):
+    monkeypatch.setattr(rerun, "Rerun", lambda *_: pytest.fail("the record was run"))
+    document = json.loads(VERSION_1.read_text())
+    document["arrays"][0], document["config"]["storage_options"] = uri, options
+    assert message in error_of(replay_document(tmp_path, document))
+
+
+@pytest.mark.parametrize("budget", [None, 2**50 + 32 * MiB, 2**51])
+def test_record_of_a_larger_machine_is_replayed(repaired, tmp_path, budget):
+    document = json.loads(repaired.read_text())
+    sizes = {"host_cache_bytes": 2**50, "gpu_cache_bytes": 2**50, "max_gpu_memory_bytes": budget}
+    document["config"] |= sizes
+    document["error"]["message"] = "long " * 100_000
+    finished = replay_document(tmp_path, document, "--device", "cpu")
+    assert row(finished, "CPU") == "every voxel equals what zarr-python reads"
+    assert len(finished.stdout) < 5000
+
+
 @pytest.mark.parametrize("output", [Dtype.BF16, Dtype.F16, Dtype.F32])
 def test_reference_rounds_once(output):
     dtype = NUMPY_DTYPES[output]

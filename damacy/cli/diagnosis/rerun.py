@@ -20,16 +20,18 @@ from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis import chunks, reference
 from damacy.cli.diagnosis.chunks import Tally
 from damacy.cli.zarr_store import open_through
+from damacy.config import Config
 from damacy.cuda import context, driver
 from damacy.dtype import NUMPY_DTYPES
 from damacy.engine.planner import MAX_PLACEMENTS
-from damacy.errors import BudgetExceeded, DamacyError
+from damacy.errors import BudgetExceeded, DamacyError, OutOfMemory
 from damacy.formats.metadata import Bytes
 from damacy.replay.reading import Crop, Record
 from damacy.training.outputs import host_view
 from damacy.training.reader import Reader
 
 _TIMEOUT_S = 600.0  # above storage's own deadlines
+_MAX_CACHE_BYTES = 256 << 20  # one batch takes a cache's way with this much
 
 
 class NoReference(Exception):
@@ -74,7 +76,11 @@ class Rerun:
         changes: dict[str, Any] = {"enable_gds": False} if device == "cpu" else {}
         changes |= {"device": device, "storage_options": self._options}
         config = dataclasses.replace(record.config, pop_timeout_s=_TIMEOUT_S, **changes)
-        reader = Reader(config, record.nbytes)
+        config = _with_small_caches(config)
+        try:
+            reader = Reader(config, record.nbytes)
+        except OutOfMemory:  # the run's machine was larger
+            reader = Reader(dataclasses.replace(config, max_gpu_memory_bytes=None), record.nbytes)
         try:
             reader.submit(record.request())
             slot = reader.take()
@@ -122,6 +128,17 @@ class Rerun:
         voxel = voxel[len(voxel) - len(sides) :]
         position = [index // side for index, side in zip(voxel, sides, strict=True)]
         return f"at {tuple(voxel)} in {chunks.name_chunk(array, *chunks.locate(array, position))}"
+
+
+def _with_small_caches(config: Config) -> Config:
+    """Batches and waves keep the memory that they had."""
+    budget, decoded = config.max_gpu_memory_bytes, min(config.gpu_cache_bytes, _MAX_CACHE_BYTES)
+    return dataclasses.replace(
+        config,
+        host_cache_bytes=min(config.host_cache_bytes, _MAX_CACHE_BYTES),
+        gpu_cache_bytes=decoded,
+        max_gpu_memory_bytes=budget and max(budget - config.gpu_cache_bytes + decoded, 1),
+    )
 
 
 def _wanted(array: Array, crops: list[Crop]) -> list[chunks.Wanted]:
