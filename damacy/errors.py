@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 
 class Status(IntEnum):
@@ -33,9 +33,6 @@ class DamacyError(RuntimeError):
     def __init__(self, message: str = "", what: str = "pop") -> None:
         super().__init__(printable(message))
         self.what = what
-
-    def during(self, what: str) -> Self:
-        return raised_again(self, what)
 
 
 class TryAgain(DamacyError):

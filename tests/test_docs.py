@@ -1,6 +1,7 @@
 """The code in the docs runs as written, and their commands and links exist."""
 
 import importlib.util
+import os
 import re
 from pathlib import Path
 
@@ -102,6 +103,27 @@ def test_training(tmp_path):
 
     exec(locality, names := names | {"shape": (1, 1, 8, 8, 8), "n": 16, "batch_size": 8})
     assert names["crops"].mix == 8
+
+
+def test_distributed(tmp_path, monkeypatch):
+    from storage.stores import program
+
+    from damacy.cli.etcd_server import local_etcd
+
+    for name in list(os.environ):
+        if name.startswith(("ETCD", "UCX_", "SLURM_", "RANK", "WORLD_SIZE")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    values = write(tmp_path / "data/volumes.zarr", np.full((16, 16), 9, np.uint8), (8, 8))
+    crops = damacy.RandomCrops([tmp_path / "data/volumes.zarr"], (16, 16), n=8)
+    names = {"damacy": damacy, "crops": crops, "node_rank": 0, "nodes": 1, "shape": (16, 16)}
+    with local_etcd(program("etcd", "conda/bin"), tmp_path) as endpoint:
+        monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", endpoint)
+        for example in examples("docs/distributed.md"):
+            example = example.replace("/nvme", str(tmp_path)).replace("16 << 30", "16 << 20")
+            exec(example, names)
+            with names["loader"] as loader:
+                assert (next(iter(loader))["image"].cpu().numpy() == values).all()
 
 
 def test_fields_in_tables_are_valid():

@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 from dying_gpu import DyingDriver
 from format_helpers import LITTLE, ZSTD
-from pipeline_helpers import CPU, EMULATED, MiB, pipeline_for, run_script, volume, write
+from pipeline_helpers import (
+    CPU,
+    EMULATED,
+    MiB,
+    check_crops,
+    pipeline_for,
+    run_script,
+    volume,
+    write,
+)
 
 import damacy
 from damacy.cuda import dead_context, driver
@@ -156,6 +165,12 @@ def test_debug_sync_names_the_stage(gpu, tmp_path, call, stage):
         pipeline.push(endless(tmp_path))
         with pytest.raises(damacy.NativeCudaError, match=f"died during the {stage} stage"):
             pipeline.pop()
+
+
+def test_debug_sync_changes_no_voxel(device, tmp_path):
+    values = write(tmp_path, volume((32, 48)), (16, 16))
+    boxes = [[(row, row + 9), (5, 40)] for row in range(12)]
+    check_crops(device, tmp_path, values, boxes, batch=2, debug_sync=True)
 
 
 def test_debug_sync_clears_damacy_of_a_fault_between_its_stages(gpu, uri):
