@@ -92,6 +92,9 @@ def test_urls_as_typed(typed, clean):
         f"https://me:{SECRET}@host/a",
         f"https://account.blob.core.windows.net/box/a?sv=1&sig={SECRET}",
         f"az://box/a?sig={SECRET}",
+        f"https:/host/a?sig={SECRET}",
+        f" https://me:{SECRET}@host/a",
+        f"simplecache::s3://id:{SECRET}@bucket/a",
     ],
 )
 def test_url_with_a_secret_is_refused_unquoted(uri):
