@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import signal
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from rich.table import Column, Table
 
 from damacy.agent.workers import usable_cores
 from damacy.cli.benchmark import datasets
+from damacy.cli.benchmark.alone import run_alone
 from damacy.cli.benchmark.latency import distant
 from damacy.cli.benchmark.measure import probe_device
 from damacy.cli.benchmark.s3_loaders import BUCKET, S3Loader, Trial, measure
@@ -25,11 +24,9 @@ from damacy.cli.etcd_server import find_server
 from damacy.cli.isolation import call_isolated
 from damacy.cli.options import DeviceOption, check_seconds, parse_device
 from damacy.cli.terminal import (
-    EXPECTED_ERRORS,
     STARTING,
     CommandError,
     console,
-    print_error,
     print_line,
     spinner,
 )
@@ -111,11 +108,4 @@ def _upload(server: S3Server, paths: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(bench_s3)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to end the server
-    try:
-        app()
-    except EXPECTED_ERRORS as error:
-        print_error(str(error))
-        sys.exit(1)
+    run_alone(bench_s3)
