@@ -15,6 +15,7 @@ from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.planner import Request
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.plan.tables import Crops
+from damacy.replay.secrets import without_secrets
 from damacy.sample import Sample
 
 _FARTHEST = 2**62  # no array is this long
@@ -99,7 +100,7 @@ class Feed:
         if not isinstance(sample, Sample):
             return TypeError(f"push takes an iterable of Sample, and got {type(sample).__name__}")
         extent = tuple(stop - start for start, stop in sample.aabb)
-        box = f"the box {list(sample.aabb)} of {sample.uri}"
+        box = f"the box {list(sample.aabb)} of {without_secrets(sample.uri)}"
         if len(extent) != len(self._shape):
             return RankMismatch(
                 f"{box} has {len(extent)} axes, but sample_shape {self._shape} has"

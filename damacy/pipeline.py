@@ -16,7 +16,7 @@ from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.results import Failed, Finished
+from damacy.engine.results import Failed, Finished, interrupted
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
 from damacy.nvtx import traced
 from damacy.open_device import open_device
@@ -221,6 +221,9 @@ class Pipeline:
                 self._submitted += 1
         except AgentClosed:
             self._open_engine(what)
+            raise
+        except KeyboardInterrupt as error:  # samples may be lost
+            self._failure = interrupted(error)
             raise
         finally:
             self._recorder.stage("sampling", time.perf_counter() - started)

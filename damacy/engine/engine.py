@@ -36,7 +36,7 @@ from damacy.engine.intake import Intake, depth_and_bundle
 from damacy.engine.pace import Pace
 from damacy.engine.planner import Caches, PlannedBatch, Planner, Request
 from damacy.engine.prepare import Preparer, damaged
-from damacy.engine.results import Failed, Finished, typed
+from damacy.engine.results import Failed, Finished, interrupted, typed
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument
@@ -119,7 +119,13 @@ class Engine:
         ]
 
     def submit(self, request: Request) -> None:
-        self._bundler.add(request)
+        try:
+            self._bundler.add(request)
+        except AgentClosed:
+            raise
+        except BaseException as error:  # from a signal's handler; results would be out of step
+            self._deliver(interrupted(error))
+            raise
 
     def deeper(self, depth: int) -> int:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
@@ -300,3 +306,5 @@ def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # else the error would keep a slot allocated
         report(error)
+    except BaseException as panic:  # of a Rust library; else the reader would wait for ever
+        report(RuntimeError(f"{type(panic).__name__}: {panic}"))

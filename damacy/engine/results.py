@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from damacy.agent import AgentError, BackendUnavailable
 from damacy.device import Slot
-from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, StorageError
+from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, ShutdownError, StorageError
 
 if TYPE_CHECKING:
     from damacy.engine.planner import Request
@@ -23,6 +23,11 @@ class Failed(NamedTuple):
 
     request: Request
     error: DamacyError
+
+
+def interrupted(by: BaseException) -> ShutdownError:
+    cause = "Ctrl-C" if isinstance(by, KeyboardInterrupt) else type(by).__name__
+    return ShutdownError(f"{cause} interrupted the pipeline; make a new one")
 
 
 def typed(error: Exception) -> DamacyError:
