@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable
 
 from damacy.agent.errors import AgentError
 from damacy.agent.group.records import (
-    DONE,
     JOINING,
     LAYOUT,
     PROBE,

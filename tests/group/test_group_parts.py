@@ -165,7 +165,8 @@ def finds_etcd(monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(program("etcd", "conda/bin")), prepend=os.pathsep)
 
 
-def test_a_local_group(finds_etcd):
+def test_a_local_group(finds_etcd, spawn):
+    spawn()  # so that the command's ranks, too, are forked from the tests' own server
     finished = call_damacy("group", "demo", "--local", 2)
     assert finished.returncode == 0, finished.stderr
     first, _, last = (line.split() for line in finished.stdout.strip().splitlines()[-3:])

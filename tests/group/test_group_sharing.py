@@ -28,6 +28,7 @@ from ranks import (
 
 import damacy
 from damacy.cli.benchmark.latency import distant
+from damacy.cli.benchmark.s3_server import PUBLIC_BUCKET
 
 
 def stored_bytes(path):
@@ -36,8 +37,8 @@ def stored_bytes(path):
 
 def test_four_ranks_read_the_store_about_once(form, s3_server, tmp_path):
     noise = np.random.default_rng(0).integers(0, 2**12, (2048, 2048), np.uint16)
-    values = write(tmp_path / "a", noise, (128, 128), shards=(1024, 1024))
-    store, total = s3_server.store("group"), stored_bytes(tmp_path)
+    values = write(tmp_path / "group", noise, (128, 128), shards=(1024, 1024))
+    store, total = s3_server.store(PUBLIC_BUCKET), stored_bytes(tmp_path)
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         store.put(str(file.relative_to(tmp_path)), file.read_bytes())
 
@@ -52,7 +53,7 @@ def test_four_ranks_read_the_store_about_once(form, s3_server, tmp_path):
         for epoch in range(3):
             boxes = np.random.default_rng(epoch).permutation(tiles(values.shape, 128)).tolist()
             for number, rank in enumerate(ranks):
-                rank.start(read, "s3://group/a", values, boxes[number::4])
+                rank.start(read, f"s3://{PUBLIC_BUCKET}/group", values, boxes[number::4])
             stats = [rank.result() for rank in ranks]
         on_all(ranks, leave)
     print(f"the store sent {traffic.reply_bytes / total:.3f} times the data")

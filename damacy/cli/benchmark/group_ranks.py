@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import os
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -25,10 +26,12 @@ EPOCHS = 3
 _CHUNK = 16, 64, 64
 _BATCH = 8
 
+Corner = tuple[int, ...]
+
 
 class Data(NamedTuple):
     path: Path
-    voxels: Path  # the same as a .npy file, to check batches against
+    checksums: dict[Corner, int]  # of the voxels of each chunk, to check batches against
     stored_bytes: int
 
 
@@ -53,12 +56,13 @@ class Trial:
 
 
 def write_data(folder: Path, depth: int) -> Data:
-    shape, path, voxels = (depth, 1024, 1024), folder / "array.zarr", folder / "voxels.npy"
+    shape, path = (depth, 1024, 1024), folder / "array.zarr"
     volume = make_volume("camera", shape)
     write_array(path, volume, Layout(shape, _CHUNK, (16, 512, 512), ZSTD))
-    np.save(voxels, volume)
+    corners = itertools.product(*map(range, [0] * 3, shape, _CHUNK))
+    checksums = {corner: zlib.crc32(volume[_box(corner)].tobytes()) for corner in corners}
     stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    return Data(path, voxels, stored)
+    return Data(path, checksums, stored)
 
 
 def run_ranks(trial: Trial) -> list[Epoch]:
@@ -84,9 +88,14 @@ def epochs_table(epochs: Sequence[Epoch]) -> Table:
     return table
 
 
+def _box(corner: Corner) -> tuple[slice, ...]:
+    return tuple(slice(start, start + n) for start, n in zip(corner, _CHUNK, strict=True))
+
+
 @contextlib.contextmanager
 def _started(trial: Trial) -> Iterator[list[Connection]]:
-    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    context, pipes, processes = multiprocessing.get_context("forkserver"), [], []
+    context.set_forkserver_preload(["damacy.engine.engine", "damacy.sharing"])  # compiles once
     try:
         for rank in range(trial.ranks):
             ours, theirs = context.Pipe()
@@ -149,17 +158,16 @@ def _rank(trial: Trial, rank: int, pipe: Connection) -> None:
 
 def _epoch(trial: Trial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
     used = time.process_time()
-    voxels = np.load(trial.data.voxels, mmap_mode="r")
-    corners = list(itertools.product(*map(range, [0] * 3, voxels.shape, _CHUNK)))
-    mine = np.random.default_rng(number).permutation(corners)[rank :: trial.ranks].tolist()
-    boxes = [tuple(slice(a, a + n) for a, n in zip(each, _CHUNK, strict=True)) for each in mine]
+    checksums = trial.data.checksums
+    mine = np.random.default_rng(number).permutation(list(checksums))[rank :: trial.ranks].tolist()
     pipeline.stats_reset()
-    pipeline.push(damacy.Sample(trial.uri, each) for each in boxes)
-    expected = iter(boxes)
+    pipeline.push(damacy.Sample(trial.uri, _box(corner)) for corner in mine)
+    found: list[int] = []
     for batch in pipeline:
         with batch:
-            if not all(np.array_equal(x, voxels[next(expected)]) for x in np.from_dlpack(batch)):
-                raise CommandError("a batch has wrong voxels; please report this")
+            found += map(zlib.crc32, np.from_dlpack(batch))
+    if found != [checksums[tuple(corner)] for corner in mine]:
+        raise CommandError("a batch has wrong voxels; please report this")
     stats = pipeline.stats()
     amounts = stats.bytes_from_storage, stats.bytes_from_cache, stats.bytes_from_peers
-    return int((time.process_time() - used) * 1e6), len(boxes), *amounts
+    return int((time.process_time() - used) * 1e6), len(mine), *amounts
