@@ -151,7 +151,9 @@ class Loader:
             # No local name keeps a batch, and with it a slot, while the next one is awaited.
             try:
                 held = self._next(current, place)
-            except KeyboardInterrupt:
+            except DamacyError:
+                raise
+            except BaseException:  # Ctrl-C, or from another signal's handler
                 reader.close()  # its results may be out of step; the next pass opens another
                 raise
             if held:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -11,15 +9,14 @@ from typing import Annotated
 import typer
 
 from damacy.agent.workers import usable_cores
+from damacy.cli.benchmark.alone import run_alone
 from damacy.cli.benchmark.group_ranks import Trial, epochs_table, run_ranks, write_data
 from damacy.cli.benchmark.latency import distant
 from damacy.cli.benchmark.s3_server import HOST, seaweedfs
 from damacy.cli.etcd_server import find_server, local_etcd
 from damacy.cli.terminal import (
-    EXPECTED_ERRORS,
     bytes_text,
     console,
-    print_error,
     print_line,
     spinner,
 )
@@ -72,11 +69,4 @@ def bench_group(
 
 
 if __name__ == "__main__":
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(bench_group)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to end the servers
-    try:
-        app()
-    except EXPECTED_ERRORS as error:
-        print_error(str(error))
-        sys.exit(1)
+    run_alone(bench_group)
