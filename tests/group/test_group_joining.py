@@ -1,5 +1,6 @@
 """Membership in etcd."""
 
+import ctypes.util
 import json
 import shutil
 import subprocess
@@ -127,6 +128,9 @@ def test_no_etcd(spawn, name):
 def test_a_transport_that_cannot_start(spawn, name):
     with pytest.raises(damacy.InvalidArgument, match="NIXL's UCX backend"):
         spawn(UCX_TLS="none-such")(join, name, 0, 1)
+    if not ctypes.util.find_library("fabric"):
+        with pytest.raises(damacy.InvalidArgument, match=r"LIBFABRIC backend .* needs libfabric"):
+            spawn()(join, name, 0, 1, transport="LIBFABRIC")
 
 
 @pytest.fixture

@@ -273,7 +273,9 @@ def test_each_device_takes_chunks_from_a_peer(spawn, name, array, device):
     """This process is one of the two ranks."""
     peer = spawn().start(join, name, 1, 2, data=array[0])
     group = damacy.RankGroup(name, 0, 2, **PATIENT)
-    check_crops(device, *array, tiles(array[1].shape), group=group)
+    check_crops(
+        device, *array, tiles(array[1].shape) * 2, batch=16, group=group, gpu_cache_bytes=MiB // 4
+    )
     peer.result()
     assert peer(read, *array).bytes_from_storage == 0  # it has kept them all
 
