@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future, as_completed, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ from damacy.agent.workers import Workers
 _THREADS = 16
 _STUCK_CHECK_S = 0.2
 _EXPORTED = f"{NODE_SCHEME}://"
+
+_Asked = dict[Future[Pulled], tuple[Ints, str]]  # the rows of each, and their mover
+_Transfers = list[tuple[Transfer, Ints]]
 
 
 class _Order(NamedTuple):
@@ -78,6 +81,16 @@ class Fetcher:
         self._workers.stop()
 
     def _fetch(self, order: _Order) -> Failures:
+        asked: _Asked = {}
+        transfers: _Transfers = []
+        try:
+            self._ask_all(order, asked, transfers)
+        finally:  # also after an error: once this job is done, the region may be lent again
+            wait(asked)
+            failures = self._await_storage(order, transfers)
+        return failures
+
+    def _ask_all(self, order: _Order, asked: _Asked, transfers: _Transfers) -> None:
         session, ranges = self._session, order.ranges
         if displaced := session.membership.displaced:
             raise GroupError(displaced)
@@ -86,7 +99,6 @@ class Fetcher:
         owners = owners_of(ranges, order.pieces, keys, view.shares)
         dealt, requests = deal(ranges, owners, len(view.owners))
 
-        asked: dict[Future[Pulled], tuple[Ints, str]] = {}
         own, unowned = [], []
         for owner, first, stop in requests.tolist():
             rows = dealt[first:stop]
@@ -97,7 +109,7 @@ class Fetcher:
             else:
                 outcome = session.pull(view.owners[owner], _wanted(order, rows)[0])
                 asked[outcome] = rows, session.terms.transport
-        transfers = [self._from_storage(order, rows) for rows in unowned]
+        transfers.extend(self._from_storage(order, rows) for rows in unowned)
         for rows in own:
             left, will_fit = self._from_own_cache(order, rows)
             if will_fit:
@@ -113,7 +125,6 @@ class Fetcher:
             order.moved[mover] += length_of(ranges, rows) - length_of(ranges, missing)
             if len(missing):
                 transfers.append(self._from_storage(order, missing))
-        return self._await_storage(order, transfers)
 
     def _from_own_cache(self, order: _Order, rows: Ints) -> tuple[Ints, bool]:
         """Returns the rows that it lacks, and whether it will take any of those."""
@@ -138,7 +149,7 @@ class Fetcher:
         reads, firsts = _merged(order.ranges, rows, gap, agent.settings.max_read_bytes)
         return agent.gather(blobs, reads, order.region), firsts
 
-    def _await_storage(self, order: _Order, transfers: list[tuple[Transfer, Ints]]) -> Failures:
+    def _await_storage(self, order: _Order, transfers: _Transfers) -> Failures:
         failures: Failures = {}
         for transfer, rows in transfers:
             failures.update({int(rows[row]): error for row, error in transfer.failures().items()})
