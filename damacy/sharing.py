@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
 import time
 import weakref
@@ -18,6 +19,8 @@ from damacy.agent.compiled import Ints, Ints2, brief
 from damacy.agent.group.declared import Collection
 from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.session import Session
+from damacy.agent.group.terms import NODE_SCHEME
+from damacy.agent.uris import scheme_of
 from damacy.catalog.arrays import Array
 from damacy.catalog.files import FileKey
 from damacy.config import Config
@@ -26,9 +29,11 @@ from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.supply import Way
 from damacy.plan.tables import Chunks, Plan
-from damacy.plugins.options import transfer_timeout
+from damacy.plugins.options import StorageOptions, transfer_timeout
 from damacy.plugins.seats import Seat
 from damacy.rank_group import terms_of
+
+_log = logging.getLogger("damacy")
 
 _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
 
@@ -68,7 +73,9 @@ class Sharing:
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
         self._staging = device.staging
-        self._collections = weakref.WeakKeyDictionary[Array, Collection]()
+        self._collections = weakref.WeakKeyDictionary[Array, Collection | None]()
+        self._storage_options = agent.settings.storage_options
+        self._warned = False
 
     def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
         """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
@@ -103,8 +110,26 @@ class Sharing:
             return fetcher
         raise AgentClosed("this rank has left the group")
 
-    def _collection(self, array: Array) -> Collection:
-        return self._collections.get(array) or self._declare(array)
+    def _collection(self, array: Array) -> Collection | None:
+        if array not in self._collections:
+            self._collections[array] = self._declare(array) if self._can_share(array.uri) else None
+        return self._collections[array]
+
+    def _can_share(self, uri: str) -> bool:
+        """The cache is filled with the options of the first to join, which may lead elsewhere."""
+        if scheme_of(uri) in ("", NODE_SCHEME):
+            return True
+        theirs = self._seat.session().storage_options
+        if StorageOptions(theirs).of(uri) == StorageOptions(self._storage_options).of(uri):
+            return True
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "%r is read without the group, which this process joined with other options for"
+                " its store; give all its loaders and pipelines the same storage_options",
+                uri,
+            )
+        return False
 
     def _declare(self, array: Array) -> Collection:
         """The digest covers all that decides which voxels a chunk's bytes stand for."""
@@ -115,7 +140,6 @@ class Sharing:
             (encoding.axis_order, encoding.big_endian, encoding.description),
         )
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
-        self._collections[array] = collection
         self._seat.session().declare(collection)
         return collection
 

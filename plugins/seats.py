@@ -94,7 +94,7 @@ class Seat:
         if not (self._session or self._closed):
             with self._lock:
                 try:
-                    if not (self._session or self._failure):
+                    if not (self._session or self._failure or self._closed):
                         self._sit_down()
                 except GroupError as error:
                     self._failure = str(error)
@@ -120,7 +120,7 @@ class Seat:
                 if table.session:
                     self._check_same(terms, table.session)
                     table.session.membership.set_state(READING)
-                session = table.session = table.session or self._join(terms)
+                session = table.session = table.session or self._join(terms, table)
             except BaseException:
                 leave()
                 raise
@@ -129,10 +129,12 @@ class Seat:
         atexit.unregister(_end_at_exit)
         atexit.register(_end_at_exit)
 
-    def _join(self, terms: Terms) -> Session:
+    def _join(self, terms: Terms, table: _Table) -> Session:
         store = Etcd(terms.endpoints, first=terms.rank)
         agent, link = Agent(select_backend, self._settings), partial(NixlLink, terms.transport)
-        return Session(terms, self._cache_bytes, self._keys, agent, store, link)
+        return Session(
+            terms, self._cache_bytes, self._keys, agent, store, link, lambda: bool(table.seated)
+        )
 
     def _check_same(self, terms: Terms, session: Session) -> None:
         held = session.membership.own.cache_bytes
@@ -156,8 +158,8 @@ def _leave(table: _Table, seat: object, pid: int) -> None:
         # The garbage collector runs on any thread, and leaving waits for some of these.
         threading.Thread(target=_leave, args=(table, seat, pid), name="closing-damacy").start()
         return
+    table.seated.discard(seat)  # first, which ends a join that holds the lock
     with table.lock:
-        table.seated.discard(seat)
         if table.seated or not (session := table.session):
             return
         if session.exports:

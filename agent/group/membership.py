@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from damacy.agent.errors import AgentError
+from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.records import (
     JOINING,
     LAYOUT,
@@ -61,13 +61,16 @@ class Membership:
     def last_exporter(self, name: str) -> Member | None:
         return self._roster.known_exports.get(name)
 
-    def join(self) -> None:
-        """Returns when all ranks have come, or a live member says that they once had."""
+    def join(self, is_wanted: Callable[[], bool]) -> None:
+        """Returns when all ranks have come, or a live member says that they once had.
+
+        Raises AgentClosed once it is not wanted: Ctrl-C reaches no thread but the main one.
+        """
         deadline = time.monotonic() + self._terms.join_timeout_s
         try:
-            self._until_reachable(self._start, deadline)
-            self._until_reachable(self._take_rank, deadline)
-            self._await_others(deadline)
+            self._until_reachable(self._start, deadline, is_wanted)
+            self._until_reachable(self._take_rank, deadline, is_wanted)
+            self._await_others(deadline, is_wanted)
         except GroupError as error:
             raise GroupError(f"cannot join the group {self._terms.name!r}: {error}") from None
         self.set_state(READING)
@@ -91,8 +94,11 @@ class Membership:
             self._changed.notify_all()
         join_threads(filter(None, [self._keeper]), deadline)
 
-    def _until_reachable(self, step: Callable[[], None], deadline: float) -> None:
+    def _until_reachable(
+        self, step: Callable[[], None], deadline: float, is_wanted: Callable[[], bool]
+    ) -> None:
         while True:
+            _check_wanted(is_wanted)
             try:
                 return step()
             except StoreUnreachable as error:
@@ -143,7 +149,7 @@ class Membership:
         with self._changed:
             return self._changed.wait_for(lambda: rank in roster.spoke, self._terms.peer_timeout_s)
 
-    def _await_others(self, deadline: float) -> None:
+    def _await_others(self, deadline: float, is_wanted: Callable[[], bool]) -> None:
         roster, terms = self._roster, self._terms
 
         def is_settled() -> bool:
@@ -151,7 +157,9 @@ class Membership:
             return complete or bool(roster.conflict or self.displaced)
 
         with self._changed:
-            settled = self._changed.wait_for(is_settled, deadline - time.monotonic())
+            while not (settled := is_settled()) and (left := deadline - time.monotonic()) > 0:
+                _check_wanted(is_wanted)
+                self._changed.wait(min(left, _RETRY_S))
             # One that disagrees may be a leftover. If it is not, it answers.
             self._changed.wait_for(
                 lambda: roster.conflict or not roster.misfits, terms.peer_timeout_s
@@ -241,6 +249,11 @@ class Membership:
         elif self._store_is_down and not error:
             _log.info("etcd answers again")
         self._store_is_down = bool(error)
+
+
+def _check_wanted(is_wanted: Callable[[], bool]) -> None:
+    if not is_wanted():
+        raise AgentClosed("it was closed while it joined the group")
 
 
 def _spans(numbers: Iterable[int]) -> str:

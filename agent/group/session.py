@@ -40,9 +40,11 @@ class Session:
         agent: Agent,
         store: Store,
         open_link: Callable[[str], Link],
+        is_wanted: Callable[[], bool],
     ) -> None:
         crc32c()  # so that its absence is an error now
         self.terms = terms
+        self.storage_options = agent.settings.storage_options
         self.declared = Declared(terms.data, keys)
         self.stock = Stock(terms, agent, self.declared, cache_bytes) if cache_bytes else None
         self.exports = None
@@ -77,7 +79,7 @@ class Session:
         self.server = Server(own, self.exchange, self.stock, self.exports)
         self.exchange.start(lambda: membership.view, self.server.serve)
         try:
-            membership.join()
+            membership.join(is_wanted)
         except BaseException:
             self.close()
             raise

@@ -2,7 +2,9 @@
 
 import ctypes.util
 import json
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -61,6 +63,24 @@ def test_the_timeout_names_the_missing_ranks(spawn, etcd, name):
     with pytest.raises(damacy.InvalidArgument, match="of 7 ranks are missing: 1, 3-6; check") as e:
         spawn()(join, name, 0, 7, join_timeout_s=0.3)
     assert e.value.what == "create"
+
+
+def is_interrupted_while_it_joins(name):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    crops = damacy.RandomCrops(["node://a/x.zarr", "node://b/x.zarr"], (4, 4), n=1)
+    try:
+        damacy.Loader(crops, 1, output="numpy", group=damacy.RankGroup(name, 0, 2))
+    except KeyboardInterrupt:
+        return True
+
+
+def test_ctrl_c_ends_a_join_on_another_thread(spawn, etcd, name):
+    """The threads that open node:// sources are the first to need the group."""
+    rank, prefix = spawn().start(is_interrupted_while_it_joins, name), "/nixl/agents//damacy:"
+    eventually(lambda: keys(etcd, f"{prefix}{name}:"))
+    os.kill(rank.pid, signal.SIGINT)
+    eventually(lambda: not keys(etcd, f"{prefix}{name}:"))
+    assert rank.result()
 
 
 def test_two_processes_claim_one_rank(form, spawn, name, array):

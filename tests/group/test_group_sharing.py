@@ -159,6 +159,27 @@ def test_ranks_that_disagree_on_metadata(form, tmp_path):
         ranks[1](read, tmp_path, values)
 
 
+def read_beside(name, options, uri, values):
+    """With a second pipeline, while the first holds the group's cache."""
+    first = here.pipeline
+    join(name, 0, 1, config={"storage_options": options})
+    with first, here.pipeline:
+        read(uri, values)
+
+
+def test_a_second_pipeline_reaches_its_store_by_its_own_options(form, name, s3_server, tmp_path):
+    values = write(tmp_path / "beside", volume((128, 128)), CHUNK)
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        s3_server.store(PUBLIC_BUCKET).put(str(file.relative_to(tmp_path)), file.read_bytes())
+    options = {"anonymous": True, "endpoint_url": f"http://127.0.0.1:{s3_server.port}"}
+    with distant(s3_server.port, 0, 1024) as traffic:
+        of_first = options | {"endpoint_url": f"http://127.0.0.1:{traffic.port}"}
+        (rank,) = form(1, config={"storage_options": of_first})
+        rank(read_beside, name, options, f"s3://{PUBLIC_BUCKET}/beside", values)
+    assert traffic.reply_bytes == 0
+    assert "read without the group" in rank(logged)
+
+
 @pytest.mark.parametrize("content", [b"not zstd at all", b""])
 def test_a_damaged_chunk_is_named(form, tmp_path, content):
     values = write(tmp_path, volume((64, 64)), CHUNK)
