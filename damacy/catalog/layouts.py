@@ -41,10 +41,12 @@ class LayoutReader:
                 transfer = through_group(blobs, reads[:count], rows[:count], self.pool.region)
             else:
                 transfer = self._agent.gather(blobs, reads[:count], self.pool.region)
-            if failures := transfer.failures():
+            try:
+                transfer.wait()
+            except Exception:
                 if transfer.done:  # else a read may still write to it
                     lease.release()
-                raise failures[min(failures)]
+                raise
             words, starts = np.empty(room, np.int32), np.zeros(count + 1, np.int64)
             base = self.pool.region.address
             _parse_headers(arrays, chunks, rows[:count], reads, base, words.ctypes.data, starts)

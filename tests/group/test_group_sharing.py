@@ -159,6 +159,29 @@ def test_ranks_that_disagree_on_metadata(form, tmp_path):
         ranks[1](read, tmp_path, values)
 
 
+def errors_of_passes(name, uri, count):
+    group = damacy.RankGroup(name, 1, 2, **PATIENT, data=uri)
+    settings = {"device": "cpu", "output": "numpy", "max_gpu_memory_bytes": 32 * MiB}
+    crops, errors = damacy.RandomCrops(uri, (4, 64), n=2), []
+    with damacy.Loader(crops, 1, group=group, pop_timeout_s=20, **settings) as loader:
+        for _ in range(count):
+            with pytest.raises(damacy.DamacyError) as caught:
+                list(loader)
+            errors.append(str(caught.value))
+    return errors
+
+
+def test_a_disagreement_on_blosc_chunks_fails_each_pass(form, name, tmp_path):
+    """It is met while a batch is planned, with one of a few buffers for headers in hand."""
+    values = write(tmp_path, volume((256, 256)), (256, 256), [LITTLE, blosc(blocksize=4096)])
+    owner, other = form(2, [{}, {"cache": 0}], shape=(4, 64), data=tmp_path)
+    owner(read, tmp_path, values, [[(0, 4), (0, 64)]])
+    document = tmp_path / "zarr.json"
+    document.write_text(document.read_text().replace("little", "big"))
+    for error in other(errors_of_passes, name, tmp_path, 6):
+        assert "disagree on the metadata" in error
+
+
 def read_beside(name, options, uri, values):
     """With a second pipeline, while the first holds the group's cache."""
     first = here.pipeline
