@@ -58,14 +58,16 @@ class Workers:
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
-        self._changed = threading.Condition()
+        # Entered by itself: Ctrl-C within a Condition's own `with` can leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._stopped = False
 
     def submit(
         self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
         future: Future[Result] = Future()
-        with self._changed:
+        with self._lock:
             if self._stopped:
                 raise AgentClosed(f"the {self._name} threads have stopped")
             self._jobs.append((future, partial(job, *args, **kwargs)))
@@ -78,7 +80,7 @@ class Workers:
 
     def stop(self) -> None:
         """Fail every unfinished job with AgentClosed. One that is running still runs to its end."""
-        with self._changed:
+        with self._lock:
             self._stopped = True
             self._jobs.clear()
             abandoned, self._unfinished = self._unfinished, set()
@@ -94,7 +96,7 @@ class Workers:
             pass
 
     def _run_next(self) -> bool:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._jobs or self._stopped)
             if self._stopped:
                 return False
@@ -103,7 +105,7 @@ class Workers:
             finish = partial(future.set_result, job())
         except BaseException as error:
             finish = partial(future.set_exception, error)
-        with self._changed:
+        with self._lock:
             if self._stopped:
                 return False
             self._unfinished.remove(future)

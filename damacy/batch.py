@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +14,7 @@ from damacy import dlpack
 from damacy.cuda import dead_context
 from damacy.device import Mark, Slot
 from damacy.dtype import Dtype
-from damacy.errors import DamacyError, NativeCudaError
+from damacy.errors import NativeCudaError
 
 _LEGACY_DEFAULT_STREAM = 1
 _PER_THREAD_STREAM = 2
@@ -39,12 +41,16 @@ class _Loan:
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         # This runs wherever the garbage collector does, so it takes no lock.
-        if getpid() != self._pid:
-            return
-        if self.streams:
-            with contextlib.suppress(DamacyError):  # the next pop reports a dead context
-                self.slot.wait_for_readers(self.streams)
-        self._give_back(self.slot)
+        try:
+            if getpid() != self._pid:
+                return
+            if self.streams:
+                with contextlib.suppress(NativeCudaError):  # the next pop reports a dead context
+                    self.slot.wait_for_readers(self.streams)
+            self._give_back(self.slot)
+        except KeyboardInterrupt:
+            # Python ignores what a finalizer raises. Another thread sends it again, after this.
+            _thread.start_new_thread(os.kill, (self._pid, signal.SIGINT))
 
 
 class Batch:

@@ -32,11 +32,12 @@ class _Mailbox:
     """Where the engine leaves its results. It does not refer to the Pipeline, which can so die."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()  # entered by itself, as in agent/workers.py
+        self.changed = threading.Condition(self.lock)
         self.items: deque[Finished | Failed | DamacyError] = deque()
 
     def put(self, item: Finished | Failed | DamacyError) -> None:
-        with self.changed:
+        with self.lock:
             self.items.append(item)
             self.changed.notify_all()
 
@@ -92,7 +93,7 @@ class Pipeline:
         if self._failure:
             raise ShutdownError(f"the pipeline stopped at an error: {self._failure}", "push")
         self._feed.iterators.append(iter(samples))
-        with self._mailbox.changed:
+        with self._mailbox.lock:
             self._mailbox.changed.notify_all()
         self._pull("push")
 
@@ -123,7 +124,7 @@ class Pipeline:
         """Stop, and free everything but the batches and tensors that are still held."""
         if os.getpid() != self._pid:
             return
-        with self._mailbox.changed:
+        with self._mailbox.lock:
             self._engine = None
             self._mailbox.changed.notify_all()
         self._finalizer()
@@ -161,7 +162,7 @@ class Pipeline:
             if self._failure:
                 raise raised_again(self._failure, "pop")
             self._pull("pop")
-            with mailbox.changed:
+            with mailbox.lock:
                 engine = self._open_engine("pop")
                 if mailbox.items:
                     self._recorder.stage("pop_wait", time.monotonic() - started)
@@ -227,7 +228,7 @@ class Pipeline:
             raise
         finally:
             self._recorder.stage("sampling", time.perf_counter() - started)
-            with self._mailbox.changed:
+            with self._mailbox.lock:
                 self._pulling.release()
                 self._mailbox.changed.notify_all()
 

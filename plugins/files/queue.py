@@ -5,6 +5,7 @@ open a piece's files and close them again: no descriptor is cached, so their num
 
 Copying from the page cache takes a core for each reader, while storage wants many requests at
 once. So each piece that had to wait allows one more reader, and each that did not, one fewer.
+Those that have not been allowed for a while end.
 """
 
 from __future__ import annotations
@@ -34,12 +35,14 @@ from damacy.plugins.files.status import STATX_WORDS, identity_of_open
 # The words of a queue. A zeroed pthread mutex or condition is ready for use.
 _MUTEX, _CONDITION, STOPPED, _HEADS, _TAILS = 0, 8, 16, 17, 19
 # Numbers of readers. Those up to FEWEST start on demand, and STARTED counts them all the same.
-_ACTIVE, ALLOWED, FEWEST, MOST, STARTED, QUEUE_WORDS = range(21, 27)
+_ACTIVE, ALLOWED, FEWEST, MOST, STARTED = range(21, 26)
+ALL_NEEDED_AT, QUEUE_WORDS = 26, 27  # the time at which all that are started were last allowed
 # The words of a job. PENDING counts the rows that have not ended, and is waited on as a futex.
 PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, IDENTITIES = range(7)
 PIECE_BYTES, BASE, DEVICE, REGION = range(7, 11)
 MAX_PIECE_ROWS = 1024
 REQUEST_BYTES = 16 << 10  # a range costs about as much as this many bytes more
+_SURPLUS_S = 10
 
 _FUTEX = {"x86_64": 202}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 128, 129, 2**31 - 1
@@ -91,6 +94,17 @@ def stop(queue: int) -> None:
     call_named("pthread_cond_broadcast", (queue + 8 * _CONDITION,))
 
 
+@brief
+def claim_readers(queue: int) -> int:
+    """How many more are allowed than are started. The caller starts them."""
+    words = pointer(queue, np.int64)
+    call_named("pthread_mutex_lock", (queue + 8 * _MUTEX,))
+    more = max(words[ALLOWED] - words[STARTED], 0)
+    words[STARTED] += more
+    call_named("pthread_mutex_unlock", (queue + 8 * _MUTEX,))
+    return as_int(more)
+
+
 @inlined
 def _ranges_of(job: int) -> Ints2:
     words = pointer(job, np.int64)
@@ -124,17 +138,23 @@ def _waits_so_far(usage: Ints) -> int:
 
 @compiled
 def take_piece(queue: int, max_files: int, had_one: bool, waited: bool) -> tuple[int, int, int]:
-    """Wait for rows of a job. The job is 0 once the queue has stopped."""
+    """Wait for rows of a job. The job is 0 if this reader is to end."""
     words, mutex, condition = pointer(queue, np.int64), queue + 8 * _MUTEX, queue + 8 * _CONDITION
     call_named("pthread_mutex_lock", (mutex,))
+    is_surplus = False
     if had_one:
         words[_ACTIVE] -= 1
         allowed = words[ALLOWED] + (1 if waited else -1)
         words[ALLOWED] = min(max(allowed, words[FEWEST]), words[MOST])
-    while not (words[STOPPED] or _wants_reader(queue)):
+        now = call_named("time", (0,))
+        if words[ALLOWED] >= words[STARTED]:
+            words[ALL_NEEDED_AT] = now
+        is_surplus = now - words[ALL_NEEDED_AT] > _SURPLUS_S
+        words[STARTED] -= is_surplus
+    while not (is_surplus or words[STOPPED] or _wants_reader(queue)):
         call_named("pthread_cond_wait", (condition, mutex))
     job = first = last = 0
-    if not words[STOPPED]:
+    if not (is_surplus or words[STOPPED]):
         head = _HEADS if words[_HEADS] else _HEADS + 1
         job = words[head]
         words[_ACTIVE] += 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import os
@@ -96,6 +95,7 @@ class Readers:
         self._regions: list[Region] = []
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
         self._threads: list[threading.Thread] = []
+        self._usual = 0  # how many of `count` have been started
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._has_warned = False
@@ -118,7 +118,7 @@ class Readers:
             self._forget_ended()
             self._jobs[job.address] = job
             queue.put(self._queue, job.address, nbytes <= _URGENT_BYTES)
-            self._start_threads(min(self._count, len(self._jobs) + cost // piece))
+            self._start_usual(min(self._count, len(self._jobs) + cost // piece))
         return job
 
     def stop(self) -> None:
@@ -134,17 +134,24 @@ class Readers:
             self._regions.clear()
         return ended
 
-    def _start_threads(self, count: int) -> None:
-        while len(self._threads) < count and not self._stopped.is_set():
-            self._threads.append(start_thread(f"io-{len(self._threads)}", self._work, self._cpus))
+    def _start_usual(self, count: int) -> None:
+        while self._usual < count:
+            self._start_thread()
+            self._usual += 1
 
     def _start_allowed(self) -> None:
         with self._lock:
-            started = max(self._words[queue.STARTED], self._words[queue.ALLOWED])
-            if started > self._words[queue.STARTED]:
-                self._words[queue.STARTED] = started
-                with contextlib.suppress(RuntimeError):  # at a limit on threads, fewer will do
-                    self._start_threads(started)
+            if not self._stopped.is_set() and (more := queue.claim_readers(self._queue)):
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                try:
+                    self._start_usual(self._count)
+                    for _ in range(more):
+                        self._start_thread()
+                except RuntimeError:  # at a limit on threads, so those there are must all stay
+                    self._words[queue.FEWEST] = self._words[queue.MOST]
+
+    def _start_thread(self) -> None:
+        self._threads.append(start_thread(f"io-{len(self._threads)}", self._work, self._cpus))
 
     def _forget_ended(self) -> None:
         for address, job in list(self._jobs.items()):

@@ -8,6 +8,7 @@ import pytest
 
 from damacy.agent import Agent, Settings
 from damacy.plugins import select_backend
+from damacy.plugins.files import queue
 
 PIECE, PIECES = 1 << 20, 48
 
@@ -43,4 +44,24 @@ def test_cold_reads(cold_file, monkeypatch, threads):
         agent.read(path, ranges, agent.register(target)).wait()
         started = readers() - before
     assert started == 2 if threads else started > 2
+    np.testing.assert_array_equal(target, content)
+
+
+def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatch):
+    monkeypatch.setattr("damacy.plugins.posix.usable_cores", lambda: 2)
+    path, content = cold_file
+    target, before = np.zeros_like(content), readers()
+    ranges = [(start, PIECE, start) for start in range(0, len(content), PIECE)][::-1]
+    with Agent(select_backend) as agent:
+        region = agent.register(target)
+        agent.read(path, ranges, region).wait()
+        assert readers() - before > 2
+        for _ in range(500):
+            agent.backend("/")._readers._words[queue.ALL_NEEDED_AT] -= 60  # a minute passes
+            agent.read(path, ranges, region).wait()
+            if readers() - before == 2:
+                break
+        assert readers() - before == 2
+        target[:] = 0
+        agent.read(path, ranges, region).wait()
     np.testing.assert_array_equal(target, content)
