@@ -70,8 +70,8 @@ class Workers:
         with self._lock:
             if self._stopped:
                 raise AgentClosed(f"the {self._name} threads have stopped")
-            self._jobs.append((future, partial(job, *args, **kwargs)))
             self._unfinished.add(future)
+            self._jobs.append((future, partial(job, *args, **kwargs)))
             if len(self._threads) < min(self.count, len(self._unfinished)):
                 name = f"{self._name}-{len(self._threads)}"
                 self._threads.append(start_thread(name, self._work, self._cpus))
