@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Settings, Transfer
+from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Transfer
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from damacy.agent.compiled import Ints, Ints2, brief
@@ -21,6 +21,7 @@ from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.session import Session
 from damacy.agent.group.terms import NODE_SCHEME
 from damacy.agent.uris import scheme_of
+from damacy.agent_settings import agent_settings
 from damacy.catalog.arrays import Array
 from damacy.catalog.files import FileKey
 from damacy.config import Config
@@ -29,7 +30,7 @@ from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.supply import Way
 from damacy.plan.tables import Chunks, Plan
-from damacy.plugins.options import StorageOptions, transfer_timeout
+from damacy.plugins.options import StorageOptions
 from damacy.plugins.seats import Seat
 from damacy.rank_group import terms_of
 
@@ -40,13 +41,7 @@ _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other fi
 
 def seat_for(config: Config) -> Seat:
     assert config.group
-    options = config.storage_options or {}
-    settings = Settings(
-        threads=config.n_io_threads,
-        max_read_bytes=config.max_read_op_bytes or Settings.max_read_bytes,
-        timeout_s=transfer_timeout(options),
-        storage_options=options,
-    )
+    settings = agent_settings(config)
     return Seat(partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings)
 
 

@@ -18,15 +18,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
-from damacy.agent import Agent, AgentClosed, BackendUnavailable, Settings
+from damacy.agent import Agent, AgentClosed, BackendUnavailable
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import Cache
 from damacy.agent.memory import Pool
 from damacy.agent.workers import Workers, join_threads, start_thread, usable_cores
+from damacy.agent_settings import agent_settings
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.requests import Requests
 from damacy.config import Config
@@ -43,7 +45,6 @@ from damacy.errors import DamacyError, InvalidArgument
 from damacy.log import log
 from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
-from damacy.plugins.options import transfer_timeout
 from damacy.replay.record import with_record
 from damacy.stats import Recorder
 
@@ -89,7 +90,7 @@ class Engine:
 
             self._sharing = Sharing(config, self._agent, device)
         self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
-        self.useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
+        self._useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
         self._staging = Pool(device.staging, device.staging_waves)
         regions = device.host_cache, device.gpu_cache
         self._caches = Caches(*(Cache(region) if region else None for region in regions))
@@ -129,7 +130,7 @@ class Engine:
 
     def deeper(self, depth: int) -> int:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
-        return max(depth, min(depth + self._bundler.size, self.useful_depth))
+        return max(depth, min(depth + self._bundler.size, self._useful_depth))
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """The device's, with the record of the oldest batch that it has not finished."""
@@ -188,7 +189,7 @@ class Engine:
                 continue
             batch, first = planned.result(), 0
             sizes = depth_and_bundle(batch, self.slots, self.device.staging_waves)
-            self.useful_depth, self._bundler.size = sizes
+            self._useful_depth, self._bundler.size = sizes
             while first < len(batch.plan.chunks):
                 wave = wave or self._new_wave(batch, first)
                 first = wave.take(batch, first)
@@ -278,14 +279,7 @@ class Engine:
 
 
 def _start_agent(config: Config, device: Device) -> Agent:
-    settings = Settings(
-        threads=config.n_io_threads,
-        max_read_bytes=config.max_read_op_bytes or Settings.max_read_bytes,
-        timeout_s=transfer_timeout(config.storage_options or {}),
-        cpus=device.cpus,
-        gds=bool(device.direct),
-        storage_options=config.storage_options or {},
-    )
+    settings = replace(agent_settings(config), cpus=device.cpus, gds=bool(device.direct))
     agent = Agent(select_backend, settings)
     for region in filter(None, [device.staging, device.host_cache]):
         agent.register(region)
