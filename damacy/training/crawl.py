@@ -7,20 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from damacy.agent import Agent, AgentError, BackendUnavailable, Settings
+from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.uris import normalize
 from damacy.catalog.nodes import Node, naming, node_uri, read_node
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
-from damacy.errors import (
-    BudgetExceeded,
-    DamacyError,
-    InvalidArgument,
-    NotFound,
-    StorageError,
-    raised_again,
-)
+from damacy.engine.results import typed
+from damacy.errors import BudgetExceeded, DamacyError, NotFound, raised_again
 from damacy.formats import parse_document
 from damacy.formats.limits import MAX_METADATA_BYTES
 from damacy.plugins import select_backend
@@ -65,12 +59,9 @@ def crawl(uris: Sequence[str], options: StorageOptions) -> list[Array | Group]:
 
 
 def _typed(error: Exception) -> DamacyError:
-    if isinstance(error, DamacyError):
-        return raised_again(error, "open")
-    if isinstance(error, AgentError):
-        kind = InvalidArgument if isinstance(error, BackendUnavailable) else StorageError
-        return kind(str(error), "open")
-    raise error
+    if not isinstance(error, AgentError | DamacyError):
+        raise error
+    return raised_again(typed(error), "open")
 
 
 class _Crawler:
