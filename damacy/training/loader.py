@@ -176,13 +176,16 @@ class Loader:
                 " iterate over the loader again, or make a Loader for each loop"
             )
         try:
-            found = current.next(self._skip)
+            return self._take(current, place, reader)
         except DamacyError as error:
             starts = {field.name: field.start for field in self._layout.outputs}
             keep_record(
                 error, self._config, epoch=place.epoch, position=place.position, fields=starts
             )
             raise
+
+    def _take(self, current: Pass, place: Place, reader: Reader) -> list[FieldBatch]:
+        found = current.next(self._skip)
         if found is None:
             place.finished = True
             return []

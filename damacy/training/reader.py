@@ -76,7 +76,7 @@ class Reader:
 
     def raise_if_dead(self) -> None:
         """For a fault in the batch that was just taken."""
-        if dead := self._engine.device.fatal_error(self._batches_in_flight(taken=1), True):
+        if dead := self._engine.fatal_error(self._batches_in_flight(taken=1), True):
             raise dead from None
 
     def _batches_in_flight(self, taken: int = 0) -> range:

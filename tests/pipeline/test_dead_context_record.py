@@ -1,11 +1,15 @@
 """The error of a dead context can be replayed too."""
 
+import threading
+
 import pytest
 from pipeline_helpers import EMULATED, pipeline_for
 from test_dead_context import endless, gpu, loader_for, nth_call, uri  # noqa: F401
 
 import damacy
+from damacy.engine.bundles import Bundler
 from damacy.replay.reading import parse_record
+from damacy.training.outputs import Lender
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "loader"])
@@ -22,4 +26,25 @@ def test_it_has_a_batch_that_was_in_flight(gpu, uri, tmp_path, kind):  # noqa: F
     record = parse_record(raised.value.record)
     assert (record.arrays, record.device) == ([str(uri)], 0)
     assert "context is dead" in record.message
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_also_when_it_dies_while_a_batch_is_handed_over(gpu, uri, tmp_path, monkeypatch):  # noqa: F811
+    def finish(bundler, result):  # the batches after the first stay unfinished
+        real_finish(bundler, result)
+        test_ended.wait()
+
+    def tensors(*arguments):
+        gpu.dead = True
+        return real_tensors(*arguments)
+
+    real_finish, real_tensors, test_ended = Bundler.finish, Lender.tensors, threading.Event()
+    monkeypatch.setattr(Bundler, "finish", finish)
+    monkeypatch.setattr(Lender, "tensors", tensors)
+    with loader_for(uri, replay_dir=tmp_path) as loader:
+        try:
+            with pytest.raises(damacy.NativeCudaError, match="damacy replay"):
+                next(iter(loader))
+        finally:
+            test_ended.set()
     assert len(list(tmp_path.iterdir())) == 1
