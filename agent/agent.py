@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from damacy.agent.transfer import Part, Transfer
 from damacy.agent.uris import normalize, scheme_of
 
 CLOSE_TIMEOUT_S = 4.0
+_URI, _FIRST = attrgetter("uri"), itemgetter(0)
 
 
 class Agent:
@@ -147,6 +149,8 @@ def _as_table(ranges: ArrayLike, columns: int) -> Ranges:
 
 def _by_scheme(blobs: Sequence[Blob]) -> list[tuple[str, NDArray[np.bool_] | None]]:
     """For each scheme a URI, and which blobs have it; None if all do."""
+    if set(map(_FIRST, map(_URI, blobs))) == {"/"}:  # files alone, without a Python loop
+        return [(blobs[0].uri, None)]
     schemes = ["" if blob.uri[0] == "/" else scheme_of(blob.uri) for blob in blobs]
     examples = dict(zip(schemes, blobs, strict=True))
     if len(examples) == 1:

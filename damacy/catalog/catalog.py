@@ -67,7 +67,7 @@ class Catalog:
         files: Sequence[ChunkFile],
         direct: Flags,
     ) -> None:
-        rows, known = lacking_layouts(arrays, chunks, placements, direct)
+        rows, known = lacking_layouts.for_rows(len(placements))(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
             group = partial(self._sharing.gather_headers, keys, chunks) if self._sharing else None

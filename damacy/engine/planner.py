@@ -131,7 +131,7 @@ class Planner:
         keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
         found = self._catalog.files(keys)
         blobs = list(map(_BLOB, found))
-        locate(chunks, ints(map(_ADDRESS, found)))
+        locate.for_rows(len(chunks))(chunks, ints(map(_ADDRESS, found)))
         planned, decoded = len(placements), _NO_CACHE
         if self._caches.gpu:
             decoded = self._caches.gpu.look_up(blobs, decoded_pieces(table, chunks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import Flags, Ints, compiled, inlined, lean, pointer, round_up
+from damacy.agent.compiled import Flags, Ints, Sized, compiled, inlined, lean, pointer, round_up
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc
 from damacy.plan.tables import (
@@ -49,7 +49,7 @@ def _sort_by_offset(chunks: Chunks) -> None:
             chunks[row] = unsorted[old]
 
 
-@compiled
+@Sized
 def locate(chunks: Chunks, indexes: Ints) -> None:
     """Look each chunk up in its file's index, given by address; 0 is an absent file.
 
@@ -75,7 +75,7 @@ def _is_divisible(array: Array, compression: Compression) -> bool:
     return bool(array.compression == compression.value and not whole)
 
 
-@compiled
+@Sized
 def lacking_layouts(
     arrays: Arrays, chunks: Chunks, placements: Placements, direct: Flags
 ) -> tuple[Ints, int]:

@@ -38,8 +38,8 @@ _MUTEX, _CONDITION, STOPPED, _HEADS, _TAILS = 0, 8, 16, 17, 19
 _ACTIVE, ALLOWED, FEWEST, MOST, STARTED = range(21, 26)
 ALL_NEEDED_AT, QUEUE_WORDS = 26, 27  # the time at which all that are started were last allowed
 # The words of a job. PENDING counts the rows that have not ended, and is waited on as a futex.
-PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, IDENTITIES = range(7)
-PIECE_BYTES, BASE, DEVICE, REGION = range(7, 11)
+PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, SIZES, VERSIONS = range(8)
+PIECE_BYTES, BASE, DEVICE, REGION = range(8, 12)
 MAX_PIECE_ROWS = 1024
 REQUEST_BYTES = 16 << 10  # a range costs about as much as this many bytes more
 _SURPLUS_S = 10
@@ -174,7 +174,8 @@ def take_piece(queue: int, max_files: int, had_one: bool, waited: bool) -> tuple
 def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, files: Ints) -> bool:
     """False also if a file is no longer the one that the ranges were planned for."""
     fields, ranges = pointer(job, np.int64), _ranges_of(job)[first:last]
-    paths, identities = pointer(fields[PATHS], np.int64), pointer(fields[IDENTITIES], np.int64)
+    paths, sizes = pointer(fields[PATHS], np.int64), pointer(fields[SIZES], np.int64)
+    versions = pointer(fields[VERSIONS], np.int64)
     blobs, room = np.empty(len(files), np.int64), np.empty(STATX_WORDS + 1, np.int64)
     count, sound = 0, True
     for number in range(len(ranges)):
@@ -186,8 +187,7 @@ def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, file
     sound = sound and read_ranges(nixl, ranges, files, fields[BASE], fields[DEVICE])
     for number in range(count):
         size, version = identity_of_open(files[number], room)
-        expected = 2 * blobs[number]
-        sound &= size == identities[expected] and version == identities[expected + 1]
+        sound &= size == sizes[blobs[number]] and version == versions[blobs[number]]
         call_named("close", (files[number],))
     return sound
 

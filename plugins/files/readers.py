@@ -9,14 +9,14 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
-from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
 from damacy.agent.backend import BLOB, Failures, Ranges
-from damacy.agent.compiled import address_of, ints
+from damacy.agent.compiled import Ints, address_of, ints
 from damacy.agent.errors import Refusal
 from damacy.agent.ranges import total_length
 from damacy.agent.workers import join_threads, start_thread
@@ -29,6 +29,7 @@ _log = logging.getLogger("damacy")
 _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wait behind large ones
 _MIN_PIECE_BYTES = 512 << 10
 _STOP_CHECK_S = 0.2
+_URI, _SIZE, _VERSION = attrgetter("uri"), attrgetter("size"), attrgetter("version")
 
 
 class Method(NamedTuple):
@@ -41,6 +42,13 @@ class Method(NamedTuple):
     recover: Callable[[Sequence[Blob], Ranges, Region], Failures]
 
 
+def _versions(blobs: Sequence[Blob]) -> Ints:
+    try:
+        return ints(map(_VERSION, blobs))
+    except (TypeError, ValueError, OverflowError):  # of blobs that no range names: absent or remote
+        return ints(each if type(each) is int else 0 for each in map(_VERSION, blobs))
+
+
 class FileJob:
     def __init__(
         self, blobs: Sequence[Blob], ranges: Ranges, region: Region, stopped: threading.Event
@@ -48,16 +56,14 @@ class FileJob:
         self.blobs, self.ranges, self.region = blobs, ranges, region
         self.failures: Failures = {}
         self._stopped = stopped
-        uris, sizes, versions = zip(*blobs, strict=True)
-        self._paths = Paths(uris)
-        # Blobs of other backends may be in the list, though no range names them.
-        numbers = [each if type(each) is int else 0 for each in versions]
-        self._identities = ints(chain.from_iterable(zip(sizes, numbers, strict=True)))
+        self._paths = Paths(list(map(_URI, blobs)))
+        self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
         self.words = words = np.zeros(queue.REGION + 1, np.int64)
         words[queue.PENDING] = words[queue.ROWS] = len(ranges)
         words[queue.RANGES] = address_of(ranges)
         words[queue.PATHS] = address_of(self._paths.addresses)
-        words[queue.IDENTITIES] = address_of(self._identities)
+        words[queue.SIZES] = address_of(self._sizes)
+        words[queue.VERSIONS] = address_of(self._versions)
         words[queue.BASE], words[queue.DEVICE] = region.address, region.device
         self.address = address_of(words)
 
