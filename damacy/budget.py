@@ -7,8 +7,7 @@ from typing import NamedTuple
 from damacy.errors import BudgetExceeded
 
 _MIN_SLOTS, _MAX_SLOTS = 2, 8
-_THIRD_SLOT_SHARE, _MORE_SLOTS_SHARE = 0.5, 0.25  # of the budget that slots then take, at most
-_BUNDLE_SLOTS, _MAX_BUNDLE, _MAX_BUNDLE_BYTES = 6, 8, 256 << 20  # see engine/bundles.py
+_BUNDLE_SLOTS, _MAX_BUNDLE, _MAX_BUNDLE_BYTES = 4, 8, 512 << 20  # see engine/bundles.py
 _MIN_WAVE_MEMORY = 256 << 10
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512
@@ -38,12 +37,11 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
             "create",
         )
     rest = total_bytes - cache_bytes
-    room = min(int(rest * _MORE_SLOTS_SHARE), rest - _MIN_WAVE_MEMORY)
+    # Slots take up to half of the rest for a third one, and up to a third of it for more.
+    room = min(rest // 3, rest - _MIN_WAVE_MEMORY)
     bundle = min(room // _BUNDLE_SLOTS, _MAX_BUNDLE_BYTES) // batch_bytes
     slot_bytes = batch_bytes * min(max(bundle, 1), _MAX_BUNDLE)
-    slots = max(
-        min(int(rest * _THIRD_SLOT_SHARE) // slot_bytes, 3), min(room // slot_bytes, _MAX_SLOTS)
-    )
+    slots = max(min(rest // 2 // slot_bytes, 3), min(room // slot_bytes, _MAX_SLOTS))
     slots = max(min(slots, (rest - _MIN_WAVE_MEMORY) // slot_bytes), _MIN_SLOTS)
     wave_memory = rest - slots * slot_bytes
     return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)

@@ -14,7 +14,6 @@ from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner, Request
 from damacy.engine.slots import Slots
 
 _MAX_DEPTH = 64
-_BUNDLES_PER_WAVE = 2  # at least
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 
 
@@ -50,6 +49,6 @@ def depth_and_bundle(planned: PlannedBatch, slots: Slots, staging_waves: int) ->
     per_wave = 1 / max(planned.waves / batches, 1 / _MAX_DEPTH)
     affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
     most = min(slots.batches_each, affordable // _BUNDLES_IN_FLIGHT)
-    bundle = max(1, min(int(per_wave / _BUNDLES_PER_WAVE), most))
+    bundle = max(1, min(int(per_wave), most))
     to_fill = math.ceil((staging_waves + 2) * per_wave)
     return min(to_fill + slots.count * bundle, affordable, _MAX_DEPTH), bundle
