@@ -87,6 +87,8 @@ class Agent:
 
         It is fastest with the rows of a blob next to each other.
         """
+        if not isinstance(region, Region):
+            raise TypeError(f"pass the Region that `register` returns, not {type(region).__name__}")
         if region not in self._regions:
             self._check_open()
             raise ValueError("the region is not registered with this agent")

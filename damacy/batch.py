@@ -8,7 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from damacy import dlpack
 from damacy.cuda import dead_context
@@ -108,6 +108,10 @@ class Batch:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._held().slot.dlpack_device
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        """Else NumPy would wrap the Batch itself in an array of objects."""
+        raise TypeError("a Batch is a DLPack producer; use np.from_dlpack or torch.from_dlpack")
 
     def __enter__(self) -> Self:
         return self

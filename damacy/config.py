@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
@@ -87,7 +88,7 @@ class Config:
     sample_shape: Sequence[int]
     max_gpu_memory_bytes: int | None = None
     dtype: Dtype | int | str | np.dtype[Any] | type = Dtype.F32
-    device: int | Literal["cpu", "auto"] | None = None
+    device: int | str | None = None
     drop_last: bool = True
     lookahead_samples: int | None = None
     pop_timeout_s: float | None = 30.0
@@ -134,6 +135,8 @@ class Config:
             "gpu_deflate": _flag("gpu_deflate", self.gpu_deflate),
             "zstd_decoder": _zstd_decoder(self.zstd_decoder),
             "enable_gds": None if self.enable_gds is None else _flag("enable_gds", self.enable_gds),
+            "host_cache_bytes": 0,  # for None
+            "gpu_cache_bytes": 0,
             "replay_dir": _folder("replay_dir", self.replay_dir),
             "numa_strategy": strategy,
             "numa_node": _numa_node(self.numa_node, strategy),
@@ -177,7 +180,11 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _device(value: Any) -> int | str | None:
+    if type(value).__module__ == "torch" and type(value).__name__ == "device":
+        value = str(value)
     if isinstance(value, str):
+        if gpu := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", value):
+            return int(gpu[1]) if gpu[1] else None
         if value not in ("cpu", "auto"):
             raise ValueError(f'device must be a GPU index, None, "cpu" or "auto", not {value!r}')
         return value

@@ -92,7 +92,8 @@ class Pipeline:
         self._open_engine("push")
         if self._failure:
             raise ShutdownError(f"the pipeline stopped at an error: {self._failure}", "push")
-        self._feed.iterators.append(iter(samples))
+        # Programs shuffle or refill a list while its samples are still queued.
+        self._feed.iterators.append(iter(tuple(samples) if type(samples) is list else samples))
         with self._mailbox.lock:
             self._mailbox.changed.notify_all()
         self._pull("push")

@@ -52,7 +52,7 @@ def _as_axes(aabb: Any) -> Iterable[Any]:
 
 
 def _as_pair(interval: Any, axis: int) -> tuple[int, int]:
-    if isinstance(interval, slice):
+    if isinstance(interval, slice | range):
         if interval.step not in (None, 1):
             raise ValueError(f"aabb axis {axis}: a slice's step must be 1, not {interval.step!r}")
         if interval.stop is None:

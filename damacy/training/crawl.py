@@ -18,6 +18,7 @@ from damacy.errors import BudgetExceeded, DamacyError, NotFound, raised_again
 from damacy.formats import parse_document
 from damacy.formats.limits import MAX_METADATA_BYTES
 from damacy.plugins import select_backend
+from damacy.plugins.options import StorageOptions as CheckedOptions
 from damacy.stats import Recorder
 from damacy.training.nodes import Array, Group, StorageOptions
 from damacy.training.ome import Ome, is_inner_path
@@ -44,7 +45,7 @@ _Tree = dict[str, _Entry | DamacyError]  # by path from its root
 
 
 def crawl(uris: Sequence[str], options: StorageOptions) -> list[Array | Group]:
-    agent = Agent(select_backend, Settings(storage_options=options or {}))
+    agent = Agent(select_backend, Settings(storage_options=CheckedOptions(options or {})))
     requests = Requests(agent, _CONCURRENCY, Recorder(), LatencyModel())
     try:
         with Progress("Opening arrays and groups") as progress:

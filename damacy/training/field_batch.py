@@ -36,6 +36,8 @@ class FieldBatch(UserDict[str, Any]):
 
     def to(self, *arguments: Any, **options: Any) -> Self:
         """`Tensor.to` on each field. Lightning moves a batch with this, and keeps its origins."""
+        if not all(hasattr(tensor, "to") for tensor in self.values()):
+            raise TypeError('only torch tensors can be moved; give the Loader output="torch"')
         moved = copy.copy(self)
         moved.update({name: tensor.to(*arguments, **options) for name, tensor in self.items()})
         return moved

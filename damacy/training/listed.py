@@ -13,9 +13,11 @@ from damacy.agent.compiled import Ints
 from damacy.agent.uris import normalize
 from damacy.catalog.nodes import node_uri
 from damacy.errors import InvalidArgument, RankMismatch
+from damacy.log import log
 from damacy.sample import Sample
 from damacy.training.draws import Drawn, Draws
 from damacy.training.layout import Layout
+from damacy.training.nodes import Array
 
 _NEIGHBOURS = 64  # on each side, kept as stand-ins
 _FARTHEST = 2**61
@@ -44,6 +46,7 @@ class ListedDraws(Draws):
         if not self.shape or min(self.shape) < 1:
             raise ValueError(f"the first sample's box, {self._held[0].aabb}, is empty")
         self._numbers: dict[str, int] = {}
+        self._transposed: dict[str, Array] = {}
 
     def own_sources(self) -> list[str]:
         if not isinstance(self._samples, Collection):
@@ -55,13 +58,16 @@ class ListedDraws(Draws):
 
     def bind(self, layout: Layout) -> None:
         """A sample names its source by any of its arrays that no other source has."""
-        self._rank = layout.frame.rank
+        self._frame, self._rank = layout.frame, layout.frame.rank
         first: dict[str, list[str]] = {}
         for number, source in enumerate(layout.sources):
             uris = [array.uri for array in source.values()]
             for uri in uris:
                 is_alike = first.setdefault(uri, uris) == uris
                 self._numbers[uri] = self._numbers.get(uri, number) if is_alike else -1
+            self._transposed |= {
+                array.uri: array for array in source.values() if self._is_transposed(array)
+            }
 
     def begin(self, epoch: int, position: int) -> None:
         if self.restarts:
@@ -73,6 +79,11 @@ class ListedDraws(Draws):
                 "the samples come from an iterator, which cannot go back; make a new Loader"
             )
         self.passed(position)
+        if not (self.restarts or self.left(position, 1)):
+            log.warning(
+                "this pass is empty: the samples come from an iterator, which is used up; for"
+                " several epochs, pass a list, or an object whose __iter__ starts again"
+            )
 
     def passed(self, position: int) -> None:
         surplus = max(position - _NEIGHBOURS - self._first, 0)
@@ -107,9 +118,24 @@ class ListedDraws(Draws):
         lacking = max(stop - self._first - len(self._held), 0)
         self._held += map(_checked, itertools.islice(self._iterator, lacking))
 
+    def _is_transposed(self, array: Array) -> bool:
+        """Whether a box on its axes would be another box on those of the frame."""
+        names, rank = self._frame.names, len(self.shape)
+        dims = list(array.dims or ())
+        return bool(names) and len(dims) == rank and dims != names[:rank]
+
     def _source_of(self, uri: str) -> int:
         if uri not in self._numbers:
-            self._numbers[uri] = self._numbers.get(node_uri(normalize(uri)), -1)
+            plain = node_uri(normalize(uri))
+            self._numbers[uri] = self._numbers.get(plain, -1)
+            if plain in self._transposed:
+                self._transposed[uri] = self._transposed[plain]
+        if array := self._transposed.get(uri):
+            raise InvalidArgument(
+                f"a sample names {uri}, whose axes are {array.dims}, but boxes count on the axes"
+                f" {tuple(self._frame.names)} of {self._frame.reference.uri}; name an array with"
+                " these axes, or put the field of this one first"
+            )
         if self._numbers[uri] < 0:
             raise InvalidArgument(
                 f"a sample names {uri}, which is not an array of exactly one of the sources;"

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
+from damacy.cuda.context import gpu_count
 from damacy.errors import DamacyError, InvalidArgument, ShutdownError
 from damacy.log import log
 from damacy.nvtx import traced
@@ -43,7 +44,7 @@ class Loader:
         *,
         fields: Mapping[str, Field] | None = None,
         sources: Any = None,
-        device: int | Literal["cpu", "auto"] | None = "auto",
+        device: int | str | None = "auto",
         output: Literal["torch", "cupy", "jax", "numpy"] = "torch",
         rank: int | None = None,
         world_size: int | None = None,
@@ -245,6 +246,12 @@ class Loader:
             config = self._config
             if config.device == "auto" and not outputs.can_use_gpu(self._output):
                 config = dataclasses.replace(config, device="cpu")
+                if self._output != "numpy" and gpu_count():
+                    log.warning(
+                        'device="auto" uses the CPU, since %s cannot use the GPU; install a build'
+                        " of it for this driver's CUDA version",
+                        self._output,
+                    )
             reader = Reader(config, self._layout.nbytes)
             self._lender = outputs.Lender(
                 self._output, reader.device, reader.slots, reader.give_back

@@ -108,3 +108,9 @@ def test_nixl_leaves_the_programs_logging_alone(file):
     finished = run_script(script, file)
     assert (finished.returncode, finished.stderr) == (0, "")
     assert "still here" in file.with_suffix(".log").read_text()
+
+
+def test_a_buffer_in_place_of_its_region(file):
+    with Agent(select_backend) as agent, pytest.raises(TypeError, match="register"):
+        agent.register(buffer := np.zeros(8, np.uint8))
+        agent.read(file, [(0, 8, 0)], buffer)

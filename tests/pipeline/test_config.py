@@ -24,6 +24,8 @@ REQUIRED = {"samples_per_batch": 4, "sample_shape": (2, 3)}
         ("dtype", "complex64"),
         ("device", "tpu"),
         ("device", -1),
+        ("device", "cuda:-1"),
+        ("device", torch.device("meta")),
         ("lookahead_samples", 3),
         ("pop_timeout_s", 0),
         ("pop_timeout_s", float("nan")),
@@ -61,8 +63,18 @@ def test_coercion():
     assert [NumaStrategy.coerce(each) for each in (0, "Disabled", "pin_to")] == [0, 1, 2]
 
 
+def test_torchs_spellings_of_a_device():
+    spelled = ["cuda:1", torch.device("cuda", 1), "cuda", torch.device("cpu")]
+    assert [Config(**REQUIRED, device=each).device for each in spelled] == [1, 1, None, "cpu"]
+
+
+def test_none_is_no_cache():
+    assert Config(**REQUIRED, host_cache_bytes=None, gpu_cache_bytes=None) == Config(**REQUIRED)
+
+
 def test_sample_spellings_are_one_value():
     boxes = [[(0, 4), (2, 6)], np.s_[:4, 2:6], np.array([[0, 4], [2, 6]]), ([0, 4], slice(2, 6))]
+    boxes.append([range(4), range(2, 6)])
     (sample,) = {Sample("a", box) for box in boxes}
     assert repr(sample.aabb) == "((0, 4), (2, 6))"
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -66,6 +66,22 @@ def test_iteration_spans_pushes_and_ends(device, uri, drop_last, count):
         assert not pipeline.pending
 
 
+def test_a_pushed_list_may_be_shuffled_or_refilled(uri):
+    samples = list(numbered(uri, range(40)))
+    with pipeline_for(CPU, [1], 2) as pipeline:
+        pipeline.push(samples)
+        samples.reverse()
+        pipeline.push(samples)
+        samples.clear()
+        assert drain(CPU, pipeline).ravel().tolist() == [*range(40), *reversed(range(40))]
+
+
+def test_numpy_is_told_how_to_view_a_batch(uri):
+    with pipeline_for(CPU, [1]) as pipeline, pytest.raises(TypeError, match="from_dlpack"):
+        pipeline.push(numbered(uri, [0]))
+        np.asarray(pipeline.pop())
+
+
 def test_users_exception_passes_through_and_loses_nothing(uri):
     def failing():
         yield from numbered(uri, range(3))

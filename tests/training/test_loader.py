@@ -299,3 +299,18 @@ def test_close_during_a_submit_is_a_shutdown_error(stored):
     loader._reader._engine._planners.stop()
     with pytest.raises(damacy.ShutdownError):
         loader._reader.submit(None)
+
+
+def test_a_framework_that_cannot_use_the_gpu_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("damacy.training.loader.gpu_count", lambda: 8)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    crops = damacy.RandomCrops([numbered(tmp_path)[0]], (2, 2), 1)
+    with damacy.Loader(crops, 1, max_gpu_memory_bytes=1 << 24) as loader:
+        assert loader.device == "cpu"
+    assert "torch cannot use the GPU" in caplog.text
+
+
+def test_only_torch_batches_move(tmp_path):
+    crops = damacy.RandomCrops([numbered(tmp_path)[0]], (2, 2), 1)
+    with loader_for(crops) as loader, pytest.raises(TypeError, match='output="torch"'):
+        next(iter(loader)).to("cpu")

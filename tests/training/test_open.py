@@ -96,5 +96,10 @@ def test_read_in_slabs(tmp_path, monkeypatch, slab_bytes):
 
 def test_secrets_stay_out_of_reprs(tmp_path):
     uri, _ = numbered(tmp_path / "a")
-    array = damacy.open(uri, storage_options={"secret_access_key": "hush"})
+    array = damacy.open(uri, storage_options={"access_key_id": "id", "secret_access_key": "hush"})
     assert uri in repr(array) and "hush" not in repr(array) + repr(damacy.Tiles(array, (1, 1)))
+
+
+def test_storage_options_are_checked_for_a_path_too(tmp_path):
+    with pytest.raises(ValueError, match="bogus"):
+        damacy.open(tmp_path, storage_options={"bogus": 1})

@@ -215,3 +215,27 @@ def test_bad_samples_are_refused(uris):
 def test_a_bad_option_is_named(uris, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         RandomCrops(**{"sources": uris, "shape": (1, 1), "n": 1} | options)
+
+
+def test_a_box_is_never_read_on_another_arrays_axes(tmp_path):
+    image, values = numbered(tmp_path / "image", (20, 20), dims=["y", "x"])
+    label = save(tmp_path / "label", values.T, dims=["x", "y"])
+
+    def first_batch(named, *order):
+        samples, fields = [Sample(named, np.s_[:4, 16:20])], dict.fromkeys(order, damacy.Field())
+        with loader_for(samples, fields=fields, sources=[{"image": image, "label": label}]) as each:
+            return next(iter(each))
+
+    np.testing.assert_array_equal(first_batch(image, "image", "label")["image"][0], values[:4, 16:])
+    np.testing.assert_array_equal(first_batch(label, "label", "image")["image"][0], values[16:, :4])
+    for named in label, f"{label}/":
+        with pytest.raises(damacy.InvalidArgument, match="boxes count on the axes"):
+            first_batch(named, "image", "label")
+
+
+def test_a_used_up_iterator_warns(tmp_path, caplog):
+    uri, _ = numbered(tmp_path)
+    with loader_for(iter([Sample(uri, np.s_[:2, :2])]), sources=[uri]) as loader:
+        assert (len(list(loader)), caplog.text) == (1, "")
+        assert list(loader) == []
+    assert "used up" in caplog.text
