@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent.errors import AgentClosed
+from damacy.agent.workers import usable_cores
 
 ALIGNMENT = 4096
+_BYTES_PER_TOUCHER = 128 << 20
 
 
 class MemoryKind(Enum):
@@ -53,6 +56,15 @@ def allocate_host(nbytes: int) -> Region:
     with contextlib.suppress(OSError):  # huge pages make pinning and copying faster, if offered
         pages.madvise(mmap.MADV_HUGEPAGE)
     return Region.of(pages)
+
+
+def touch_pages(region: Region) -> None:
+    """Of fresh host memory, on several cores. Pinning would have the kernel clear them on one."""
+    parts = min(region.nbytes // _BYTES_PER_TOUCHER, usable_cores())
+    if parts > 1:
+        with ThreadPoolExecutor(parts, "damacy-touch") as pool:
+            firsts = region.bytes(0, region.nbytes)[:: mmap.PAGESIZE]
+            list(pool.map(lambda part: part.fill(0), np.array_split(firsts, parts)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,7 @@ class CudaDevice(Device):
             self.gpu_cache = Region(start, budget.cache_bytes, MemoryKind.GPU, self._memory)
         self.slots = [CudaSlot(context, budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
-        with running_on(self.cpus):  # pinning touches the pages, which places them
+        with running_on(self.cpus):  # pages lie where they are first touched
             staging = driver.PinnedMemory(context, self.limits.lone_input_bytes)
             verdicts = driver.PinnedMemory(context, _WAVES_IN_FLIGHT * _PAGE)
             self._pinned = [staging, verdicts]

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from damacy.agent.memory import allocate_host
+from damacy.agent.memory import allocate_host, touch_pages
 from damacy.cuda import dead_context
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
@@ -113,6 +113,7 @@ class PinnedMemory:
 
     def __init__(self, context: Context, nbytes: int) -> None:
         self.region = region = allocate_host(-(-nbytes // _PAGE) * _PAGE)
+        touch_pages(region)
         call("cuMemHostRegister_v2", region.address, region.nbytes, _DEVICE_MAP, waits=True)
         self.unpin = context.on_release(region, "cuMemHostUnregister", region.address, waits=True)
         self.device_address = result_of("cuMemHostGetDevicePointer_v2", region.address, 0)
