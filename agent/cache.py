@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Blob
-from damacy.agent.compiled import Ints, Ints2, brief, record, round_up, rows_of
+from damacy.agent.compiled import Ints, Ints2, brief, helper, record, round_up, rows_of
 from damacy.agent.memory import Region
 
 ROOM = 3  # a column of `pieces`, after BLOB, OFFSET and LENGTH
@@ -94,7 +94,7 @@ class Cache:
             states[claimed[states[claimed] == _WRITING]] = _ABANDONED
 
 
-@brief
+@helper
 def _find_bucket(index: _Index, blob: int, offset: int, length: int) -> int:
     """That of the piece, or the empty one where it belongs."""
     mask = len(index.buckets) - 1

@@ -12,6 +12,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any, Generic, TypeVar, cast, get_origin, get_type_hints
@@ -21,6 +22,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic as _intrinsic
+from numba.extending import typeof_impl
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,6 +37,8 @@ as_int: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # int() kee
 
 _IMPORT = re.compile(r"^from (damacy[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _WORD = ir.IntType(64)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_NOT_FOR_PYTHON: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
 
 
 def compiled(function: Function) -> Function:
@@ -61,33 +65,56 @@ class Sized(Generic[Function]):
         return self._few if rows < self._FEW_ROWS else self._many
 
 
+def helper(function: Function) -> Function:
+    """For what only compiled code calls. It is compiled once, for the annotated types."""
+    return cast(Function, _Helper(function, allocates=True))
+
+
 def lean(function: Function) -> Function:
-    """For what compiled code calls per chunk or block. It cannot allocate.
+    """A helper that is called per chunk or block. It cannot allocate.
 
     In return it counts no references, which for a tuple of tables is two atomic steps on each.
     """
-    return _compile(function, nogil=True, allocates=False)
+    return cast(Function, _Helper(function, allocates=False))
 
 
-def _compile(function: Function, nogil: bool, allocates: bool = True) -> Function:
-    hints = get_type_hints(function, include_extras=True)
-    signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+def inlined(function: Function) -> Function:
+    """A helper that is compiled into each caller."""
+    return cast(Function, numba.njit(forceinline=True, **_NOT_FOR_PYTHON)(function))
+
+
+@dataclass(eq=False)
+class _Helper:
+    """Not compiled until a caller is, since a caller's cached code holds its own copy."""
+
+    function: Callable[..., Any]
+    allocates: bool
+
+    @functools.cached_property
+    def dispatcher(self) -> Any:
+        options = {"_nrt": self.allocates, **_NOT_FOR_PYTHON}
+        return numba.njit(_signature(self.function), **options)(self.function)
+
+
+typeof_impl.register(_Helper, lambda value, context: numba.typeof(value.dispatcher))
+
+
+def _compile(function: Function, nogil: bool) -> Function:
     # Numba's cache notices changes to this function's file, but not to those that it calls into.
     function.__qualname__ += f"-{_sources_digest(function.__module__)}"
-    options = {"nogil": nogil, "_nrt": allocates, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options = {"nogil": nogil, "_nrt": True, **_OPTIONS}
     try:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder for the cache is writable
         dispatcher = numba.njit(**options)(function)
-    dispatcher.compile(signature)
+    dispatcher.compile(_signature(function))
     dispatcher.disable_compile()
     return cast(Function, dispatcher)
 
 
-def inlined(function: Function) -> Function:
-    """For helpers that only compiled code calls. They are compiled with their callers."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, **options)(function))
+def _signature(function: Callable[..., Any]) -> tuple[Any, ...]:
+    hints = get_type_hints(function, include_extras=True)
+    return tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
 
 
 def _numba_type(hint: Any) -> Any:

@@ -16,6 +16,7 @@ from damacy.agent.compiled import (
     compiled,
     copy_bytes,
     fetch_and_add,
+    helper,
     inlined,
     lean,
     pointer,
@@ -68,7 +69,7 @@ def _gather(out: int, rows: Rows, stride: int, source: Source, table: int, space
             offset += stride
 
 
-@compiled
+@helper
 def _adjust(out: int, part: Placement, voxels: int, dtype: int, count: int, spare: int) -> None:
     if part.adjust == Adjust.SCALE:
         scale(out, part, voxels, dtype, count, spare)
@@ -76,7 +77,7 @@ def _adjust(out: int, part: Placement, voxels: int, dtype: int, count: int, spar
         convert(out, part.dtype, voxels, dtype, count, spare)
 
 
-@compiled
+@helper
 def _repeat_constant(out: int, count: int, part: Placement, source: Source, spare: int) -> None:
     """Padding, or the fill value of an absent chunk."""
     if part.adjust == Adjust.CONSTANT:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.agent.compiled import as_int, compiled, copy_bytes, inlined, pointer
+from damacy.agent.compiled import as_int, copy_bytes, helper, inlined, pointer
 from damacy.dtype import Dtype
 from damacy.plan.tables import Placement
 
@@ -115,17 +115,17 @@ def _to_float(out: Any, source: int, dtype: int, count: int) -> None:
         _from_integers(out, source, dtype, count)
 
 
-@compiled
+@helper
 def _to_float32(target: int, source: int, dtype: int, count: int) -> None:
     _to_float(pointer(target, np.float32), source, dtype, count)
 
 
-@compiled
+@helper
 def _to_float64(target: int, source: int, dtype: int, count: int) -> None:
     _to_float(pointer(target, np.float64), source, dtype, count)
 
 
-@compiled
+@helper
 def _to_odd_float32(target: int, source: int, dtype: int, count: int) -> None:
     """`target` has room for float64s."""
     wide = pointer(target, np.float64)
@@ -141,7 +141,7 @@ def _to_odd_float32(target: int, source: int, dtype: int, count: int) -> None:
         pointer(target, np.uint32)[i] = _odd_float_bits(wide[i])
 
 
-@compiled
+@helper
 def itemsize_of(dtype: int) -> int:
     if dtype == Dtype.F32 or dtype == Dtype.I32 or dtype == Dtype.U32:
         return 4
@@ -150,7 +150,7 @@ def itemsize_of(dtype: int) -> int:
     return 1 if dtype == Dtype.I8 or dtype == Dtype.U8 or dtype == Dtype.BOOL else 2
 
 
-@compiled
+@helper
 def convert(target: int, output: int, source: int, dtype: int, count: int, spare: int) -> None:
     """Cast `count` voxels of type `dtype` to `output`. `spare` has 8 bytes for each."""
     if output == dtype and dtype != Dtype.BOOL:
@@ -185,7 +185,7 @@ def _double_of(bits: int) -> Any:
     return np.int64(bits).view(np.float64)
 
 
-@compiled
+@helper
 def scale(target: int, part: Placement, source: int, dtype: int, count: int, spare: int) -> None:
     """As `convert`, for Adjust.SCALE."""
     _to_float64(spare, source, dtype, count)

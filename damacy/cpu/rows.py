@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from damacy.agent.compiled import compiled, copy_bytes, inlined, intrinsic, pointer
+from damacy.agent.compiled import copy_bytes, helper, inlined, intrinsic, pointer
 from damacy.dtype import Dtype
 
 _LANES = 8
@@ -99,7 +99,7 @@ def casts_directly(dtype: int, output: int) -> bool:
     return output == Dtype.F32 and (dtype == Dtype.U16 or dtype == Dtype.I16 or dtype == Dtype.U8)
 
 
-@compiled
+@helper
 def cast_rows(rows: Rows, dtype: int) -> None:
     """To float32."""
     if dtype == Dtype.U16:
@@ -110,14 +110,14 @@ def cast_rows(rows: Rows, dtype: int) -> None:
         _cast_rows(rows, np.uint8, 1)
 
 
-@compiled
+@helper
 def copy_rows(rows: Rows, size: int) -> None:
     nbytes = rows.length * size
     for row in range(rows.number):
         copy_bytes(_target_of(rows, row, nbytes), pointer(rows.sources, np.int64)[row], nbytes)
 
 
-@compiled
+@helper
 def pack(out: int, rows: Rows, size: int) -> None:
     """Put the rows side by side."""
     nbytes = rows.length * size
@@ -136,7 +136,7 @@ def _spread_apart(rows: Rows, stride: int, voxels: int, pitch: int, element: Any
             pointer(target + i * stride, element)[0] = values[i]
 
 
-@compiled
+@helper
 def spread(rows: Rows, stride: int, voxels: int, pitch: int, size: int) -> None:
     """Write rows that lie `pitch` bytes apart to their targets, each voxel `stride` further."""
     if stride == size:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import as_int, byte_at, compiled, inlined, pointer, uint32_at
+from damacy.agent.compiled import as_int, byte_at, helper, inlined, pointer, uint32_at
 from damacy.plan.tables import Codec, Shuffle
 
 HEADER_BYTES = 16
@@ -42,7 +42,7 @@ def block_span(layout: int, block: int) -> tuple[int, int]:
     return field(layout, LAYOUT_FIELDS + 2 * block), field(layout, LAYOUT_FIELDS + 2 * block + 1)
 
 
-@compiled
+@helper
 def _find_stops(layout: int, n_blocks: int, frame_bytes: int) -> None:
     """A block ends where the next one in the frame starts; threaded writers store them unsorted."""
     spans = pointer(layout + 4 * LAYOUT_FIELDS, np.int32)
@@ -61,7 +61,7 @@ def _find_stops(layout: int, n_blocks: int, frame_bytes: int) -> None:
         spans[2 * order[rank] + 1] = frame_bytes if last else starts[order[rank + 1]]
 
 
-@compiled
+@helper
 def read_layout(header: int, stored_bytes: int, chunk_bytes: int, layout: int) -> int:
     """Parse the first `max_header_bytes` of a chunk. Returns the words of `layout` used."""
     out = pointer(layout, np.int32)

@@ -6,7 +6,7 @@ complete frame of the right size, with its checksum noted for a kernel of ours.
 
 from __future__ import annotations
 
-from damacy.agent.compiled import byte_at, compiled, inlined, uint32_at
+from damacy.agent.compiled import byte_at, helper, inlined, uint32_at
 from damacy.plan.tables import Checksum, Stream
 
 _ZSTD_MAGIC = 0xFD2FB528
@@ -35,7 +35,7 @@ def zstd_states_size(frame: int) -> bool:
     return byte_at(frame + 4) >> 5 != 0
 
 
-@compiled
+@helper
 def check_zstd(stream: Stream, staged: int) -> bool:
     """One frame (RFC 8878), with no dictionary, whose blocks end where the stream does."""
     at = staged + stream.source
@@ -72,12 +72,12 @@ def check_zstd(stream: Stream, staged: int) -> bool:
     return bool(at + (descriptor & 4) == end and least <= stream.target_bytes <= most)
 
 
-@compiled
+@helper
 def check_sized_lz4(stream: Stream, staged: int) -> bool:
     return _trim(stream, 4, 0) and uint32_at(staged + stream.source - 4) == stream.target_bytes
 
 
-@compiled
+@helper
 def check_zlib(stream: Stream, staged: int) -> bool:
     """Leaves the bare deflate stream (RFC 1950)."""
     at = staged + stream.source
@@ -91,7 +91,7 @@ def check_zlib(stream: Stream, staged: int) -> bool:
     return method & 0x8F == 8 and (method << 8 | flags) % 31 == 0 and not flags & 0x20
 
 
-@compiled
+@helper
 def check_gzip(stream: Stream, staged: int) -> bool:
     """One member (RFC 1952), going by the size in its trailer. Leaves the bare deflate stream."""
     start = staged + stream.source

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, Ints3, brief, compiled, inlined, lean
+from damacy.agent.compiled import Ints, Ints2, Ints3, brief, compiled, helper, inlined, lean
 from damacy.plan.tables import (
     AXIS,
     CHUNK,
@@ -69,7 +69,7 @@ def _set_adjustment(part: Placement, table: Ints2, crop: int) -> None:
         plain_placement(part)
 
 
-@compiled
+@helper
 def _cut_crops(
     crops: Crops, geometry: Ints3, placements: Placements, axes: Axes, keys: Ints2
 ) -> None:

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import Flags, Ints, Sized, compiled, inlined, lean, pointer, round_up
+from damacy.agent.compiled import (
+    Flags,
+    Ints,
+    Sized,
+    compiled,
+    helper,
+    inlined,
+    lean,
+    pointer,
+    round_up,
+)
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc
 from damacy.plan.tables import (
@@ -103,7 +113,7 @@ def lacking_layouts(
     return rows[:count], known
 
 
-@compiled
+@helper
 def new_marks(arrays: Arrays) -> Flags:
     """Room for a mark on each block of any chunk."""
     most = 0

@@ -13,6 +13,7 @@ from damacy.agent.compiled import (
     as_int,
     call_c,
     compiled,
+    helper,
     inlined,
     lean,
     prefetch,
@@ -246,7 +247,7 @@ def _add_single_stream(
     return frames.check_zlib(stream, base)
 
 
-@compiled
+@helper
 def _add_whole(
     out: Filling,
     source: Source,
@@ -303,7 +304,7 @@ def _prefetch_headers(out: Filling, plan: Plan, row: int) -> None:
         prefetch(chunk.layout)
 
 
-@compiled
+@helper
 def _add_chunks(out: Filling, plan: Plan, first: int, stop: int, limits: Limits) -> int:
     """Returns the first that is damaged, or -1.
 

@@ -20,6 +20,7 @@ from damacy.agent.compiled import (
     call_c,
     call_named,
     compiled,
+    helper,
     pointer,
 )
 from damacy.agent.errors import Refusal
@@ -78,7 +79,7 @@ class FileAgent(NixlAgent):
         self.regions.clear()
 
 
-@compiled
+@helper
 def _complete(nixl: Session, request: int, n_ranges: int) -> int:
     """Nothing moves without polling, and NIXL has no call that waits."""
     status = c_int(call_c(nixl.post_xfer_req, (nixl.agent, request, 0)))

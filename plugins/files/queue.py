@@ -26,6 +26,7 @@ from damacy.agent.compiled import (
     call_named,
     compiled,
     fetch_and_add,
+    helper,
     inlined,
     pointer,
 )
@@ -170,7 +171,7 @@ def take_piece(queue: int, max_files: int, had_one: bool, waited: bool) -> tuple
     return job, first, last
 
 
-@compiled
+@helper
 def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, files: Ints) -> bool:
     """False also if a file is no longer the one that the ranges were planned for."""
     fields, ranges = pointer(job, np.int64), _ranges_of(job)[first:last]
