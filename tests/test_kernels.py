@@ -13,6 +13,12 @@ from damacy.cuda.zstd import program
 def test_kernels_compile_for_the_oldest_gpu(module, tmp_path, monkeypatch):
     if not importlib.util.find_spec("cupy"):
         unavailable("NVRTC is not installed: make install-cu13")
+    from cupy_backends.cuda.libs import nvrtc
+
+    def unoptimised(program, options, real=nvrtc.compileProgram):  # takes a tenth of the time
+        real(program, options + ["--Ofast-compile=max"] * (nvrtc.getVersion() >= (12, 9)))
+
+    monkeypatch.setattr(nvrtc, "compileProgram", unoptimised)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     image = module.compile_for.__wrapped__(75)
     assert image.startswith(b"\x7fELF")
