@@ -16,6 +16,8 @@ import pytest
 from cli_support import environment
 from pipeline_helpers import write
 
+from damacy.cli.server_process import running
+
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 
@@ -119,8 +121,6 @@ def test_kubernetes_schemas(manifests):
 
 
 def test_a_rank_of_compose_and_one_of_kubernetes(services, manifests, s3_server, tmp_path):
-    from damacy.cli.benchmark.s3_server import running
-
     _, port = free_job()
     service = manifests["Service"]
     etcd = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from damacy.cli.server_process import running
 from damacy.cli.terminal import CommandError
 
 _INSTALLED_BY_MAKE = Path(__file__).parents[2] / ".servers/conda/bin"
@@ -43,8 +44,6 @@ def without_etcd_settings() -> dict[str, str]:
 @contextmanager
 def local_etcd(program: str, folder: Path) -> Iterator[str]:
     """Yields its endpoint."""
-    from damacy.cli.benchmark.s3_server import running
-
     port, peer_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
 

@@ -125,7 +125,7 @@ def _run_ranks(command: Sequence[str], count: int, endpoint: str) -> None:
 
 
 def _demonstrate(name: str, count: int, endpoint: str, folder: Path) -> None:
-    from damacy.cli.benchmark.group_ranks import Trial, epochs_table, run_ranks, write_data
+    from damacy.cli.local_ranks import Trial, epochs_table, run_ranks, write_data
 
     with spinner("Writing an array"):
         data = write_data(folder, depth=32)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from cli_support import call_damacy
 
@@ -23,3 +25,9 @@ def test_devices_as_people_spell_them():
 
 def test_deeply_nested_options_are_a_usage_error(tmp_path):
     assert call_damacy("verify", tmp_path, "--storage-options", '{"a":' * 100_000).returncode == 2
+
+
+def test_only_bench_needs_the_measuring_scripts():
+    folder = Path(damacy.cli.__file__).parent
+    users = [path for path in folder.rglob("*.py") if "damacy.cli.benchmark" in path.read_text()]
+    assert {path.relative_to(folder).parts[0] for path in users} == {"bench.py", "benchmark"}

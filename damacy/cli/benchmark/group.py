@@ -10,10 +10,10 @@ import typer
 
 from damacy.agent.workers import usable_cores
 from damacy.cli.benchmark.alone import run_alone
-from damacy.cli.benchmark.group_ranks import Trial, epochs_table, run_ranks, write_data
 from damacy.cli.benchmark.latency import distant
 from damacy.cli.benchmark.s3_server import HOST, seaweedfs
 from damacy.cli.etcd_server import find_server, local_etcd
+from damacy.cli.local_ranks import Trial, epochs_table, run_ranks, write_data
 from damacy.cli.terminal import (
     bytes_text,
     console,

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import random
 import socket
-import subprocess
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +13,11 @@ from typing import Any
 
 from obstore.store import S3Store
 
-from damacy.cli.terminal import CommandError
+from damacy.cli.server_process import running
 
 HOST = "127.0.0.1"
 PUBLIC_BUCKET = "public"  # which anyone may read
 _GRPC_PORT_OFFSET = 10000
-_START_TIMEOUT_S = 90
 
 
 @dataclass(frozen=True)
@@ -69,36 +66,6 @@ def seaweedfs(weed: str | Path, folder: Path) -> Iterator[S3Server]:
 
     with running([str(Path(weed).absolute()), *command.split()], folder, write):
         yield server
-
-
-@contextmanager
-def running(
-    command: Sequence[str],
-    folder: Path,
-    probe: Callable[[], object],
-    environment: Mapping[str, str] | None = None,
-) -> Iterator[None]:
-    """A server's process, from when `probe` stops raising."""
-    log = folder / "server.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=output, stderr=output
-        )
-    try:
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while True:
-            try:
-                probe()
-                break
-            except Exception as error:
-                if process.poll() is not None or time.monotonic() > deadline:
-                    ending = log.read_text(errors="replace")[-2000:]
-                    raise CommandError(f"{command[0]} did not start:\n{ending}") from error
-                time.sleep(0.1)
-        yield
-    finally:
-        process.kill()  # its data is temporary, and a clean stop takes ten seconds
-        process.wait()
 
 
 def _free_ports(count: int) -> list[int]:
