@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import Node, node_uri, read_array_node, read_node, walk
+from damacy.catalog.nodes import Node, node_uri, read_array_node, read_node
 from damacy.catalog.requests import Requests
+from damacy.cli.diagnosis.members import arrays_under
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import (
     CommandError,
@@ -23,9 +24,8 @@ from damacy.cli.terminal import (
     progress_bar,
     spinner,
 )
-from damacy.errors import DamacyError
+from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
 
-MAX_FOLDERS = 1_000_000
 _MAX_READ_FAILURES = 32
 _PROGRESS_LINE_PERIOD_S = 10.0
 
@@ -36,9 +36,9 @@ def verify(
 ) -> None:
     """Decode every chunk on the CPU, and name those that are damaged.
 
-    Exits with 0 if all are sound, and else with 1.
+    Exits with 1 if something is damaged or missing, or nothing could be checked, and else with 0.
     """
-    arrays = faulty = 0
+    arrays = faulty = unchecked = 0
     with open_requests(parse_storage_options(storage_options)) as requests:
         for found in _arrays(requests, node_uri(normalize(uri))):
             arrays += 1
@@ -46,26 +46,28 @@ def verify(
                 if not isinstance(found, Node):
                     raise found
                 faulty += not _verify_array(requests, found)
-            except (DamacyError, AgentError) as error:
-                faulty += 1
+            except (DtypeMismatch, RankMismatch) as error:  # valid Zarr that damacy does not read
+                unchecked += 1
                 print_line(f"not checked: {error}")
+            except (DamacyError, AgentError, OSError) as error:
+                faulty += 1
+                print_line(f"FAULT: {error}")
     if arrays > 1:
-        print_line(f"{faulty} of {arrays} arrays have faults")
-    if faulty:
+        rest = f", and {unchecked} could not be checked" if unchecked else ""
+        print_line(f"{faulty} of {arrays} arrays have faults{rest}")
+    if faulty or unchecked == arrays:
         raise typer.Exit(1)
 
 
-def _arrays(requests: Requests, root: str) -> Iterator[Node | Exception]:
+def _arrays(requests: Requests, root: str) -> Sequence[Node | Exception]:
     top = read_node(requests, root)
     if top and not top.is_group:
-        yield top
-        return
+        return [top]
     with spinner(f"Listing {root}"):
-        below = [node for _, node in walk(requests, root, MAX_FOLDERS)]
-    arrays = [node for node in below if not (isinstance(node, Node) and node.is_group)]
+        arrays = arrays_under(requests, root, top)
     if top and not arrays:
         raise CommandError(f"no array is listed in {root}; on a web server, name an array")
-    yield from arrays or [read_array_node(requests, root)]  # which says what is there
+    return arrays or [read_array_node(requests, root)]  # which says what is there
 
 
 def _verify_array(requests: Requests, node: Node) -> bool:

@@ -4,11 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+import zarr
 from cli_support import call_damacy, error_of
 from format_helpers import CRC32C, LITTLE, ZSTD, v3_document
 from pipeline_helpers import store, volume, write
 
-from damacy.cli.diagnosis import chunks
+from damacy.cli.diagnosis import chunks, members
 
 
 @pytest.mark.parametrize("shards", [None, (32, 32)])
@@ -49,8 +50,88 @@ def test_folder_of_arrays(tmp_path):
     finished = call_damacy("verify", tmp_path)
     assert finished.returncode == 1
     assert f"chunk {tmp_path}/cut/c/1/1" in finished.stdout
-    assert f"not checked: {tmp_path}/broken/zarr.json" in finished.stdout
+    assert f"FAULT: {tmp_path}/broken/zarr.json" in finished.stdout
     assert finished.stdout.endswith("2 of 4 arrays have faults\n")
+
+
+def group(**attributes):
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+
+
+def pyramid(*levels):
+    return {"datasets": [{"path": level} for level in levels]}
+
+
+def faults_in(folder):
+    finished = call_damacy("verify", folder)
+    lines = finished.stdout.replace(f"{folder}", "~").splitlines()
+    faults = [line[7:].partition(";")[0] for line in lines if line.startswith("FAULT: ")]
+    assert finished.returncode == bool(faults), finished.stdout
+    return sorted(faults)
+
+
+@pytest.mark.parametrize("can_list_files", [True, False])
+def test_chunks_without_metadata_are_a_fault(tmp_path, monkeypatch, can_list_files):
+    write(tmp_path / "c/1", volume(), (16, 16))  # a plate's row may be named so
+    unrelated = "notes/a.txt", "logs/2024/1/run.log", "src/c/main.c", "tiles/0.png", "days/01"
+    store(tmp_path, {"zarr.json": group()} | dict.fromkeys(unrelated, b"text"))
+    if not can_list_files:
+        monkeypatch.setattr(members, "scheme_of", lambda uri: "s3")
+    assert faults_in(tmp_path) == []
+    lost = {"a": "c/2/0", "b": "c.0.0", "c/2": "0.0.0", "d/e": "3/1/0", "d/f": "c/0"}
+    lost |= {"g": "4.10"} if can_list_files else {}
+    store(tmp_path, {f"{path}/{key}": b"chunk" for path, key in lost.items()})
+    assert faults_in(tmp_path) == [
+        f"~/{path} holds chunks, such as {key}, but no zarr.json or .zarray"
+        for path, key in lost.items()
+    ]
+
+
+@pytest.mark.parametrize("can_list", [True, False])
+def test_declared_members_that_are_absent_are_faults(tmp_path, monkeypatch, can_list):
+    write(tmp_path / "A/1/0/1", volume(), (16, 16))
+    image = {"multiscales": [pyramid("0", "1"), pyramid("1", "other")]}
+    documents = {
+        "zarr.json": group(ome={"plate": {"wells": [{"path": "A/1"}, {"path": "B/1"}]}}),
+        "A/1/zarr.json": group(ome={"well": {"images": [{"path": "0"}, {"path": "1"}]}}),
+        "A/1/0/.zgroup": b'{"zarr_format": 2}',
+        "A/1/0/.zattrs": json.dumps(image).encode(),
+        "A/1/0/labels/zarr.json": group(ome={"labels": ["nuclei"]}),
+    }
+    store(tmp_path, documents)
+    if not can_list:
+        monkeypatch.setattr(members.Requests, "children", lambda *arguments: [])
+    assert [fault.partition(" in its metadata")[0] for fault in faults_in(tmp_path)] == [
+        "~ lists 'B/1'",
+        "~/A/1 lists '1'",
+        "~/A/1/0 lists '0'",
+        "~/A/1/0 lists 'other'",
+        "~/A/1/0/labels lists 'nuclei'",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_consolidated_members_are_declared_too(tmp_path, zarr_format):
+    root = zarr.create_group(tmp_path, zarr_format=zarr_format)
+    for name in "a", "b/c":
+        root.create_array(name, data=np.arange(4))
+    zarr.consolidate_metadata(tmp_path)
+    assert faults_in(tmp_path) == []
+    shutil.rmtree(tmp_path / "b/c")
+    assert faults_in(tmp_path) == ["~ lists 'b/c' in its metadata, but has no such array or group"]
+
+
+def test_arrays_of_other_types_are_not_checked_and_no_fault(tmp_path):
+    root = zarr.create_group(tmp_path, zarr_format=2)
+    root.create_array("names", shape=(2,), dtype=str)[:] = ["a", "b"]
+    root.create_array("time", data=np.array(["2020-01-01"], "M8[s]"))
+    for nothing_checked in tmp_path, tmp_path / "time":
+        assert call_damacy("verify", nothing_checked).returncode == 1
+    write(tmp_path / "values", volume(), (16, 16))
+    finished = call_damacy("verify", tmp_path)
+    assert (finished.returncode, finished.stdout.count("not checked: ")) == (0, 2)
+    assert finished.stdout.endswith("0 of 3 arrays have faults, and 2 could not be checked\n")
 
 
 def test_files_under_other_keys_are_not_taken_for_fill(tmp_path):
