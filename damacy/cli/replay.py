@@ -72,6 +72,11 @@ def _load(file: str) -> Record:
         raise CommandError(f"{file} is not a record that can be replayed: {problem}") from None
     if _COPIES_OF_A_BATCH * record.nbytes > psutil.virtual_memory().total:
         raise CommandError(f"this machine has too little memory for {bytes_text(record.nbytes)}")
+    if record.crops_overlap():
+        raise CommandError(
+            f"{file} is not a record that can be replayed: its crops overlap in the batch;"
+            " if you change a box or a target, make room for it with the targets and strides"
+        )
     return record
 
 

@@ -82,6 +82,18 @@ class Record:
     def nbytes(self) -> int:
         return max(int(self.batch["nbytes"]), *(crop.reach[1] for crop in self.crops))
 
+    def crops_overlap(self) -> bool:
+        """With one another or themselves. It takes as much memory as the batch."""
+        written = sum(math.prod(crop.taken) * ITEMSIZES[crop.dtype] for crop in self.crops)
+        if written > self.nbytes:
+            return True
+        marks = np.zeros(self.nbytes, np.bool_)
+        for crop in self.crops:
+            voxel = np.dtype(f"u{ITEMSIZES[crop.dtype]}")
+            mark = np.ones(voxel.itemsize, np.bool_).view(voxel)[0]
+            np.ndarray(crop.taken, voxel, marks, crop.target, crop.stride)[...] = mark
+        return int(np.count_nonzero(marks)) < written
+
     def request(self) -> Request:
         from damacy.engine.planner import Request
         from damacy.plan.tables import Crops

@@ -331,6 +331,27 @@ def test_edited_record_is_refused_or_stays_within_its_batch():
     assert 50 < accepted < 400
 
 
+@pytest.mark.parametrize(
+    ("number", "change", "overlaps"),
+    [
+        (0, {"box": [[0, 17], [0, 32]]}, True),
+        (1, {"target": 0}, True),
+        (1, {"target": 2047, "dtype": "u8"}, True),  # in one byte
+        (1, {"box": [[0, 3], [0, 3]], "stride": [8, 8]}, True),  # with itself
+        (0, {"box": [[0, 8], [4, 20]]}, False),
+        (1, {"box": [[0, 32], [0, 32]]}, False),
+    ],
+)
+def test_edited_record_does_not_blame_damacy(repaired, tmp_path, number, change, overlaps):
+    document = json.loads(repaired.read_text())
+    document["crops"][number] |= change
+    finished = replay_document(tmp_path, document, "--device", "cpu")
+    if overlaps:
+        assert "its crops overlap in the batch" in error_of(finished)
+    else:
+        assert finished.returncode == 0, finished.stdout
+
+
 def test_record_does_not_choose_where_credentials_go(repaired, tmp_path):
     document = json.loads(repaired.read_text())
     document["config"]["storage_options"] = {"s3://b": {"endpoint_url": "http://127.0.0.1:1"}}
