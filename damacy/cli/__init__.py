@@ -13,12 +13,13 @@ from damacy.cli.demo import demo
 from damacy.cli.doctor import doctor
 from damacy.cli.group import group
 from damacy.cli.inspect import inspect
+from damacy.cli.precompile import precompile
 from damacy.cli.replay import replay
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error
 from damacy.cli.verify import verify
 from damacy.version import __version__
 
-COMMANDS = (demo, doctor, inspect, verify, replay, group, bench)
+COMMANDS = (demo, doctor, inspect, verify, replay, group, precompile, bench)
 
 
 def _print_version(wanted: bool) -> None:

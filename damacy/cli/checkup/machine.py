@@ -11,6 +11,7 @@ from pathlib import Path
 
 from damacy.agent.workers import usable_cores
 from damacy.cli.checkup.check import Case, Check, Level
+from damacy.cli.precompile import cache_place
 from damacy.cli.terminal import bytes_text, counted
 from damacy.version import __version__
 
@@ -38,11 +39,7 @@ def compiled_code(case: Case) -> Iterator[Check]:
 
     for module in "damacy.engine.engine", "damacy.plugins.posix":
         importlib.import_module(module)
-    from damacy.plugins.files.capi import read_ranges
-
-    if folder := read_ranges.stats.cache_path:  # type: ignore[attr-defined]
-        place = os.environ.get("NUMBA_CACHE_DIR") or os.path.dirname(folder)
-        place = "the package" if folder.endswith("__pycache__") else place
+    if place := cache_place():
         yield Check("Numba", Level.OK, f"{numba.__version__}; compiled code is kept in {place}")
     else:
         detail = "compiled code cannot be kept, so each start compiles for about a minute"
