@@ -3,21 +3,26 @@ import json
 import os
 import resource
 import socket
+import sys
+import warnings
+from types import SimpleNamespace
 
 import doctor_probes
 import psutil
 import pytest
 from cli_support import call_damacy
+from format_helpers import v3_document
 from pipeline_helpers import store as store_files
 from pipeline_helpers import volume, write
 from storage.stores import program
 
-from damacy.cli.checkup import gpu, machine, store, transfer
+from damacy.cli.checkup import framework, gpu, machine, store, transfer
 from damacy.cli.checkup.check import Case, Level, Probe
 from damacy.cli.checkup.runner import run_probes
 from damacy.cli.etcd_server import local_etcd
 from damacy.cuda import context
 from damacy.plugins import cufile, gds
+from damacy.training.outputs import can_use_gpu
 
 doctor = importlib.import_module("damacy.cli.doctor")  # the package has a function of this name
 CASE = Case(None, "auto", False, {}, 30.0)
@@ -67,6 +72,7 @@ def test_sound_machine_with_a_broken_ucx(tmp_path, monkeypatch):
     assert checks["NIXL UCX"]["level"] == "unused"
     assert "'nonsense' is not available" in checks["NIXL UCX"]["detail"]
     assert {"NIXL OBJ", "NIXL LIBFABRIC", "RDMA", "locked memory", "GDS config"} < checks.keys()
+    assert checks["torch"]["level"] == "unused"
     assert not [name for name in checks if "credentials" in name or "etcd" in name]
 
 
@@ -81,6 +87,38 @@ def test_gpu_host(tmp_path, monkeypatch):
     assert ok, checks
     for name in "GPU driver", "CuPy", "nvCOMP", "NIXL POSIX", "NIXL UCX", "NIXL GDS_MT", "data":
         assert checks[name]["level"] == "ok", checks[name]
+    assert (checks["torch"]["level"] == "ok") == can_use_gpu("torch"), checks["torch"]
+
+
+@pytest.mark.parametrize(
+    ("built_for", "is_available", "level", "text"),
+    [
+        ("12.8", True, Level.OK, "it can use the GPU"),
+        (None, False, Level.WARNING, 'without CUDA, so a Loader with device="auto" uses the CPU'),
+        ("13.0", False, Level.WARNING, "CUDA 13.0, which is newer than the driver"),
+        ("12.8", False, Level.WARNING, "finds no GPU (its reason)"),
+        ("12.8", None, Level.WARNING, "does not load"),
+    ],
+)
+def test_torch_beside_a_gpu(monkeypatch, built_for, is_available, level, text):
+    def ask():
+        warnings.warn("its reason", stacklevel=1)
+        return is_available
+
+    torch = SimpleNamespace(
+        cuda=SimpleNamespace(is_available=ask), version=SimpleNamespace(cuda=built_for)
+    )
+    monkeypatch.setitem(sys.modules, "torch", None if is_available is None else torch)
+    monkeypatch.setattr(gpu, "installed", lambda name: {name: "2.0"})
+    monkeypatch.setattr(gpu, "cuda_version", lambda: (12, 4))
+    monkeypatch.setattr(context, "gpu_count", lambda: 1)
+    monkeypatch.setattr(framework, "call_isolated", lambda function, major: function(major))
+    check = found_by(framework.torch_build)["torch"]
+    assert (check.level, text in check.detail) == (level, True)
+    assert ("for CUDA 12.4 or older" in check.fix) == (level is Level.WARNING)
+    monkeypatch.setattr(context, "gpu_count", lambda: 0)
+    monkeypatch.setattr(framework, "call_isolated", lambda *_: pytest.fail("torch was loaded"))
+    assert found_by(framework.torch_build)["torch"].level is Level.UNUSED
 
 
 def test_probes_that_hang_or_crash_do_not_stop_the_others():
@@ -243,3 +281,14 @@ def test_faults_of_the_data(tmp_path, monkeypatch):
     ok, checks = report(tmp_path / "array")
     assert (ok, checks["metadata"]["level"]) == (False, "ok")
     assert "array/c/0/0" in checks["data"]["detail"]
+
+
+def test_first_array_that_damacy_can_read_is_tried(tmp_path, monkeypatch):
+    in_this_process(monkeypatch, store.data)
+    names = json.dumps(v3_document(data_type="string")).encode()
+    store_files(tmp_path, {"set/names/zarr.json": names})
+    assert "'string' is not supported" in report(tmp_path / "set")[1]["data"]["detail"]
+    write(tmp_path / "set/values", volume(), (16, 16))
+    ok, checks = report(tmp_path / "set")
+    assert (ok, "set/values: 32 x 48" in checks["metadata"]["detail"]) == (True, True)
+    assert not report(tmp_path / "set/names")[0]

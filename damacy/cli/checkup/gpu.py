@@ -32,7 +32,7 @@ def _index(case: Case) -> int:
     return case.device if isinstance(case.device, int) else 0
 
 
-def _installed(*names: str) -> dict[str, str]:
+def installed(*names: str) -> dict[str, str]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
     return {name: each.version for name, each in found.items() if each}
 
@@ -41,13 +41,13 @@ def _listed(packages: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in packages.items())
 
 
-def _cuda_version() -> tuple[int, int]:
+def cuda_version() -> tuple[int, int]:
     version = driver.result_of("cuDriverGetVersion")
     return version // 1000, version % 1000 // 10
 
 
 def _extra() -> str:
-    return f"install damacy with the extra cu{min(max(_cuda_version()[0], 12), 13)}"
+    return f"install damacy with the extra cu{min(max(cuda_version()[0], 12), 13)}"
 
 
 def gpu_driver(case: Case) -> Iterator[Check]:
@@ -73,7 +73,7 @@ def gpu_driver(case: Case) -> Iterator[Check]:
     driver.call("cuDeviceGetName", model, len(model), gpu.index)
     with gpu:
         driver.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    major, minor = _cuda_version()
+    major, minor = cuda_version()
     detail = (
         f"CUDA {major}.{minor}; GPU {gpu.index} of {context.gpu_count()} is {model.value.decode()},"
         f" sm_{context.architecture(gpu)}, {bytes_text(free.value)} free"
@@ -85,7 +85,7 @@ def gpu_driver(case: Case) -> Iterator[Check]:
 
 
 def cupy(case: Case) -> Iterator[Check]:
-    packages = _installed("cupy-cuda12x", "cupy-cuda13x", "cupy")
+    packages = installed("cupy-cuda12x", "cupy-cuda13x", "cupy")
     if not uses_gpu(case):
         yield Check("CuPy", Level.UNUSED, _listed(packages) or "not installed")
         return
@@ -110,11 +110,11 @@ def cupy(case: Case) -> Iterator[Check]:
 
 
 def nvcomp_library(case: Case) -> Iterator[Check]:
-    packages = _installed("nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13")
+    packages = installed("nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13")
     if not uses_gpu(case):
         yield Check("nvCOMP", Level.UNUSED, _listed(packages) or "not installed")
         return
-    if "nvidia-libnvcomp-cu13" in packages and _cuda_version()[0] < 13:
+    if "nvidia-libnvcomp-cu13" in packages and cuda_version()[0] < 13:
         detail = f"{_listed(packages)} needs a driver for CUDA 13"
         yield Check("nvCOMP", Level.FAILED, detail, f"uninstall it, and {_extra()}")
         return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 from collections.abc import Iterator
@@ -80,10 +79,19 @@ def data(case: Case) -> Iterator[Check]:
 
 
 def _first_array(requests: Requests, root: str) -> Node:
+    """That damacy can read: the coordinates of xarray, for one, are often strings or dates."""
     top = read_node(requests, root)
-    nodes = itertools.chain([top], (node for _, node in walk(requests, root, _MAX_FOLDERS)))
-    arrays = (node for node in nodes if isinstance(node, Node) and not node.is_group)
-    return next(arrays, None) or read_array_node(requests, root)  # which says what is there
+    if top and not top.is_group:
+        return top
+    refused = None
+    for _, node in walk(requests, root, _MAX_FOLDERS):
+        if isinstance(node, Node) and not node.is_group:
+            try:
+                node.array()
+                return node
+            except DamacyError:
+                refused = refused or node
+    return refused or read_array_node(requests, root)  # either then says what is wrong
 
 
 def _read(requests: Requests, node: Node) -> Iterator[Check]:
