@@ -2,8 +2,16 @@
 # CUDA's libraries come as wheels, and the driver from the host, so no CUDA base image is needed.
 FROM python:3.12-slim
 
-# cu12 for a CUDA 12 driver
+# For a CUDA 12 driver, give EXTRA=cu12 and a TORCH_INDEX with a CUDA 12 build of torch.
 ARG EXTRA=cu13
+ARG TORCH_INDEX=
+
+# EXTRA does not choose torch's build, and the default one needs a CUDA 13 driver.
+RUN if [ -n "$TORCH_INDEX" ]; then \
+      pip install --no-cache-dir --index-url "$TORCH_INDEX" torch; \
+    elif [ "$EXTRA" = cu12 ]; then \
+      echo "With EXTRA=cu12, also give TORCH_INDEX; see deploy/README.md." >&2 && exit 1; \
+    fi
 
 COPY pyproject.toml README.md /source/
 COPY agent /source/agent
@@ -19,7 +27,7 @@ WORKDIR /home/damacy
 ENV NUMBA_CACHE_DIR=/home/damacy/.cache/numba \
     CUFILE_ENV_PATH_JSON=/etc/cufile.json \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN damacy demo --device cpu --seconds 1
+RUN damacy precompile
 
 COPY deploy/cufile.json /etc/cufile.json
 COPY deploy/rank.py deploy/write_example.py ./

@@ -4,7 +4,14 @@ import sys
 
 import damacy
 
-crops = damacy.RandomCrops([{"image": sys.argv[1]}], shape=(16, 64, 64), n=64)
+array = damacy.open(sys.argv[1])
+if isinstance(array, damacy.Group):
+    if not array.levels:
+        sys.exit(f"Name an array in {array}")
+    array = array.levels[0]  # of an OME-Zarr image
+# Up to 16 x 64 x 64 on the last axes, and 1 on any before them.
+largest = (*[1] * len(array.shape), 16, 64, 64)[-len(array.shape) :]
+crops = damacy.RandomCrops([{"image": array}], tuple(map(min, largest, array.shape)), n=64)
 group = damacy.RankGroup("example")  # its rank, size and etcd come from the environment
 with damacy.Loader(crops, batch_size=4, group=group, host_cache_bytes=256 << 20) as loader:
     for epoch in range(3):

@@ -2,8 +2,8 @@
 # sbatch deploy/slurm.sh python deploy/rank.py /data/image.zarr/0
 #
 # Runs the command once for each GPU. Unless NIXL_ETCD_ENDPOINTS names the site's etcd, one runs on
-# the first node for as long as the job does. Whoever can reach it can use it: LISTEN_ADDRESS
-# keeps it to one network.
+# the first node for as long as the job does. Whoever can reach it can use it: LISTEN_ADDRESS,
+# an IP address of that node, keeps it to one network.
 #SBATCH --job-name=damacy
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -15,9 +15,15 @@ if [[ -z ${NIXL_ETCD_ENDPOINTS:-} ]]; then
   type -P etcd >/dev/null || { echo "Put etcd on PATH, or set NIXL_ETCD_ENDPOINTS." >&2 && exit 1; }
   # The port follows the job, since jobs may share a node.
   port=$((20000 + SLURM_JOB_ID % 5000 * 2))
-  export NIXL_ETCD_ENDPOINTS=http://$SLURMD_NODENAME:$port
+  address=${LISTEN_ADDRESS:-0.0.0.0}
+  [[ $address == *:* && $address != \[* ]] && address=[$address] # IPv6
+  case $address in
+    0.0.0.0 | '[::]') host=$SLURMD_NODENAME ;; # it listens on all of the node's addresses
+    *) host=$address ;;
+  esac
+  export NIXL_ETCD_ENDPOINTS=http://$host:$port
   folder=$(mktemp -d)
-  etcd --data-dir "$folder/data" --listen-client-urls "http://${LISTEN_ADDRESS:-0.0.0.0}:$port" \
+  etcd --data-dir "$folder/data" --listen-client-urls "http://$address:$port" \
     --advertise-client-urls "$NIXL_ETCD_ENDPOINTS" --listen-peer-urls "http://127.0.0.1:$((port + 1))" \
     --logger zap --log-level error &
   etcd=$!

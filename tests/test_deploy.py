@@ -4,15 +4,18 @@ import json
 import os
 import random
 import re
+import runpy
 import socket
 import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import zarr
 from cli_support import environment
 from pipeline_helpers import write
 
@@ -93,10 +96,59 @@ def test_dockerfile():
     linked = {path.name for path in (ROOT / "damacy").iterdir() if path.is_symlink()}
     assert copied >= {"pyproject.toml", project["readme"], "damacy", *linked}
     assert copied >= {f"deploy/{script.name}" for script in DEPLOY.glob("*.py")}
-    (extra,) = (each.value[0] for each in commands if each.cmd.upper() == "ARG")
-    assert extra.removeprefix("EXTRA=") in project["optional-dependencies"]
-    script = "\n".join(each.value[0] for each in commands if each.cmd.upper() == "RUN")
-    output_of([tool("shellcheck"), "--shell=sh", "-"], input=script)
+    defaults = dict(each.value[0].split("=") for each in commands if each.cmd.upper() == "ARG")
+    assert defaults["EXTRA"] in project["optional-dependencies"]
+    steps = [each.value[0] for each in commands if each.cmd.upper() == "RUN"]
+    output_of([tool("shellcheck"), "--shell=sh", "-"], input="\n".join(steps))
+    assert steps[-1] == "damacy precompile"
+
+    def torch_step(**arguments):
+        script = f'pip() {{ echo "$@"; }}; ({steps[0]}) || echo refused'
+        return output_of(["sh", "-c", script], defaults | arguments)
+
+    assert (torch_step(), torch_step(EXTRA="cu12")) == ("", "refused\n")
+    assert torch_step(EXTRA="cu12", TORCH_INDEX="URL").endswith("--index-url URL torch\n")
+
+
+def test_example_is_whole_after_a_failed_try(tmp_path, monkeypatch):
+    from obstore.store import LocalStore
+
+    def write_example(room):
+        def put(key, content):
+            if not next(left, False):
+                raise ConnectionError
+            local.put(key, content)
+
+        left, store = iter([True] * room), SimpleNamespace(head=local.head, put=put)
+        monkeypatch.setattr("obstore.store.from_url", lambda url, **options: store)
+        runpy.run_path(DEPLOY / "write_example.py")
+
+    local = LocalStore(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["write_example.py", "s3://data/example.zarr"])
+    with pytest.raises(ConnectionError):
+        write_example(room=4)  # of its five files
+    write_example(room=5)
+    write_example(room=0)
+    expected = np.random.default_rng(0).integers(0, 1001, (64, 256, 256), np.uint16)
+    assert (zarr.open_array(tmp_path)[...] == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "crop"),
+    [((100,), (64,)), ((9, 70), (9, 64)), ((2, 3, 20, 70, 8), (1, 1, 16, 64, 8))],
+)
+def test_rank_crops_any_array_or_image(tmp_path, monkeypatch, shape, crop):
+    def stop(name):
+        raise LookupError
+
+    image = zarr.create_group(tmp_path, attributes={"multiscales": [{"datasets": [{"path": "0"}]}]})
+    image.create_array("0", shape=shape, dtype="u1")
+    monkeypatch.setattr("damacy.RankGroup", stop)
+    for uri in tmp_path, tmp_path / "0":
+        monkeypatch.setattr(sys, "argv", ["rank.py", str(uri)])
+        with pytest.raises(LookupError):
+            exec((DEPLOY / "rank.py").read_text(), names := {})
+        assert names["crops"].shape == crop
 
 
 def test_shell_scripts():
@@ -169,8 +221,8 @@ SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $!
 
 
 def test_slurm_script(tmp_path):
-    values = np.random.default_rng(0).integers(0, 1001, (32, 128, 128), np.uint16)
-    write(tmp_path / "array", values, (16, 64, 64))
+    values = np.random.default_rng(0).integers(0, 1001, (2, 1, 16, 128, 128), np.uint16)
+    write(tmp_path / "array", values, (1, 1, 16, 64, 64))
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     (tmp_path / "etcd").symlink_to(tool("etcd"))
@@ -179,7 +231,7 @@ def test_slurm_script(tmp_path):
     variables = {
         "SLURM_JOB_ID": str(job),
         "SLURM_CPUS_PER_TASK": "1",
-        "SLURMD_NODENAME": "127.0.0.1",
+        "SLURMD_NODENAME": "127.0.0.2",
         "LISTEN_ADDRESS": "127.0.0.1",
         "UCX_NET_DEVICES": "lo",
         "TMPDIR": str(scratch),
@@ -190,3 +242,25 @@ def test_slurm_script(tmp_path):
     assert not list(scratch.glob("tmp.*"))
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+@pytest.mark.parametrize(
+    ("address", "listens", "host"),
+    [
+        ("", "0.0.0.0", "node"),
+        ("0.0.0.0", "0.0.0.0", "node"),
+        ("::", "[::]", "node"),
+        ("127.0.0.3", "127.0.0.3", "127.0.0.3"),
+        ("::1", "[::1]", "[::1]"),
+        ("[::1]", "[::1]", "[::1]"),
+    ],
+)
+def test_slurm_ranks_are_sent_where_etcd_listens(tmp_path, address, listens, host):
+    os.mkfifo(tmp_path / "pipe")
+    for name, line in ("etcd", 'echo "$4" >pipe'), ("srun", "cat pipe; echo $NIXL_ETCD_ENDPOINTS"):
+        (tmp_path / name).write_text(f"#!/bin/sh\nset -f\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"SLURM_JOB_ID": "0", "SLURM_CPUS_PER_TASK": "1", "SLURMD_NODENAME": "node"}
+    variables |= {"LISTEN_ADDRESS": address, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    urls = output_of([DEPLOY / "slurm.sh"], variables, cwd=tmp_path).split()
+    assert urls == [f"http://{listens}:20000", f"http://{host}:20000"]
