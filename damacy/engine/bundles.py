@@ -20,6 +20,8 @@ from damacy.engine.results import Failed, Finished
 from damacy.engine.slots import Slots
 from damacy.plan.tables import Crops
 
+_BEFORE_FIRST_PLAN = 4  # batches that start one by one; the rest wait to learn a bundle's size
+
 
 class _Bundle(NamedTuple):
     requests: list[Request]
@@ -35,7 +37,7 @@ class Bundler:
         start: Callable[[Request], None],
         deliver: Callable[[Finished | Failed], None],
     ) -> None:
-        self.size = 1  # batches in a full bundle
+        self.size = 0  # batches in a full bundle, once a plan has told
         self._slots = slots
         self._start = start
         self._deliver = deliver
@@ -47,8 +49,14 @@ class Bundler:
     def add(self, request: Request) -> None:
         with self._lock:
             if self._held and _kind(request) != _kind(self._held[0]):
-                self._start_held()
+                while self._held:
+                    self._start_held()
             self._held.append(request)
+            self._start_if_due()
+
+    def resize(self, size: int) -> None:
+        with self._lock:
+            self.size = size
             self._start_if_due()
 
     def finish(self, result: Finished | Failed) -> None:
@@ -70,12 +78,14 @@ class Bundler:
             self._slots.take_back_unused(result.slot)
 
     def _start_if_due(self) -> None:
-        if self._held and (len(self._held) >= self.size or self._in_flight < self.size):
+        enough = self.size or _BEFORE_FIRST_PLAN
+        while self._held and (0 < self.size <= len(self._held) or self._in_flight < enough):
             self._start_held()
 
     def _start_held(self) -> None:
-        held, self._held = self._held, []
-        self._start_bundle(held)
+        size = self.size or 1
+        bundle, self._held = self._held[:size], self._held[size:]
+        self._start_bundle(bundle)
 
     def _start_bundle(self, requests: list[Request]) -> None:
         self._started.append(_Bundle(requests))

@@ -34,7 +34,7 @@ from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.device import Device, Outcome, Run, Slot
 from damacy.engine.bundles import Bundler
-from damacy.engine.intake import Intake, depth_and_bundle
+from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
 from damacy.engine.pace import Pace
 from damacy.engine.planner import Caches, PlannedBatch, Planner, Request
 from damacy.engine.prepare import Preparer, damaged
@@ -130,7 +130,7 @@ class Engine:
 
     def deeper(self, depth: int) -> int:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
-        return max(depth, min(depth + self._bundler.size, self._useful_depth))
+        return max(depth, min(depth + (self._bundler.size or 1), self._useful_depth))
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """The device's, with the record of the oldest batch that it has not finished."""
@@ -189,11 +189,15 @@ class Engine:
                 continue
             batch, first = planned.result(), 0
             sizes = depth_and_bundle(batch, self.slots, self.device.staging_waves)
-            self._useful_depth, self._bundler.size = sizes
+            self._useful_depth, bundle = sizes
+            if bundle != self._bundler.size:
+                self._bundler.resize(bundle)
             while first < len(batch.plan.chunks):
                 wave = wave or self._new_wave(batch, first)
                 first = wave.take(batch, first)
-                if first < len(batch.plan.chunks) or self._intake.queue.empty():
+                # A wave's first batch waits for the reads of its last, however far ahead that is.
+                full = first < len(batch.plan.chunks) or len(wave.segments) * bundle >= MAX_DEPTH
+                if full or self._intake.queue.empty():
                     self._fetching.put(wave)
                     wave = None
 

@@ -13,7 +13,7 @@ from damacy.engine.pace import Pace
 from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner, Request
 from damacy.engine.slots import Slots
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 
 
@@ -46,9 +46,9 @@ def depth_and_bundle(planned: PlannedBatch, slots: Slots, staging_waves: int) ->
     Enough to keep every wave buffer full, if their plans are of a modest size.
     """
     batches = planned.request.batches
-    per_wave = 1 / max(planned.waves / batches, 1 / _MAX_DEPTH)
+    per_wave = 1 / max(planned.waves / batches, 1 / MAX_DEPTH)
     affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
     most = min(slots.batches_each, affordable // _BUNDLES_IN_FLIGHT)
     bundle = max(1, min(int(per_wave), most))
     to_fill = math.ceil((staging_waves + 2) * per_wave)
-    return min(to_fill + slots.count * bundle, affordable, _MAX_DEPTH), bundle
+    return min(to_fill + slots.count * bundle, affordable, MAX_DEPTH), bundle

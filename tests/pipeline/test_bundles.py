@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from pipeline_helpers import crops_of, pipeline_for, random_boxes, to_numpy, volume, write
+from pipeline_helpers import CPU, crops_of, pipeline_for, random_boxes, to_numpy, volume, write
 
 import damacy
 
@@ -68,3 +68,21 @@ def test_every_batch_before_a_bad_one_is_delivered(safe_device, arrays, tmp_path
             pipeline.pop()
     np.testing.assert_array_equal(np.concatenate(got), expected[: BATCH * bad])
     assert caught.value.record["batch"]["crops"] == BATCH
+
+
+@pytest.mark.parametrize("bad", [None, 0, 2])
+def test_batches_submitted_before_the_first_plan_are_bundled_too(arrays, tmp_path, bad):
+    samples, expected = draw(arrays, BATCH * BATCHES)
+    if bad is not None:
+        samples[BATCH * bad] = damacy.Sample(tmp_path / "bad", [(0, 5), (0, 7)])
+    latency = damacy.LatencyModel(baseline_ns=50_000_000)
+    settings = {"lookahead_samples": len(samples), "metadata_latency": latency}
+    with pipeline_for(CPU, SHAPE, BATCH, **settings) as pipeline:
+        pipeline.push(samples)
+        for number, batch in enumerate(pipeline.batches(BATCHES if bad is None else bad)):
+            np.testing.assert_array_equal(to_numpy(CPU, batch), expected[BATCH * number :][:BATCH])
+        if bad is None:
+            assert pipeline.stats().plan.count < BATCHES / 2
+        else:
+            with pytest.raises(damacy.NotFound):
+                pipeline.pop()
