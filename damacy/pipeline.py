@@ -6,7 +6,6 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Literal, Self
@@ -16,6 +15,7 @@ from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.dtype import ITEMSIZES, Dtype
+from damacy.engine.front import closer, holdup, starved
 from damacy.engine.results import Failed, Finished, interrupted
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
 from damacy.nvtx import traced
@@ -65,8 +65,8 @@ class Pipeline:
         self._feed = Feed(size, shape, self._dtype)
         self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
         self._pid = os.getpid()
-        self._finalizer = weakref.finalize(self, close_engine, self._engine, self._pid)
-        self._recorder.count(gpu_bytes_committed=device.committed_bytes)
+        self._finalizer = closer(self, self._engine)
+        self._slots = self._engine.slots
 
         self._pulling = threading.Lock()
         self._depth = math.ceil((config.lookahead_samples or size) / size) + 2  # in batches
@@ -115,7 +115,7 @@ class Pipeline:
 
     def stats(self) -> Stats:
         self._open_engine("stats")
-        return self._recorder.snapshot()
+        return self._recorder.snapshot(self._holdup())
 
     def stats_reset(self) -> None:
         self._open_engine("stats_reset")
@@ -152,7 +152,16 @@ class Pipeline:
 
     @traced("pop")
     def _pop(self, until_used_up: bool) -> Batch | None:
-        started = time.monotonic()
+        started = self._recorder.asked_at = time.perf_counter()
+        try:
+            return self._wait_for_batch(started, until_used_up)
+        except (PoolStarved, KeyboardInterrupt):
+            self._recorder.gave_up(started, self._holdup())
+            raise
+        finally:
+            self._recorder.asked_at = 0.0
+
+    def _wait_for_batch(self, started: float, until_used_up: bool) -> Batch | None:
         timeout = self._config.pop_timeout_s
         deadline = math.inf if timeout is None else started + timeout
         mailbox, feed = self._mailbox, self._feed
@@ -166,8 +175,8 @@ class Pipeline:
             with mailbox.lock:
                 engine = self._open_engine("pop")
                 if mailbox.items:
-                    self._recorder.stage("pop_wait", time.monotonic() - started)
-                    return self._take(engine)
+                    self._recorder.stage("pop_wait", time.perf_counter() - started)
+                    return self._take(engine, started)
                 if not self._pulling.locked():
                     if self._can_pull():
                         continue
@@ -177,12 +186,12 @@ class Pipeline:
                 if not waited:
                     self._depth = engine.deeper(self._depth)
                 waited = True
-                left = deadline - time.monotonic()
+                left = deadline - time.perf_counter()
                 if left <= 0:
-                    raise PoolStarved(f"no batch after {timeout:g} s: {self._why_starved(engine)}")
+                    raise starved(timeout, self._slots, self._why_no_samples())
                 mailbox.changed.wait(min(left, threading.TIMEOUT_MAX))
 
-    def _take(self, engine: Engine) -> Batch:
+    def _take(self, engine: Engine, asked_at: float) -> Batch:
         item = self._mailbox.items[0]
         in_flight = range(self._emitted, self._submitted)
         item = engine.fatal_error(in_flight, not isinstance(item, Finished)) or item
@@ -193,7 +202,7 @@ class Pipeline:
         slot = item.slot
         shape = item.request.shape
         info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)
-        self._recorder.emitted()
+        self._recorder.emitted(asked_at)
         self._mailbox.items.popleft()
         self._emitted += 1
         engine.pace.start_step()
@@ -233,27 +242,15 @@ class Pipeline:
                 self._pulling.release()
                 self._mailbox.changed.notify_all()
 
-    def _why_starved(self, engine: Engine) -> str:
-        if self._submitted == self._emitted:
-            if self._pulling.locked():
-                return "another thread is waiting for the pushed iterable"
-            return (
-                f"the last batch is partial, with {len(self._feed.uris)} of"
-                f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
-            )
-        if engine.slots.are_all_out:
-            return (
-                f"all {engine.slots.count} output slots are held; release batches and drop the"
-                " tensors made from them (clone those to keep), or raise max_gpu_memory_bytes"
-            )
-        return "storage is slow or stalled; check it, or raise pop_timeout_s"
+    def _holdup(self) -> str:
+        return holdup(self._slots, self._submitted - self._emitted, bool(self._mailbox.items))
 
-
-def close_engine(engine: Engine, pid: int) -> None:
-    if os.getpid() != pid:
-        return
-    if threading.current_thread().name.startswith("damacy-"):
-        # The garbage collector runs on any thread, and close() waits for these.
-        threading.Thread(target=engine.close, name="closing-damacy").start()
-    else:
-        engine.close()
+    def _why_no_samples(self) -> str:
+        if self._submitted > self._emitted:
+            return ""
+        if self._pulling.locked():
+            return "another thread is waiting for the pushed iterable"
+        return (
+            f"the last batch is partial, with {len(self._feed.uris)} of"
+            f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
+        )

@@ -14,6 +14,7 @@ An error travels through the same queues, so it arrives after every batch before
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import time
 import traceback
@@ -46,7 +47,7 @@ from damacy.log import log
 from damacy.plan.waves import lone_input_bytes, range_padding
 from damacy.plugins import select_backend
 from damacy.replay.record import with_record
-from damacy.stats import Recorder
+from damacy.stats import Recorder, Setup
 
 Item = TypeVar("Item")
 
@@ -96,6 +97,14 @@ class Engine:
         self._caches = Caches(*(Cache(region) if region else None for region in regions))
         self._padding = range_padding(bool(device.direct))
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
+        recorder.setup = Setup(
+            on_gpu=device.label != "cpu",
+            host_cache_bytes=config.host_cache_bytes,
+            gpu_cache_bytes=config.gpu_cache_bytes,
+            metadata_io_concurrency=concurrency,
+            pop_timeout_s=config.pop_timeout_s or math.inf,
+        )
+        recorder.count(gpu_bytes_committed=device.committed_bytes)
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
         self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, self._sharing)
         max_chunk_bytes = config.max_chunk_uncompressed_bytes
@@ -181,7 +190,7 @@ class Engine:
             if wave and (not planned.done() or planned.exception()):
                 self._fetching.put(wave)
                 wave = None
-            started = time.perf_counter()
+            started = self._recorder.begin("plan_wait")
             error = planned.exception()
             self._recorder.stage("plan_wait", time.perf_counter() - started)
             if isinstance(error, Exception):
@@ -238,7 +247,7 @@ class Engine:
                 slot = None if segment.ends_batch else slot
 
     def _take_slot(self) -> Slot:
-        started = time.perf_counter()
+        started = self._recorder.begin("bind_wait")
         slot = self.slots.take()
         self._recorder.stage("bind_wait", time.perf_counter() - started)
         self.pace.make_way()

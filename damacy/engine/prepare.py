@@ -79,7 +79,7 @@ class Preparer:
         work, usage = _lay_out_tables(wave), np.zeros(1, USAGE)
         host_decoded: list[tuple[int, Bytes]] = []
         for segment in wave.segments:
-            started = time.perf_counter()
+            started = self._recorder.begin("io_wait")
             self._await_reads(segment)
             self._recorder.stage("io_wait", time.perf_counter() - started)
             if segment.batch.error:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
 from damacy.cuda.context import gpu_count
-from damacy.errors import DamacyError, InvalidArgument, ShutdownError
+from damacy.errors import DamacyError, InvalidArgument, PoolStarved, ShutdownError
 from damacy.log import log
 from damacy.nvtx import traced
 from damacy.replay.record import keep_record
@@ -86,6 +87,7 @@ class Loader:
         if self._seat:
             uris = [array.uri for source in self._layout.sources for array in source.values()]
             self._seat.declare(uris, options or {})
+        self._has_sampler = isinstance(sampler, RandomCrops | Tiles)
         self._place = Place()
         self._closed = False
 
@@ -117,7 +119,10 @@ class Loader:
         self._place = restored(state, self._identity, self._draws.total, moved)
 
     def stats(self) -> Stats:
-        return self._open("stats").recorder.snapshot()
+        self._check_process("stats")
+        # Ctrl-C closes the reader, and its stats say what it was waiting for.
+        reader = self._reader if self._reader and not self._closed else self._open("stats")
+        return reader.recorder.snapshot(reader.holdup())
 
     def close(self) -> None:
         """Stop, and free everything but the tensors that are still held."""
@@ -176,16 +181,26 @@ class Loader:
                 "this pass was ended by a later one, by set_epoch or by load_state_dict;"
                 " iterate over the loader again, or make a Loader for each loop"
             )
+        asked_at = reader.recorder.asked_at = time.perf_counter()
         try:
-            return self._take(current, place, reader)
+            return self._take(current, place, reader, asked_at)
+        except KeyboardInterrupt:
+            reader.recorder.gave_up(asked_at, reader.holdup())
+            raise
         except DamacyError as error:
+            if isinstance(error, PoolStarved):
+                reader.recorder.gave_up(asked_at, reader.holdup())
             starts = {field.name: field.start for field in self._layout.outputs}
             keep_record(
                 error, self._config, epoch=place.epoch, position=place.position, fields=starts
             )
             raise
+        finally:
+            reader.recorder.asked_at = 0.0
 
-    def _take(self, current: Pass, place: Place, reader: Reader) -> list[FieldBatch]:
+    def _take(
+        self, current: Pass, place: Place, reader: Reader, asked_at: float
+    ) -> list[FieldBatch]:
         found = current.next(self._skip)
         if found is None:
             place.finished = True
@@ -203,7 +218,7 @@ class Loader:
         batch.skipped = skipped
         place.position, place.finished = step.end, step.is_last
         self._draws.passed(step.end)
-        reader.recorder.emitted()
+        reader.recorder.emitted(asked_at)
         return [batch]
 
     def _move_to(self, place: Place) -> None:
@@ -253,6 +268,9 @@ class Loader:
                         self._output,
                     )
             reader = Reader(config, self._layout.nbytes)
+            reader.recorder.setup = reader.recorder.setup._replace(
+                samples="sampler" if self._has_sampler else "iterable"
+            )
             self._lender = outputs.Lender(
                 self._output, reader.device, reader.slots, reader.give_back
             )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 import time
-import weakref
 from queue import Empty, SimpleQueue
 
 from damacy.agent import AgentClosed
@@ -13,11 +12,11 @@ from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.device import Slot
 from damacy.engine.engine import Engine
+from damacy.engine.front import closer, holdup, starved
 from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
-from damacy.errors import DamacyError, PoolStarved, ShutdownError, raised_again
+from damacy.errors import DamacyError, ShutdownError, raised_again
 from damacy.open_device import open_device
-from damacy.pipeline import close_engine
 from damacy.stats import Recorder
 
 
@@ -29,10 +28,9 @@ class Reader:
         self.closed = False
         device = open_device(config, batch_bytes, self.recorder)
         self.device = device.label
-        self.recorder.count(gpu_bytes_committed=device.committed_bytes)
         self._results: SimpleQueue[Finished | Failed | DamacyError] = SimpleQueue()
         self._engine = Engine(config, device, self.recorder, self._results.put)
-        self._finalizer = weakref.finalize(self, close_engine, self._engine, self.pid)
+        self._finalizer = closer(self, self._engine)
         self._timeout = config.pop_timeout_s
         self._unwanted = 0
         self._least_depth = -(-(config.lookahead_samples or 1) // config.samples_per_batch) + 2
@@ -70,6 +68,9 @@ class Reader:
         self._engine.pace.start_step()
         return result.slot if isinstance(result, Finished) else result.error
 
+    def holdup(self) -> str:
+        return holdup(self._engine.slots, self.in_flight, not self._results.empty())
+
     def explain(self, error: BaseException) -> None:
         if not self.closed and os.getpid() == self.pid:
             explain_if_dead(error, self._engine.device, self._batches_in_flight())
@@ -95,10 +96,7 @@ class Reader:
             timeout = self._timeout and min(self._timeout, threading.TIMEOUT_MAX)
             result = self._results.get(timeout=timeout)
         except Empty:
-            raise PoolStarved(
-                f"no batch after {self._timeout:g} s: storage is slow or stalled;"
-                " check it, or raise pop_timeout_s"
-            ) from None
+            raise starved(self._timeout, self._engine.slots) from None
         suspect = not isinstance(result, Finished)
         if not self.closed:
             result = self._engine.fatal_error(self._batches_in_flight(), suspect) or result
