@@ -29,6 +29,7 @@ _log = logging.getLogger("damacy")
 _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wait behind large ones
 _MIN_PIECE_BYTES = 512 << 10
 _STOP_CHECK_S = 0.2
+_STARTED_AT_ONCE = 16  # so that a default number of threads does not creep up during a run
 _URI, _SIZE, _VERSION = attrgetter("uri"), attrgetter("size"), attrgetter("version")
 
 
@@ -124,7 +125,8 @@ class Readers:
             self._forget_ended()
             self._jobs[job.address] = job
             queue.put(self._queue, job.address, nbytes <= _URGENT_BYTES)
-            self._start_usual(min(self._count, len(self._jobs) + cost // piece))
+            wanted = max(len(self._jobs) + cost // piece, _STARTED_AT_ONCE)
+            self._start_usual(min(self._count, wanted))
         return job
 
     def stop(self) -> None:
