@@ -25,6 +25,8 @@ from numba.extending import intrinsic as _intrinsic
 from numba.extending import typeof_impl
 from numpy.typing import NDArray
 
+from damacy.agent.code_cache import load_quickly
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Ints = Annotated[NDArray[np.int64], types.int64[::1]]
@@ -107,6 +109,8 @@ def _compile(function: Function, nogil: bool) -> Function:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder for the cache is writable
         dispatcher = numba.njit(**options)(function)
+    else:
+        load_quickly(dispatcher)
     dispatcher.compile(_signature(function))
     dispatcher.disable_compile()
     return cast(Function, dispatcher)

@@ -142,12 +142,21 @@ def _group(keys: Ints2, order: Ints, chunks: Chunks, files: Ints2) -> tuple[int,
 
 
 @inlined
+def _largest(values: Ints) -> int:
+    """Loading code that uses `ndarray.max` would import SciPy."""
+    largest = 0
+    for value in values:
+        largest = max(largest, value)
+    return largest
+
+
+@inlined
 def _sorted_order(keys: Ints2) -> Ints:
     """In one pass, unless the keys are too large to share a number."""
     order, joined = np.arange(keys.shape[1]), np.zeros(keys.shape[1], np.int64)
     weight = 1
     for key in range(len(keys)):
-        size = keys[key].max() + 1
+        size = _largest(keys[key]) + 1
         if size > _LARGEST_KEY // weight:
             order = order[np.argsort(joined, kind="mergesort")]
             joined, weight = np.zeros_like(joined), 1
@@ -163,7 +172,7 @@ def place(crops: Crops, geometry: Ints3, count: int) -> tuple[Ints2, Chunks, Pla
     taken = crops.taken if len(crops.taken) else crops.extent
     long_axes = 0
     for axis in range(taken.shape[1]):
-        long_axes += taken[:, axis].max() > 1
+        long_axes += _largest(taken[:, axis]) > 1
     parts, axes = np.empty(count, PLACEMENT), np.empty(count * max(1, long_axes), AXIS)
     keys = np.empty((3, count), np.int64)
     _cut_crops(crops, geometry, parts, axes, keys)
