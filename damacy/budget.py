@@ -39,9 +39,12 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
     rest = total_bytes - cache_bytes
     # Slots take up to half of the rest for a third one, and up to a third of it for more.
     room = min(rest // 3, rest - _MIN_WAVE_MEMORY)
-    bundle = min(room // _BUNDLE_SLOTS, _MAX_BUNDLE_BYTES) // batch_bytes
-    slot_bytes = batch_bytes * min(max(bundle, 1), _MAX_BUNDLE)
-    slots = max(min(rest // 2 // slot_bytes, 3), min(room // slot_bytes, _MAX_SLOTS))
+    largest = min(max(_MAX_BUNDLE_BYTES // batch_bytes, 1), _MAX_BUNDLE)
+    bundle = min(max(room // _BUNDLE_SLOTS // batch_bytes, 1), largest)
+    slot_bytes = bundle * batch_bytes
+    # Slots grow in size before they grow in number, so that a larger budget never gives fewer.
+    most = _MAX_SLOTS if bundle == largest else _BUNDLE_SLOTS
+    slots = max(min(rest // 2 // slot_bytes, 3), min(room // slot_bytes, most))
     slots = max(min(slots, (rest - _MIN_WAVE_MEMORY) // slot_bytes), _MIN_SLOTS)
     wave_memory = rest - slots * slot_bytes
     return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)

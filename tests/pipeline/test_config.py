@@ -7,6 +7,7 @@ import torch
 
 import damacy
 from damacy import Config, Dtype, NumaStrategy, Sample
+from damacy.budget import divide_budget
 
 REQUIRED = {"samples_per_batch": 4, "sample_shape": (2, 3)}
 
@@ -104,3 +105,11 @@ def test_log_level_and_the_derived_budget(caplog):
         logger.setLevel(logging.NOTSET)
     assert "max_gpu_memory_bytes is not set" in caplog.text
     assert damacy.max_concurrency() >= 1
+
+
+@pytest.mark.parametrize("batch_bytes", [512, 1 << 20, 100 << 20, 1 << 30])
+def test_a_larger_budget_never_gives_fewer_slots(batch_bytes):
+    totals = [(1 << 18) + batch_bytes * quarters // 4 for quarters in range(8, 1000)]
+    counts = [divide_budget(batch_bytes, 0, total).slots for total in totals]
+    assert counts == sorted(counts)
+    assert (counts[0], counts[-1]) == (2, 8)
