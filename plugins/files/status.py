@@ -53,7 +53,10 @@ def _string_starts(text: int, count: int) -> Ints:
 
 @inlined
 def identity(folder: int, path: int, flags: int, room: Ints) -> tuple[int, int]:
-    """The size and version of a regular file; -1 for anything else."""
+    """The size and version of a regular file; -1 for anything else.
+
+    Not its inode: FUSE and SMB mounts may give an unchanged file another.
+    """
     failed = c_int(
         call_named("statx", (folder, path, flags, _BASIC_STATS, as_int(room.ctypes.data)))
     )
