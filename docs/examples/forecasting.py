@@ -35,7 +35,7 @@ fields = {
     "target": damacy.Field(VARIABLES, offsets={"time": LEAD}, **options),
 }
 crops = damacy.RandomCrops(store, {"time": 1, "latitude": 16, "longitude": 16}, n=256)
-loader = damacy.Loader(crops, batch_size=8, fields=fields)
+loader = damacy.Loader(crops, batch_size=8, fields=fields, host_cache_bytes=2**28)
 
 device = torch.device(loader.device)
 if device.type == "cuda":

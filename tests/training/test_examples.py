@@ -134,7 +134,7 @@ def upload(s3_server, tmp_path, monkeypatch):
 def test_forecasting_from_s3(tmp_path, upload):
     write_weather(tmp_path / "weather.zarr")
     uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
-    check_training(*torchrun(None, "forecasting.py", (2, uri)), 256)
+    check_training(*torchrun(None, "forecasting.py", (2, uri), preloaded=SLOW_IMPORTS), 256)
 
 
 def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server):
