@@ -25,7 +25,7 @@ SKIPPED, MISS, HIT, CLAIMED, CLAIMED_BY_ANOTHER = range(5)
 _MIN_ROOM = 4096  # bounds the index to about 1% of the region
 _ALIGNMENT = 64
 _ENTRY = record("blob", "offset", "length", "start", "state")
-_WRITING, _FILLED, _ABANDONED = range(3)
+_WRITING, _FILLED, _ABANDONED, _DISCARDED = range(4)
 _ENTRIES, _BYTES, _BLOBS = range(3)  # in use
 
 
@@ -93,6 +93,15 @@ class Cache:
             states, claimed = self._index.entries["state"], found.entry[found.state == CLAIMED]
             states[claimed[states[claimed] == _WRITING]] = _ABANDONED
 
+    def discard(self, found: Found, rows: Sequence[int], state: int) -> None:
+        """Those of these rows that were found in `state` are a MISS from now on.
+
+        Their room is not used again, since others may still be reading it.
+        """
+        with self._lock:
+            entries = [found.entry[row] for row in rows if found.state[row] == state]
+            self._index.entries["state"][entries] = _DISCARDED
+
 
 @helper
 def _find_bucket(index: _Index, blob: int, offset: int, length: int) -> int:
@@ -127,6 +136,8 @@ def _look_up(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, I
                 state[row] = CLAIMED_BY_ANOTHER
             elif old.state == _ABANDONED:
                 state[row], old.state = CLAIMED, _WRITING
+            elif old.state == _DISCARDED:
+                state[row] = MISS
         elif used[_BYTES] + room <= index.nbytes:
             new = index.entries[used[_ENTRIES]]
             new.blob, new.offset, new.length = blob, piece[OFFSET], piece[LENGTH]
@@ -156,6 +167,8 @@ def _peek(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, Ints
         if number:
             old = index.entries[number - 1]
             state[row] = HIT if old.state == _FILLED else CLAIMED_BY_ANOTHER
+            if old.state == _DISCARDED:
+                state[row] = MISS
             address[row], entries[row] = index.address + old.start, number - 1
         else:
             state[row] = CLAIMED_BY_ANOTHER if index.used[_BYTES] + room <= index.nbytes else MISS

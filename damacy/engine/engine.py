@@ -263,13 +263,12 @@ class Engine:
             if outcome and segment.step and (verdict := outcome()):
                 row = segment.rows[verdict[0] - segment.step.sources.start]
                 batch.error = batch.error or damaged(segment, row, verdict[1])
-            if self._caches.gpu and not batch.error:
-                hits, misses = self._caches.gpu.confirm(batch.in_gpu_cache, segment.rows)
-                self._recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
+            if not batch.error:
+                self._caches.confirm(batch, segment.rows, self._recorder)
             if not segment.ends_batch:
                 continue
             if batch.error:
-                self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
+                self._caches.reject(batch)
                 if slot:
                     self.slots.take_back_unused(slot)
                 self._end_batch(Failed(batch.request, self._of_next_batch(batch.error)))

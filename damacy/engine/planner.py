@@ -6,14 +6,14 @@ import functools
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import Blob
-from damacy.agent.cache import Cache, Found
+from damacy.agent.cache import HIT, Cache, Found
 from damacy.agent.compiled import Ints, Ints2, Ints3, brief, ints
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
@@ -63,6 +63,7 @@ class PlannedBatch:
     in_gpu_cache: Found
     waves: float  # how many the batch fills
     error: Exception | None = None  # the first fault met on its way
+    damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
 
     def rows_among(self, first: int, stop: int) -> int:
         """The chunks and ranges from one chunk to another: a measure of the host's work."""
@@ -83,6 +84,21 @@ class PlannedBatch:
 class Caches(NamedTuple):
     host: Cache | None = None  # chunks as they are stored
     gpu: Cache | None = None  # decoded
+
+    def confirm(self, batch: PlannedBatch, rows: range, recorder: Recorder) -> None:
+        """These chunks have passed their checks, and were decoded."""
+        if self.host:
+            hits, misses = self.host.confirm(batch.in_host_cache, rows)
+            recorder.count(host_cache_hits=hits, host_cache_misses=misses)
+        if self.gpu:
+            hits, misses = self.gpu.confirm(batch.in_gpu_cache, rows)
+            recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
+
+    def reject(self, batch: PlannedBatch) -> None:
+        """For a batch that has failed."""
+        if self.host:  # a bad transfer may have hit a part that its own batch did not decode
+            self.host.discard(batch.in_host_cache, batch.damaged_rows, HIT)
+        self.abandon(batch.in_host_cache, batch.in_gpu_cache)
 
     def abandon(self, stored: Found, decoded: Found) -> None:
         for cache, found in (self.host, stored), (self.gpu, decoded):

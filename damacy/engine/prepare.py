@@ -57,6 +57,8 @@ _CRC32C_BYTES_PER_JOB = 4 << 20
 
 
 def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
+    """Notes the chunk in its batch, and gives the error."""
+    segment.batch.damaged_rows.append(row)
     return DecodeError(
         f"{segment.batch.name_chunk(row)} is damaged: {_FAULTS[fault]};"
         " restore the file, or write it again"
@@ -123,8 +125,6 @@ class Preparer:
             self._recorder.count(reads_issued=transfer.requests)
             self._recorder.moved(moved)
         if self._host_cache and not batch.error:
-            hits, misses = self._host_cache.confirm(batch.in_host_cache, segment.rows)
-            self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
             cached = cached_bytes(batch.plan, batch.supply, segment.rows.start, segment.rows.stop)
             self._recorder.count(bytes_from_cache=cached)
 
@@ -205,6 +205,7 @@ class Preparer:
                 try:
                     array.metadata.encoding.decode(stored, out)
                 except DamacyError as error:
+                    batch.damaged_rows.append(row)
                     raise type(error)(f"{batch.name_chunk(row)}: {error}") from None
                 nbytes += len(stored)
             return nbytes

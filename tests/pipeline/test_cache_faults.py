@@ -1,0 +1,67 @@
+"""A cache neither keeps a fault, nor adds one."""
+
+import os
+
+import numpy as np
+import pytest
+from format_helpers import CRC32C, LITTLE, ZSTD
+from pipeline_helpers import CPU, MiB, blosc, camera, crops_of, write
+
+import damacy
+
+BLOCKS = [LITTLE, blosc(blocksize=8192)]
+FIRST, LAST = [(0, 1), (0, 8), (0, 8)], [(0, 1), (248, 256), (0, 8)]  # in those blosc blocks
+
+
+def loader_for(samples, batch, **settings):
+    settings = {"max_gpu_memory_bytes": 32 * MiB} | settings
+    return damacy.Loader(samples, batch, device="cpu", output="numpy", **settings)
+
+
+def epoch_of(loader):
+    return np.concatenate([voxels.copy() for batch in loader for voxels in batch.values()])
+
+
+def overwrite(path, content):
+    """Unnoticed, so that two reads differ as they do after a bad transfer."""
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def with_bad_last_block(frame):
+    decoded, block = np.frombuffer(frame, "<u4", 2, 4).tolist()
+    start = int(np.frombuffer(frame, "<u4", decoded // block, 16)[-1]) + 4
+    return frame[:start] + b"\xff" * 8 + frame[start + 8 :]
+
+
+@pytest.mark.parametrize(
+    "codecs",
+    [[LITTLE, CRC32C], [LITTLE, ZSTD], [LITTLE, blosc("blosclz")]],
+    ids=["crc32c", "zstd", "host"],
+)
+def test_host_cache_does_not_keep_a_bad_transfer(tmp_path, codecs):
+    values = write(tmp_path, camera((1, 256, 256)), (1, 256, 256), codecs)
+    sound = (path := tmp_path / "c/0/0/0").read_bytes()
+    with loader_for([damacy.Sample(tmp_path, FIRST)], 1, host_cache_bytes=MiB) as loader:
+        overwrite(path, b"\xff" * 8 + sound[8:])
+        with pytest.raises(damacy.DecodeError):
+            epoch_of(loader)
+        overwrite(path, sound)
+        for _ in range(2):
+            np.testing.assert_array_equal(epoch_of(loader), crops_of(values, [FIRST]))
+        assert loader.stats().host_cache_hits == 1
+
+
+def test_host_cache_gives_up_a_copy_that_proves_bad_later(tmp_path):
+    values = write(tmp_path, camera((1, 256, 256)), (1, 256, 256), BLOCKS)
+    sound = (path := tmp_path / "c/0/0/0").read_bytes()
+    samples = [damacy.Sample(tmp_path, FIRST)]
+    with loader_for(samples, 1, host_cache_bytes=MiB) as loader:
+        overwrite(path, with_bad_last_block(sound))
+        epoch_of(loader)
+        overwrite(path, sound)
+        samples[0] = damacy.Sample(tmp_path, LAST)
+        with pytest.raises(damacy.DecodeError):
+            epoch_of(loader)
+        np.testing.assert_array_equal(epoch_of(loader), crops_of(values, [LAST]))
