@@ -48,11 +48,14 @@ class Bundler:
 
     def add(self, request: Request) -> None:
         with self._lock:
-            if self._held and _kind(request) != _kind(self._held[0]):
+            if self._held and (request.alone or _kind(request) != _kind(self._held[0])):
                 while self._held:
                     self._start_held()
-            self._held.append(request)
-            self._start_if_due()
+            if request.alone:
+                self._start_bundle([request])
+            else:
+                self._held.append(request)
+                self._start_if_due()
 
     def resize(self, size: int) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent import Blob
-from damacy.agent.cache import HIT, Cache, Found
+from damacy.agent.cache import CLAIMED, HIT, Cache, Found
 from damacy.agent.compiled import Ints, Ints2, Ints3, brief, ints
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
@@ -49,6 +49,7 @@ class Request:
     nbytes: int
     mixed_ranks: bool = False  # an array with fewer axes than the crops gets leading ones
     batches: int = 1  # more in a bundle
+    alone: bool = False  # neither bundled nor cached, so only what its crops need can fail it
 
 
 @dataclass
@@ -98,6 +99,8 @@ class Caches(NamedTuple):
         """For a batch that has failed."""
         if self.host:  # a bad transfer may have hit a part that its own batch did not decode
             self.host.discard(batch.in_host_cache, batch.damaged_rows, HIT)
+        if self.gpu:  # else each batch that touches the chunk would decode it whole, and fail
+            self.gpu.discard(batch.in_gpu_cache, batch.damaged_rows, CLAIMED)
         self.abandon(batch.in_host_cache, batch.in_gpu_cache)
 
     def abandon(self, stored: Found, decoded: Found) -> None:
@@ -149,8 +152,9 @@ class Planner:
         blobs = list(map(_BLOB, found))
         locate.for_rows(len(chunks))(chunks, ints(map(_ADDRESS, found)))
         planned, decoded = len(placements), _NO_CACHE
+        look_up = Cache.peek if request.alone else Cache.look_up
         if self._caches.gpu:
-            decoded = self._caches.gpu.look_up(blobs, decoded_pieces(table, chunks))
+            decoded = look_up(self._caches.gpu, blobs, decoded_pieces(table, chunks))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
         try:
             if any(map(_IS_BLOSC, arrays)):
@@ -164,7 +168,7 @@ class Planner:
         plan = Plan(table, chunks, ranges, placements, axes)
 
         cache = self._caches.host
-        cached = cache.look_up(blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
+        cached = look_up(cache, blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
         sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
         supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +73,8 @@ class Pass:
             reader.abandon()
             found = self._replace_unreadable(step.drawn, attempts)
             skipped, rereads = skipped + found, rereads + (not found)
-            reader.submit(self._layout.request(step.drawn))
+            # With no sample at fault, a cache may have wanted more of a chunk than the crops do.
+            self._submit(step.drawn, alone=not found)
             result = reader.take()
         return step, result, tuple(skipped)
 
@@ -85,16 +87,24 @@ class Pass:
                 self._queued.append(step)
             reader.submit(self._layout.request(self._queued[reader.in_flight].drawn))
 
+    def _submit(self, drawn: Drawn, alone: bool) -> None:
+        self._reader.submit(replace(self._layout.request(drawn), alone=alone))
+
+    def _read_each(self, drawn: Drawn, rows: list[int]) -> Iterator[tuple[int, Slot | DamacyError]]:
+        # The first waits out abandoned bundles: each that fails restarts all that is behind it.
+        for some in rows[:1], rows[1:]:
+            for row in some:
+                self._submit(drawn.rows(row, row + 1), alone=True)
+            for row in some:
+                yield row, self._reader.take()
+
     def _replace_unreadable(self, drawn: Drawn, attempts: list[int]) -> list[Skipped]:
         """Each sample is read alone, so the outcome does not depend on the batch that it is in."""
         reader, skipped = self._reader, []
         suspects = list(range(len(attempts)))
         while suspects:
-            for row in suspects:
-                reader.submit(self._layout.request(drawn.rows(row, row + 1)))
             failed = []
-            for row in suspects:
-                result = reader.take()
+            for row, result in self._read_each(drawn, suspects):
                 if not isinstance(result, DamacyError):
                     reader.give_back(result)
                     continue

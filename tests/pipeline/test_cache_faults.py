@@ -65,3 +65,38 @@ def test_host_cache_gives_up_a_copy_that_proves_bad_later(tmp_path):
         with pytest.raises(damacy.DecodeError):
             epoch_of(loader)
         np.testing.assert_array_equal(epoch_of(loader), crops_of(values, [LAST]))
+
+
+def test_gpu_cache_does_not_change_which_samples_are_replaced(tmp_path):
+    values = write(tmp_path, camera((2, 256, 256)), (1, 256, 256), BLOCKS)
+    path = tmp_path / "c/0/0/0"
+    path.write_bytes(with_bad_last_block(path.read_bytes()))
+    boxes = [LAST if number == 13 else FIRST for number in range(32)]
+    samples = [damacy.Sample(tmp_path, box) for box in boxes]
+    with loader_for(samples, 4, on_error="skip", gpu_cache_bytes=MiB) as loader:
+        assert [int(b.index[each.row]) for b in loader for each in b.skipped] == [13]
+        np.testing.assert_array_equal(epoch_of(loader), crops_of(values, [FIRST] * 32))
+        del samples[13]
+        before = loader.stats().chunks_planned
+        epoch_of(loader)
+        assert loader.stats().chunks_planned - before == 31  # no batch failed on the way
+
+
+def test_batch_is_read_however_many_chunks_are_damaged_outside_its_crops(tmp_path):
+    values = write(tmp_path, camera((6, 256, 256)), (1, 256, 256), BLOCKS)
+    for path in tmp_path.glob("c/*/0/0"):
+        path.write_bytes(with_bad_last_block(path.read_bytes()))
+    boxes = [[(z, z + 1), *FIRST[1:]] for z in range(6)]
+    samples = [damacy.Sample(tmp_path, box) for box in boxes]
+    with loader_for(samples, 6, on_error="skip", gpu_cache_bytes=MiB) as loader:
+        np.testing.assert_array_equal(epoch_of(loader), crops_of(values, boxes))
+
+
+def test_search_for_unreadable_samples_reads_each_once(tmp_path):
+    write(tmp_path, camera((20, 8, 8)), (1, 8, 8))
+    (tmp_path / "c/0/0/0").write_bytes(b"junk")
+    crops = damacy.RandomCrops([{"x": tmp_path}], (1, 8, 8), n=256)
+    with loader_for(crops, 256, on_error="skip") as loader:
+        (replaced,) = [len(batch.skipped) for batch in loader]
+        assert replaced > 5
+        assert loader.stats().chunks_planned == 3 * 256 + replaced
