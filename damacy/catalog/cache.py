@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from itertools import filterfalse
 from typing import Generic, Protocol, TypeVar
 
 
@@ -22,6 +23,7 @@ class Cache(Generic[Key, Value]):
     """Drops the least recently used entries when it has too many, or too many bytes."""
 
     def __init__(self, max_entries: int, max_bytes: int) -> None:
+        self.evictions = 0
         self._max_entries = max_entries
         self._max_bytes = max_bytes
         self._entries: OrderedDict[Key, Value] = OrderedDict()
@@ -69,9 +71,21 @@ class Cache(Generic[Key, Value]):
         """Account for memory that a value has gained."""
         with self._lock:
             value.nbytes += nbytes
-            if self._entries.get(key) is value:
+            if self.holds(key, value):
                 self._nbytes += nbytes
                 self._evict()
+
+    @property
+    def count(self) -> int:
+        return len(self._entries)
+
+    def holds(self, key: Key, value: Value) -> bool:
+        return self._entries.get(key) is value
+
+    def keep_only(self, is_wanted: Callable[[Key], bool]) -> None:
+        with self._lock:
+            for key in list(filterfalse(is_wanted, self._entries)):
+                self._nbytes -= self._entries.pop(key).nbytes
 
     def _load(
         self, keys: list[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
@@ -92,3 +106,4 @@ class Cache(Generic[Key, Value]):
     def _evict(self) -> None:
         while len(self._entries) > self._max_entries or self._nbytes > self._max_bytes:
             self._nbytes -= self._entries.popitem(last=False)[1].nbytes
+            self.evictions += 1

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _MAX_ARRAYS = 65536
 _MAX_FILES = 1 << 20
 _CACHE_BYTES = 512 << 20  # of each cache, whatever number of entries is allowed
+_FILES_PER_EVICTION = 256  # looking at so many costs less than loading one array
 
 
 class Catalog:
@@ -46,11 +47,14 @@ class Catalog:
         self._files = Cache[FileKey, ChunkFile](
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
+        self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)
 
     def arrays(self, uris: Sequence[str]) -> list[Array]:
         arrays, misses = self._arrays.get_all(uris, partial(self._requests.each, self._load_array))
         self._recorder.count(array_meta_hits=len(uris) - misses, array_meta_misses=misses)
+        if misses:
+            self._drop_orphans()
         return arrays
 
     def files(self, keys: Sequence[FileKey]) -> list[ChunkFile]:
@@ -81,6 +85,14 @@ class Catalog:
 
     def join(self, deadline: float) -> bool:
         return self._requests.join(deadline)
+
+    def _drop_orphans(self) -> None:
+        """The files of an evicted array are never asked for again, and keep it alive."""
+        arrays, files = self._arrays, self._files
+        due = max(arrays.count // 2, files.count // _FILES_PER_EVICTION)
+        if arrays.evictions - self._swept_at > due:
+            self._swept_at = arrays.evictions
+            files.keep_only(lambda key: arrays.holds(key[0].uri, key[0]))
 
     def _load_array(self, uri: str) -> Array:
         node = read_array_node(self._requests, uri)

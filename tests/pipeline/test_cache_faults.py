@@ -1,11 +1,12 @@
 """A cache neither keeps a fault, nor adds one."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
 from format_helpers import CRC32C, LITTLE, ZSTD
-from pipeline_helpers import CPU, MiB, blosc, camera, crops_of, write
+from pipeline_helpers import CPU, MiB, blosc, camera, crops_of, drain, pipeline_for, write
 
 import damacy
 
@@ -100,3 +101,16 @@ def test_search_for_unreadable_samples_reads_each_once(tmp_path):
         (replaced,) = [len(batch.skipped) for batch in loader]
         assert replaced > 5
         assert loader.stats().chunks_planned == 3 * 256 + replaced
+
+
+def test_files_of_evicted_arrays_do_not_pile_up(tmp_path):
+    values = write(tmp_path / "0", camera((8, 8)), (8, 8))
+    for number in range(1, 8):
+        shutil.copytree(tmp_path / "0", tmp_path / str(number))
+    with pipeline_for(CPU, (8, 8), 2, dtype="u16", n_array_meta_cache=4) as pipeline:
+        for number in range(0, 24, 2):
+            uris = [tmp_path / str(each % 8) for each in (number, number + 1)]
+            pipeline.push([damacy.Sample(uri, [(0, 8), (0, 8)]) for uri in uris])
+            np.testing.assert_array_equal(drain(CPU, pipeline), [values] * 2)
+        assert pipeline.stats().array_meta_misses == 24
+        assert 4 <= pipeline._engine._catalog._files.count <= 6
