@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -154,7 +154,7 @@ class Planner:
         planned, decoded = len(placements), _NO_CACHE
         look_up = Cache.peek if request.alone else Cache.look_up
         if self._caches.gpu:
-            decoded = look_up(self._caches.gpu, blobs, decoded_pieces(table, chunks))
+            decoded = look_up(self._caches.gpu, blobs, decoded_pieces(table, chunks, limits))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
         try:
             if any(map(_IS_BLOSC, arrays)):
@@ -176,11 +176,20 @@ class Planner:
             request, plan, arrays, found, blobs, supply, cached, decoded, max(shares)
         )
         if too_large >= 0:
-            self._caches.abandon(batch.in_host_cache, batch.in_gpu_cache)
-            raise self._too_large(batch, too_large)
+            return self._plan_with_less(batch, too_large)
         self._recorder.count(chunks_planned=planned, chunks_to_load=to_load)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
+
+    def _plan_with_less(self, batch: PlannedBatch, row: int) -> PlannedBatch:
+        """With its tables, the chunk is too large. Its crops may fit, if it was wanted whole."""
+        cache, found = self._caches.gpu, batch.in_gpu_cache
+        if cache:
+            cache.discard(found, [row], CLAIMED)
+        self._caches.abandon(batch.in_host_cache, found)
+        if not cache or found.state[row] != CLAIMED:
+            raise self._too_large(batch, row)
+        return self.plan(replace(batch.request, alone=True))
 
     def _too_large(self, batch: PlannedBatch, row: int) -> BudgetExceeded:
         chunks, limits = batch.plan.chunks, self._limits

@@ -6,17 +6,29 @@ import numpy as np
 
 from damacy.agent.cache import CLAIMED, HIT, ROOM, Found
 from damacy.agent.compiled import Ints2, brief
+from damacy.formats.metadata import Compression
 from damacy.plan.place import plain_placement
 from damacy.plan.supply import pieces_of
-from damacy.plan.tables import AXIS, PLACEMENT, Arrays, Axes, Chunks, Placements, Route
+from damacy.plan.tables import AXIS, PLACEMENT, Arrays, Axes, Chunks, Limits, Placements, Route
+
+_NEVER_FITS = 1 << 62
 
 
 @brief
-def decoded_pieces(arrays: Arrays, chunks: Chunks) -> Ints2:
-    """For `Cache.look_up`."""
+def decoded_pieces(arrays: Arrays, chunks: Chunks, limits: Limits) -> Ints2:
+    """For `Cache.look_up`. A chunk that is plainly too large to decode whole is a MISS."""
     pieces = pieces_of(chunks)
     for row, chunk in enumerate(chunks):
-        pieces[row, ROOM] = arrays[chunk.array].chunk_bytes if chunk.nbytes >= 0 else 0
+        if chunk.nbytes < 0:
+            continue
+        array = arrays[chunk.array]
+        decoded = 0 if array.compression == Compression.NONE else array.chunk_bytes
+        fits = (
+            chunk.nbytes < limits.lone_input_bytes
+            and decoded <= limits.lone_decoded_bytes
+            and chunk.nbytes + decoded < limits.lone_total_bytes
+        )
+        pieces[row, ROOM] = array.chunk_bytes if fits else _NEVER_FITS
     return pieces
 
 
