@@ -32,14 +32,26 @@ class _Mailbox:
     """Where the engine leaves its results. It does not refer to the Pipeline, which can so die."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # entered by itself, as in agent/workers.py
-        self.changed = threading.Condition(self.lock)
+        self.lock = threading.RLock()
         self.items: deque[Finished | Failed | DamacyError] = deque()
+        self._bells: list[threading.Lock] = []
 
     def put(self, item: Finished | Failed | DamacyError) -> None:
         with self.lock:
             self.items.append(item)
-            self.changed.notify_all()
+            self.ring()
+
+    def new_bell(self) -> threading.Lock:
+        """Free at the next `ring`. Ctrl-C in a Condition's wait could leave its lock unheld."""
+        bell = threading.Lock()
+        bell.acquire()
+        self._bells.append(bell)
+        return bell
+
+    def ring(self) -> None:
+        """With `lock` held, as `new_bell` is."""
+        while self._bells:
+            self._bells.pop().release()
 
 
 class Pipeline:
@@ -95,7 +107,7 @@ class Pipeline:
         # Programs shuffle or refill a list while its samples are still queued.
         self._feed.iterators.append(iter(tuple(samples) if type(samples) is list else samples))
         with self._mailbox.lock:
-            self._mailbox.changed.notify_all()
+            self._mailbox.ring()
         self._pull("push")
 
     def pop(self) -> Batch:
@@ -127,7 +139,7 @@ class Pipeline:
             return
         with self._mailbox.lock:
             self._engine = None
-            self._mailbox.changed.notify_all()
+            self._mailbox.ring()
         self._finalizer()
         self._mailbox.items.clear()
 
@@ -189,7 +201,8 @@ class Pipeline:
                 left = deadline - time.perf_counter()
                 if left <= 0:
                     raise starved(timeout, self._slots, self._why_no_samples())
-                mailbox.changed.wait(min(left, threading.TIMEOUT_MAX))
+                bell = mailbox.new_bell()
+            bell.acquire(timeout=min(left, threading.TIMEOUT_MAX))
 
     def _take(self, engine: Engine, asked_at: float) -> Batch:
         item = self._mailbox.items[0]
@@ -240,7 +253,7 @@ class Pipeline:
             self._recorder.stage("sampling", time.perf_counter() - started)
             with self._mailbox.lock:
                 self._pulling.release()
-                self._mailbox.changed.notify_all()
+                self._mailbox.ring()
 
     def _holdup(self) -> str:
         return holdup(self._slots, self._submitted - self._emitted, bool(self._mailbox.items))
