@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Blob
-from damacy.agent.compiled import Ints, Ints2, brief, helper, record, round_up, rows_of
+from damacy.agent.compiled import Ints, Ints2, Sized, brief, helper, record, round_up, rows_of
 from damacy.agent.memory import Region
 
 ROOM = 3  # a column of `pieces`, after BLOB, OFFSET and LENGTH
@@ -61,7 +61,7 @@ class Cache:
         with self._lock:
             known = [self._numbers.get(blob, -1) for blob in blobs]
             numbers, before = np.array(known, np.int64), self._index.used[_BLOBS]
-            found = Found(*_look_up(self._index, numbers, pieces))
+            found = Found(*_look_up.for_rows(len(pieces))(self._index, numbers, pieces))
             if self._index.used[_BLOBS] > before:
                 pairs = zip(blobs, numbers.tolist(), strict=True)
                 self._numbers.update(pair for pair in pairs if pair[1] >= before)
@@ -116,7 +116,7 @@ def _find_bucket(index: _Index, blob: int, offset: int, length: int) -> int:
     return bucket
 
 
-@brief
+@Sized
 def _look_up(index: _Index, numbers: Ints, pieces: Ints2) -> tuple[Ints, Ints, Ints]:
     found = np.zeros((3, len(pieces)), np.int64)
     state, address, entries = found[0], found[1], found[2]

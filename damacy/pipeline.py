@@ -27,6 +27,9 @@ from damacy.stats import Recorder, Stats
 if TYPE_CHECKING:
     from damacy.engine.engine import Engine
 
+# For the stage that fills a slot which has just come free: pulling samples will hold the GIL.
+_HEAD_START_S = 1e-4
+
 
 class _Mailbox:
     """Where the engine leaves its results. It does not refer to the Pipeline, which can so die."""
@@ -179,6 +182,8 @@ class Pipeline:
         mailbox, feed = self._mailbox, self._feed
         waited = False
         self._open_engine("pop").pace.end_step(bool(mailbox.items))
+        if not mailbox.items and self._submitted > self._emitted and feed.iterators:
+            time.sleep(_HEAD_START_S)
         while True:
             self._open_engine("pop")
             if self._failure:
