@@ -1,5 +1,6 @@
 """Epochs, resuming, outputs, unreadable samples and lifetimes."""
 
+import dataclasses
 import gc
 import itertools
 import json
@@ -296,9 +297,10 @@ def test_close_during_a_submit_is_a_shutdown_error(stored):
     loader = loader_for(RandomCrops(stored[0], (5, 6), n=4000))
     batches = iter(loader)
     next(batches)
+    request = loader._layout.request(loader._draws.draw(0, np.arange(4)))
     loader._reader._engine._planners.stop()
     with pytest.raises(damacy.ShutdownError):
-        loader._reader.submit(None)
+        loader._reader.submit(dataclasses.replace(request, alone=True))  # so it starts at once
 
 
 def test_a_framework_that_cannot_use_the_gpu_is_named(tmp_path, monkeypatch, caplog):
