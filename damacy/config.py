@@ -153,6 +153,10 @@ class Config:
             object.__setattr__(self, name, value)
 
 
+def wants_gds(enable_gds: bool | None) -> bool:
+    return os.environ.get("DAMACY_GDS_ENABLE") == "1" if enable_gds is None else enable_gds
+
+
 def _integer(name: str, value: Any, low: int, high: int = _UNLIMITED) -> int:
     if isinstance(value, float) and value.is_integer():  # people write 4e9 for a size
         value = int(value)

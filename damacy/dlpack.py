@@ -8,6 +8,7 @@ shutdown, none of which a ctypes callback survives.
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,13 @@ def carrier(
     """An array at `address` that keeps `owner` alive."""
     interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
     return np.asarray(_Memory(interface, owner))
+
+
+def host_view(
+    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
+) -> NDArray[Any]:
+    nbytes = math.prod(shape) * dtype.itemsize
+    return carrier(address, (nbytes,), np.dtype(np.uint8), owner).view(dtype).reshape(shape)
 
 
 def export(

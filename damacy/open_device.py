@@ -7,7 +7,7 @@ import os
 import warnings
 
 from damacy.budget import Budget, divide_budget
-from damacy.config import Config
+from damacy.config import Config, wants_gds
 from damacy.cuda import context
 from damacy.cuda.debug_sync import SynchronousContext
 from damacy.device import Device
@@ -54,17 +54,11 @@ def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recor
     from damacy.cuda.device import CudaDevice
 
     with gpu:
-        return CudaDevice(gpu, config, budget, _wants_gds(config), recorder)
-
-
-def _wants_gds(config: Config) -> bool:
-    if config.enable_gds is None:
-        return os.environ.get("DAMACY_GDS_ENABLE") == "1"
-    return config.enable_gds
+        return CudaDevice(gpu, config, budget, wants_gds(config.enable_gds), recorder)
 
 
 def _refuse_gds_on_the_cpu(config: Config) -> None:
-    if _wants_gds(config):
+    if wants_gds(config.enable_gds):
         fix = "set enable_gds=False" if config.enable_gds else "unset DAMACY_GDS_ENABLE"
         raise InvalidArgument(f"GPUDirect Storage needs a GPU, and the device is the CPU; {fix}")
 

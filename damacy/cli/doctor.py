@@ -17,6 +17,7 @@ from damacy.cli.checkup.runner import run_probes
 from damacy.cli.options import check_seconds, parse_device
 from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import console, counted, plain, print_line
+from damacy.config import wants_gds
 from damacy.replay.secrets import scrubbed
 
 REPORT_VERSION = 1
@@ -80,7 +81,7 @@ def doctor(
 
     Exits with 1 if something that is needed has failed, and else with 0, warnings or not.
     """
-    gds = gds or os.environ.get("DAMACY_GDS_ENABLE") == "1"
+    gds = gds or wants_gds(None)
     case = Case(uri, parse_device(device), gds, parse_storage_options(storage_options), timeout)
     checks, stderr = [], console(stderr=True)
     status = stderr.status("", refresh_per_second=5)

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from damacy.agent import AgentError
-from damacy.config import Config
+from damacy.config import Config, wants_gds
 from damacy.dtype import Dtype
 from damacy.errors import DamacyError, printable, raised_again
 from damacy.log import log
@@ -195,7 +195,7 @@ def _settings(config: Config) -> dict[str, Any]:
         elif isinstance(value, int | str) or (isinstance(value, float) and np.isfinite(value)):
             settings[field.name] = json.loads(json.dumps(value))
     settings.pop("replay_dir", None)
-    if config.enable_gds is None and os.environ.get("DAMACY_GDS_ENABLE") == "1":
+    if wants_gds(config.enable_gds):
         settings["enable_gds"] = True
     return settings | {"storage_options": public_options(config.storage_options or {})}
 

@@ -25,8 +25,8 @@ from damacy.training.samplers import RandomCrops, Tiles, checked_count
 from damacy.training.state import Place, restored
 
 if TYPE_CHECKING:
+    from damacy.engine.reader import Reader
     from damacy.plugins.seats import Seat
-    from damacy.training.reader import Reader
     from damacy.training.steps import Pass
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
@@ -252,7 +252,7 @@ class Loader:
         if self._closed:
             raise ShutdownError("the loader is closed", what)
         if self._reader is None or self._reader.closed:
-            from damacy.training.reader import Reader
+            from damacy.engine.reader import Reader
 
             if self._seat:
                 from damacy.sharing import join

@@ -7,17 +7,16 @@ slot is never lent: its fields are copied, so no number of kept batches can star
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy import dlpack
 from damacy.batch import BatchInfo, share_slot
 from damacy.cuda import context, driver
 from damacy.device import Slot
+from damacy.dlpack import host_view
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
 from damacy.errors import DtypeMismatch, InvalidArgument
 
@@ -25,13 +24,6 @@ if TYPE_CHECKING:
     from damacy.training.layout import Output
 
 OUTPUTS = ("torch", "cupy", "jax", "numpy")
-
-
-def host_view(
-    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
-) -> NDArray[Any]:
-    nbytes = math.prod(shape) * dtype.itemsize
-    return dlpack.carrier(address, (nbytes,), np.dtype(np.uint8), owner).view(dtype).reshape(shape)
 
 
 def load_framework(output: str) -> Any:

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.config import Config
+from damacy.dlpack import host_view
 from damacy.dtype import Dtype
 from damacy.engine.planner import Request
+from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
 from damacy.plan.tables import Crops
 from damacy.training.nodes import Array, StorageOptions
-from damacy.training.outputs import host_view
 from damacy.training.progress import Progress
-from damacy.training.reader import Reader
 
 _SLAB_BYTES = 128 << 20
 _SLAB_CHUNKS = 1 << 18

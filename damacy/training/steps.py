@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.device import Slot
+from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
 from damacy.log import log
 from damacy.training.draws import Drawn, Draws
 from damacy.training.field_batch import Skipped
 from damacy.training.layout import Layout
 from damacy.training.ranks import Schedule
-from damacy.training.reader import Reader
 
 _UNREADABLE = DecodeError, StorageError
 _MAX_STAND_INS = 32  # tried for one sample

@@ -42,7 +42,7 @@ TORCHRUN = """
         run.main(addresses + arguments)
         print("launch ended", flush=True)
 """
-SLOW_IMPORTS = ["torch._dynamo", "damacy.training.binding", "damacy.training.reader"]
+SLOW_IMPORTS = ["torch._dynamo", "damacy.training.binding", "damacy.engine.reader"]
 SLOW_IMPORTS += ["damacy.cpu.device", "damacy.plugins.posix"]
 
 
