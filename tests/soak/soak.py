@@ -166,6 +166,7 @@ def main():
     parser.add_argument("--cycles", type=int, default=500, help="at least 20, or 24 with --group")
     parser.add_argument("--pause", type=float, default=0, help="seconds after a step or a cycle")
     parser.add_argument("--gpu", action="store_true", help="beside a training step in torch")
+    parser.add_argument("--shared-gpu", action="store_true", help="others use its memory too")
     parser.add_argument("--no-s3", action="store_true", help="read files alone, without faults")
     parser.add_argument("--group", action="store_true", help="some cycles join a group; needs etcd")
     parser.add_argument("--s3-port", type=int, help="of the tests' SeaweedFS, if one is running")
@@ -179,7 +180,8 @@ def main():
             arrays |= remote
         etcd = stack.enter_context(loopback_etcd(folder)) if arguments.group else None
         soak = Soak(Gpu() if arguments.gpu else Host(), arrays, options, folder, etcd)
-        streaming, cycling = Usage(arguments.gpu), Usage(arguments.gpu)
+        whole_gpu = arguments.gpu and not arguments.shared_gpu  # its memory is counted card-wide
+        streaming, cycling = Usage(whole_gpu), Usage(whole_gpu)
         soak.stream(arguments.seconds, arguments.pause, streaming)
         print(f"{soak.batches} batches in {arguments.seconds:g} s, all right.\n{streaming}\n")
         soak.cycle(arguments.cycles, arguments.pause, cycling)

@@ -33,7 +33,10 @@ def test_with_storage_faults(s3_server):
 
 @pytest.mark.gpu
 def test_beside_a_training_step():
-    assert "GPU memory" in soak("--seconds=8", "--cycles=20", "--gpu", "--no-s3")
+    shared = ["--shared-gpu"] * ("PYTEST_XDIST_WORKER" in os.environ)
+    report = soak("--seconds=8", "--cycles=20", "--gpu", "--no-s3", *shared)
+    assert "on the GPU" in report
+    assert ("GPU memory" in report) != bool(shared)
 
 
 def test_a_leak_is_noticed():
