@@ -23,6 +23,7 @@ from damacy.stats import Recorder
 from damacy.training.nodes import Array, Group, StorageOptions
 from damacy.training.ome import Ome, is_inner_path
 from damacy.training.progress import Progress
+from damacy.training.pyramids import Pyramids, axes_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,7 +32,6 @@ _CONCURRENCY = 64
 _AT_ONCE = 1024  # between two reports of progress
 _MAX_NODES = 2_000_000
 _MAX_DEPTH = 16
-_CHANNEL_NAMES = ("c", "channel")
 
 
 class _Entry(NamedTuple):
@@ -70,6 +70,7 @@ class _Crawler:
         self._requests = requests
         self._options = options
         self._progress = progress
+        self._pyramids = Pyramids()
 
     def open(self, roots: list[str]) -> list[Array | Group]:
         trees = self._read_trees(roots)
@@ -77,12 +78,9 @@ class _Crawler:
         alone = [root for root, tree in trees.items() if not _root_of(root, tree).node.is_group]
         parents = list(dict.fromkeys(root.rpartition("/")[0] for root in alone))
         above = dict(zip(parents, self._each(self._attributes_at, parents), strict=True))
-        opened = {}
-        for root, tree in trees.items():
-            parent, _, name = root.rpartition("/")
-            attrs = above.get(parent)
-            image = Ome(attrs if isinstance(attrs, dict) else {})
-            opened[root] = self._build(root, tree, image if name in image.levels else None)
+        for parent, attrs in above.items():
+            self._pyramids.add(parent, attrs if isinstance(attrs, dict) else {})
+        opened = {root: self._build(root, tree) for root, tree in trees.items()}
         return [opened[root] for root in roots]
 
     def _each(
@@ -125,7 +123,7 @@ class _Crawler:
             return _Entry(node, attrs, [], {})
         if not path and (consolidated := self._consolidated(node)):
             return _Entry(node, attrs, [], consolidated)
-        members = Ome(attrs).members
+        members = Ome(attrs).declared + Ome(attrs).customary
         try:
             members += self._requests.children(node.uri, _MAX_NODES)
         except AgentError:
@@ -165,12 +163,12 @@ class _Crawler:
                 entries[path] = _Entry(node, _object(attrs), [], {})
         return entries
 
-    def _build(self, root: str, tree: _Tree, image: Ome | None) -> Array | Group:
+    def _build(self, root: str, tree: _Tree) -> Array | Group:
         top = _root_of(root, tree)
         if not top.node.is_group:
-            return self._array(top, image)
+            return self._array(top)
         groups = {"": Group(root, top.attrs)}
-        images = dict.fromkeys(Ome(top.attrs).levels, Ome(top.attrs))
+        self._pyramids.add(root, top.attrs)
 
         def add(path: str, member: Array | Group | DamacyError) -> None:
             parent, _, name = path.rpartition("/")
@@ -179,8 +177,8 @@ class _Crawler:
             if parent in groups:
                 groups[parent]._members[name] = member
             if isinstance(member, Group):
-                groups[path], ome = member, Ome(member.attrs)
-                images.update({f"{path}/{level}": ome for level in ome.levels})
+                groups[path] = member
+                self._pyramids.add(member.uri, member.attrs)
 
         for path, entry in sorted(tree.items())[1:]:
             if isinstance(entry, DamacyError):
@@ -189,32 +187,22 @@ class _Crawler:
                 add(path, Group(entry.node.uri, entry.attrs))
             else:
                 try:
-                    add(path, self._array(entry, images.get(path)))
+                    add(path, self._array(entry))
                 except DamacyError as error:
                     add(path, raised_again(error, "open"))
         return groups[""]
 
-    def _array(self, entry: _Entry, image: Ome | None) -> Array:
+    def _array(self, entry: _Entry) -> Array:
         metadata, document = entry.node.array(), entry.node.document
         shape = metadata.shape
-        namings: list[Any] = [document.get("dimension_names"), entry.attrs.get("_ARRAY_DIMENSIONS")]
-        namings.insert(0, image.axes if image else None)
-        dims = next((tuple(names) for names in namings if _names_each(names, len(shape))), None)
-        axis = image.channel_axis if image and len(image.axes) == len(shape) else None
-        if axis is None and dims:
-            axis = next((i for i, name in enumerate(dims) if name.lower() in _CHANNEL_NAMES), None)
-        labels = image.channels if image else []
-        named = axis is not None and any(labels) and len(labels) == shape[axis]
         has_fill = metadata.zarr_format == 2 and document.get("fill_value") is not None
         return Array(
             uri=entry.node.uri,
             shape=shape,
             dtype=metadata.dtype,
             chunks=metadata.chunk_shape,
-            dims=dims,
-            channels=tuple(None if n is None else str(n) for n in labels) if named else None,
             attrs=entry.attrs,
-            _channel_axis=axis,
+            _axes=axes_of(entry.node, entry.attrs, shape, self._pyramids),
             _v2_fill_value=float(metadata.fill_value.item()) if has_fill else None,
             _storage_options=self._options,
         )
@@ -231,8 +219,3 @@ def _root_of(root: str, tree: _Tree) -> _Entry:
 
 def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
-
-
-def _names_each(names: Any, rank: int) -> bool:
-    is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    return is_text and len(set(names)) == len(names) == rank

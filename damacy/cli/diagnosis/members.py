@@ -83,11 +83,8 @@ def _declared(requests: Requests, group: Node) -> dict[str, bool]:
         files = _object(_document(requests, f"{group.uri}/.zmetadata").get("metadata"))
         held = [key.rpartition("/")[0] for key in files if not key.endswith(".zattrs")]
     ome = Ome(attributes)
-    needed = [*ome.parts, *ome.labels, *filter(is_inner_path, held)]
-    pyramids = (_object(attributes.get("ome")) or attributes).get("multiscales")
-    for pyramid in pyramids if isinstance(pyramids, list) else []:
-        needed += Ome({"multiscales": [pyramid]}).levels
-    return dict.fromkeys(ome.members, False) | dict.fromkeys(needed, True)
+    needed = [*ome.declared, *filter(is_inner_path, held)]
+    return dict.fromkeys(ome.customary, False) | dict.fromkeys(needed, True)
 
 
 def _document(requests: Requests, uri: str) -> dict[str, Any]:

@@ -1,0 +1,72 @@
+"""Gives an array the axes, channels and placement of the image that it is a level of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from damacy.catalog.nodes import Node
+from damacy.training.nodes import Axes
+from damacy.training.ome import Ome, Pyramid
+
+_CHANNEL_NAMES = ("c", "channel")
+
+
+class Level(NamedTuple):
+    image_uri: str
+    image: Ome
+    pyramid: Pyramid
+    path: str
+
+
+class Pyramids:
+    """The levels of all images that were met, by their URIs."""
+
+    def __init__(self) -> None:
+        self._images: dict[str, Ome] = {}
+        self._levels: dict[str, Level] = {}
+
+    def add(self, uri: str, attrs: Mapping[str, Any]) -> None:
+        image = Ome(attrs)
+        for pyramid in image.pyramids:
+            self._images[uri] = image
+            for path in pyramid.levels.valid:
+                known = self._levels.get(f"{uri}/{path}")
+                if known is None or len(path) < len(known.path):  # the nearest group counts
+                    self._levels[f"{uri}/{path}"] = Level(uri, image, pyramid, path)
+
+    def level_at(self, uri: str) -> Level | None:
+        return self._levels.get(uri)
+
+    def labelled_by(self, level: Level) -> tuple[Pyramid, str] | None:
+        """For a level of a label image: the pyramid that it labels, and its path from there."""
+        uri, folder, name = level.image_uri.rpartition("/labels/")
+        image = self._images.get(uri) if folder else None
+        return (image.pyramids[0], f"labels/{name}") if image else None
+
+
+def axes_of(
+    node: Node, attrs: Mapping[str, Any], shape: tuple[int, ...], pyramids: Pyramids
+) -> Axes:
+    level, rank = pyramids.level_at(node.uri), len(shape)
+    namings: list[Any] = [node.document.get("dimension_names"), attrs.get("_ARRAY_DIMENSIONS")]
+    if level:
+        namings = [level.pyramid.axis_names(), *namings, level.pyramid.implied_axis_names()]
+    dims = next((tuple(names) for names in namings if _names_each(names, rank)), None)
+    axis = None
+    if level and len(level.pyramid.axis_names()) == rank:
+        axis = level.pyramid.channel_axis()
+    if axis is None and dims:
+        axis = next((i for i, name in enumerate(dims) if name.lower() in _CHANNEL_NAMES), None)
+    if level is None:
+        return Axes(dims, channel_axis=axis)
+    labels, channels = level.image.channels, None
+    if axis is not None and any(labels) and len(labels) == shape[axis]:
+        channels = tuple(None if label is None else str(label) for label in labels)
+    placement = level.pyramid.placement(level.path, rank, pyramids.labelled_by(level))
+    return Axes(dims, channels, axis, placement)
+
+
+def _names_each(names: Any, rank: int) -> bool:
+    is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return is_text and len(set(names)) == len(names) == rank
