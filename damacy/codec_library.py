@@ -1,11 +1,13 @@
 """Addresses of the C functions of zstd, LZ4 and crc32c, for compiled code to call.
 
 They come from the copies inside zstandard (whose zstd is the newest, and on noisy images a third
-faster), numcodecs and google-crc32c, or else from the system's libraries.
+faster), numcodecs and google-crc32c, or else from the system's libraries. The system's zstd is
+never taken: 1.5.4, for one, passes damage that zarr-python's copy finds.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -18,8 +20,6 @@ class CodecLibrary(NamedTuple):
     zstd_create: int
     zstd_free: int
     zstd_decompress: int
-    zstd_reset: int
-    zstd_decompress_stream: int
     lz4_decompress: int
     crc32c_extend: int
 
@@ -27,22 +27,24 @@ class CodecLibrary(NamedTuple):
 @functools.cache
 def codec_library() -> CodecLibrary:
     zstd = ["ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"]
-    zstd += ["ZSTD_DCtx_reset", "ZSTD_decompressStream"]
     return CodecLibrary(
-        *_find(zstd, ["zstandard._cffi", "numcodecs.zstd"], "libzstd.so.1"),
+        *_find(zstd, ["zstandard._cffi", "numcodecs.zstd"]),
         *_find(["LZ4_decompress_safe"], ["numcodecs.lz4"], "liblz4.so.1"),
         *_find(["crc32c_extend"], ["google_crc32c._crc32c"], "libcrc32c.so.1"),
     )
 
 
-def _find(names: list[str], modules: list[str], system_library: str) -> list[int]:
-    for module in *modules, None:
-        try:
-            spec = importlib.util.find_spec(module) if module else None
-            if module and not spec:
-                continue
-            library = ctypes.CDLL(spec.origin if spec else system_library)
+def _find(names: list[str], modules: list[str], *system_libraries: str) -> list[int]:
+    for path in *filter(None, map(_file_of, modules)), *system_libraries:
+        with contextlib.suppress(OSError, AttributeError):
+            library = ctypes.CDLL(path)
             return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
-        except (ImportError, OSError, AttributeError):
-            continue
     return [0] * len(names)
+
+
+def _file_of(module: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(module)
+    except ImportError:  # of its package
+        return None
+    return spec.origin if spec else None

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from damacy.agent.compiled import as_int, call_c, copy_bytes, inlined, lean, pointer, round_up
+from damacy.agent.compiled import as_int, call_c, copy_bytes, inlined, lean, round_up
 from damacy.codec_library import CodecLibrary
 from damacy.cpu.unshuffle import unshuffle_bits, unshuffle_bytes
-from damacy.plan.frames import ZSTD_MAX_BLOCK, zstd_states_size
-from damacy.plan.tables import Checksum, Codec, Fault, Shuffle, Source, Stream, Work
+from damacy.plan.tables import Codec, Fault, Shuffle, Source, Work
 
 _ZSTD_CHECKSUM_WRONG, _ZSTD_TARGET_TOO_SMALL = -22, -70
-_ZSTD_RESET_SESSION = 1
 
 
 @inlined
@@ -26,24 +24,6 @@ def _unshuffle(block: int, nbytes: int, source: Source, spare: int) -> None:
         unshuffle_bits(block, spare, typesize, count)
 
 
-@inlined
-def _decode_start(
-    stream: Stream, start: int, target: int, library: CodecLibrary, zstd: int, spare: int
-) -> bool:
-    """Of a zstd frame, as far as crops need it. False if it must be decoded whole."""
-    needed = stream.last_needed + 1
-    if not 0 < round_up(needed, ZSTD_MAX_BLOCK) < stream.target_bytes:
-        return False
-    if stream.checksum != Checksum.NONE or not zstd_states_size(start):
-        return False
-    out, source = pointer(spare, np.int64), pointer(spare + 24, np.int64)
-    out[0], out[1], out[2] = target, needed, 0
-    source[0], source[1], source[2] = start, stream.source_bytes, 0
-    call_c(library.zstd_reset, (zstd, _ZSTD_RESET_SESSION))
-    status = call_c(library.zstd_decompress_stream, (zstd, spare, spare + 24))
-    return bool(status > 0 and out[2] == needed)
-
-
 @lean
 def decode_chunk(
     work: Work, source: Source, staged: int, scratch: int, library: CodecLibrary, zstd: int
@@ -55,8 +35,7 @@ def decode_chunk(
         start, target = staged + stream.source, decoded + stream.target
         stored, expected = stream.source_bytes, stream.target_bytes
         if stream.codec == Codec.ZSTD:
-            if _decode_start(stream, start, target, library, zstd, spare):
-                continue
+            # Whole, however little the crops need: damage often shows only at the end.
             size = call_c(library.zstd_decompress, (zstd, target, expected, start, stored))
             if size == _ZSTD_CHECKSUM_WRONG:
                 return Fault.CHECKSUM.value

@@ -10,7 +10,7 @@ from damacy.agent.compiled import byte_at, helper, inlined, uint32_at
 from damacy.plan.tables import Checksum, Stream
 
 _ZSTD_MAGIC = 0xFD2FB528
-ZSTD_MAX_BLOCK = 128 << 10
+_ZSTD_MAX_BLOCK = 128 << 10
 _RAW_BLOCK, _RLE_BLOCK, _COMPRESSED_BLOCK = range(3)
 _GZIP_HEADER_CRC, _GZIP_EXTRA, _GZIP_NAME, _GZIP_COMMENT = 2, 4, 8, 16
 
@@ -28,11 +28,6 @@ def _trim(stream: Stream, head: int, tail: int) -> bool:
     stream.source += head
     stream.source_bytes -= head + tail
     return bool(stream.source_bytes > 0)
-
-
-@inlined
-def zstd_states_size(frame: int) -> bool:
-    return byte_at(frame + 4) >> 5 != 0
 
 
 @helper
@@ -62,10 +57,10 @@ def check_zstd(stream: Stream, staged: int) -> bool:
             return False
         header = _little_endian(at, 3)
         last, kind, size = header & 1 != 0, header >> 1 & 3, header >> 3
-        if kind > _COMPRESSED_BLOCK or size > ZSTD_MAX_BLOCK:
+        if kind > _COMPRESSED_BLOCK or size > _ZSTD_MAX_BLOCK:
             return False
         least += 0 if kind == _COMPRESSED_BLOCK else size
-        most += ZSTD_MAX_BLOCK if kind == _COMPRESSED_BLOCK else size
+        most += _ZSTD_MAX_BLOCK if kind == _COMPRESSED_BLOCK else size
         at += 3 + (1 if kind == _RLE_BLOCK else size)
     if descriptor & 4 and at + 4 <= end:
         stream.checksum, stream.checksum_value = Checksum.XXH64.value, uint32_at(at)

@@ -84,7 +84,7 @@ def _new_stream(
     stream.chunk, stream.codec = out.usage[0].chunks, codec
     stream.source, stream.source_bytes = start, stored
     stream.target, stream.target_bytes = source.decoded_start + source.decoded_bytes, nbytes
-    stream.checksum, stream.checksum_value, stream.last_needed = Checksum.NONE.value, 0, -1
+    stream.checksum, stream.checksum_value = Checksum.NONE.value, 0
     stream.size_unread = 0
     source.n_streams += 1
     source.decoded_bytes += nbytes
@@ -206,17 +206,6 @@ def _add_whole_blosc(
 
 
 @lean
-def _last_byte_taken(work: Work, source: Source) -> int:
-    last = 0
-    for part in work.placements[source.first_placement :][: source.n_placements]:
-        farthest = part.source + source.itemsize - 1
-        for axis in work.axes[part.first_axis :][: part.n_axes]:
-            farthest += (axis.extent - 1) * axis.source_stride
-        last = max(last, farthest)
-    return last
-
-
-@lean
 def _add_single_stream(
     out: Filling,
     source: Source,
@@ -235,8 +224,6 @@ def _add_single_stream(
         return bool(stored == source.nbytes)
     if compression == Compression.ZSTD:
         stream.codec = Codec.ZSTD.value
-        if source.shuffle == Shuffle.NONE:
-            stream.last_needed = _last_byte_taken(out.work, source)
         return stored > 0 and (limits.safe_zstd or frames.check_zstd(stream, base))
     if compression == Compression.LZ4:
         stream.codec = Codec.LZ4.value

@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 from pipeline_helpers import unavailable
-from zstd_devices import POISON, Gpu, Host
+from zstd_devices import Gpu, Host
 from zstd_frames import (
     KINDS,
     MAGIC,
     compress,
     first_frame,
+    four_stream_block,
     frame_of,
     make_data,
     raw_block,
@@ -104,21 +105,14 @@ def test_a_larger_target_gets_the_actual_size(decoder):
     assert [each.decoded for each in decoder.decode(sources, [5000] * 3)] == [data, data, b""]
 
 
-def test_it_stops_after_the_last_needed_byte(decoder):
-    data = make_data("sparse", 512 * KiB)
-    lasts = [0, 1, 2047, 2048, 128 * KiB - 1, 128 * KiB, 300000, len(data) - 1, len(data), -1]
-    for source in compress(data), compress(data[:9000]) + compress(data[9000:], flush_every=3000):
-        results = decoder.decode([source] * len(lasts), [len(data)] * len(lasts), lasts)
-        for last, result in zip(lasts, results, strict=True):
-            stop = last + 1 if last >= 0 else None
-            assert result.actual_bytes == len(data) and result.decoded[:stop] == data[:stop]
-        assert results[2].target[2048 : 256 * KiB] == bytes([POISON]) * (256 * KiB - 2048)
-
-
-def test_it_finishes_what_only_the_end_can_verify(decoder):
-    data = make_data("sparse", 200 * KiB)
-    sources = [compress(data, checksum=True), compress(data, content_size=False)]
-    assert [each.decoded for each in decoder.decode(sources, [len(data)] * 2, [5, 5])] == [data] * 2
+@pytest.mark.parametrize("count", range(10))
+def test_four_huffman_streams_need_six_literals(decoder, count):
+    source = frame_of(four_stream_block(count))
+    (result,) = decoder.decode([source], [20])
+    if count < 6:
+        assert reference(source, 20) is None and result.status is Status.LITERALS
+    else:
+        assert result.decoded == reference(source, 20) == bytes(count)
 
 
 def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):

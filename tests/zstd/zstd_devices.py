@@ -27,20 +27,19 @@ class Result(NamedTuple):
 
 
 class Device:
-    def decode(self, sources, sizes, last_needed=None, total=None):
+    def decode(self, sources, sizes, total=None):
         """`sizes` are those of the targets."""
         count, total = len(sources), sum(sizes) if total is None else total
         contents = [*sources, *(bytes([POISON]) * size for size in sizes)]
         contents.append(bytes([POISON]) * zstd.scratch_bytes(count, total))
         with self.placed(contents) as (addresses, read):
-            table = np.full((7, count), -1, np.int64)
+            table = np.full((6, count), -1, np.int64)
             table[0], table[1] = addresses[:count], [len(source) for source in sources]
-            table[2], table[4], table[6] = sizes, addresses[count:-1], last_needed or -1
+            table[2], table[4] = sizes, addresses[count:-1]
             with self.placed([table.tobytes()]) as ((at,), read_table):
-                *columns, needed = (at + 8 * count * row for row in range(7))
-                described = nvcomp.Columns(*columns), count, max(sizes), total, addresses[-1]
-                self.run(zstd.Call(*described, needed if last_needed else 0))
-                table = np.frombuffer(read_table()[0], np.int64).reshape(7, count)
+                columns = nvcomp.Columns(*(at + 8 * count * row for row in range(6)))
+                self.run(zstd.Call(columns, count, max(sizes), total, addresses[-1]))
+                table = np.frombuffer(read_table()[0], np.int64).reshape(6, count)
             after = read()
         assert after[:count] == contents[:count]
         statuses = map(zstd.Status, table[5].view(np.int32)[:count].tolist())

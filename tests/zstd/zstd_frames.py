@@ -114,6 +114,15 @@ def uniform_block(count, codes, fields=(), literals=b"\0", modes=0x54):
     return 2, len(content), content
 
 
+def four_stream_block(count):
+    """`count` zeros, as literals of one bit each."""
+    share = -(-count // 4)
+    streams = bytes([1 << share] * 3 + [1 << max(count - 3 * share, 0)])
+    coded = b"\x80\x10" + b"\1\0" * 3 + streams  # the tree, and the jump table
+    content = (len(coded) << 14 | count << 4 | 0b0110).to_bytes(3, "little") + coded + b"\0"
+    return 2, len(content), content
+
+
 def unusual_frames():
     """By name. A uniform block's codes are those of literals length, offset and match length."""
     random = np.random.default_rng(0)

@@ -22,7 +22,7 @@ def main(folder, seconds):
     cases = [*sound_streams(400, 3000, seed=0)]
     cases += [(source, reference(source, 20000)) for source in unusual_frames().values()]
     for number, (source, data) in enumerate(case for case in cases if case[1]):
-        header = len(data).to_bytes(2, "little") + bytes([number % 256 * (number % 4 == 1)])
+        header = len(data).to_bytes(2, "little")
         (folder / "corpus" / f"seed-{number}").write_bytes(header + source)
     text = zstd_source(TUNING) + Path(__file__).with_name("fuzz.cc").read_text()
     command = ["clang++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=fuzzer"]

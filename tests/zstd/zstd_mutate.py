@@ -21,19 +21,12 @@ def check_mutations(device, count, seed, per_call=500):
     statuses, cases = collections.Counter(), mutations(count, seed)
     while batch := list(itertools.islice(cases, per_call)):
         sources, sizes = zip(*batch, strict=True)
-        needed = [-1 if number % 8 else size // 2 for number, size in enumerate(sizes)]
-        for case, last, result in zip(
-            batch, needed, device.decode(sources, sizes, needed), strict=True
-        ):
+        for case, result in zip(batch, device.decode(sources, sizes), strict=True):
             statuses[result.status] += 1
-            if result.status is not Status.OK:
-                assert result.actual_bytes == 0
-            elif (expected := reference(*case)) is not None:
-                stop = None if last < 0 else last + 1
-                assert result.actual_bytes == len(expected), case[0].hex()
-                assert result.decoded[:stop] == expected[:stop], case[0].hex()
+            if result.status is Status.OK:
+                assert result.decoded == reference(*case), f"libzstd differs on {case[0].hex()}"
             else:
-                assert last >= 0, f"libzstd refuses {case[0].hex()}"
+                assert result.actual_bytes == 0
     return statuses
 
 

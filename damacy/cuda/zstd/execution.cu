@@ -54,11 +54,10 @@ struct Execution {
   const Job& job;
   ExecutionMemory& memory;
   u8* const target;
-  const u32 needed_bytes;
   u32 written = 0, frame_start = 0;
 
   __device__ __forceinline__ Execution(const Job& job, ExecutionMemory& memory)
-      : job(job), memory(memory), target(in_global(job.target)), needed_bytes(job.needed_bytes) {
+      : job(job), memory(memory), target(in_global(job.target)) {
     clear_starts();
   }
 
@@ -76,13 +75,11 @@ struct Execution {
     const u32 block_start = written;
     if (!run_sequences(block, (const u32*)(rounds + block.first_round), literals_at)) return false;
     if (written - block_start > block.most_bytes) return fail(Status::BLOCK);
-    return !block.closes_frame || has_enough() || close_frame(block);
+    return !block.closes_frame || close_frame(block);
   }
 
-  __device__ __forceinline__ bool has_enough() const { return written >= needed_bytes; }
-
   __device__ __forceinline__ void report_size() const {
-    if (threadIdx.x == 0) *job.actual_bytes = has_enough() ? job.content_bytes : written;
+    if (threadIdx.x == 0) *job.actual_bytes = written;
   }
 
  private:
@@ -113,7 +110,7 @@ struct Execution {
 
   __device__ __forceinline__ bool close_frame(const Block& block) {
     const u32 size = written - frame_start;
-    if (block.content_size != EVERYTHING && block.content_size != size) {
+    if (block.content_size != UNSTATED && block.content_size != size) {
       return fail(Status::CONTENT_SIZE);
     }
     if (!block.checksum_at) return true;
@@ -130,7 +127,7 @@ struct Execution {
     const Bitstream stream(job, count ? block.bitstream_at : block.end, block.end);
     int position = stream.top;
     u32 record = threadIdx.x < count ? records[threadIdx.x] : 0;
-    for (u32 first = 0; first <= count && !has_enough(); first += THREADS) {
+    for (u32 first = 0; first <= count; first += THREADS) {
       const u32 index = first + threadIdx.x;
       const bool is_real = index < count;
       const bool is_last = is_real && (index + 1 == count || threadIdx.x + 1 == THREADS);
@@ -180,7 +177,6 @@ struct Execution {
       if (__syncthreads_or(fault)) return false;
 
       if (is_last) offsets.store(memory.history, 0);
-      stop = min(stop, needed_bytes);
       for (u32 from = written; from < stop; from += TILE_BYTES) write_tile(from, stop, start, end);
       written = batch_end;
     }

@@ -11,7 +11,6 @@ struct Walker {
   u32 at = 0, source_end, target_bytes;
   int status = Status::OK;
   bool has_checksum = false;  // the current frame
-  bool must_finish = false;   // some frame can be verified only by decoding all of it
   u64 content_bytes = 0;
   Block block = {};  // keeps what later blocks of the frame may refer to
 
@@ -64,8 +63,7 @@ struct Walker {
     if (size > target_bytes - content_bytes) return fail(Status::TARGET_TOO_SMALL);
     content_bytes += size;
     has_checksum = descriptor & 4;
-    must_finish |= has_checksum || !size_bytes;
-    block.content_size = size_bytes ? size : EVERYTHING;
+    block.content_size = size_bytes ? size : UNSTATED;
     // The window matters for nothing else, since the whole frame stays within reach.
     const u32 window_bytes = single_segment ? (u32)size : (8 + (window & 7)) << (window_log - 3);
     block.most_bytes = min(window_bytes, MAX_BLOCK_BYTES);
@@ -135,28 +133,23 @@ struct Walker {
   }
 };
 
-// What a stream needs for its blocks up to the first that surely starts past `needed_bytes`.
+// Checks a stream's headers, and counts what its blocks need.
 struct Survey {
-  u32 blocks = 0, literals = 0, rounds = 0, most_rounds = 0, content_bytes;
+  u32 blocks = 0, literals = 0, rounds = 0, most_rounds = 0;
   int status;
-  bool must_finish;
 
   __device__ __forceinline__ explicit Survey(const Job& job) {
     Walker walker(job, 0);
     u32 least_bytes = 0;
     while (least_bytes <= job.target_bytes && walker.advance()) {
       const Block& block = walker.block;
-      if (least_bytes < job.needed_bytes) {
-        const u32 its_rounds = divide_up(block.sequence_count, ROUND_SEQUENCES);
-        ++blocks;
-        literals += block.literal_count;
-        rounds += its_rounds;
-        most_rounds = max(most_rounds, its_rounds);
-      }
+      const u32 its_rounds = divide_up(block.sequence_count, ROUND_SEQUENCES);
+      ++blocks;
+      literals += block.literal_count;
+      rounds += its_rounds;
+      most_rounds = max(most_rounds, its_rounds);
       least_bytes += block.literal_count + MIN_MATCH * block.sequence_count;
     }
     status = least_bytes > job.target_bytes ? (int)Status::TARGET_TOO_SMALL : walker.status;
-    content_bytes = walker.content_bytes;
-    must_finish = walker.must_finish;
   }
 };

@@ -6,8 +6,7 @@ extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
 extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
     zstd_parse(Counters* counters, Job* jobs, Block* blocks, u64 max_blocks, u64 max_rounds,
                u64 streams, const u8* const* sources, const u64* source_bytes,
-               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses,
-               const u64* last_needed) {
+               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses) {
   const u32 stream = blockIdx.x * PARSE_THREADS + threadIdx.x;
   if (stream >= streams) return;
   Job job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
@@ -21,17 +20,9 @@ extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
   }
   job.source_bytes = source_bytes[stream];
   job.target_bytes = target_bytes[stream];
-  const u64 last = last_needed ? last_needed[stream] : EVERYTHING;
-  job.needed_bytes = last < job.target_bytes ? last + 1 : EVERYTHING;
-  Survey survey(job);
-  if (job.needed_bytes != EVERYTHING &&
-      (survey.must_finish || job.needed_bytes >= survey.content_bytes)) {
-    job.needed_bytes = EVERYTHING;
-    survey = Survey(job);
-  }
+  const Survey survey(job);
   if (survey.status) return conclude(survey.status);
 
-  job.content_bytes = survey.content_bytes;
   job.literals_start = job.target_bytes - survey.literals;
   job.blocks = survey.blocks;
   job.dense = job.blocks > SPARE_BLOCKS + job.target_bytes / BYTES_PER_BLOCK;
@@ -88,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
   const Job& job = jobs[blockIdx.x];
   if (job.dense || has_failed(job)) return;
   Execution execution(job, memory);
-  for (u32 i = 0; i < job.blocks && !execution.has_enough(); ++i) {
+  for (u32 i = 0; i < job.blocks; ++i) {
     if (!execution.run(blocks[job.first_block + i], rounds)) return;
   }
   execution.report_size();
@@ -108,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Walker walker(job, stream);
     Execution execution(job, memory);
     bool sound = true;
-    for (u32 i = 0; sound && i < job.blocks && !execution.has_enough(); ++i) {
+    for (u32 i = 0; sound && i < job.blocks; ++i) {
       __syncthreads();
       if (threadIdx.x == 0) {
         walker.advance();

@@ -15,12 +15,7 @@ _DENSE_GRID = 512
 
 
 class Call(NamedTuple):
-    """`total` is the sum of the streams' target sizes, and `longest` the largest of them.
-
-    `last_needed` is 0, or the address of an int64 for each stream: the last byte that must be
-    decoded (-1 for all). The target is undefined past it, and the actual size is then the one that
-    the frames state. A stream with a checksum, or with no stated size, is always decoded whole.
-    """
+    """`total` is the sum of the streams' target sizes, and `longest` the largest of them."""
 
     columns: Columns
     streams: int
@@ -73,7 +68,7 @@ def launches(call: Call, tuning: program.Tuning) -> list[Launch]:
     )
     groups = max(1, -(-2 * usual_blocks // tuning.group_blocks))
     described = counters, jobs, blocks, max_blocks
-    parsed = *described, max_rounds, streams, *call.columns, call.last_needed
+    parsed = *described, max_rounds, streams, *call.columns
     parse_grid, dense_grid = -(-streams // program.PARSE_THREADS), min(streams, _DENSE_GRID)
     return [
         Launch("zstd_reset", (1, 1), 1, (counters,)),

@@ -1,6 +1,7 @@
 // Huffman-coded literals (RFC 8878, 3.1.1.3.1 and 4.2.2): a lane for each of a block's streams.
 
 constexpr u32 HUFFMAN_STREAMS = 4, JUMP_TABLE_BYTES = 6, LITERALS_PER_STORE = 16;
+constexpr u32 MIN_FOUR_STREAM_LITERALS = 6;  // libzstd refuses fewer
 static_assert(2 * LITERALS_PER_STORE * MAX_CODE_BITS <= BITS_PER_REFILL);
 
 struct LiteralsMemory {
@@ -70,7 +71,7 @@ __device__ __forceinline__ bool find_huffman_stream(const Job& job, const Block&
   count = block.literal_count;
   if (!block.four_streams) return true;
   const u32 share = divide_up(count, HUFFMAN_STREAMS);
-  if (end - at < JUMP_TABLE_BYTES || 3 * share > count) return false;
+  if (end - at < JUMP_TABLE_BYTES || count < MIN_FOUR_STREAM_LITERALS) return false;
   const u64 sizes = little_endian(job.source + at, JUMP_TABLE_BYTES);
   at += JUMP_TABLE_BYTES;
   for (u32 i = 0; i < number; ++i) at += (u16)(sizes >> 16 * i);

@@ -3,7 +3,7 @@
 // Literals need no scratch: those of all blocks are decoded to the end of the stream's target, and
 // execution, which fills the target from its start, never overtakes those that it has yet to use.
 
-constexpr u32 MAX_BLOCK_BYTES = 128 << 10, MIN_MATCH = 3, EVERYTHING = ~0u, ALL_LANES = ~0u;
+constexpr u32 MAX_BLOCK_BYTES = 128 << 10, MIN_MATCH = 3, UNSTATED = ~0u, ALL_LANES = ~0u;
 
 namespace LiteralsType { enum { RAW, RLE, COMPRESSED, TREELESS }; }
 namespace Mode { enum { PREDEFINED, RLE, FSE_COMPRESSED, REPEAT }; }
@@ -22,7 +22,7 @@ struct Block {
   u32 bitstream_at;                 // found by the sequences stage
   u32 first_round;
   u32 most_bytes;    // Block_Maximum_Size
-  u32 content_size;  // of the frame, or EVERYTHING if it states none
+  u32 content_size;  // of the frame, or UNSTATED
   u32 checksum_at;   // 0 if none follows this block
 };
 
@@ -39,8 +39,6 @@ struct Job {
   int* status;
   i64* actual_bytes;
   u32 source_bytes, target_bytes;
-  u32 needed_bytes;    // or EVERYTHING
-  u32 content_bytes;   // as the frames state it; used only when stopping early
   u32 literals_start;  // offset in the target
   u32 first_block, blocks, first_round;
   bool dense;  // it has more blocks than its share of the scratch can describe
