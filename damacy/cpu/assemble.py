@@ -16,7 +16,6 @@ from damacy.agent.compiled import (
     compiled,
     copy_bytes,
     fetch_and_add,
-    helper,
     inlined,
     lean,
     pointer,
@@ -25,7 +24,7 @@ from damacy.codec_library import CodecLibrary
 from damacy.cpu.convert import convert, itemsize_of, scale
 from damacy.cpu.decode import decode_chunk
 from damacy.cpu.rows import Rows, cast_rows, casts_directly, copy_rows, pack, spread
-from damacy.plan.tables import Adjust, Placement, Source, Space, Work
+from damacy.plan.tables import Adjust, Axes, Placement, Source, Space, Work
 
 _RUN = 1024  # voxels cast at a time
 _RUN_BYTES = 8 * _RUN
@@ -69,22 +68,26 @@ def _gather(out: int, rows: Rows, stride: int, source: Source, table: int, space
             offset += stride
 
 
-@helper
-def _adjust(out: int, part: Placement, voxels: int, dtype: int, count: int, spare: int) -> None:
-    if part.adjust == Adjust.SCALE:
-        scale(out, part, voxels, dtype, count, spare)
-    else:
+@lean
+def _adjust(
+    out: int, part: Placement, axes: Axes, voxels: int, dtype: int, count: int, spare: int
+) -> None:
+    if part.adjust == Adjust.CAST:
         convert(out, part.dtype, voxels, dtype, count, spare)
+    else:
+        scale(out, part, axes, voxels, dtype, count, spare)
 
 
-@helper
-def _repeat_constant(out: int, count: int, part: Placement, source: Source, spare: int) -> None:
+@lean
+def _repeat_constant(
+    out: int, count: int, part: Placement, axes: Axes, source: Source, spare: int
+) -> None:
     """Padding, or the fill value of an absent chunk."""
     if part.adjust == Adjust.CONSTANT:
         pointer(out, np.int64)[0] = part.substitute
     else:
         pointer(spare + 8, np.int64)[0] = source.fill
-        _adjust(out, part, spare + 8, source.dtype, 1, spare)
+        _adjust(out, part, axes, spare + 8, source.dtype, 1, spare)
     done = itemsize_of(part.dtype)
     nbytes = count * done
     while done < nbytes:
@@ -97,7 +100,7 @@ def _place(work: Work, source: Source, part: Placement, space: int, slot: int, s
     packed, cast, listed = spare + _RUN_BYTES, spare + 2 * _RUN_BYTES, spare + 3 * _RUN_BYTES
     sources, targets = pointer(listed, np.int64), pointer(listed + 8 * _ROWS, np.int64)
     index = pointer(listed + 16 * _ROWS, np.int64)  # on each axis
-    axes, first_axis, n_axes = work.axes, part.first_axis, part.n_axes
+    axes, first_axis, n_axes = work.axes, part.first_axis, part.n_axes - part.n_more_missing
     table = as_int(work.blocks.ctypes.data) + 8 * source.block_base
     block_bytes = source.block_bytes
     row, size, out_size = axes[first_axis], source.itemsize, itemsize_of(part.dtype)
@@ -109,7 +112,7 @@ def _place(work: Work, source: Source, part: Placement, space: int, slot: int, s
     direct = direct and casts_directly(source.dtype, part.dtype)
     longest = row.extent if direct else min(row.extent, _RUN)
     if constant:
-        _repeat_constant(cast, longest, part, source, spare)
+        _repeat_constant(cast, longest, part, axes, source, spare)
 
     start, shift = -block_bytes, 0
     for done in range(0, row.extent, longest):
@@ -148,7 +151,7 @@ def _place(work: Work, source: Source, part: Placement, space: int, slot: int, s
                     pack(packed, rows, size)
                 else:
                     _gather(packed, rows, row.source_stride, source, table, space)
-                _adjust(cast, part, packed, source.dtype, rows.number * length, spare)
+                _adjust(cast, part, axes, packed, source.dtype, rows.number * length, spare)
                 spread(rows, row.target_stride, cast, length * out_size, out_size)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from damacy.agent.compiled import as_int, copy_bytes, helper, inlined, pointer
+from damacy.agent.compiled import as_int, copy_bytes, helper, inlined, lean, pointer
 from damacy.dtype import Dtype
-from damacy.plan.tables import Placement
+from damacy.plan.tables import Adjust, Axes, Placement
 
 
 @inlined
@@ -185,11 +185,29 @@ def _double_of(bits: int) -> Any:
     return np.int64(bits).view(np.float64)
 
 
-@helper
-def scale(target: int, part: Placement, source: int, dtype: int, count: int, spare: int) -> None:
-    """As `convert`, for Adjust.SCALE."""
+@inlined
+def _with_other_sign(dtype: int) -> int:
+    if Dtype.I8.value <= dtype <= Dtype.I64.value:
+        return dtype + Dtype.U8.value - Dtype.I8.value
+    if Dtype.U8.value <= dtype <= Dtype.U64.value:
+        return dtype - Dtype.U8.value + Dtype.I8.value
+    return dtype
+
+
+@lean
+def scale(
+    target: int, part: Placement, axes: Axes, source: int, dtype: int, count: int, spare: int
+) -> None:
+    """As `convert`, for Adjust.SCALE and SCALE_OTHER_SIGN."""
+    if part.adjust == Adjust.SCALE_OTHER_SIGN:
+        dtype = _with_other_sign(dtype)
     _to_float64(spare, source, dtype, count)
     voxels = pointer(spare, np.float64)
+    stop = part.first_axis + part.n_axes
+    for row in range(stop - part.n_more_missing, stop):
+        marker = _double_of(axes[row].target_stride)
+        for i in range(count):
+            voxels[i] = np.nan if voxels[i] == marker else voxels[i]
     factor, offset = _double_of(part.scale), _double_of(part.offset)
     missing, substitute, output = _double_of(part.missing), part.substitute, part.dtype
     if output == Dtype.F32:

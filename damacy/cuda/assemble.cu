@@ -105,7 +105,7 @@ struct Walk {
 
   __device__ Walk(const Placement& part, const Axis* all_axes)
       : axes(all_axes + part.first_axis),
-        n_axes(part.n_axes),
+        n_axes(part.n_axes - part.n_more_missing),
         extent0(axes[0].extent),
         extent1(n_axes > 1 ? axes[1].extent : 1),
         source0(axes[0].source_stride),
@@ -146,9 +146,10 @@ __device__ __forceinline__ void place_tiles(const Placement& part, const Source&
   constexpr int COUNT = WHOLE ? IN_FLIGHT : 1;
   const u32 size = part.size;
   int dtype = source.dtype, output = part.dtype;
+  if (SCALED && part.adjust == Adjust::SCALE_OTHER_SIGN) dtype = with_other_sign(dtype);
   const bool is_fill = source.space == Space::FILL, swap = source.big_endian && !is_fill;
   const Voxel fill = source.fill;
-  const Scaling scaling(part);
+  const Scaling scaling(part, walk.axes + walk.n_axes);
   for (u32 tile = blockIdx.y * TILE; tile < size; tile += gridDim.y * TILE) {
     const u32 stop = min(size, tile + TILE);
     for (u32 first = tile + threadIdx.x; first < stop; first += COUNT * blockDim.x) {
@@ -180,7 +181,7 @@ template <typename Voxel>
 __device__ __forceinline__ void place(const Placement& part, const Source& source,
                                       const Chunk& chunk, const Walk& walk, u8* out) {
   const bool whole = chunk.holds_whole(sizeof(Voxel));
-  if (part.adjust == Adjust::SCALE) {
+  if (part.adjust != Adjust::CAST) {
     if (whole) return place_tiles<Voxel, true, true>(part, source, chunk, walk, out);
     return place_tiles<Voxel, false, true>(part, source, chunk, walk, out);
   }

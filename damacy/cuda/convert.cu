@@ -97,21 +97,35 @@ __device__ __forceinline__ void store_bits(u8* target, int output, u64 bits) {
   }
 }
 
-// Adjust::SCALE. The output is a float.
+__device__ __forceinline__ int with_other_sign(int dtype) {
+  if (Dtype::I8 <= dtype && dtype <= Dtype::I64) return dtype + Dtype::U8 - Dtype::I8;
+  if (Dtype::U8 <= dtype && dtype <= Dtype::U64) return dtype - Dtype::U8 + Dtype::I8;
+  return dtype;
+}
+
+// Adjust::SCALE and SCALE_OTHER_SIGN. The output is a float.
 struct Scaling {
   double scale, offset, missing;
   u64 substitute;
+  const Axis* more_missing;
+  int n_more_missing;
 
-  __device__ Scaling(const Placement& part)
+  __device__ Scaling(const Placement& part, const Axis* more_missing)
       : scale(__longlong_as_double(part.scale)),
         offset(__longlong_as_double(part.offset)),
         missing(__longlong_as_double(part.missing)),
-        substitute(part.substitute) {}
+        substitute(part.substitute),
+        more_missing(more_missing),
+        n_more_missing(part.n_more_missing) {}
 
   __device__ __forceinline__ void store(u8* target, int output, double voxel) const {
     // These two are never fused into one operation, which would round otherwise than the host.
     const double value = __dadd_rn(__dmul_rn(voxel, scale), offset);
-    const bool gone = voxel == missing || value != value;
+    bool gone = voxel == missing || value != value;
+#pragma unroll 1
+    for (int i = 0; i < n_more_missing; ++i) {
+      gone |= voxel == __longlong_as_double(more_missing[i].target_stride);
+    }
     if (output == Dtype::F32) {
       *(u32*)target = gone ? (u32)substitute : __float_as_uint((float)value);
     } else if (output == Dtype::F64) {

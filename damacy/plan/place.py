@@ -6,6 +6,7 @@ import numpy as np
 
 from damacy.agent.compiled import Ints, Ints2, Ints3, brief, compiled, helper, inlined, lean
 from damacy.plan.tables import (
+    ADJUSTMENT,
     AXIS,
     CHUNK,
     CHUNK_SHAPE,
@@ -22,6 +23,7 @@ from damacy.plan.tables import (
 
 _INNER, _FILE, _ARRAY = range(3)  # rows of `keys`, the least significant first
 _LARGEST_KEY = 2**63 - 1
+_MORE_MISSING = len(ADJUSTMENT)  # the first such column of a crop's adjustment
 
 
 @brief
@@ -58,15 +60,22 @@ def _add_axis(axes: Axes, first: int, count: int, extent: int, source: int, targ
 @inlined
 def plain_placement(part: Placement) -> None:
     part.adjust = part.scale = part.offset = part.missing = part.substitute = 0
+    part.n_more_missing = 0
 
 
 @inlined
-def _set_adjustment(part: Placement, table: Ints2, crop: int) -> None:
+def _set_adjustment(part: Placement, axes: Axes, table: Ints2, crop: int) -> None:
+    """Once the placement has its axes, since missing values go behind them."""
+    plain_placement(part)
     if len(table):
         part.adjust, part.scale, part.offset = table[crop, 0], table[crop, 1], table[crop, 2]
         part.missing, part.substitute = table[crop, 3], table[crop, 4]
-    else:
-        plain_placement(part)
+        for column in range(_MORE_MISSING, table.shape[1]):
+            if not np.isnan(np.int64(table[crop, column]).view(np.float64)):
+                axis = axes[part.first_axis + part.n_axes]
+                axis.extent, axis.source_stride, axis.target_stride = 1, 0, table[crop, column]
+                part.n_axes += 1
+                part.n_more_missing += 1
 
 
 @helper
@@ -85,7 +94,6 @@ def _cut_crops(
             part.source, part.target, part.dtype = 0, crops.target[crop], crops.dtype[crop]
             part.size, part.first_axis, part.n_axes = 1, n_axes, 0
             part.absolute = 0
-            _set_adjustment(part, crops.adjustment, crop)
             inner = file = 0
             inner_stride = file_stride = 1
             more = False
@@ -117,6 +125,7 @@ def _cut_crops(
                     passed[axis] = done + extent if more else 0
             if part.n_axes == 0:
                 part.n_axes = _add_axis(axes, n_axes, 0, 1, 0, 0)
+            _set_adjustment(part, axes, crops.adjustment, crop)
             keys[_INNER, row], keys[_FILE, row], keys[_ARRAY, row] = inner, file, array
             n_axes += part.n_axes
             row += 1
@@ -173,7 +182,8 @@ def place(crops: Crops, geometry: Ints3, count: int) -> tuple[Ints2, Chunks, Pla
     long_axes = 0
     for axis in range(taken.shape[1]):
         long_axes += _largest(taken[:, axis]) > 1
-    parts, axes = np.empty(count, PLACEMENT), np.empty(count * max(1, long_axes), AXIS)
+    most_axes = max(1, long_axes) + max(0, crops.adjustment.shape[1] - _MORE_MISSING)
+    parts, axes = np.empty(count, PLACEMENT), np.empty(count * most_axes, AXIS)
     keys = np.empty((3, count), np.int64)
     _cut_crops(crops, geometry, parts, axes, keys)
     order, by_chunk = _sorted_order(keys), np.empty(count, PLACEMENT)

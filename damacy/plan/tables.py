@@ -28,7 +28,9 @@ class Crops(NamedTuple):
     # repeats a voxel. With no rows here, every voxel of each box is.
     taken: Ints2 = _NO_ROWS
     step: Ints2 = _NO_ROWS
-    adjustment: Ints2 = _NO_ROWS  # the columns of ADJUSTMENT; with no rows, all are only cast
+    # The columns of ADJUSTMENT, then any number with further missing values, as bits of a float64
+    # (NaN for none). With no rows here, all crops are only cast.
+    adjustment: Ints2 = _NO_ROWS
 
 
 class Adjust(IntEnum):
@@ -36,13 +38,15 @@ class Adjust(IntEnum):
 
     CAST = 0
     # voxel * scale + offset in float64, rounded after each operation, then to float32 unless the
-    # output is float64. A voxel equal to `missing`, or a result of NaN, becomes `substitute`.
+    # output is float64. A voxel that is a missing value, or a result of NaN, becomes `substitute`.
     SCALE = 1
     CONSTANT = 2  # all become `substitute`
+    SCALE_OTHER_SIGN = 3  # as SCALE, but signed integers are read as unsigned, and the reverse
 
 
 # `substitute` holds the bits of an output voxel; the three before it those of a float64.
 ADJUSTMENT = ("adjust", "scale", "offset", "missing", "substitute")
+MAX_MISSING_VALUES = 256  # of a crop; each costs a comparison for each voxel
 
 
 class Route(IntEnum):
@@ -163,7 +167,18 @@ RANGE = record(
 # The part of one crop that lies in one chunk: a strided copy. `target` is an offset in the slot,
 # or an address if `absolute`. With zeros from `absolute` on, it is a plain copy and cast.
 PLACEMENT = record(
-    "chunk", "source", "target", "dtype", "size", "first_axis", "n_axes", "absolute", *ADJUSTMENT
+    "chunk",
+    "source",
+    "target",
+    "dtype",
+    "size",
+    "first_axis",
+    "n_axes",
+    "absolute",
+    *ADJUSTMENT,
+    # So many of its last axes only carry a further missing value, in `target_stride`. They are one
+    # voxel long, so what plans and copies the axes need not know.
+    "n_more_missing",
 )
 AXIS = record("extent", "source_stride", "target_stride")  # innermost first
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -36,6 +35,8 @@ class Scaling(NamedTuple):
     scale: float
     offset: float
     missing: float
+    more_missing: tuple[float, ...]
+    other_sign: bool
 
 
 class Crop(NamedTuple):
@@ -100,7 +101,8 @@ class Record:
 
         columns = [np.array(column, np.int64) for column in list(zip(*self.crops, strict=True))[:8]]
         if any(set(each.step) != {1} or each.substitute_bits is not None for each in self.crops):
-            columns.append(np.array([_adjustment(crop) for crop in self.crops], np.int64))
+            more = max(len(crop.scaling.more_missing) if crop.scaling else 0 for crop in self.crops)
+            columns.append(np.array([_adjustment(crop, more) for crop in self.crops], np.int64))
         else:
             del columns[6:]
         shape, mixed_ranks = tuple(self.batch["shape"]), self.batch["mixed_ranks"]
@@ -162,7 +164,7 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
             raise ValueError("a crop's steps do not span its box")
     dtype, scaling, bits = Dtype.coerce(_get(fields, "dtype", str)), None, None
     if "scale" in fields:
-        scaling = Scaling(*(float(_get(fields, name, str)) for name in Scaling._fields))
+        scaling = _scaling(fields)
         if dtype not in FLOATS:
             raise ValueError("a scaled crop is not of a float type")
     if scaling or "constant_bits" in fields:
@@ -179,15 +181,32 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
     return crop
 
 
-def _adjustment(crop: Crop) -> tuple[int, ...]:
+def _scaling(fields: dict[str, Any]) -> Scaling:
+    from damacy.plan.tables import MAX_MISSING_VALUES
+
+    fields = {"more_missing": [], "other_sign": False} | fields
+    scale, offset, missing = (float(_get(fields, n, str)) for n in ("scale", "offset", "missing"))
+    more = tuple(map(float, _list_of(fields, "more_missing", str)))
+    _within("the number of missing values", 1 + len(more), 1, MAX_MISSING_VALUES)
+    return Scaling(scale, offset, missing, more, _get(fields, "other_sign", bool))
+
+
+def _adjustment(crop: Crop, more_columns: int) -> tuple[int, ...]:
     from damacy.plan.tables import Adjust
 
+    more = crop.scaling.more_missing if crop.scaling else ()
+    more_bits = _bits(more + (math.nan,) * (more_columns - len(more)))
     if crop.substitute_bits is None:
-        return Adjust.CAST, 0, 0, 0, 0
+        return Adjust.CAST, 0, 0, 0, 0, *more_bits
     if not crop.scaling:
-        return Adjust.CONSTANT, 0, 0, 0, crop.substitute_bits
-    numbers = struct.unpack("3q", struct.pack("3d", *crop.scaling))
-    return Adjust.SCALE, *numbers, crop.substitute_bits
+        return Adjust.CONSTANT, 0, 0, 0, crop.substitute_bits, *more_bits
+    adjust = Adjust.SCALE_OTHER_SIGN if crop.scaling.other_sign else Adjust.SCALE
+    return adjust, *_bits(crop.scaling[:3]), crop.substitute_bits, *more_bits
+
+
+def _bits(numbers: tuple[float, ...]) -> list[int]:
+    bits: list[int] = np.array(numbers, np.float64).view(np.int64).tolist()
+    return bits
 
 
 def _get(fields: Mapping[str, Any], name: str, kind: type[Value]) -> Value:

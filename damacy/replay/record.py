@@ -12,7 +12,6 @@ import json
 import os
 import platform
 import shlex
-import struct
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -158,13 +157,18 @@ def _crop(crops: Crops, row: int) -> dict[str, Any]:
     if len(crops.taken) and (crops.taken[row] != crops.extent[row]).any():
         crop |= {"step": crops.step[row].tolist(), "taken": crops.taken[row].tolist()}
     if len(crops.adjustment):
-        adjust, *numbers, substitute = crops.adjustment[row].tolist()
+        adjust, _, _, _, substitute, *_ = crops.adjustment[row].tolist()
         if adjust == Adjust.CONSTANT:
             crop["constant_bits"] = substitute
-        elif adjust == Adjust.SCALE:  # as text, since JSON has no NaN
-            scale, offset, missing = map(repr, struct.unpack("3d", struct.pack("3q", *numbers)))
+        elif adjust != Adjust.CAST:  # as text, since JSON has no NaN
+            numbers = crops.adjustment[row].view(np.float64).tolist()
+            _, scale, offset, missing, _, *more = map(repr, numbers)
             crop |= {"scale": scale, "offset": offset, "missing": missing}
             crop["substitute_bits"] = substitute
+            if more := [each for each in more if each != "nan"]:
+                crop["more_missing"] = more
+            if adjust == Adjust.SCALE_OTHER_SIGN:
+                crop["other_sign"] = True
     return crop
 
 

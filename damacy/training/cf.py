@@ -10,47 +10,69 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from damacy.errors import DecodeError
+from damacy.plan.tables import MAX_MISSING_VALUES
 from damacy.training.nodes import Array
 
 _BASE64_DOUBLE_LENGTH = 12
+_ATTRIBUTES = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 
 
 class Packing(NamedTuple):
     scale: float = 1.0
     offset: float = 0.0
-    missing: float | None = None  # a stored value; NaN is missing anyway
+    missing: tuple[float, ...] = ()  # values before scaling; NaN is missing anyway
+    other_sign: bool = False  # signed integers stand for unsigned ones, or the reverse
 
 
 def packing_of(array: Array) -> Packing:
-    unsigned = str(array.attrs.get("_Unsigned", "")).lower()
-    if (unsigned, array.dtype.kind) in (("true", "i"), ("false", "u")):
-        raise DecodeError(
-            f"{array.uri} has the attribute _Unsigned, which is not supported;"
-            " store it in the type that is meant",
-            "create",
-        )
-    markers = _numbers(array, "_FillValue") + _numbers(array, "missing_value")
-    if array._v2_fill_value is not None and "_FillValue" not in array.attrs:
-        markers.append(array._v2_fill_value)
-    if array.dtype.kind not in "iub":
+    # As in xarray, only these spellings count, and the array's own fill value hides the attribute.
+    unsigned = array.attrs.get("_Unsigned"), array.dtype.kind
+    other_sign = unsigned in (("true", "i"), ("false", "u"))
+    own_fill = array._v2_fill_value
+    fills = _numbers(array, "_FillValue") if own_fill is None else [own_fill]
+    if other_sign:
+        fills = [_with_other_sign(fill, array.dtype) for fill in fills]
+    markers = fills + _numbers(array, "missing_value")
+    if array.dtype.kind not in "iub":  # JSON has 1e20 where the array has the float32 next to it
         with np.errstate(over="ignore"):
-            markers = np.array(markers).astype(array.dtype).astype(np.float64).tolist()
-    distinct = sorted({marker for marker in markers if not math.isnan(marker)})
-    if len(distinct) > 1:
+            markers = np.array(markers, float).astype(array.dtype).astype(np.float64).tolist()
+    missing = tuple(sorted({float(marker) for marker in markers if not math.isnan(marker)}))
+    if len(missing) > MAX_MISSING_VALUES:
         raise DecodeError(
-            f"{array.uri} marks missing values in several ways ({distinct}), and one is supported;"
-            " make its fill value, _FillValue and missing_value agree",
+            f"{array.uri} has {len(missing)} missing values; list at most {MAX_MISSING_VALUES}",
             "create",
         )
     scale, offset = _finite(array, "scale_factor", 1.0), _finite(array, "add_offset", 0.0)
-    return Packing(scale, offset, distinct[0] if distinct else None)
+    return Packing(scale, offset, missing, other_sign)
+
+
+def is_packed(array: Array) -> bool:
+    """Whether its stored values clearly are not the ones that are meant.
+
+    A fill value of 0 does not tell, nor does that of an array which does not follow xarray.
+    """
+    is_xarrays = array._v2_fill_value and "_ARRAY_DIMENSIONS" in array.attrs
+    if not (is_xarrays or _ATTRIBUTES & array.attrs.keys()):
+        return False
+    try:
+        packing = packing_of(array)
+    except DecodeError:
+        return True
+    return any(packing.missing) or packing._replace(missing=()) != Packing()
+
+
+def _with_other_sign(value: float, stored: np.dtype[Any]) -> float:
+    span: int = 256**stored.itemsize
+    if stored.kind == "i":
+        return value + span if -span / 2 <= value < 0 else value
+    return value - span if span / 2 <= value < span else value
 
 
 def _finite(array: Array, name: str, default: float) -> float:
     values = _numbers(array, name) or [default]
     if len(values) > 1 or not math.isfinite(values[0]):
         raise _malformed(array, name)
-    return values[0]
+    return float(values[0])
 
 
 def _numbers(array: Array, name: str) -> list[float]:
@@ -65,7 +87,8 @@ def _numbers(array: Array, name: str) -> list[float]:
 def _number(value: Any) -> float:
     if isinstance(value, str) and len(value) == _BASE64_DOUBLE_LENGTH and value.endswith("="):
         value = struct.unpack("<d", base64.b64decode(value))[0]  # a float _FillValue in version 3
-    return float(value)
+    is_exact = isinstance(value, int) and abs(value) < 2**64  # a float would round it
+    return int(value) if is_exact else float(value)
 
 
 def _malformed(array: Array, name: str) -> DecodeError:

@@ -32,9 +32,9 @@ BOX = np.dtype(
         ("dtype", np.int64),
         ("adjust", np.int64),
         ("column", np.int64),  # of `mean` and `std`
+        ("column_side", np.int64),  # this side's index in the array adds to `column`; or -1
         ("scale", np.float64),
         ("offset", np.float64),
-        ("missing", np.float64),
         ("substitute", np.int64),  # bits of an output voxel
         ("constant", np.int64),
     ]
@@ -64,6 +64,7 @@ Floats2 = Annotated[Any, types.float64[:, ::1]]
 class Tables(NamedTuple):
     boxes: Boxes
     sides: Sides
+    missing: Floats2  # the missing values of each box, filled up with NaN; one column or more
     box_range: Ints2  # of each source
     array_of: Ints2  # by source and member, as a number among all arrays
     mean: Floats2  # by source and column
@@ -128,16 +129,18 @@ def expand(
             if local[array] < 0:
                 local[array], arrays[n_arrays] = n_arrays, array
                 n_arrays += 1
-            mean, std = tables.mean[which, box.column], tables.std[which, box.column]
             base = tables.field_start[box.field] + sample * tables.sample_bytes[box.field]
             more = True
             while more and row < room:
                 target, constant, more = base + box.target, False, False
+                column = box.column
                 for i in range(rank - 1, -1, -1):
                     side, done = tables.sides[number * rank + i], passed[i]
                     index = side.first + done * side.step + side.follows * origin[sample, side.axis]
                     start, step, voxels, outside = _piece(side, index, side.voxels - done)
                     constant = constant or outside
+                    if i == box.column_side:  # a listed sample may lie outside the array
+                        column += min(max(start, 0), side.length - 1)
                     stride = side.turned_stride if exchanged[sample] else side.stride
                     if mirrored[sample] >> side.axis & 1:
                         target, stride = target + (side.extent - 1) * stride, -stride
@@ -156,12 +159,15 @@ def expand(
                     crops.extent[row, i] = (crops.taken[row, i] - 1) * crops.step[row, i] + 1
                 crops.array[row], crops.dtype[row] = local[array], box.dtype
                 crops.target[row] = target
+                mean, std = tables.mean[which, column], tables.std[which, column]
                 adjustment = crops.adjustment
                 adjustment[row, 0] = Adjust.CONSTANT.value if constant else box.adjust
                 adjustment[row, 1] = _bits(box.scale / std)
                 adjustment[row, 2] = _bits((box.offset - mean) / std)
-                adjustment[row, 3] = _bits(box.missing)
+                adjustment[row, 3] = _bits(tables.missing[number, 0])
                 adjustment[row, 4] = box.constant if constant else box.substitute
+                for i in range(1, tables.missing.shape[1]):
+                    adjustment[row, 4 + i] = _bits(tables.missing[number, i])
                 row += 1
             if more:
                 row = room + 1

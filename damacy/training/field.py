@@ -35,7 +35,7 @@ class Field:
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
     channel_axis: Axis | None = None
-    decode_cf: bool = False
+    decode_cf: bool | None = None
     missing: float | None = None
 
     def __post_init__(self) -> None:
@@ -57,7 +57,8 @@ class Field:
 
 
 def is_scaled(field: Field) -> bool:
-    return field.decode_cf or any(x is not None for x in (field.mean, field.std, field.missing))
+    options = field.mean, field.std, field.missing
+    return bool(field.decode_cf) or any(option is not None for option in options)
 
 
 def is_integer(value: object) -> bool:
@@ -89,6 +90,12 @@ def _indices(option: str, axis: Axis, value: Any) -> Any:
         raise ValueError(f"{option}[{axis!r}] takes {allowed}, a range or a list, not {index!r}")
 
     if isinstance(value, slice) and option == "select":
+        parts = value.start, value.stop, value.step
+        if not all(part is None or is_integer(part) for part in parts) or value.step == 0:
+            raise ValueError(
+                f"select[{axis!r}] is {value!r}, but a slice counts indices, not coordinates: give"
+                " it integers, and a step other than 0; read() of a coordinate array has its values"
+            )
         return value
     if isinstance(value, str) or not isinstance(value, Iterable):
         return one(value)
@@ -118,10 +125,18 @@ def _statistic(option: str, value: Any) -> Any:
         values = np.atleast_2d(np.asarray(value, np.float64)).copy()
     except (TypeError, ValueError):
         values = np.empty((0, 0))
-    usable = np.isfinite(values) & ((values > 0) | (option == "mean"))
-    if values.ndim > 2 or not values.size or not usable.all():
+    kind = "finite" if option == "mean" else "positive"
+    if values.ndim > 2 or not values.size:
         raise ValueError(
-            f"{option} must be a {'finite' if option == 'mean' else 'positive'} number, a list"
-            f" with one for each channel, or a table of sources by channels; not {value!r:.200}"
+            f"{option} must be a {kind} number, a list with one for each channel, or a table of"
+            f" sources by channels; not {value!r:.200}"
+        )
+    usable = np.isfinite(values) & ((values > 0) | (option == "mean"))
+    if len(unusable := np.argwhere(~usable)):
+        index = unusable[0].tolist()
+        place = index[2 - np.ndim(value) :] or ""
+        remedy = "; give a constant channel a std of 1" if values[*index] == 0 else ""
+        raise ValueError(
+            f"{option}{place} is {values[*index]}, but must be a {kind} number{remedy}"
         )
     return values

@@ -15,12 +15,12 @@ from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
 from damacy.engine.planner import MAX_PLACEMENTS, Request
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
 from damacy.plan.tables import ADJUSTMENT, Crops
-from damacy.training.cf import packing_of
+from damacy.training.cf import is_packed, packing_of
 from damacy.training.expand import BOX, SIDE, Tables, expand
 from damacy.training.field import Field, is_scaled
 from damacy.training.frame import Frame
 from damacy.training.picks import Picker
-from damacy.training.recipe import FieldRecipe, Moves
+from damacy.training.recipe import Box, FieldRecipe, Moves
 from damacy.training.room import Room, room_in
 from damacy.training.sources import Source
 
@@ -59,6 +59,8 @@ class Layout:
         self._pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
         self._packed = {n for name, f in fields.items() if f.decode_cf for n in self._names[name]}
 
+        self._check_unpacked()
+
         numbers: dict[Hashable, tuple[int, Source]] = {}
         kinds = [numbers.setdefault(self._kind(s), (len(numbers), s))[0] for s in sources]
         examples = [source for _, source in numbers.values()]
@@ -84,10 +86,11 @@ class Layout:
         self._uris = list(uris)
         self._local, self._used = np.full(len(uris), -1), np.empty(len(uris), np.int64)
         means, stds = zip(*(self._statistics(*each) for each in recipes[0].items()), strict=True)
-        boxes, sides, ends = self._boxes(recipes, [mean.shape[1] for mean in means])
+        boxes, ends = self._boxes(recipes, [mean.shape[1] for mean in means])
         self._tables = Tables(
-            boxes,
-            sides,
+            np.array([box.row for box in boxes], BOX),
+            np.array([side for box in boxes for side in box.sides], SIDE),
+            _missing_values(boxes),
             np.column_stack([ends[:-1], ends[1:]])[kinds],
             np.array(array_of),
             np.ascontiguousarray(np.hstack(means)),
@@ -100,11 +103,12 @@ class Layout:
     def request(self, drawn: Drawn) -> Request:
         count, rank = drawn.origin.shape
         samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
+        more_missing = self._tables.missing.shape[1] - 1
         while True:
             room = min(count * self._crops_per_sample, MAX_PLACEMENTS)
             array, target, dtype = np.empty((3, room), np.int64)
             start, extent, stride, taken, step = np.empty((5, room, rank), np.int64)
-            adjustment = np.empty((room, len(ADJUSTMENT)), np.int64)
+            adjustment = np.empty((room, len(ADJUSTMENT) + more_missing), np.int64)
             crops = Crops(array, start, extent, target, stride, dtype, taken, step, adjustment)
             rows, arrays = expand(self._tables, *samples, crops, self._local, self._used)
             if rows <= room:
@@ -118,6 +122,18 @@ class Layout:
         uris = [self._uris[number] for number in self._used[:arrays].tolist()]
         crops = Crops(*(column[:rows] for column in crops))
         return Request(uris, crops, (count,), count * self._sample_bytes, mixed_ranks=True)
+
+    def _check_unpacked(self) -> None:
+        """Statistics may be of stored values or of decoded ones, and only the user knows."""
+        for name, field in self._fields.items():
+            if field.decode_cf is None and is_scaled(field):
+                arrays = (source[each] for source in self.sources for each in self._names[name])
+                if packed := next(filter(is_packed, arrays), None):
+                    raise self._pickers[name].refusal(
+                        f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
+                        " conventions; pass decode_cf=True to apply them to the decoded values, or"
+                        " decode_cf=False for the stored ones"
+                    )
 
     def _kind(self, source: Source) -> Hashable:
         arrays = [source[name] for name in self._members]
@@ -196,18 +212,19 @@ class Layout:
 
     def _boxes(
         self, recipes: Sequence[dict[str, FieldRecipe]], widths: Sequence[int]
-    ) -> tuple[Any, Any, Any]:
-        boxes: list[tuple[Any, ...]] = []
-        sides: list[tuple[int, ...]] = []
+    ) -> tuple[list[Box], list[int]]:
+        """Those of all kinds of source, and the bounds between the kinds."""
+        boxes: list[Box] = []
         ends = [0]
         for of_source in recipes:
             for number, (name, recipe) in enumerate(of_source.items()):
                 members = [self._members.index(each) for each in self._names[name]]
                 column, per_channel = sum(widths[:number]), widths[number] > 1
-                its_boxes, its_sides = recipe.boxes(
-                    number, members, column, per_channel, self.moves
-                )
-                boxes += its_boxes
-                sides += its_sides
+                boxes += recipe.boxes(number, members, column, per_channel, self.moves)
             ends.append(len(boxes))
-        return np.array(boxes, BOX), np.array(sides, SIDE), np.array(ends)
+        return boxes, ends
+
+
+def _missing_values(boxes: Sequence[Box]) -> Any:
+    width = max(1, *(len(box.missing) for box in boxes))
+    return np.array([box.missing + (math.nan,) * (width - len(box.missing)) for box in boxes])

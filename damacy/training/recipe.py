@@ -29,6 +29,12 @@ class Moves(NamedTuple):
     turn: tuple[int, ...] = ()
 
 
+class Box(NamedTuple):
+    row: tuple[Any, ...]  # of BOX
+    sides: list[tuple[int, ...]]  # rows of SIDE
+    missing: tuple[float, ...]
+
+
 class FieldRecipe:
     def __init__(
         self,
@@ -69,8 +75,8 @@ class FieldRecipe:
 
     def boxes(
         self, number: int, members: Sequence[int], column: int, per_channel: bool, moves: Moves
-    ) -> tuple[list[tuple[Any, ...]], list[tuple[int, ...]]]:
-        """Rows of BOX and of SIDE. The field's columns of `mean` and `std` start at `column`."""
+    ) -> list[Box]:
+        """The field's columns of `mean` and `std` start at `column`."""
         field, channel = self._field, self._channel
         turned = self._turned_strides(moves)
         adjust = Adjust.SCALE if is_scaled(field) else Adjust.CAST
@@ -78,15 +84,14 @@ class FieldRecipe:
             self._bits(math.nan if field.missing is None else field.missing) if adjust else 0
         )
         constant = self._bits(self._picker.constant)
-        boxes: list[tuple[Any, ...]] = []
-        sides: list[tuple[int, ...]] = []
+        boxes: list[Box] = []
         firsts = itertools.accumulate(self._widths, initial=0)
         for array, member, picks, first in zip(
             self.arrays, members, self.picks, firsts, strict=False
         ):
             packing = packing_of(array) if field.decode_cf else Packing()
-            missing = math.nan if packing.missing is None else packing.missing
-            values = packing.scale, packing.offset, missing, substitute, constant
+            its_adjust = Adjust.SCALE_OTHER_SIGN if packing.other_sign else adjust
+            values = packing.scale, packing.offset, substitute, constant
             lacking = [axis for axis in range(self._frame.rank) if axis not in picks]
             order = [*lacking, *picks]  # as the planner sees an array with fewer axes
             choices = [self._sides(axis, picks.get(axis), per_channel, turned) for axis in order]
@@ -98,9 +103,9 @@ class FieldRecipe:
             for chosen in itertools.product(*choices):
                 within = next((at for at, side in chosen if side[0] == channel), 0)
                 its_column = column + (first + within if per_channel else 0)
-                boxes.append((member, number, target, self._dtype, adjust, its_column, *values))
-                sides += [side for _, side in chosen]
-        return boxes, sides
+                row = member, number, target, self._dtype, its_adjust, its_column, -1, *values
+                boxes.append(Box(row, [side for _, side in chosen], packing.missing))
+        return boxes
 
     def _sides(
         self, axis: int, pick: Pick | None, per_channel: bool, turned: dict[int, int]
