@@ -14,6 +14,10 @@ class AgentClosed(AgentError):
     """The agent, or one of its pools, was closed."""
 
 
+class AgentForked(AgentError):
+    """This process is a fork of one that had used what does not survive a fork."""
+
+
 class BackendUnavailable(AgentError):
     """No backend serves the URI, or the one that does cannot start."""
 
@@ -21,9 +25,27 @@ class BackendUnavailable(AgentError):
 class TransferError(AgentError):
     """Bytes could not be read. The message names the URI and the cause."""
 
+    is_outage = False  # the store is at fault and not this blob, so another would fare no better
+
+
+class AccessDenied(TransferError):
+    """The store refused the request. It may say so of an absent key, too."""
+
+
+class BlobChanged(TransferError):
+    """The blob is no longer the version that was looked up."""
+
+
+class StoreDown(TransferError):
+    """The store cannot be reached, or fails requests whatever their key."""
+
+    is_outage = True
+
 
 class TransferTimeout(TransferError):
     """A deadline passed. The transfer may still write to its buffer."""
+
+    is_outage = True
 
 
 class NixlStatus(Enum):
@@ -116,7 +138,10 @@ class Refusal(NamedTuple):
     def of(self, uri: str) -> NixlError:
         return nixl_error(self.status, self.backend, f"read {uri}")
 
-    def explained_by(self, cause: TransferError) -> NixlError:
-        error = NixlError(f"{cause} (NIXL's {self.backend} backend: {self.status.value})")
-        error.status, error.backend = self.status, self.backend
+    def explained_by(self, cause: TransferError) -> TransferError:
+        text = f"{cause} (NIXL's {self.backend} backend: {self.status.value})"
+        if isinstance(cause, AccessDenied | BlobChanged):
+            return type(cause)(text)
+        error = NixlError(text)
+        error.status, error.backend, error.is_outage = self.status, self.backend, cause.is_outage
         return error

@@ -66,9 +66,10 @@ class RankMismatch(DamacyError):
 
 
 class StorageError(DamacyError):
-    """Bytes could not be read."""
+    """Bytes could not be read. With `is_outage`, the store is at fault and not this sample."""
 
     status = Status.IO
+    is_outage = False
 
 
 class DecodeError(DamacyError):
@@ -113,7 +114,8 @@ _Error = TypeVar("_Error", bound=DamacyError)
 def raised_again(error: _Error, what: str) -> _Error:
     """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
     copy = type(error)(str(error), what)
-    copy.__cause__, copy.record = error.__cause__, error.record
+    vars(copy).update(vars(error), what=what)
+    copy.__cause__ = error.__cause__
     return copy
 
 

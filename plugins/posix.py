@@ -63,7 +63,7 @@ class Posix(Backend):
     def children(self, uri: str, limit: int) -> list[str]:
         try:
             with os.scandir(uri) as entries:
-                folders = (entry.name for entry in entries if entry.is_dir())
+                folders = (entry.name for entry in entries if _may_be_folder(entry))
                 return sorted(itertools.islice(folders, limit))
         except (FileNotFoundError, NotADirectoryError):
             return []
@@ -78,6 +78,13 @@ class Posix(Backend):
 
     def join(self, deadline: float) -> bool:
         return self._readers.join(deadline)
+
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """A link to nowhere counts, so that whoever opens it can say what is missing."""
+    if entry.is_symlink() and not os.path.exists(entry.path):
+        return True
+    return entry.is_dir()
 
 
 def _working_queue() -> str:

@@ -87,6 +87,11 @@ class Cache(Generic[Key, Value]):
             for key in list(filterfalse(is_wanted, self._entries)):
                 self._nbytes -= self._entries.pop(key).nbytes
 
+    def drop(self, is_stale: Callable[[Value], bool]) -> None:
+        with self._lock:
+            for key in [key for key, value in self._entries.items() if is_stale(value)]:
+                self._nbytes -= self._entries.pop(key).nbytes
+
     def _load(
         self, keys: list[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
     ) -> dict[Key, Value | Exception]:

@@ -62,6 +62,9 @@ class Catalog:
         self._recorder.count(shard_index_hits=len(keys) - misses, shard_index_misses=misses)
         return files
 
+    def look_again(self) -> None:
+        self._files.drop(lambda file: file.index is None)
+
     def attach_layouts(
         self,
         arrays: Arrays,

@@ -137,6 +137,10 @@ class Engine:
             self._deliver(interrupted(error))
             raise
 
+    def look_again(self) -> None:
+        """Batches submitted from now on do not rely on what was found absent before."""
+        self._catalog.look_again()
+
     def deeper(self, depth: int) -> int:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
         return max(depth, min(depth + (self._bundler.size or 1), self._useful_depth))

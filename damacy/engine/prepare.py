@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from damacy.agent import TransferError
 from damacy.agent.backend import BLOB, OFFSET
 from damacy.agent.cache import Cache
 from damacy.agent.compiled import Ints
@@ -232,11 +233,11 @@ class Preparer:
             )
 
 
-def _unreadable(segment: Segment, read: Ints, error: Exception) -> StorageError:
+def _unreadable(segment: Segment, read: Ints, error: TransferError) -> StorageError:
     chunks = segment.batch.plan.chunks
     hit = (chunks["file"] == read[BLOB]) & (chunks["offset"] + chunks["nbytes"] > read[OFFSET])
     named = StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}")
-    named.__cause__ = error
+    named.__cause__, named.is_outage = error, error.is_outage
     return named
 
 

@@ -6,6 +6,7 @@ import traceback
 from typing import TYPE_CHECKING, NamedTuple
 
 from damacy.agent import AgentError, BackendUnavailable
+from damacy.agent.errors import AgentForked, TransferError
 from damacy.device import Slot
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, ShutdownError, StorageError
 
@@ -37,8 +38,11 @@ def typed(error: Exception) -> DamacyError:
     result: DamacyError
     if isinstance(error, BackendUnavailable):
         result = InvalidArgument(str(error))
+    elif isinstance(error, AgentForked):
+        result = ShutdownError(str(error))
     elif isinstance(error, AgentError):
         result = StorageError(str(error))
+        result.is_outage = isinstance(error, TransferError) and error.is_outage
     elif isinstance(error, MemoryError):
         result = OutOfMemory(f"the host is out of memory ({error}); use smaller batches")
     else:
