@@ -43,6 +43,7 @@ def test_damage_anywhere_in_the_stream_fails_a_crop_at_its_start(device, tmp_pat
     check_crops(device, tmp_path, values, FIRST_VOXELS)
     sound, decode = (tmp_path / "c/0").read_bytes(), numcodecs.get_codec({"id": name}).decode
     start, stop = (len(sound) * each // 4 for each in (quarter, quarter + 1))
+    start = max(start, 16)  # a flip in blosc's header could hand the stream to nvCOMP
     flips = list(itertools.islice(refused_flips(sound, decode, start, stop), 3))
     assert len(flips) == 3
     for damaged in flips:
