@@ -15,8 +15,10 @@ class Placement(NamedTuple):
     translation: tuple[float, ...]
     units: tuple[str | None, ...]
     has_translation: bool = False  # many writers state none, even for coarser levels
-    unknown: tuple[str, ...] = ()  # transformations that `scale` and `translation` leave out
-    unknown_steps: str = ""  # with those, the whole chain as JSON, to compare it with another
+    # Transformations of other kinds. `scale` and `translation` hold what comes before the first.
+    unknown: tuple[str, ...] = ()
+    unknown_steps: str = ""  # the chain from that one on, as JSON, to compare it with another
+    finest_scale: tuple[float, ...] = ()  # of the first level of its pyramid
 
 
 class Transformation(NamedTuple):
@@ -29,40 +31,51 @@ def compose(chain: Sequence[Transformation], units: tuple[str | None, ...]) -> P
         return None
     rank = len(units)
     scale, translation = [1.0] * rank, [0.0] * rank
-    has_translation, unknown = False, []
     steps = [step for each in chain for step in _steps(each)]
-    for step, is_inverted in steps:
-        kind = step.get("type")
-        if kind == "identity":
-            continue
-        if kind not in ("scale", "translation"):
-            unknown.append(kind if isinstance(kind, str) else "transformation without a type")
-        elif not _are_numbers(values := step.get(kind)):
-            unknown.append(f"{kind} that is not a list of numbers")
-        elif len(values) != rank:
-            unknown.append(f"{kind} of {len(values)} values for {rank} axes")
-        elif kind == "translation":
-            sign, has_translation = -1 if is_inverted else 1, True
+    problems = [_problem(step, rank) for step in steps]
+    known = next((number for number, problem in enumerate(problems) if problem), len(steps))
+    for step, is_inverted in steps[:known]:
+        values = step[step["type"]]
+        if step["type"] == "translation":
+            sign = -1 if is_inverted else 1
             translation = [at + sign * by for at, by in zip(translation, values, strict=True)]
-        elif is_inverted and 0 in values:
-            unknown.append("inverse of a scale of 0")
         else:
             factors = [1 / value if is_inverted else value for value in values]
             scale = [size * by for size, by in zip(scale, factors, strict=True)]
             translation = [at * by for at, by in zip(translation, factors, strict=True)]
-    text = json.dumps(steps, sort_keys=True) if unknown else ""
-    return Placement(tuple(scale), tuple(translation), units, has_translation, tuple(unknown), text)
+    return Placement(
+        tuple(scale),
+        tuple(translation),
+        units,
+        has_translation=any(step["type"] == "translation" for step, _ in steps[:known]),
+        unknown=tuple(problem for problem in problems if problem),
+        unknown_steps=json.dumps(steps[known:], sort_keys=True) if steps[known:] else "",
+    )
+
+
+def _problem(step: Transformation, rank: int) -> str | None:
+    """What it is, unless it is a usable scale or translation."""
+    kind = step.stated.get("type")
+    if kind not in ("scale", "translation"):
+        return kind if kind and isinstance(kind, str) else "transformation without a type"
+    if not _are_numbers(values := step.stated.get(kind)):
+        return f"{kind} that is not a list of numbers"
+    if len(values) != rank:
+        return f"{kind} of {len(values)} values for {rank} axes"
+    if kind == "scale" and step.is_inverted and 0 in values:
+        return "inverse of a scale of 0"
+    return None
 
 
 def _steps(transformation: Transformation) -> Iterator[Transformation]:
-    """Sequences are taken apart, and what only names a step or its ends is dropped."""
+    """Sequences are taken apart. Identities go, as does what only names a step or its ends."""
     stated, is_inverted = transformation
     fields = stated if isinstance(stated, dict) else {}
     parts = fields.get("transformations")
     if fields.get("type") == "sequence" and isinstance(parts, list):
         for part in reversed(parts) if is_inverted else parts:
             yield from _steps(Transformation(part, is_inverted))
-    else:
+    elif fields.get("type") != "identity":
         kept = {key: fields[key] for key in fields.keys() - {"name", "input", "output"}}
         yield Transformation(kept, is_inverted)
 
