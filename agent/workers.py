@@ -11,15 +11,51 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from damacy.agent.errors import AgentClosed
+from damacy.agent.errors import AgentClosed, AgentError, AgentForked
+from damacy.agent.thread_limits import (
+    RESERVED_BYTES,
+    STACK_BYTES,
+    has_room_for_threads,
+    spare_bytes,
+)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+# Under a limit on memory, a pool needs this much more to spare for each thread that it has. So the
+# first to grow leaves some room for the others.
+_SHARE_BYTES = 32 << 20
+_SPARE_THREADS = 16  # that a library leaves to our pools
+_GROW_AGAIN_S = 1.0
+
+
+class ThreadRefused(AgentError):
+    """The process is at a limit on threads or on address space."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"cannot start {what}: the process is at its limit on threads or address space;"
+            " raise `ulimit -u`, `ulimit -v` or the container's limit on processes"
+        )
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.starting_threads = threading.RLock()
+
+
+def _note_fork() -> None:
+    global _process
+    _process = _Process()
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def usable_cores() -> int:
@@ -35,8 +71,21 @@ def start_thread(name: str, run: Callable[[], None], cpus: frozenset[int]) -> th
         run()
 
     thread = threading.Thread(target=main, name=f"damacy-{name}", daemon=True)
-    thread.start()
-    return thread
+    # `start` would wait for ever for a thread that gets its stack, and then no memory.
+    if spare_bytes() >= 2 * STACK_BYTES:
+        with _process.starting_threads, contextlib.suppress(RuntimeError):
+            thread.start()
+            return thread
+    raise ThreadRefused(f"the thread {thread.name}")
+
+
+@contextlib.contextmanager
+def library_threads(count: int) -> Iterator[None]:
+    """Keeps room for the threads of a library that hangs when it cannot start them all."""
+    with _process.starting_threads:
+        if not has_room_for_threads(count + _SPARE_THREADS):
+            raise ThreadRefused(f"{count} more threads")
+        yield
 
 
 def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
@@ -49,7 +98,10 @@ def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
 
 
 class Workers:
-    """Runs jobs in order on up to `count` threads, each started when first needed."""
+    """Runs jobs in order on up to `count` threads, each started when first needed.
+
+    It makes do with fewer where the limits of the process allow no more.
+    """
 
     def __init__(self, name: str, count: int, cpus: frozenset[int] = frozenset()) -> None:
         self.count = count
@@ -62,24 +114,35 @@ class Workers:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._stopped = False
+        self._process = _process
+        self._grow_at = 0.0
 
     def submit(
         self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
         future: Future[Result] = Future()
+        self.check_process()
         with self._lock:
             if self._stopped:
                 raise AgentClosed(f"the {self._name} threads have stopped")
+            if len(self._threads) < min(self.count, len(self._unfinished) + 1):
+                self._grow()
             self._unfinished.add(future)
             self._jobs.append((future, partial(job, *args, **kwargs)))
-            if len(self._threads) < min(self.count, len(self._unfinished)):
-                name = f"{self._name}-{len(self._threads)}"
-                self._threads.append(start_thread(name, self._work, self._cpus))
             self._changed.notify()
         return future
 
+    def check_process(self) -> None:
+        if self._process is not _process:
+            raise AgentForked(
+                "this reader belongs to the process that forked this one, and its threads did not"
+                " come along; open a new one here"
+            )
+
     def stop(self) -> None:
         """Fail every unfinished job with AgentClosed. One that is running still runs to its end."""
+        if self._process is not _process:  # a fork has no threads to stop, and the lock may be held
+            return
         with self._lock:
             self._stopped = True
             self._jobs.clear()
@@ -90,6 +153,18 @@ class Workers:
 
     def join(self, deadline: float) -> bool:
         return join_threads(self._threads, deadline)
+
+    def _grow(self) -> None:
+        count = len(self._threads)
+        start = partial(start_thread, f"{self._name}-{count}", self._work, self._cpus)
+        if not count:
+            self._threads.append(start())
+        elif time.monotonic() > self._grow_at:
+            with contextlib.suppress(ThreadRefused):
+                if spare_bytes() >= RESERVED_BYTES + count * _SHARE_BYTES:
+                    self._threads.append(start())
+                    return
+            self._grow_at = time.monotonic() + _GROW_AGAIN_S
 
     def _work(self) -> None:
         while self._run_next():

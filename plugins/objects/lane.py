@@ -10,14 +10,16 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
+import os
 import random
 import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from damacy.agent import Region
+from damacy.agent import BackendUnavailable, Region
 from damacy.agent.capi import IN_PROGRESS, READ, NixlAgent, Segment, function
 from damacy.agent.errors import NixlError, Refusal
+from damacy.agent.workers import library_threads
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.delivery import Read
 
@@ -26,6 +28,7 @@ _MAX_IDLE_BYTES = 64 << 20
 _MARK_STRIDE = 1 << 16
 _MAX_KEYS = 4096
 _marks = random.Random()
+_started_in: dict[str, int] = {}  # the process, by plugin
 
 
 class _Buffer(NamedTuple):
@@ -64,7 +67,10 @@ class Lane:
 
     def __init__(self, access: NixlAccess, width: int) -> None:
         parameters = {**access.parameters, "num_threads": str(width)}
-        self._agent = agent = NixlAgent(access.plugin, parameters, access.environment)
+        if _started_in.setdefault(access.plugin, os.getpid()) != os.getpid():
+            raise BackendUnavailable("the process that forked this one had started it")
+        with library_threads(width):
+            self._agent = agent = NixlAgent(access.plugin, parameters, access.environment)
         self.access = access
         self.width = width
         self.requests: list[Request] = []
