@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
+from functools import partial
+from urllib.parse import quote, urlsplit
 
 from obstore.store import AzureStore
 
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
-from damacy.plugins.objects.connector import Access, Connector, NixlAccess, variable
+from damacy.plugins.objects.connector import Access, Connector, NixlAccess, address_under, variable
 from damacy.plugins.options import Options
 
 BLOB_HOST = re.compile(r"https://[a-z0-9]+\.(?:blob|dfs)\.core\.windows\.net", re.IGNORECASE)
@@ -58,8 +59,9 @@ class AzureConnector(Connector):
         account = self._account(host)
         if not (account.name and account.url):
             raise BackendUnavailable(
-                f"{self.url} names no storage account; set {_CONNECTION_VARIABLE} or"
-                " AZURE_STORAGE_ACCOUNT_URL, or write abfss://container@account.dfs.core.windows.net"
+                f"{self.url} names no storage account; give account_name in storage_options, set"
+                f" {_CONNECTION_VARIABLE} or AZURE_STORAGE_ACCOUNT_URL, or write"
+                " abfss://container@account.dfs.core.windows.net"
             )
         # A blob URL is how public data is linked to.
         keyless_link = self.url.startswith("https:") and not (account.key or account.sas)
@@ -71,8 +73,10 @@ class AzureConnector(Connector):
             "skip_signature": anonymous,
         }
         access = Access(AzureStore, container, config, ca_bundle=ca_bundle)
+        address = partial(address_under, f"{account.url}/{quote(container, safe='')}")
         if anonymous:
-            return replace(access, nixl="NIXL's AZURE_BLOB backend cannot read anonymously")
+            why_not = "NIXL's AZURE_BLOB backend cannot read anonymously"
+            return replace(access, nixl=why_not, address=address)
 
         parameters = {
             "container_name": container,
@@ -91,8 +95,10 @@ class AzureConnector(Connector):
             parameters["connection_string"] = (
                 f"BlobEndpoint={account.url};AccountName={account.name};{secret}"
             )
-            credential = {"access_key": account.key} if account.key else {"sas_token": sas}
-            return replace(access, credential=credential, nixl=nixl)
+            if account.key:
+                return replace(access, credential={"access_key": account.key}, nixl=nixl)
+            address = partial(address, query=sas)
+            return replace(access, credential={"sas_token": sas}, nixl=nixl, address=address)
 
         # Microsoft Entra: each library signs in, and renews its tokens, by itself.
         if not variable("AZURE_CLIENT_ID") and _has_command_line_login():
@@ -107,7 +113,7 @@ class AzureConnector(Connector):
         options, named = self.options, host and host.partition(".")[0]
         given = _account_of(
             options.connection_string,
-            None,
+            options.account_name,
             options.account_url,
             options.account_key,
             options.sas_token,
@@ -119,7 +125,7 @@ class AzureConnector(Connector):
             variable("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY"),
             variable("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY"),
         )
-        name = named or given.name or ambient.name
+        name = named or options.account_name or given.name or ambient.name
         fitting = [each for each in (given, ambient) if each.name in (None, name)]
         url = next((each.url for each in fitting if each.url), None)
         secret = next((each for each in fitting if each.key or each.sas), _Account())

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from obstore.store import GCSStore
 
+from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
-from damacy.plugins.objects.connector import Access, Connector, variable
+from damacy.plugins.objects.connector import Access, Connector, address_under, variable
 from damacy.plugins.options import Options
 
 _log = logging.getLogger("damacy")
 
-_CREDENTIAL_VARIABLES = (
-    "GOOGLE_APPLICATION_CREDENTIALS",
+_SERVICE_ACCOUNT_VARIABLES = (
     "GOOGLE_SERVICE_ACCOUNT",
     "GOOGLE_SERVICE_ACCOUNT_KEY",
     "GOOGLE_SERVICE_ACCOUNT_PATH",
+)
+_CREDENTIAL_VARIABLES = (
+    *_SERVICE_ACCOUNT_VARIABLES,
+    "GOOGLE_APPLICATION_CREDENTIALS",
     "GCE_METADATA_HOST",
 )
+_GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
+_SUPPORTED_LOGINS = "service_account", "authorized_user"
+_PROJECT_VARIABLES = "GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT"
 
 
 class Gcs(ObjectStore):
@@ -33,7 +44,9 @@ class Gcs(ObjectStore):
 class _GcsConnector(Connector):
     fix_for_denial = (
         "check GOOGLE_APPLICATION_CREDENTIALS, or set anonymous=True in storage_options for a"
-        " public bucket"
+        " public bucket. One that bills its readers needs requester_pays=True and"
+        " GOOGLE_CLOUD_PROJECT. Without the right to list the bucket (storage.objects.list), an"
+        " absent chunk is refused too"
     )
 
     def __init__(self, url: str, options: Options) -> None:
@@ -47,17 +60,39 @@ class _GcsConnector(Connector):
         config: dict[str, object] = {"skip_signature": self._anonymous}
         if self.options.service_account:
             config["service_account"] = self.options.service_account
+        server = "https://storage.googleapis.com"
         if emulator := variable("STORAGE_EMULATOR_HOST"):
-            config["base_url"] = (emulator if "://" in emulator else f"http://{emulator}").rstrip(
-                "/"
-            )
+            server = (emulator if "://" in emulator else f"http://{emulator}").rstrip("/")
+            config["base_url"] = server
         name = self.url.partition("://")[2]
-        return Access(GCSStore, name, config, ca_bundle=self.options.ca_bundle)
+        access = Access(GCSStore, name, config, ca_bundle=self.options.ca_bundle)
+        if self._anonymous:
+            address = partial(address_under, f"{server}/{quote(name, safe='')}")
+            # Given no credential, obstore reads the default ones, and fails on kinds that it lacks.
+            return replace(access, credential={"token": ""}, address=address)
+        if not self.options.service_account and _default_login_is_unsupported():
+            raise BackendUnavailable(
+                f"cannot open {self.url}: the default Google credentials are federated or"
+                " impersonated, and obstore cannot sign in with those; give service_account in"
+                " storage_options, or anonymous=True for a public bucket"
+            )
+        if self.options.requester_pays and (project := variable(*_PROJECT_VARIABLES)):
+            return replace(access, headers={"x-goog-user-project": project})
+        return access
+
+
+def _default_login_is_unsupported() -> bool:
+    if variable(*_SERVICE_ACCOUNT_VARIABLES):
+        return False
+    path = variable("GOOGLE_APPLICATION_CREDENTIALS") or os.path.expanduser(_GCLOUD_LOGIN)
+    try:
+        return json.loads(Path(path).read_bytes())["type"] not in _SUPPORTED_LOGINS
+    except (OSError, ValueError, LookupError, TypeError):  # obstore says what is wrong with it
+        return False
 
 
 def _has_credentials() -> bool:
-    login = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
-    if variable(*_CREDENTIAL_VARIABLES) or os.path.exists(login):
+    if variable(*_CREDENTIAL_VARIABLES) or os.path.exists(os.path.expanduser(_GCLOUD_LOGIN)):
         return True
     try:  # on Google's own machines, the metadata server has them
         return Path("/sys/class/dmi/id/product_name").read_text().startswith("Google")

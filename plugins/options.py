@@ -27,6 +27,10 @@ _OTHER_LIBRARIES_NAMES = {
     "secret": "secret_access_key",
     "token": "session_token",
     "client_kwargs": "endpoint_url",
+    "config_kwargs": "addressing_style",
+    "virtual_hosted_style_request": "addressing_style",
+    "request_payer": "requester_pays",
+    "credential": "sas_token",
 }
 
 
@@ -43,11 +47,14 @@ class Options:
     ca_bundle: str | None = None
     endpoint_url: str | None = None
     region: str | None = None
+    addressing_style: str | None = None
+    requester_pays: bool | None = None
     profile: str | None = None
     access_key_id: str | None = None
     secret_access_key: str | None = None
     session_token: str | None = None
     connection_string: str | None = None
+    account_name: str | None = None
     account_url: str | None = None
     account_key: str | None = None
     sas_token: str | None = None
@@ -83,6 +90,8 @@ class StorageOptions(Mapping[str, Any]):
                 if own.get("anonymous") or _CREDENTIALS & own.keys():  # never a mix of two sets
                     for name in (*_CREDENTIALS, "anonymous"):
                         merged.pop(name, None)
+                if own.keys() & {"account_name", "account_url", "connection_string"}:
+                    _drop_other_account(merged, own.get("account_name"))
                 merged.update(own)
         return Options(**merged)
 
@@ -98,6 +107,15 @@ class StorageOptions(Mapping[str, Any]):
     def __repr__(self) -> str:
         hidden = _CREDENTIALS | {"headers"}
         return repr({name: "***" if name in hidden else self[name] for name in self})
+
+
+def _drop_other_account(general: dict[str, Any], own_name: str | None) -> None:
+    """For a container that names its own Azure account. A secret stays with the one it is for."""
+    name = general.pop("account_name", None)
+    known_as = [name] if name else re.findall(r"\w+", general.get("account_url", ""))
+    if own_name and known_as and own_name not in known_as:
+        for each in "account_url", "account_key", "sas_token":
+            general.pop(each, None)
 
 
 def transfer_timeout(given: Mapping[str, object]) -> float:
@@ -164,6 +182,16 @@ def _region(value: object) -> str | None:
     return text if re.fullmatch(r"[\w-]+", text, re.ASCII) else None
 
 
+def _account_name(value: object) -> str | None:
+    """It becomes part of a host's name."""
+    text = (_text(value) or "").lower()
+    return text if re.fullmatch("[a-z0-9]{1,24}", text) else None
+
+
+def _addressing_style(value: object) -> str | None:
+    return value if isinstance(value, str) and value in ("path", "virtual", "auto") else None
+
+
 def _url(value: object) -> str | None:
     text = (_text(value) or "").rstrip("/")
     return text if _SERVER_URL.fullmatch(text) else None
@@ -198,11 +226,14 @@ _CHECKS: dict[str, _Check] = {
     "ca_bundle": _FILE,
     "endpoint_url": _URL,
     "region": (_region, "a name such as us-east-1"),
+    "addressing_style": (_addressing_style, '"path", "virtual" or "auto"'),
+    "requester_pays": _FLAG,
     "profile": _TEXT,
     "access_key_id": _TEXT,
     "secret_access_key": _TEXT,
     "session_token": _TEXT,
     "connection_string": _TEXT,
+    "account_name": (_account_name, "the name of a storage account: up to 24 letters and digits"),
     "account_url": _URL,
     "account_key": _TEXT,
     "sas_token": _TEXT,

@@ -6,22 +6,28 @@ Credentials are found once, here, and given to both, so that the two always read
 from __future__ import annotations
 
 import contextlib
-import http.client
 import logging
 import os
 import re
-import ssl
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from obstore.store import S3Store
 
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
-from damacy.plugins.objects.connector import Access, Connector, NixlAccess, variable
+from damacy.plugins.objects.connector import (
+    Access,
+    Connector,
+    NixlAccess,
+    system_ca_bundle,
+    variable,
+)
+from damacy.plugins.objects.faults import Fault
+from damacy.plugins.objects.urllib3_store import Urllib3Store
 from damacy.plugins.options import Options
 
 _log = logging.getLogger("damacy")
@@ -32,7 +38,9 @@ _ENDPOINT_VARIABLES = (
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT",
 )
-_CA_BUNDLES = "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"
+_HOST_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_SHORTEST_BUCKET_NAME = 3  # on AWS
+_PAYER = {"x-amz-request-payer": "requester"}
 _OBJ_ENVIRONMENT = {
     # OBJ's own retries do not rewind the buffer, and so deliver shifted bytes as a success.
     "AWS_RETRY_MODE": "standard",
@@ -56,8 +64,10 @@ class _Keys(NamedTuple):
 
 class _S3Connector(Connector):
     fix_for_denial = (
-        "check the AWS credentials, or set anonymous=True in storage_options for a public bucket."
-        " Without the right s3:ListBucket, an absent chunk is refused too"
+        "check the AWS credentials, or set anonymous=True in storage_options for a public bucket,"
+        " requester_pays=True for one that bills its readers, or addressing_style='virtual' for a"
+        " server that demands it. Without the right to list the bucket (s3:ListBucket), an absent"
+        " chunk is refused just as a forbidden one is: grant that right, or write every chunk"
     )
 
     def __init__(self, url: str, options: Options) -> None:
@@ -65,17 +75,26 @@ class _S3Connector(Connector):
         self._bucket = url.partition("://")[2]
         self._session: Any = None
         self._keyless = False
-        self._endpoint: str | None = None
+        self._latest: Access | None = None
         self._found_region: str | None = None
 
     def access(self) -> Access:
+        self._latest = self._find_access()
+        return self._latest
+
+    def reconsider(self, wrong_region: bool) -> None:
+        if wrong_region:
+            self._found_region = self._ask_for_region() or self._found_region
+        else:  # a new session reads the files again, which another program may have renewed
+            self._session, self._keyless = None, False
+
+    def _find_access(self) -> Access:
         options, profile = self.options, self._profile()
         endpoint = (
             options.endpoint_url or variable(*_ENDPOINT_VARIABLES) or profile.get("endpoint_url")
         )
         if endpoint:
             endpoint = (endpoint if "://" in endpoint else f"https://{endpoint}").rstrip("/")
-        self._endpoint = endpoint
         region = (
             self._found_region
             or options.region
@@ -84,16 +103,32 @@ class _S3Connector(Connector):
         )
         ca_bundle = options.ca_bundle or variable("AWS_CA_BUNDLE") or profile.get("ca_bundle")
         keys = self._keys()
+        pays = options.requester_pays
+        if pays is None:
+            pays = (variable("AWS_REQUEST_PAYER") or "").lower() in ("requester", "true")
+        server = endpoint or f"https://s3.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}"
+        style = options.addressing_style or (profile.get("s3") or {}).get("addressing_style")
+        wants_host = style == "virtual" or (style == "auto" and not endpoint)
+        host_url = _virtual_host_url(server, self._bucket) if wants_host else None
         config = {
             "region": region,
             "skip_signature": not keys,
-            "virtual_hosted_style_request": False,
+            "request_payer": pays,
+            "virtual_hosted_style_request": bool(host_url),
+            "endpoint": host_url or server,
+            "aws_endpoint_url_s3": host_url or server,
         }
-        if endpoint:
-            config |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+        url = host_url or f"{server}/{quote(self._bucket, safe='')}"
+        address = partial(_address, url, _PAYER if pays else {}, keys, region)
+        access = Access(S3Store, self._bucket, config, ca_bundle=ca_bundle, address=address)
         if not keys:
-            why_not = "NIXL's OBJ backend cannot read anonymously"
-            return Access(S3Store, self._bucket, config, ca_bundle=ca_bundle, nixl=why_not)
+            return replace(access, nixl="NIXL's OBJ backend cannot read anonymously")
+        credential = dict(zip(("access_key_id", "secret_access_key", "token"), keys, strict=True))
+        access = replace(access, credential=credential)
+        if pays:
+            return replace(access, nixl="NIXL's OBJ backend cannot say that the requester pays")
+        if host_url and (len(self._bucket) < _SHORTEST_BUCKET_NAME):
+            return replace(access, nixl="NIXL's OBJ backend puts so short a name in the path")
 
         parameters = {
             "bucket": self._bucket,
@@ -103,19 +138,13 @@ class _S3Connector(Connector):
             "session_token": keys.token,
             "endpoint_override": endpoint,
             "scheme": endpoint and endpoint.partition("://")[0].lower(),
-            "ca_bundle": ca_bundle or _system_ca_bundle(),
+            "use_virtual_addressing": "true" if host_url else "false",
+            "ca_bundle": ca_bundle or system_ca_bundle(),
             "resp_checksum": "required",  # a whole object's checksum does not fit a range of it
         }
         environment = _OBJ_ENVIRONMENT | ({"AWS_ENDPOINT_OVERRIDE": endpoint} if endpoint else {})
         nixl = NixlAccess("OBJ", {k: v for k, v in parameters.items() if v}, environment)
-        credential = dict(zip(("access_key_id", "secret_access_key", "token"), keys, strict=True))
-        return Access(S3Store, self._bucket, config, credential, ca_bundle=ca_bundle, nixl=nixl)
-
-    def reconsider(self, wrong_region: bool) -> None:
-        if wrong_region:
-            self._found_region = self._ask_for_region() or self._found_region
-        else:  # a new session reads the files again, which another program may have renewed
-            self._session, self._keyless = None, False
+        return replace(access, nixl=nixl)
 
     def _keys(self) -> _Keys | None:
         options = self.options
@@ -169,20 +198,39 @@ class _S3Connector(Connector):
 
     def _ask_for_region(self) -> str | None:
         """S3 names it in a header of any reply, which obstore does not show."""
-        url = f"{self._endpoint or 'https://s3.amazonaws.com'}/{quote(self._bucket, safe='')}"
-        request = urllib.request.Request(url, method="HEAD")
+        assert self._latest and self._latest.address
+        store = Urllib3Store(self._latest.address, self._latest.ca_bundle, self.options)
         try:
-            reply = urllib.request.urlopen(request, timeout=self.options.stall_timeout_s)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        except (OSError, http.client.HTTPException):
+            region = store.header("", "x-amz-bucket-region")
+        except Fault:
             return None
-        with reply:
-            region: str = reply.headers.get("x-amz-bucket-region", "")
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None
 
 
-def _system_ca_bundle() -> str | None:
-    """NIXL's curl looks only where the system that built it keeps them."""
-    candidates = ssl.get_default_verify_paths().cafile, *_CA_BUNDLES
-    return next((path for path in candidates if path and os.path.isfile(path)), None)
+def _virtual_host_url(server: str, bucket: str) -> str | None:
+    """None where no host's name can hold the bucket's. AWS's own clients then use a path too."""
+    parts = urlsplit(server)
+    # No certificate covers a name with more dots.
+    name = _HOST_LABEL if parts.scheme == "https" else rf"{_HOST_LABEL}(\.{_HOST_LABEL})*"
+    has_ip_address = re.fullmatch(r"[\d.]+|.*:.*", parts.hostname or "")
+    if has_ip_address or len(bucket) > 63 or not re.fullmatch(name, bucket):
+        return None
+    return parts._replace(netloc=f"{bucket}.{parts.netloc}").geturl()
+
+
+def _address(
+    bucket_url: str,
+    headers: Mapping[str, str],
+    keys: _Keys | None,
+    region: str,
+    method: str,
+    key: str,
+) -> tuple[str, Mapping[str, str]]:
+    url = f"{bucket_url}/{quote(key)}" if key else bucket_url
+    if not keys:
+        return url, headers
+    from botocore import auth, awsrequest, credentials  # slow to import, and seldom needed
+
+    request = awsrequest.AWSRequest(method, url, dict(headers))
+    auth.S3SigV4Auth(credentials.Credentials(*keys), "s3", region).add_auth(request)
+    return url, dict(request.headers)

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
-ADDRESS_OPTIONS = frozenset({"endpoint_url", "account_url"})
+ADDRESS_OPTIONS = frozenset({"endpoint_url", "account_url", "account_name"})
 # Named one by one, so that a new option is hidden until it is known to be harmless.
 HARMLESS_OPTIONS = frozenset(
     {"anonymous", "deadline_s", "stall_timeout_s", "retries", "max_requests", "nixl", "region"}
+    | {"addressing_style"}
 )
+# No secrets, but a record does not choose who signs in, whom to trust or who pays.
+_UNRECORDED_OPTIONS = frozenset({"profile", "ca_bundle", "requester_pays"})
 
 # Anywhere, and with one slash too, which is what pathlib leaves of a URL. A password may hold
 # slashes. Without one, what abfs has before the @ is a container.
@@ -57,5 +60,5 @@ def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_values(value)
-        elif name not in HARMLESS_OPTIONS | ADDRESS_OPTIONS | {"profile", "ca_bundle"}:
+        elif name not in HARMLESS_OPTIONS | ADDRESS_OPTIONS | _UNRECORDED_OPTIONS:
             yield str(value)

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import os
+import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
+from urllib.parse import quote
 
 from damacy.plugins.options import Options
+
+# From a method and a key, the URL to ask and the headers that only its server may see.
+Address = Callable[[str, str], tuple[str, Mapping[str, str]]]
+
+_CA_BUNDLES = "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,13 +32,16 @@ class NixlAccess:
 class Access:
     """One way into a bucket. Clients are made anew when it changes."""
 
-    store: Any  # obstore's class
+    store: Any  # obstore's class; None if only `address` may be used
     name: str  # its first argument
     config: Mapping[str, Any] = field(default_factory=dict)
     credential: Mapping[str, str | None] | None = None  # as obstore's providers give it
     headers: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: str | None = None
     nixl: NixlAccess | str = "NIXL has no plugin for it"  # or else the reason why not
+    address: Address | None = field(
+        default=None, compare=False
+    )  # for urllib3, where it can sign in
 
     @property
     def secrets(self) -> list[str]:
@@ -46,6 +56,7 @@ class Connector(ABC):
     has_suffix_ranges: ClassVar[bool] = True
     has_if_match: ClassVar[bool] = True
     has_listings: ClassVar[bool] = True
+    documents_need_urllib3: ClassVar[bool] = False  # as a rule, and not just now and then
     fix_for_denial: ClassVar[str]
 
     def __init__(self, url: str, options: Options) -> None:
@@ -60,6 +71,17 @@ class Connector(ABC):
         """The server refused `access()`: forget whatever was cached for it."""
 
 
+def address_under(url: str, method: str, key: str, query: str = "") -> tuple[str, dict[str, str]]:
+    """With `url` bound, the Address of a bucket whose requests are not signed one by one."""
+    return f"{url}/{quote(key)}{query and '?'}{query}", {}
+
+
 def variable(*names: str) -> str | None:
     """The first of these environment variables that is set and not empty."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+
+
+def system_ca_bundle() -> str | None:
+    """NIXL's curl, and some Pythons, look only where the system that built them keeps it."""
+    candidates = ssl.get_default_verify_paths().cafile, *_CA_BUNDLES
+    return next((path for path in candidates if path and os.path.isfile(path)), None)

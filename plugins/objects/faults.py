@@ -1,4 +1,4 @@
-"""Sorts obstore's errors by what should be done about them.
+"""Sorts failed requests by what should be done about them.
 
 obstore gives the status only in its message. That message also quotes signed URLs and the server's
 reply, which may repeat a token, so it is never passed on.
@@ -12,18 +12,33 @@ from enum import Enum, auto
 
 from obstore.exceptions import InvalidPathError
 
+STALLED = "the server stalled"
+UNTRUSTED = "the server's certificate is not trusted; set ca_bundle"
+NO_SIZE = "the server gives no size"
+BAD_KEY = "its key has a part that is '..', or a control character"
+
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})( [A-Za-z -]+)?")
 _CODE = re.compile(r"<Code>(\w{1,64})</Code>")
 _CAUSE = re.compile(r'\b(?:message|error): "([^"\\]+)"|(TimedOut|IncompleteMessage|IncompleteBody)')
 _CAUSES = {
-    "TimedOut": "the server stalled",
+    "TimedOut": STALLED,
     "IncompleteMessage": "the server closed the connection",
     "IncompleteBody": "the body was cut short",
 }
 # Azure answers ResourceNotFound to an anonymous reader of a private container.
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound", "FilesystemNotFound", "ResourceNotFound"}
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
-_EXPIRY_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_DENIAL_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "UserProjectMissing"}
+# With the status 400. The second is for a bucket in a region that an account must opt in to.
+_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
+# Refusals of the credentials themselves, whatever the key.
+_CREDENTIAL_CODES = _DENIAL_CODES | {
+    "AuthenticationFailed",
+    "InvalidAccessKeyId",
+    "RequestTimeTooSkewed",
+    "SignatureDoesNotMatch",
+}
+_HEADER_LACKING = re.compile(r"Missing(Etag|LastModified)|InvalidLastModified")
 _RANGE_IGNORED = re.compile(
     r"NotPartial|RangeNotSupported|NoContentRange|ParseContentRange|UnexpectedRange"
 )
@@ -40,6 +55,7 @@ class Kind(Enum):
     UNREACHABLE = auto()
     TRANSIENT = auto()
     REFUSED = auto()
+    NEEDS_URLLIB3 = auto()  # obstore cannot send the request, or take the reply
 
 
 class Fault(Exception):
@@ -49,11 +65,13 @@ class Fault(Exception):
         super().__init__(text)
         self.kind = kind
         self.status = status
+        self.code = ""  # of an XML reply
+        self.retry_after_s = 0.0  # that the server asks for
 
     @property
     def is_outage(self) -> bool:
         """Whether other requests to the server would fare no better."""
-        return self.kind in (Kind.TRANSIENT, Kind.UNREACHABLE)
+        return self.kind in (Kind.TRANSIENT, Kind.UNREACHABLE) or self.code in _CREDENTIAL_CODES
 
 
 def classify(error: Exception, secrets: Sequence[str]) -> Fault:
@@ -62,24 +80,35 @@ def classify(error: Exception, secrets: Sequence[str]) -> Fault:
     message = str(error)
     summary, _, details = message.partition("\n\nDebug source:")
     if found := _STATUS.search(summary):
-        status, code = int(found[1]), next(iter(_CODE.findall(summary)), "")
-        text = f"the server answered {status}{found[2] or ''}{f' ({code})' if code else ''}"
-        return Fault(_kind_of(status, code, isinstance(error, FileNotFoundError)), text, status)
+        return refusal(int(found[1]), found[2] or "", summary, isinstance(error, FileNotFoundError))
     if "BareRedirect" in details:
         return Fault(Kind.WRONG_REGION, "the server says that the bucket is elsewhere")
+    if "MissingContentLength" in details:
+        return Fault(Kind.NEEDS_URLLIB3, NO_SIZE)
+    if _HEADER_LACKING.search(details):
+        return Fault(Kind.NEEDS_URLLIB3, scrubbed(summary, secrets))
     if "InvalidRangeRequest" in details:
         return Fault(Kind.BAD_RANGE, "the range lies past its end")
     if _RANGE_IGNORED.search(details):
         return Fault(Kind.RANGE_IGNORED, "the server ignores the Range header")
     if isinstance(error, InvalidPathError | ValueError) and "parse path" in summary.lower():
-        return Fault(Kind.REFUSED, "its key has a part that is '..', or a control character")
+        return Fault(Kind.REFUSED, BAD_KEY)
     if "HttpError" not in details:
         return Fault(Kind.REFUSED, scrubbed(summary, secrets))
     if "InvalidCertificate" in details:
-        return Fault(Kind.REFUSED, "the server's certificate is not trusted; set ca_bundle")
+        return Fault(Kind.REFUSED, UNTRUSTED)
     causes = [text or _CAUSES[name] for text, name in _CAUSE.findall(details)]
     text = scrubbed(causes[-1] if causes else "the connection failed", secrets)
     return Fault(Kind.UNREACHABLE if "kind: Connect," in details else Kind.TRANSIENT, text)
+
+
+def refusal(status: int, phrase: str, body: str, of_the_object: bool = True) -> Fault:
+    """For a reply whose status is no success."""
+    code = next(iter(_CODE.findall(body)), "")
+    words = "the server answered", str(status), phrase.strip(), code and f"({code})"
+    fault = Fault(_kind_of(status, code, of_the_object), " ".join(filter(None, words)), status)
+    fault.code = code
+    return fault
 
 
 def scrubbed(text: str, secrets: Sequence[str]) -> str:
@@ -93,8 +122,8 @@ def _kind_of(status: int, code: str, of_the_object: bool) -> Kind:
         return Kind.NO_BUCKET if code in _NO_BUCKET else Kind.ABSENT
     if status in (408, 429) or (status >= 500 and status != 501) or code in _TRANSIENT_CODES:
         return Kind.TRANSIENT
-    if status in (401, 403) or code in _EXPIRY_CODES:
+    if status in (401, 403) or code in _DENIAL_CODES:
         return Kind.DENIED
-    if code == "AuthorizationHeaderMalformed":
+    if status == 301 or code in _REGION_CODES:
         return Kind.WRONG_REGION
     return {412: Kind.CHANGED, 416: Kind.BAD_RANGE}.get(status, Kind.REFUSED)

@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 from collections import Counter
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -28,7 +29,17 @@ class Request(NamedTuple):
 
     @property
     def by_nixl(self):
-        return "object_store" not in self.headers.get("user-agent", "")
+        return not self.headers.get("user-agent", "").startswith(("object_store", "damacy"))
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes = b""
+
+
+def refusal(status, code, headers=()):
+    return Reply(status, dict(headers), f"<Error><Code>{code}</Code></Error>".encode())
 
 
 class _Server(ThreadingHTTPServer):
@@ -65,7 +76,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, headers, body, length=None):
         self.send_response_only(status)
-        for name, value in (headers | {"content-length": length or len(body)}).items():
+        if headers.get("transfer-encoding") == "chunked":
+            body = b"%x\r\n%b\r\n" % (len(body), body) * bool(body) + b"0\r\n\r\n"
+        elif headers.get("connection") != "close":
+            headers = headers | {"content-length": length or len(body)}
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -148,26 +163,34 @@ class _Proxying(_Handler):
 
 
 class RangeServer(_Server):
-    """As much of S3 as reading takes, for hosts on which no real server can be installed."""
+    """As much of S3 as reading takes, for hosts on which no real server can be installed.
 
-    def __init__(self, folder):
+    `alter(request, reply)` may give another Reply in place of the usual one.
+    """
+
+    def __init__(self, folder, alter=lambda request, reply: None):
         self.folder = folder
+        self.alter = alter
         super().__init__(_Serving)
 
-
-class _Serving(_Handler):
-    def answer(self, request):
+    def usual_reply(self, request):
         if "?" in request.path:
-            return self.reply(501, {}, b"<Error><Code>NotImplemented</Code></Error>")
-        path = self.server.folder / unquote(request.path).lstrip("/")
+            return refusal(501, "NotImplemented")
+        path = self.folder / unquote(request.path).lstrip("/")
         if not path.is_file():
-            return self.reply(404, {}, b"<Error><Code>NoSuchKey</Code></Error>")
+            return refusal(404, "NoSuchKey")
         content = path.read_bytes()
-        headers = {"etag": f'"{hash(content)}"', "last-modified": self.date_time_string(0)}
+        headers = {"etag": f'"{hash(content)}"', "last-modified": formatdate(0, usegmt=True)}
         if "range" not in request.headers:
-            return self.reply(200, headers, content)
+            return Reply(200, headers, content)
         first, last = request.headers["range"].removeprefix("bytes=").split("-")
         span = slice(int(first), int(last) + 1) if first else slice(-int(last), None)
         start, stop, _ = span.indices(len(content))
         headers["content-range"] = f"bytes {start}-{stop - 1}/{len(content)}"
-        return self.reply(206, headers, content[start:stop])
+        return Reply(206, headers, content[start:stop])
+
+
+class _Serving(_Handler):
+    def answer(self, request):
+        reply = self.server.usual_reply(request)
+        self.reply(*(self.server.alter(request, reply) or reply))
