@@ -6,15 +6,26 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from damacy.agent import AgentError, Blob, TransferError
+from damacy.agent.errors import AccessDenied
+from damacy.agent.uris import scheme_of
+from damacy.catalog.documents import (
+    Document,
+    as_object,
+    denies_absent_keys,
+    naming,
+    read_document,
+    read_optional,
+)
+from damacy.catalog.netcdf import settle_shuffle
+from damacy.catalog.other_formats import format_of_file, format_of_folder
 from damacy.catalog.requests import Requests
 from damacy.errors import BudgetExceeded, DamacyError, NotFound
-from damacy.formats import is_group, parse_array, parse_document
-from damacy.formats.limits import MAX_METADATA_BYTES
+from damacy.formats import is_group, parse_array
 from damacy.formats.metadata import ArrayMetadata
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
@@ -23,6 +34,10 @@ _MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON"
 _CHUNK_KEY = re.compile(r"(?<!/)(?:/(?:c|(?:c\.)?[0-9][0-9.]*)){1,32}$")
 _MAX_FOLDERS_FOR_A_HINT = 256
 _ARRAYS_IN_A_HINT = 12
+
+
+class NoListings(TransferError):
+    """The store cannot say what a folder holds."""
 
 
 @dataclass(frozen=True)
@@ -40,49 +55,101 @@ class Node:
             return parse_array(self.document)
 
 
-@contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Say in an error where it arose."""
-    try:
-        yield
-    except DamacyError as error:
-        raise type(error)(f"{place}: {error}") from None
-
-
 def node_uri(uri: str) -> str:
     """People also name a node by its metadata file."""
     parent, _, name = uri.rpartition("/")
     return parent if name in (*_DOCUMENTS, ".zattrs") else uri
 
 
-def read_node(requests: Requests, uri: str) -> Node | None:
+def read_node(requests: Requests, uri: str, *, is_guess: bool = False) -> Node | None:
+    """With `is_guess`, a store that denies absent keys may say in that way that there is none."""
+    denials: dict[str, AccessDenied] = {}
+    node = None
     for name in _DOCUMENTS:
         try:
-            found = requests.fetch(f"{uri}/{name}", slice(MAX_METADATA_BYTES + 1))
+            document = read_document(requests, f"{uri}/{name}")
+        except AccessDenied as denial:
+            denials[f"{uri}/{name}"] = denial
+            continue
         except TransferError:
             if isinstance(requests.stat([uri])[0], Blob):
-                fix = _enclosing_array(requests, uri) or "unpack it if it is an archive"
-                raise NotFound(f"{uri} is a file, and a Zarr array is a folder; {fix}") from None
+                raise _is_a_file(requests, uri) from None
             raise
-        if found:
-            with naming(found[0].uri):
-                return Node(uri, found[0].uri, parse_document(found[1]))
-    return None
+        if document is not None:
+            node = Node(uri, f"{uri}/{name}", document)
+            break
+    if denials:
+        first = next(iter(denials))
+        if not ((node or is_guess) and denies_absent_keys(requests, first)):
+            raise denials[first]
+    if node and node.document.get("zarr_format") == 2:
+        settle_shuffle(requests, uri, node.document)
+    return node
+
+
+def read_attributes(requests: Requests, node: Node) -> Document:
+    if node.document_uri.endswith("zarr.json"):
+        return Document(as_object(node.document.get("attributes")))
+    return read_optional(requests, f"{node.uri}/.zattrs")
+
+
+def consolidated_paths(requests: Requests, group: Node) -> list[str]:
+    """The members that it had when its metadata was consolidated. The copy's rest may be stale."""
+    if group.document_uri.endswith("zarr.json"):
+        inline = as_object(group.document.get("consolidated_metadata"))
+        return list(as_object(inline.get("metadata")))
+    copy = read_optional(requests, f"{group.uri}/.zmetadata").content or {}
+    keys = [key.rpartition("/") for key in as_object(copy.get("metadata"))]
+    return [path for path, _, name in keys if name in _DOCUMENTS]
+
+
+def children(requests: Requests, uri: str, limit: int) -> list[str]:
+    """The folders in a folder. Raises where a lack of them may only be a lack of listings."""
+    names = requests.children(uri, limit)
+    if not names and scheme_of(uri) in ("http", "https"):
+        raise NoListings(f"cannot list {uri}: a web server has no listings")
+    return names
 
 
 def read_array_node(requests: Requests, uri: str) -> Node:
     node = read_node(requests, uri)
     if node and not node.is_group:
         return node
+    if node:
+        arrays = _arrays_in(requests, uri)
+        fix = f"add the path of an array in it: {arrays}" if arrays else "check the path"
+        raise NotFound(f"{uri} is a group, not an array; {fix}")
+    raise no_node(requests, uri)
+
+
+def no_node(requests: Requests, uri: str) -> NotFound:
+    """For a location that has no metadata file: says what is there instead."""
+    if arrays := _arrays_in(requests, uri):
+        return NotFound(
+            f"{uri} holds no zarr.json or .zarray; add the path of an array in it: {arrays}"
+        )
+    fix = (
+        _misnamed_document(requests, uri)
+        or _enclosing_array(requests, uri)
+        or format_of_folder(requests, uri)
+        or format_of_file(requests, uri)  # an object store has nothing under a file, and no error
+        or "check the path"
+    )
+    return NotFound(f"{uri} holds no zarr.json or .zarray; {fix}")
+
+
+def _is_a_file(requests: Requests, uri: str) -> NotFound:
+    fix = _enclosing_array(requests, uri) or format_of_file(requests, uri)
+    return NotFound(
+        f"{uri} is a file, and a Zarr array is a folder; {fix or 'unpack it if it is an archive'}"
+    )
+
+
+def _arrays_in(requests: Requests, uri: str) -> str:
     below = walk(requests, uri, _MAX_FOLDERS_FOR_A_HINT)
     arrays = (path for path, each in below if isinstance(each, Node) and not each.is_group)
     names = list(itertools.islice(arrays, _ARRAYS_IN_A_HINT + 1))
-    listed = ", ".join(names[:_ARRAYS_IN_A_HINT]) + (", ..." if names[_ARRAYS_IN_A_HINT:] else "")
-    problem = "is a group, not an array" if node else "holds no zarr.json or .zarray"
-    fix = f"add the path of an array in it: {listed}" if names else "check the path"
-    if not node and not names:
-        fix = _misnamed_document(requests, uri) or _enclosing_array(requests, uri) or fix
-    raise NotFound(f"{uri} {problem}; {fix}")
+    return ", ".join(names[:_ARRAYS_IN_A_HINT]) + (", ..." if names[_ARRAYS_IN_A_HINT:] else "")
 
 
 def _misnamed_document(requests: Requests, uri: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -11,6 +12,8 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from damacy.catalog.documents import read_document
+from damacy.catalog.netcdf import settle_shuffle
 from damacy.catalog.requests import Requests
 
 
@@ -26,10 +29,18 @@ class _ReadOnlyStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        found = await asyncio.to_thread(
-            self._requests.fetch, f"{self._uri}/{key}", _as_slice(byte_range)
-        )
-        return prototype.buffer.from_bytes(found[1]) if found else None
+        content = await asyncio.to_thread(self._content, key, _as_slice(byte_range))
+        return None if content is None else prototype.buffer.from_bytes(content)
+
+    def _content(self, key: str, span: slice) -> bytes | None:
+        requests, uri = self._requests, f"{self._uri}/{key}"
+        if key == ".zattrs":  # they have no say in the voxels, and an absent one may be denied
+            return None
+        if key == ".zarray" and (document := read_document(requests, uri)):
+            settle_shuffle(requests, self._uri, document)  # which zarr-python misreads
+            return json.dumps(document).encode()[span]
+        found = requests.fetch(uri, span)
+        return found[1] if found else None
 
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]

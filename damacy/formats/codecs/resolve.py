@@ -84,6 +84,11 @@ def resolve_v2(
         refuse_unsafe(Extension(name, entry))
         if name not in _NUMCODECS and not is_numcodec(name):
             raise _unknown(name, "numcodecs")
+        if name == "shuffle" and entry.get("elementsize") == 0 and chunk.dtype.itemsize > 1:
+            raise DecodeError(
+                "codec 'shuffle' has an elementsize of 0, and nothing shows who wrote it; set it"
+                f" to {chunk.dtype.itemsize} if netCDF-C did, or to 1 if zarr-python did"
+            )
         codecs.append(_NUMCODECS.get(name, ForeignCodec)(name, entry, codecs[-1].encoded))
     return codecs
 

@@ -1,0 +1,53 @@
+"""Tells netCDF-C's shuffle of size 0 from numcodecs', which is written the same.
+
+netCDF-C shuffles by the size of the type; numcodecs does not shuffle at all.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from damacy.catalog.documents import read_optional
+from damacy.catalog.requests import Requests
+from damacy.errors import DamacyError
+from damacy.formats.data_type import parse_typestr
+
+_NETCDF_FIELDS = ["zarr_format", "shape", "dtype", "chunks", "fill_value", "order", "compressor"]
+_MAX_GROUPS_ABOVE = 16
+
+
+def settle_shuffle(requests: Requests, uri: str, document: dict[str, Any]) -> None:
+    """Put the true size in place of a 0 in a .zarray. One that stays is refused by the parser."""
+    filters = document.get("filters")
+    for codec in [*(filters if isinstance(filters, list) else []), document.get("compressor")]:
+        is_shuffle = isinstance(codec, dict) and codec.get("id") == "shuffle"
+        if not is_shuffle or codec.get("elementsize") not in (0, "0"):
+            continue
+        if codec["elementsize"] == "0" or _is_from_netcdf(requests, uri, document):
+            with suppress(DamacyError):  # the parser meets it again
+                codec["elementsize"] = parse_typestr(document.get("dtype"))[0].itemsize
+        elif "_ARRAY_DIMENSIONS" not in _attributes(requests, uri):  # else it may be a copy of one
+            codec["elementsize"] = 1
+
+
+def _is_from_netcdf(requests: Requests, uri: str, document: dict[str, Any]) -> bool:
+    """In its mode "zarr" it signs only the root group, but it has its own order of fields."""
+    if list(document)[: len(_NETCDF_FIELDS)] == _NETCDF_FIELDS or _is_signed(document):
+        return True
+    for _ in range(_MAX_GROUPS_ABOVE):
+        if _is_signed(_attributes(requests, uri)):
+            return True
+        uri = uri.rpartition("/")[0]
+        if not uri or uri.endswith("/") or not read_optional(requests, f"{uri}/.zgroup").content:
+            break
+    return False
+
+
+def _attributes(requests: Requests, uri: str) -> dict[str, Any]:
+    return read_optional(requests, f"{uri}/.zattrs").content or {}
+
+
+def _is_signed(fields: dict[str, Any]) -> bool:
+    has_own_field = any(name.lower().startswith("_nczarr_") for name in fields)
+    return has_own_field or "nczarr" in str(fields.get("_NCProperties"))
