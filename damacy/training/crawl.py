@@ -1,221 +1,201 @@
-"""Reads the metadata of whole hierarchies, a level at a time and many nodes at once."""
+"""Makes arrays and groups out of the metadata in a store."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import Node, naming, node_uri, read_node
+from damacy.catalog.nodes import Node, no_node, node_uri
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
-from damacy.engine.results import typed
-from damacy.errors import BudgetExceeded, DamacyError, NotFound, raised_again
-from damacy.formats import parse_document
-from damacy.formats.limits import MAX_METADATA_BYTES
+from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.plugins import select_backend
 from damacy.plugins.options import StorageOptions as CheckedOptions
 from damacy.stats import Recorder
-from damacy.training.nodes import Array, Group, StorageOptions
-from damacy.training.ome import Ome, is_inner_path
+from damacy.training.ancestors import read_ancestors
+from damacy.training.nodes import Array, Group, Member, StorageOptions, Unlisted
+from damacy.training.ome import Ome
 from damacy.training.progress import Progress
 from damacy.training.pyramids import Pyramids, axes_of
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from damacy.training.trees import Entry, Lead, Tree, TreeReader, Unreadable, as_open_error
 
 _CONCURRENCY = 64
-_AT_ONCE = 1024  # between two reports of progress
-_MAX_NODES = 2_000_000
-_MAX_DEPTH = 16
-
-
-class _Entry(NamedTuple):
-    node: Node
-    attrs: dict[str, Any]
-    members: list[str]  # paths still to visit
-    consolidated: dict[str, Any]  # paths to entries, which need no visit
-
-
-_Tree = dict[str, _Entry | DamacyError]  # by path from its root
 
 
 def crawl(uris: Sequence[str], options: StorageOptions) -> list[Array | Group]:
+    with _reading(options) as reader:
+        roots = [node_uri(normalize(uri)) for uri in uris]
+        opened = _open(reader, roots, Lead.DECLARED, options)
+        nodes = []
+        for root in roots:
+            node = opened[root]
+            if node is None:
+                raise no_node(reader.requests, root)
+            if isinstance(node, DamacyError):
+                raise node
+            nodes.append(node)
+        return nodes
+
+
+def look_up(uri: str, options: StorageOptions) -> Member | None:
+    """A member that no listing has shown."""
+    with _reading(options) as reader:
+        return _open(reader, [uri], Lead.GUESS, options)[uri]
+
+
+@contextmanager
+def _reading(options: StorageOptions) -> Iterator[TreeReader]:
     agent = Agent(select_backend, Settings(storage_options=CheckedOptions(options or {})))
     requests = Requests(agent, _CONCURRENCY, Recorder(), LatencyModel())
     try:
         with Progress("Opening arrays and groups") as progress:
-            roots = [node_uri(normalize(uri)) for uri in uris]
-            return _Crawler(requests, options, progress).open(roots)
+            yield TreeReader(requests, progress)
     except (AgentError, DamacyError) as error:
-        raise _typed(error) from error.__cause__
+        raise as_open_error(error) from error.__cause__
     finally:
         requests.stop()
         agent.close()
         requests.join(time.monotonic() + CLOSE_TIMEOUT_S)
 
 
-def _typed(error: Exception) -> DamacyError:
-    if not isinstance(error, AgentError | DamacyError):
-        raise error
-    return raised_again(typed(error), "open")
+def _open(
+    reader: TreeReader, roots: list[str], lead: Lead, options: StorageOptions
+) -> dict[str, Member | None]:
+    trees, pyramids = reader.read(roots, lead), Pyramids()
+    for root, tree in trees.items():
+        for path, entry in tree.items():
+            if isinstance(entry, Entry) and not entry.is_array:
+                pyramids.add(_joined(root, path), entry.attrs)
+    inner = [root for root, tree in trees.items() if _may_lie_in_an_image(tree[""])]
+    faults = read_ancestors(reader, inner, pyramids)
+    return {
+        root: _Builder(root, tree, pyramids, faults.get(root), options).build()
+        for root, tree in trees.items()
+    }
 
 
-class _Crawler:
-    def __init__(self, requests: Requests, options: StorageOptions, progress: Progress) -> None:
-        self._requests = requests
+def _may_lie_in_an_image(top: Entry | Unreadable | None) -> bool:
+    """As a level, or as a folder on the way to one."""
+    return isinstance(top, Entry) and (top.is_array or not Ome(top.attrs).declared)
+
+
+def _joined(root: str, path: str) -> str:
+    return f"{root}/{path}" if path else root
+
+
+class _Builder:
+    def __init__(
+        self,
+        root: str,
+        tree: Tree,
+        pyramids: Pyramids,
+        fault_above: DamacyError | None,
+        options: StorageOptions,
+    ) -> None:
+        self._root = root
+        self._tree = tree
+        self._pyramids = pyramids
+        self._fault_above = fault_above
         self._options = options
-        self._progress = progress
-        self._pyramids = Pyramids()
+        self._groups: dict[str, Group] = {}
 
-    def open(self, roots: list[str]) -> list[Array | Group]:
-        trees = self._read_trees(roots)
-        # An array's axes and channels are named by the image that it is a level of.
-        alone = [root for root, tree in trees.items() if not _root_of(root, tree).node.is_group]
-        parents = list(dict.fromkeys(root.rpartition("/")[0] for root in alone))
-        above = dict(zip(parents, self._each(self._attributes_at, parents), strict=True))
-        for parent, attrs in above.items():
-            self._pyramids.add(parent, attrs if isinstance(attrs, dict) else {})
-        opened = {root: self._build(root, tree) for root, tree in trees.items()}
-        return [opened[root] for root in roots]
+    def build(self) -> Member | None:
+        top = self._tree[""]
+        if not isinstance(top, Entry):
+            return top.error if top else None
+        if top.node and top.is_array:
+            return self._array(top.node, top)
+        self._groups[""] = self._group("", top)
+        for path in sorted(self._tree)[1:]:
+            entry = self._tree[path]
+            if entry is None:
+                self._note_absent(path)
+            elif isinstance(entry, Unreadable):
+                self._add(path, entry.error, entry.is_array)
+            elif entry.node and entry.is_array:
+                self._add(path, self._array(entry.node, entry), is_array=True)
+            elif entry.node or entry.listing_fault or Ome(entry.attrs).declared:
+                self._add(path, self._group(path, entry))
+            elif "_ARRAY_DIMENSIONS" in entry.attrs:
+                lost = f"{self._root}/{path} holds .zattrs, but no .zarray; complete the copy"
+                self._add(path, NotFound(lost, "open"), is_array=True)
+        return self._groups[""]
 
-    def _each(
-        self, job: Callable[[Item], Result], items: Sequence[Item]
-    ) -> list[Result | Exception]:
-        self._progress.total += len(items)
-        results: list[Result | Exception] = []
-        for start in range(0, len(items), _AT_ONCE):
-            results += self._requests.each(job, items[start : start + _AT_ONCE])
-            self._progress.advance(len(results) - start)
-        return results
+    def _add(self, path: str, member: Member, is_array: bool = False) -> None:
+        folder, _, name = path.rpartition("/")
+        above = self._tree.get(folder)
+        if folder not in self._groups and _is_plain_folder(above):  # such as a plate's row
+            self._add(folder, self._group(folder, above if isinstance(above, Entry) else None))
+        if (parent := self._groups.get(folder)) is None:
+            return
+        parent._members[name] = member
+        if isinstance(member, Group):
+            self._groups[path] = member
+        elif is_array and isinstance(member, DamacyError):
+            parent._unreadable_arrays.add(name)
 
-    def _read_trees(self, roots: list[str]) -> dict[str, _Tree]:
-        trees: dict[str, _Tree] = {root: {} for root in roots}
-        level = [(root, "") for root in trees]
-        while level:
-            below = []
-            for (root, path), entry in zip(level, self._each(self._visit, level), strict=True):
-                if isinstance(entry, Exception):
-                    trees[root][path] = _typed(entry)
-                elif entry:
-                    trees[root] |= {path: entry} | entry.consolidated
-                    below += [(root, f"{path}/{name}".lstrip("/")) for name in entry.members]
-            level = [(root, path) for root, path in dict.fromkeys(below) if path not in trees[root]]
-            too_many = self._progress.total + len(level) > _MAX_NODES
-            if deep := [each for each in level if too_many or each[1].count("/") >= _MAX_DEPTH]:
-                raise BudgetExceeded(
-                    f"{deep[0][0]} has more than {_MAX_NODES} members or {_MAX_DEPTH} levels of"
-                    " groups; open a part of it, and check it for links that form a loop"
-                )
-        return trees
+    def _note_absent(self, path: str) -> None:
+        """So that it is not looked up again."""
+        folder, _, name = path.rpartition("/")
+        if (parent := self._groups.get(folder)) is not None and parent._unlisted:
+            parent._unlisted.asked[name] = None
 
-    def _visit(self, place: tuple[str, str]) -> _Entry | None:
-        root, path = place
-        node = read_node(self._requests, f"{root}/{path}" if path else root)
-        if node is None:
-            return None
-        attrs = self._attributes(node)
-        if not node.is_group:
-            return _Entry(node, attrs, [], {})
-        if not path and (consolidated := self._consolidated(node)):
-            return _Entry(node, attrs, [], consolidated)
-        members = Ome(attrs).declared + Ome(attrs).customary
+    def _group(self, path: str, entry: Entry | None) -> Group:
+        """With no `entry`, it is known only as a part of a member's path."""
+        group = Group(_joined(self._root, path), entry.attrs if entry else {})
+        group._lacks_attributes = entry is None or entry.attributes.content is None
+        if entry is None:
+            group._unlisted = Unlisted(self._options, None, {})
+        elif entry.listing_fault:
+            fault = (
+                None if self._names_members(path, entry) else _unknown_members(entry.listing_fault)
+            )
+            group._unlisted = Unlisted(self._options, fault, {})
+        return group
+
+    def _names_members(self, path: str, entry: Entry) -> bool:
+        """Whether its own metadata does, or the consolidated copy of a group above it."""
+        ome = Ome(entry.attrs)
+        if entry.leads or ome.is_plate_or_well or ome.series.valid:
+            return True
+        for end in [0, *(i for i, letter in enumerate(path) if letter == "/")] if path else []:
+            above = self._tree.get(path[:end])
+            if isinstance(above, Entry) and path[end:].lstrip("/") in above.copied:
+                return True
+        return False
+
+    def _array(self, node: Node, entry: Entry) -> Member:
         try:
-            members += self._requests.children(node.uri, _MAX_NODES)
-        except AgentError:
-            if not members:
-                raise
-        return _Entry(node, attrs, members, {})
-
-    def _document(self, uri: str) -> dict[str, Any]:
-        found = self._requests.fetch(uri, slice(MAX_METADATA_BYTES + 1))
-        with naming(uri):
-            return parse_document(found[1]) if found else {}
-
-    def _attributes(self, node: Node) -> dict[str, Any]:
-        if node.document_uri.endswith("zarr.json"):
-            return _object(node.document.get("attributes"))
-        return self._document(f"{node.uri}/.zattrs")
-
-    def _attributes_at(self, uri: str) -> dict[str, Any]:
-        """A failure only leaves the array without names: it may be all that we can read."""
-        node = read_node(self._requests, uri) if uri and not uri.endswith("/") else None
-        return self._attributes(node) if node else {}
-
-    def _consolidated(self, group: Node) -> dict[str, _Entry]:
-        if group.document_uri.endswith("zarr.json"):
-            held = _object(_object(group.document.get("consolidated_metadata")).get("metadata"))
-            files = {f"{path}/zarr.json": document for path, document in held.items()}
-        else:
-            files = {}
-            with contextlib.suppress(DamacyError):  # the members' own files say the same
-                files = _object(self._document(f"{group.uri}/.zmetadata").get("metadata"))
-        entries = {}
-        for key, document in files.items():
-            path, _, name = key.rpartition("/")
-            if name != ".zattrs" and is_inner_path(path):
-                node = Node(f"{group.uri}/{path}", f"{group.uri}/{key}", _object(document))
-                attrs = node.document.get("attributes", files.get(f"{path}/.zattrs"))
-                entries[path] = _Entry(node, _object(attrs), [], {})
-        return entries
-
-    def _build(self, root: str, tree: _Tree) -> Array | Group:
-        top = _root_of(root, tree)
-        if not top.node.is_group:
-            return self._array(top)
-        groups = {"": Group(root, top.attrs)}
-        self._pyramids.add(root, top.attrs)
-
-        def add(path: str, member: Array | Group | DamacyError) -> None:
-            parent, _, name = path.rpartition("/")
-            if parent not in groups and parent not in tree:  # writers leave out a plate's rows
-                add(parent, Group(f"{root}/{parent}", {}))
-            if parent in groups:
-                groups[parent]._members[name] = member
-            if isinstance(member, Group):
-                groups[path] = member
-                self._pyramids.add(member.uri, member.attrs)
-
-        for path, entry in sorted(tree.items())[1:]:
-            if isinstance(entry, DamacyError):
-                add(path, entry)
-            elif entry.node.is_group:
-                add(path, Group(entry.node.uri, entry.attrs))
-            else:
-                try:
-                    add(path, self._array(entry))
-                except DamacyError as error:
-                    add(path, raised_again(error, "open"))
-        return groups[""]
-
-    def _array(self, entry: _Entry) -> Array:
-        metadata, document = entry.node.array(), entry.node.document
-        shape = metadata.shape
-        has_fill = metadata.zarr_format == 2 and document.get("fill_value") is not None
+            metadata = node.array()
+        except DamacyError as error:
+            return raised_again(error, "open")
+        has_fill = metadata.zarr_format == 2 and node.document.get("fill_value") is not None
+        denial = entry.attributes.denial
         return Array(
-            uri=entry.node.uri,
-            shape=shape,
+            uri=node.uri,
+            shape=metadata.shape,
             dtype=metadata.dtype,
             chunks=metadata.chunk_shape,
             attrs=entry.attrs,
-            _axes=axes_of(entry.node, entry.attrs, shape, self._pyramids),
-            _v2_fill_value=float(metadata.fill_value.item()) if has_fill else None,
+            _axes=axes_of(node, entry.attrs, metadata.shape, self._pyramids),
+            _v2_fill_value=metadata.fill_value.item() if has_fill else None,
             _storage_options=self._options,
+            _group_fault=None if self._pyramids.level_at(node.uri) else self._fault_above,
+            _attrs_denial=as_open_error(denial) if denial else None,
         )
 
 
-def _root_of(root: str, tree: _Tree) -> _Entry:
-    entry = tree.get("") or NotFound(
-        f"{root} holds no zarr.json, .zarray or .zgroup; check the path"
+def _is_plain_folder(entry: Entry | Unreadable | None) -> bool:
+    return entry is None or (isinstance(entry, Entry) and entry.node is None)
+
+
+def _unknown_members(cause: DamacyError) -> DamacyError:
+    return type(cause)(
+        f"{cause}. No metadata names the group's members either: pick them by their paths, or"
+        " write that with zarr.consolidate_metadata",
+        "open",
     )
-    if isinstance(entry, DamacyError):
-        raise entry
-    return entry
-
-
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

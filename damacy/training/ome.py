@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -151,6 +152,10 @@ class Pyramid:
 
 def is_inner_path(path: object) -> bool:
     return isinstance(path, str) and not {"", ".", ".."} & set(path.split("/")) and "\0" not in path
+
+
+def is_series_number(name: str) -> bool:
+    return re.fullmatch("0|[1-9][0-9]{0,8}", name) is not None
 
 
 def _get(holder: object, key: str) -> Any:

@@ -40,9 +40,17 @@ class Pyramids:
 
     def labelled_by(self, level: Level) -> tuple[Pyramid, str] | None:
         """For a level of a label image: the pyramid that it labels, and its path from there."""
-        uri, folder, name = level.image_uri.rpartition("/labels/")
-        image = self._images.get(uri) if folder else None
+        uri, _, name = level.image_uri.rpartition("/labels/")
+        image = self._images.get(uri)
         return (image.pyramids[0], f"labels/{name}") if image else None
+
+    def labelled_images(self) -> list[str]:
+        """Those not yet met whose metadata has a say in where a label lies, as it has since 0.6."""
+        labels = [
+            uri for uri, each in self._images.items() if each.pyramids[0].has_coordinate_systems
+        ]
+        images = [uri.rpartition("/labels/")[0] for uri in labels]
+        return [uri for uri in images if uri and not uri.endswith("/") and uri not in self._images]
 
 
 def axes_of(

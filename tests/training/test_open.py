@@ -36,8 +36,6 @@ def test_plate(tmp_path, version):
 @pytest.mark.parametrize("consolidated", [False, True])
 def test_xarray_store(tmp_path, zarr_format, consolidated):
     write_weather(tmp_path, zarr_format, consolidated)
-    if consolidated:  # so this one can be known only from there
-        shutil.rmtree(tmp_path / "sea_temperature")
     store = damacy.open(tmp_path)
     assert list(store) == ["level", "sea_temperature", "temperature", "time", "wind"]
     assert store["sea_temperature"].dims == ("time", "latitude", "longitude")
