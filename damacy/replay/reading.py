@@ -113,8 +113,8 @@ def parse_record(document: object) -> Record:
     """Raises ValueError. Names that it does not know are left for later versions."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it has no "format": "{FORMAT}"')
-    if (version := _get(document, "version", int)) != VERSION:
-        raise ValueError(f"it has version {version}, and this damacy reads {VERSION}; upgrade")
+    if not 1 <= (version := _get(document, "version", int)) <= VERSION:
+        raise ValueError(f"it has version {version}, and this damacy reads 1 to {VERSION}; upgrade")
     error, settings, batch = (_get(document, name, dict) for name in ("error", "config", "batch"))
     _integers(batch, "shape", len(_get(batch, "shape", list)), 1, _FARTHEST)
     _within("nbytes", _get(batch, "nbytes", int), 1, _MAX_BATCH_BYTES)

@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from damacy.engine.planner import PlannedBatch, Request
     from damacy.plan.tables import Crops
 
-FORMAT, VERSION = "damacy-replay", 1
+FORMAT, VERSION = "damacy-replay", 2
 FOLDER_VARIABLE = "DAMACY_REPLAY_DIR"
 MAX_CROPS, MAX_CHUNKS = 4096, 512
 
+# A reader of version 1 would skip these keys of a crop, and replay another batch.
+_SINCE_VERSION_2 = {"more_missing", "other_sign"}
 _PACKAGES = (
     *("numpy", "numba", "numcodecs", "zarr", "obstore", "torch", "nixl-cu12", "nixl-cu13"),
     *("cupy-cuda12x", "cupy-cuda13x", "nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13"),
@@ -105,9 +107,10 @@ def _record(
     kept = dict.fromkeys(crops.array[rows].tolist())
     numbers = {array: number for number, array in enumerate(kept)}
     chunks = _chunks(batch, message) if batch else []
+    listed = [{"array": numbers[crops.array[row]]} | _crop(crops, row) for row in rows]
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if any(_SINCE_VERSION_2 & crop.keys() for crop in listed) else 1,
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "error": {
             "type": type(error).__name__,
@@ -124,7 +127,7 @@ def _record(
             "chunks": len(batch.plan.chunks) if batch else None,
         },
         "arrays": [without_secrets(uris[array]) for array in kept],
-        "crops": [{"array": numbers[crops.array[row]]} | _crop(crops, row) for row in rows],
+        "crops": listed,
         "chunks": chunks,
     }
 

@@ -20,10 +20,15 @@ def expected_voxels(array: Any, crop: Crop) -> NDArray[Any]:
     values = np.asarray(array[tuple(sides[len(sides) - array.ndim :])])
     with np.errstate(all="ignore"):
         if crop.scaling:
+            if crop.scaling.other_sign and values.dtype.kind in "iu":
+                values = values.astype(
+                    f"{'u' if values.dtype.kind == 'i' else 'i'}{values.itemsize}"
+                )
             wide = values.astype(np.float64)
             scaled = wide * crop.scaling.scale + crop.scaling.offset
             rounded = scaled if dtype == np.float64 else scaled.astype(np.float32)
-            unfit = np.isnan(scaled) | (wide == crop.scaling.missing)
+            missing = [crop.scaling.missing, *crop.scaling.more_missing]
+            unfit = np.isnan(scaled) | np.isin(wide, missing)
             values = np.where(unfit, substitute, rounded.astype(dtype))
         return np.broadcast_to(_cast(values, dtype), crop.taken)
 
