@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from damacy.agent import Blob
 from damacy.agent.errors import AccessDenied
 from damacy.catalog.requests import Requests
 from damacy.errors import DamacyError
@@ -29,29 +30,32 @@ def naming(place: str) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from None
 
 
-def read_document(requests: Requests, uri: str) -> dict[str, Any] | None:
+def read_document(requests: Requests, uri: str) -> tuple[Blob, dict[str, Any]] | None:
     found = requests.fetch(uri, slice(MAX_METADATA_BYTES + 1))
     with naming(uri):
-        return parse_document(found[1]) if found else None
+        return (found[0], parse_document(found[1])) if found else None
 
 
 def read_optional(requests: Requests, uri: str) -> Document:
     try:
-        return Document(read_document(requests, uri))
+        found = read_document(requests, uri)
     except AccessDenied as denial:
-        if not denies_absent_keys(requests, uri):
+        if not may_mean_absent(requests, uri, denial):
             raise
         return Document(None, denial)
+    return Document(found[1] if found else None)
 
 
-def denies_absent_keys(requests: Requests, beside: str) -> bool:
-    """As S3 does to those who may not list. Elsewhere a denial hides something that exists."""
-    folder, _, name = beside.rpartition("/")
+def may_mean_absent(requests: Requests, uri: str, denial: AccessDenied) -> bool:
+    """S3 denies absent keys to those who may not list. Other denials hide something that exists."""
+    if denial.is_outage:  # the credentials themselves were refused
+        return False
+    folder, _, name = uri.rpartition("/")
     absent = ".absent" if name.startswith(".") else "absent.json"  # web servers deny dot files
     try:
         requests.fetch(f"{folder}/{absent}", slice(1))
-    except AccessDenied:
-        return True
+    except AccessDenied as again:
+        return not again.is_outage
     return False
 
 

@@ -16,7 +16,7 @@ from damacy.agent.uris import scheme_of
 from damacy.catalog.documents import (
     Document,
     as_object,
-    denies_absent_keys,
+    may_mean_absent,
     naming,
     read_document,
     read_optional,
@@ -45,6 +45,7 @@ class Node:
     uri: str
     document_uri: str
     document: dict[str, Any]
+    document_blob: Blob
 
     @property
     def is_group(self) -> bool:
@@ -67,21 +68,23 @@ def read_node(requests: Requests, uri: str, *, is_guess: bool = False) -> Node |
     node = None
     for name in _DOCUMENTS:
         try:
-            document = read_document(requests, f"{uri}/{name}")
+            found = read_document(requests, f"{uri}/{name}")
         except AccessDenied as denial:
+            if denial.is_outage:
+                raise
             denials[f"{uri}/{name}"] = denial
             continue
         except TransferError:
             if isinstance(requests.stat([uri])[0], Blob):
                 raise _is_a_file(requests, uri) from None
             raise
-        if document is not None:
-            node = Node(uri, f"{uri}/{name}", document)
+        if found:
+            node = Node(uri, f"{uri}/{name}", found[1], found[0])
             break
     if denials:
-        first = next(iter(denials))
-        if not ((node or is_guess) and denies_absent_keys(requests, first)):
-            raise denials[first]
+        denied, first = next(iter(denials.items()))
+        if not ((node or is_guess) and may_mean_absent(requests, denied, first)):
+            raise first
     if node and node.document.get("zarr_format") == 2:
         settle_shuffle(requests, uri, node.document)
     return node

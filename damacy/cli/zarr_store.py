@@ -12,7 +12,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from damacy.catalog.documents import read_document
+from damacy.catalog.documents import read_optional
 from damacy.catalog.netcdf import settle_shuffle
 from damacy.catalog.requests import Requests
 
@@ -36,7 +36,7 @@ class _ReadOnlyStore(Store):
         requests, uri = self._requests, f"{self._uri}/{key}"
         if key == ".zattrs":  # they have no say in the voxels, and an absent one may be denied
             return None
-        if key == ".zarray" and (document := read_document(requests, uri)):
+        if key == ".zarray" and (document := read_optional(requests, uri).content):
             settle_shuffle(requests, self._uri, document)  # which zarr-python misreads
             return json.dumps(document).encode()[span]
         found = requests.fetch(uri, span)

@@ -77,6 +77,10 @@ class Array:
         """For an array that has to line up with no other."""
         return replace(self, _group_fault=None) if self._group_fault else self
 
+    def without_placement(self) -> Array:
+        """The same array, to be lined up with others by index."""
+        return replace(self, _axes=self._axes._replace(placement=None))
+
     def read(self) -> NDArray[Any]:
         """All of it, as stored. For coordinates and other small arrays."""
         from damacy.training.slabs import read_array

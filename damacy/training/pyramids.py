@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from damacy.catalog.nodes import Node
 from damacy.training.nodes import Axes
 from damacy.training.ome import Ome, Pyramid
+from damacy.training.placement import Placement
 
 _CHANNEL_NAMES = ("c", "channel")
 
@@ -71,8 +72,14 @@ def axes_of(
     labels, channels = level.image.channels, None
     if axis is not None and any(labels) and len(labels) == shape[axis]:
         channels = tuple(None if label is None else str(label) for label in labels)
-    placement = level.pyramid.placement(level.path, rank, pyramids.labelled_by(level))
-    return Axes(dims, channels, axis, placement)
+    return Axes(dims, channels, axis, _placement(level, rank, pyramids))
+
+
+def _placement(level: Level, rank: int, pyramids: Pyramids) -> Placement | None:
+    pyramid, label_of = level.pyramid, pyramids.labelled_by(level)
+    own = pyramid.placement(level.path, rank, label_of)
+    finest = pyramid.placement(pyramid.levels.valid[0], rank, label_of)
+    return own._replace(finest_scale=finest.scale) if own and finest else own
 
 
 def _names_each(names: Any, rank: int) -> bool:

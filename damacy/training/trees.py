@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from damacy.agent import AgentError
+from damacy.agent import AgentError, TransferError
 from damacy.agent.errors import AccessDenied
 from damacy.catalog.documents import Document, read_optional
 from damacy.catalog.nodes import (
@@ -164,14 +164,15 @@ class TreeReader:
         ome, listed, copied, failure = Ome(entry.attrs), [], [], None
         try:
             listed = children(self.requests, place.uri, _MAX_NODES)
-        except AgentError as error:
+        except TransferError as error:
             failure, entry.listing_fault = error, as_open_error(error)
         # Below the root, a copy of version 2 would cost each group a request.
         if entry.node and (not place.path or (failure and not ome.declared)):
             with contextlib.suppress(AgentError, DamacyError):  # the members' own files decide
                 copied = list(filter(is_inner_path, consolidated_paths(self.requests, entry.node)))
         entry.copied = frozenset(copied)
-        if copied and failure and not isinstance(failure, AccessDenied | NoListings):
+        is_usual = isinstance(failure, AccessDenied | NoListings) and not failure.is_outage
+        if copied and failure and not is_usual:
             log.warning(
                 "only the members in its consolidated metadata are known: %s", entry.listing_fault
             )

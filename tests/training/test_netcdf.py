@@ -22,7 +22,7 @@ def write_variable(root, dtype="<f4", size=0, attrs=DIMS, above=(), is_shuffled=
     fields |= {"fill_value": 0, "order": "C", "compressor": {"id": "zlib", "level": 4}}
     fields |= {"filters": [{"id": "shuffle", "elementsize": size}]}
     documents = {"g/v/.zarray": fields, "g/v/.zattrs": attrs, ".zattrs": dict(above)}
-    documents |= dict.fromkeys([".zgroup", "g/.zgroup"], {"zarr_format": 2})
+    documents |= {key: {"zarr_format": 2} for key in (".zgroup", "g/.zgroup")}
     files = {key: json.dumps(each, sort_keys=sort).encode() for key, each in documents.items()}
     chunk = zlib.compress((stored.T if is_shuffled else stored).tobytes())
     store(root, files | {"g/v/0.0": chunk})
