@@ -15,7 +15,7 @@ from damacy.cli.group import group
 from damacy.cli.inspect import inspect
 from damacy.cli.precompile import precompile
 from damacy.cli.replay import replay
-from damacy.cli.terminal import EXPECTED_ERRORS, print_error
+from damacy.cli.terminal import EXPECTED_ERRORS, print_error, printed_log
 from damacy.cli.verify import verify
 from damacy.version import __version__
 
@@ -49,7 +49,8 @@ def main() -> None:
     # Unwinding, as on Ctrl-C, ends subprocesses and removes temporary data.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="damacy")
+        with printed_log():
+            app(prog_name="damacy")
     except EXPECTED_ERRORS as error:
         print_error(str(error))
         sys.exit(1)

@@ -83,7 +83,7 @@ def bench(
     else:
         report.print_tables(run)
     if failures := [each for each in outcomes if isinstance(each, Failure)]:
-        raise CommandError("\n".join(f"{f.loader} on {f.workload}: {f.error}" for f in failures))
+        raise CommandError("; ".join(f"{f.loader} on {f.workload}: {f.error}" for f in failures))
 
 
 def _installed(asked: list[Loader] | None) -> list[Loader]:

@@ -105,7 +105,8 @@ def doctor(
         print(json.dumps(report | {"checks": [check._asdict() for check in checks]}, indent=1))
     else:
         failures, warnings = levels[Level.FAILED], levels[Level.WARNING]
-        print_line(f"\n{counted(failures, 'failure')}, {counted(warnings, 'warning')}")
+        print_line("")
+        print_line(f"{counted(failures, 'failure')}, {counted(warnings, 'warning')}")
     if levels[Level.FAILED]:
         raise typer.Exit(1)
 

@@ -120,7 +120,7 @@ def _order(path: str) -> list[tuple[float, str]]:
 
 
 def _print(depth: int, text: str) -> None:
-    print_line("  " * depth + text.replace("\n", r"\n"))
+    print_line("  " * depth + text)
 
 
 def _print_rows(depth: int, rows: Iterable[tuple[str, str]]) -> None:

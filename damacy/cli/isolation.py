@@ -26,8 +26,8 @@ def call_isolated(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
             child.kill()
             child.wait()  # its files may be removed next
             raise
-    if logged:
-        print_line(logged.decode(errors="replace").rstrip(), stderr=True)
+    for line in logged.decode(errors="replace").splitlines():
+        print_line(line, stderr=True)
     if child.returncode < 0:
         raise CommandError(f"a subprocess was ended by signal {-child.returncode}")
     if child.returncode:

@@ -186,5 +186,5 @@ def _row(label: str, lines: list[str]) -> None:
     for line in lines:
         if len(line) > _MAX_LINE_LENGTH:
             line = f"{line[: _MAX_LINE_LENGTH // 2]} ... {line[-_MAX_LINE_LENGTH // 2 :]}"
-        print_line(f"{label:<10}" + line.replace("\n", "\n" + " " * 10))
+        print_line(f"{label:<10}{line}")
         label = ""

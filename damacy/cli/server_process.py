@@ -35,7 +35,8 @@ def running(
             except Exception as error:
                 if process.poll() is not None or time.monotonic() > deadline:
                     ending = log.read_text(errors="replace")[-2000:]
-                    raise CommandError(f"{command[0]} did not start:\n{ending}") from error
+                    said = " | ".join(ending.splitlines())
+                    raise CommandError(f"{command[0]} did not start: {said}") from error
                 time.sleep(0.1)
         yield
     finally:

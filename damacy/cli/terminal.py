@@ -1,11 +1,14 @@
 """What commands show. Results go to stdout; progress and errors go to stderr.
 
 Paths and metadata come from anywhere, so text is never read as markup, and is made printable.
+One call prints one line, so that a name cannot pass for a line of ours.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -14,6 +17,7 @@ from rich.text import Text
 
 from damacy.agent import AgentError
 from damacy.errors import DamacyError, printable
+from damacy.log import log
 
 STARTING = "Starting the pipeline (the first run compiles it, which takes a while)"
 
@@ -30,7 +34,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def plain(text: str) -> Text:
-    return Text(printable(text))
+    return Text(printable(text).replace("\n", r"\n"))
 
 
 def print_line(text: str, *, stderr: bool = False) -> None:
@@ -40,6 +44,22 @@ def print_line(text: str, *, stderr: bool = False) -> None:
 def print_error(message: str) -> None:
     text = Text.assemble(("Error: ", "bold red"), plain(message))
     console(stderr=True).print(text, soft_wrap=True)
+
+
+@contextmanager
+def printed_log() -> Iterator[None]:
+    """The library's warnings are printed as all other text is."""
+    handler = _LogLines()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(self.format(record), stderr=True)
 
 
 def spinner(activity: str) -> Status:

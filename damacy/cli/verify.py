@@ -11,9 +11,16 @@ import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import Node, node_uri, read_array_node, read_node
+from damacy.catalog.nodes import (
+    Node,
+    has_listings,
+    node_uri,
+    read_array_node,
+    read_attributes,
+    read_node,
+)
 from damacy.catalog.requests import Requests
-from damacy.cli.diagnosis.members import arrays_under
+from damacy.cli.diagnosis.members import NotChecked, arrays_under
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import (
     CommandError,
@@ -36,7 +43,7 @@ def verify(
 ) -> None:
     """Decode every chunk on the CPU, and name those that are damaged.
 
-    Exits with 1 if something is damaged or missing, or nothing could be checked, and else with 0.
+    Exits with 1 if something is damaged, missing or could not be checked, and else with 0.
     """
     arrays = faulty = unchecked = 0
     with open_requests(parse_storage_options(storage_options)) as requests:
@@ -45,8 +52,10 @@ def verify(
             try:
                 if not isinstance(found, Node):
                     raise found
-                faulty += not _verify_array(requests, found)
-            except (DtypeMismatch, RankMismatch) as error:  # valid Zarr that damacy does not read
+                is_sound = _verify_array(requests, found)
+                read_attributes(requests, found)  # they must parse, or it cannot be opened
+                faulty += not is_sound
+            except (NotChecked, DtypeMismatch, RankMismatch) as error:  # it may well be sound
                 unchecked += 1
                 print_line(f"not checked: {error}")
             except (DamacyError, AgentError, OSError) as error:
@@ -55,7 +64,7 @@ def verify(
     if arrays > 1:
         rest = f", and {unchecked} could not be checked" if unchecked else ""
         print_line(f"{faulty} of {arrays} arrays have faults{rest}")
-    if faulty or unchecked == arrays:
+    if faulty or unchecked:
         raise typer.Exit(1)
 
 
@@ -66,7 +75,9 @@ def _arrays(requests: Requests, root: str) -> Sequence[Node | Exception]:
     with spinner(f"Listing {root}"):
         arrays = arrays_under(requests, root, top)
     if top and not arrays:
-        raise CommandError(f"no array is listed in {root}; on a web server, name an array")
+        raise CommandError(f"{root} holds no array; check the path")
+    if top and not has_listings(root):
+        print_line("A web server has no listings: members are found by the metadata", stderr=True)
     return arrays or [read_array_node(requests, root)]  # which says what is there
 
 

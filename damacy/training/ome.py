@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from damacy.training.placement import Placement, Transformation, compose
 
+SERIES_AHEAD = 16  # numbers to try past the last image found, where nothing lists them
 _AXES_BEFORE_0_3 = ["t", "c", "z", "y", "x"]
 
 
@@ -39,8 +40,12 @@ class Ome:
         return self.pyramids[0].levels if self.pyramids else Paths([], [])
 
     @property
+    def is_plate(self) -> bool:
+        return isinstance(self._fields.get("plate"), dict)
+
+    @property
     def is_plate_or_well(self) -> bool:
-        return any(isinstance(self._fields.get(key), dict) for key in ("plate", "well"))
+        return self.is_plate or isinstance(self._fields.get("well"), dict)
 
     @property
     def parts(self) -> Paths:

@@ -27,7 +27,7 @@ from damacy.catalog.requests import Requests
 from damacy.engine.results import typed
 from damacy.errors import BudgetExceeded, DamacyError, raised_again
 from damacy.log import log
-from damacy.training.ome import Ome, is_inner_path, is_series_number
+from damacy.training.ome import SERIES_AHEAD, Ome, is_inner_path, is_series_number
 from damacy.training.progress import Progress
 
 Item = TypeVar("Item")
@@ -37,7 +37,6 @@ _AT_ONCE = 1024  # between two reports of progress
 _MAX_NODES = 2_000_000
 _MAX_DEPTH = 16
 _MAX_PLAIN_FOLDERS = 3  # in a row, on the way to a member
-_SERIES_AHEAD = 16  # numbers tried past the last image found, where nothing lists them
 
 
 class Lead(IntEnum):
@@ -223,6 +222,6 @@ def _places_after(place: _Place, tree: Tree) -> list[_Place]:
         and parent.counts_series
         and is_series_number(name)
     ):
-        ahead = range(int(name) + 1, int(name) + 1 + _SERIES_AHEAD)
+        ahead = range(int(name) + 1, int(name) + 1 + SERIES_AHEAD)
         places += [_Place(place.root, f"{folder}{slash}{n}", Lead.GUESS, 0) for n in ahead]
     return places

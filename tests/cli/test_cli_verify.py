@@ -1,5 +1,6 @@
 import importlib
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import zarr
 from cli_support import call_damacy, error_of
 from format_helpers import CRC32C, LITTLE, ZSTD, v3_document
 from pipeline_helpers import store, volume, write
+from storage.loopback_http import RangeServer
 
 from damacy.cli.diagnosis import chunks, members
 
@@ -122,7 +124,7 @@ def test_consolidated_members_are_declared_too(tmp_path, zarr_format):
     assert faults_in(tmp_path) == ["~ lists 'b/c' in its metadata, but has no such array or group"]
 
 
-def test_arrays_of_other_types_are_not_checked_and_no_fault(tmp_path):
+def test_arrays_of_other_types_are_not_checked_and_fail_the_run(tmp_path):
     root = zarr.create_group(tmp_path, zarr_format=2)
     root.create_array("names", shape=(2,), dtype=str)[:] = ["a", "b"]
     root.create_array("time", data=np.array(["2020-01-01"], "M8[s]"))
@@ -130,8 +132,91 @@ def test_arrays_of_other_types_are_not_checked_and_no_fault(tmp_path):
         assert call_damacy("verify", nothing_checked).returncode == 1
     write(tmp_path / "values", volume(), (16, 16))
     finished = call_damacy("verify", tmp_path)
-    assert (finished.returncode, finished.stdout.count("not checked: ")) == (0, 2)
+    assert (finished.returncode, finished.stdout.count("not checked: ")) == (1, 2)
     assert finished.stdout.endswith("0 of 3 arrays have faults, and 2 could not be checked\n")
+
+
+def test_members_that_are_not_what_their_group_says_are_faults(tmp_path):
+    write(tmp_path / "A/1/0/0", volume(), (16, 16))
+    write(tmp_path / "A/1/1/0", volume(), (16, 16))
+    documents = {
+        "zarr.json": group(plate={"wells": [{"path": "A/1"}, {"path": "A/2"}, {"path": "../x"}]}),
+        "A/1/zarr.json": group(well={"images": [{"path": "0"}, {"path": "1"}]}),
+        "A/1/0/zarr.json": group(multiscales=[pyramid("0", "1")], labels=["cat", "dog"]),
+        "A/1/0/1/zarr.json": group(),
+        "A/1/1/zarr.json": group(),
+        "A/2/zarr.json": group(),
+    }
+    store(tmp_path, documents)
+    assert faults_in(tmp_path) == [
+        "~ has an entry in its OME metadata that names no path inside it: {'path': '../x'}",
+        "~ lists 'A/2' in its metadata, but that is no well",
+        "~/A/1 lists '1' in its metadata, but that is no image",
+        "~/A/1/0 lists '1' in its metadata, but that is no array",
+    ]
+
+
+def test_broken_links_and_damaged_attributes_are_faults(tmp_path):
+    for name in "ab":
+        zarr.create_array(tmp_path / name, data=np.arange(4), zarr_format=2)
+    assert faults_in(tmp_path) == []
+    (tmp_path / "b/.zattrs").write_text("")
+    (tmp_path / "c").symlink_to("unmounted")
+    assert faults_in(tmp_path) == [
+        "cannot read ~/c/zarr.json: ~/c is a link to unmounted, which does not exist",
+        "~/b/.zattrs: the metadata file is empty",
+    ]
+
+
+@pytest.mark.parametrize("series", [None, ["0", "1", "2"]])
+def test_series_are_checked_on_a_web_server(tmp_path, series):
+    documents = {"zarr.json": group(ome={"bioformats2raw.layout": 3})}
+    documents["OME/zarr.json"] = group(ome={"series": series} if series else {})
+    for name in "012":
+        write(tmp_path / name / "0", volume(), (16, 16))
+        documents[f"{name}/zarr.json"] = group(ome={"multiscales": [pyramid("0")]})
+    store(tmp_path, documents)
+    with RangeServer(tmp_path.parent) as server:
+        url = f"{server.url}/{tmp_path.name}"
+        finished = call_damacy("verify", url)
+        assert (finished.returncode, finished.stdout.count("6 sound")) == (0, 3)
+        shutil.rmtree(tmp_path / "1")
+        assert faults_in(url) == ["~ lists '1' in its metadata, but has no such array or group"]
+
+
+def test_group_that_cannot_be_listed_is_not_checked(tmp_path):
+    write(tmp_path / "i/0", volume(), (16, 16))
+    write(tmp_path / "i/labels/cells", volume(), (16, 16))
+    documents = {"i/zarr.json": group(multiscales=[pyramid("0")]), "i/labels/zarr.json": group()}
+    store(tmp_path, documents)
+    with RangeServer(tmp_path) as server:
+        finished = call_damacy("verify", f"{server.url}/i")
+    assert finished.returncode == 1
+    assert f"not checked: {server.url}/i/labels may have members" in finished.stdout
+
+
+@pytest.mark.parametrize("command", ["verify", "inspect"])
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\x85", "\u2028", "\x1bE"])
+def test_names_cannot_forge_lines(tmp_path, command, line_break):
+    name = f"x{line_break}FORGED"
+    write(tmp_path / name, volume(), (16, 16))
+    write(tmp_path / f"{name} too", volume(), (16, 16))
+    store(tmp_path, {f"{name} too/c/0/0": b"", f"{name} torn/zarr.json": b"{"})
+    for path in tmp_path, tmp_path / name, tmp_path / f"{name} torn", tmp_path / f"{name} absent":
+        finished = call_damacy(command, path)
+        text = finished.stdout + finished.stderr
+        assert "FORGED" in text and "\x1b" not in text
+        assert not [line for line in text.splitlines() if line.lstrip().startswith("FORGED")]
+
+
+def test_warnings_cannot_forge_lines(tmp_path, monkeypatch):
+    def warn(*arguments):
+        logging.getLogger("damacy").warning("about %s", "x\nFORGED")
+        return True
+
+    monkeypatch.setattr(importlib.import_module("damacy.cli.verify"), "_verify_array", warn)
+    write(tmp_path, volume(), (16, 16))
+    assert call_damacy("verify", tmp_path).stderr == "about x\\nFORGED\n"
 
 
 def test_files_under_other_keys_are_not_taken_for_fill(tmp_path):

@@ -6,16 +6,13 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import scheme_of
-from damacy.catalog.nodes import Node, naming, read_node, walk
+from damacy.catalog.nodes import Node, has_listings, read_node, walk
 from damacy.catalog.requests import Requests
+from damacy.cli.diagnosis.declared import Role, check_role, declared_members
 from damacy.errors import DamacyError, NotFound
-from damacy.formats import parse_document
-from damacy.formats.limits import MAX_METADATA_BYTES
-from damacy.training.ome import Ome, is_inner_path
 
 Members = dict[str, Node | Exception]  # by path from the root, which is ""
 
@@ -23,6 +20,10 @@ MAX_FOLDERS = 1_000_000
 _INDEX = "(?:0|[1-9][0-9]{0,18})"
 _INDEX_NAME, _CHUNK_NAME = re.compile(_INDEX), re.compile(rf"(?:c\.)?{_INDEX}(?:\.{_INDEX})*")
 _FIRST_CHUNKS = [prefix + ".".join("0" * rank) for rank in range(1, 9) for prefix in ("", "c.")]
+
+
+class NotChecked(Exception):
+    """Something may be there, and cannot be looked at."""
 
 
 def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node | Exception]:
@@ -33,8 +34,8 @@ def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node |
     members |= {path: node for path, node in listed if path}
     if members and not unlisted:
         members |= dict(_chunks_without_metadata(requests, root, members))
-    _add_declared(requests, root, members)
-    return [node for node in (*members.values(), *unlisted) if not _is_group(node)]
+    problems = _add_declared(requests, root, members, has_listings(root) or bool(listed))
+    return [node for node in (*members.values(), *problems, *unlisted) if not _is_group(node)]
 
 
 def _is_group(member: Node | Exception) -> bool:
@@ -45,56 +46,49 @@ def _joined(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder and name else folder or name
 
 
-def _add_declared(requests: Requests, root: str, members: Members) -> None:
-    """They are looked up by name, so they are found on a web server too."""
-    waiting = deque(members)
+def _add_declared(
+    requests: Requests, root: str, members: Members, is_listed: bool
+) -> list[Exception]:
+    """They are looked up by name, so they are found on a web server too.
+
+    Gives what is wrong with the groups themselves.
+    """
+    waiting, problems = deque(members), list[Exception]()
+    copied: set[str] = set()  # a consolidated copy names the members of these too
     while waiting:
         group = members[parent := waiting.popleft()]
         if not (isinstance(group, Node) and group.is_group):
             continue
         try:
-            declared = _declared(requests, group)
+            declared = declared_members(requests, group)
         except (DamacyError, AgentError) as error:
-            members[parent] = error
+            problems.append(error)
             continue
-        for name, is_needed in declared.items():
-            if (path := _joined(parent, name)) in members:
-                continue
+        problems += declared.faults
+        copied |= {_joined(parent, name) for name in declared.copied}
+        if not (is_listed or declared.names_all or parent in copied):
+            problems.append(
+                NotChecked(
+                    f"{group.uri} may have members that no metadata names, and a web server has no"
+                    " listings; name its arrays, or write their names with"
+                    " zarr.consolidate_metadata"
+                )
+            )
+        for name, role in declared.roles.items():
+            path = _joined(parent, name)
             try:
-                if node := read_node(requests, _joined(root, path)):
+                node = members.get(path) or read_node(
+                    requests, _joined(root, path), is_guess=role is Role.OPTIONAL
+                )
+                if path not in members and node:
                     members[path] = node
                     waiting.append(path)
-                elif is_needed:
-                    members[path] = NotFound(
-                        f"{group.uri} lists {name!r} in its metadata, but has no such array or"
-                        " group; complete the copy"
-                    )
+                if not isinstance(node, Exception):
+                    check_role(requests, group, name, node, role)
             except (DamacyError, AgentError) as error:
-                members[path] = error
-
-
-def _declared(requests: Requests, group: Node) -> dict[str, bool]:
-    """The paths in its OME and consolidated metadata, and whether each has to exist."""
-    if group.document_uri.endswith("zarr.json"):
-        attributes = _object(group.document.get("attributes"))
-        held = list(_object(_object(group.document.get("consolidated_metadata")).get("metadata")))
-    else:
-        attributes = _document(requests, f"{group.uri}/.zattrs")
-        files = _object(_document(requests, f"{group.uri}/.zmetadata").get("metadata"))
-        held = [key.rpartition("/")[0] for key in files if not key.endswith(".zattrs")]
-    ome = Ome(attributes)
-    needed = [*ome.declared, *filter(is_inner_path, held)]
-    return dict.fromkeys(ome.customary, False) | dict.fromkeys(needed, True)
-
-
-def _document(requests: Requests, uri: str) -> dict[str, Any]:
-    found = requests.fetch(uri, slice(MAX_METADATA_BYTES + 1))
-    with naming(uri):
-        return parse_document(found[1]) if found else {}
-
-
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+                if members.setdefault(path, error) is not error:
+                    problems.append(error)
+    return problems
 
 
 def _chunks_without_metadata(
