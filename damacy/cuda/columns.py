@@ -14,7 +14,7 @@ from damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
 
 # The first six are in the order of nvcomp.Columns.
 SOURCES, SOURCE_BYTES, TARGET_BYTES, ACTUAL_BYTES, TARGETS, STATUSES = range(6)
-STREAM_OF_ROW, LAST_NEEDED = 6, 7
+STREAM_OF_ROW = 6
 _CODECS = len(Codec)
 
 
@@ -53,7 +53,7 @@ def fill_columns(
         columns[TARGET_BYTES, row] = stream.target_bytes
         # A stream that a decoder passes over must not look decoded.
         columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
-        columns[STREAM_OF_ROW, row], columns[LAST_NEEDED, row] = number, stream.last_needed
+        columns[STREAM_OF_ROW, row] = number
         if codec == Codec.ZSTD and zstd_verifies:
             stream.checksum = Checksum.NONE.value
         groups[codec, 1] += 1

@@ -195,8 +195,7 @@ class CudaRun(Run):
             kernel = queues.kernels.read_sizes
             compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
         for codec, rows, longest, total in self._calls:
-            needed = addresses[columns.LAST_NEEDED] + 8 * rows.start
-            call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch, needed)
+            call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch)
             queues.decoders.decompress(codec, call, compute)
         decoded = compute.record()
         compute.launch(
