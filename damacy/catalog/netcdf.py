@@ -8,7 +8,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from damacy.catalog.documents import read_optional
+from damacy.catalog.documents import as_object, read_optional
 from damacy.catalog.requests import Requests
 from damacy.errors import DamacyError
 from damacy.formats.data_type import parse_typestr
@@ -20,9 +20,9 @@ _MAX_GROUPS_ABOVE = 16
 def settle_shuffle(requests: Requests, uri: str, document: dict[str, Any]) -> None:
     """Put the true size in place of a 0 in a .zarray. One that stays is refused by the parser."""
     filters = document.get("filters")
-    for codec in [*(filters if isinstance(filters, list) else []), document.get("compressor")]:
-        is_shuffle = isinstance(codec, dict) and codec.get("id") == "shuffle"
-        if not is_shuffle or codec.get("elementsize") not in (0, "0"):
+    codecs = [*(filters if isinstance(filters, list) else []), document.get("compressor")]
+    for codec in map(as_object, codecs):
+        if codec.get("id") != "shuffle" or codec.get("elementsize") not in (0, "0"):
             continue
         if codec["elementsize"] == "0" or _is_from_netcdf(requests, uri, document):
             with suppress(DamacyError):  # the parser meets it again

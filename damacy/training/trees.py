@@ -201,9 +201,8 @@ def _is_of_a_tool(place: _Place) -> bool:
 
 
 def _may_hold_members(place: _Place) -> bool:
-    """The chunks of an array that has lost its metadata are not searched."""
-    name = place.path.rpartition("/")[2]
-    is_like_chunks = place.plain_folders > 0 and (name == "c" or name.isdecimal())
+    """The search is bounded: it may be among the chunks of an array that has lost its metadata."""
+    is_like_chunks = place.plain_folders > 0 and place.path.endswith("/c")
     is_near = place.plain_folders < _MAX_PLAIN_FOLDERS
     return place.lead is Lead.LISTED and is_near and not (is_like_chunks or _is_of_a_tool(place))
 
