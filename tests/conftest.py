@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tarfile
 from pathlib import Path
 
@@ -10,6 +11,12 @@ import damacy
 from damacy.cuda import context, driver
 
 GPU_PARAMETER = pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, and our subprocesses would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
@@ -73,6 +80,19 @@ def real_device(request):
 def safe_device(request):
     """For damage that could reach nvCOMP, which is undefined on it."""
     return _selected(request)
+
+
+@pytest.fixture(scope="session")
+def udev_record(tmp_path_factory):
+    """For tests that read their files through cuFile."""
+    from udev import make_record, record_of
+
+    folder = tmp_path_factory.getbasetemp()
+    if not record_of(folder).exists():
+        try:
+            make_record(folder)
+        except OSError as error:
+            pytest.skip(f"udev has no record of this disk, and none can be made ({error})")
 
 
 @pytest.fixture(scope="session")

@@ -77,7 +77,7 @@ def test_sound_machine_with_a_broken_ucx(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_gpu_host(tmp_path, monkeypatch):
+def test_gpu_host(tmp_path, monkeypatch, udev_record):
     store_files(
         tmp_path, {"cufile.json": b'// no log\n{"properties": {"allow_compat_mode": true}}'}
     )

@@ -61,6 +61,8 @@ def gpu(request, monkeypatch):
     if request.param is EMULATED:
         request.getfixturevalue("emulator")
         monkeypatch.setattr("damacy.engine.engine.select_backend", lambda *_: IntoEmulatedGpu)
+    else:
+        request.getfixturevalue("udev_record")
     return request.param
 
 

@@ -57,6 +57,8 @@ def open_store(request, tmp_path, monkeypatch):
         return stack.enter_context(FaultProxy(port, whole_object, tls))
 
     def open_store(kind, bucket=None, tls=None):
+        if kind == "gds":
+            request.getfixturevalue("udev_record")
         if kind in ("posix", "gds"):
             return Folder(tmp_path / kind, gds=kind == "gds")
         bucket = bucket or ("public" if kind in ("http", "gcs") else "data")
