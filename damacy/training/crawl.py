@@ -117,7 +117,8 @@ class _Builder:
             elif isinstance(entry, Unreadable):
                 self._add(path, entry.error, entry.is_array)
             elif entry.node and entry.is_array:
-                self._add(path, self._array(entry.node, entry), is_array=True)
+                has_shape = "shape" in entry.node.document  # else it may be a damaged group
+                self._add(path, self._array(entry.node, entry), is_array=has_shape)
             elif entry.node or entry.listing_fault or Ome(entry.attrs).declared:
                 self._add(path, self._group(path, entry))
             elif "_ARRAY_DIMENSIONS" in entry.attrs:
@@ -147,7 +148,6 @@ class _Builder:
     def _group(self, path: str, entry: Entry | None) -> Group:
         """With no `entry`, it is known only as a part of a member's path."""
         group = Group(_joined(self._root, path), entry.attrs if entry else {})
-        group._lacks_attributes = entry is None or entry.attributes.content is None
         if entry is None:
             group._unlisted = Unlisted(self._options, None, {})
         elif entry.listing_fault:

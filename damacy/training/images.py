@@ -87,14 +87,14 @@ def _held_images(group: Group, names: list[str]) -> list[Group]:
         if isinstance(member, Group):
             found = _images(member)
             images += found
-            if not found and member._lacks_attributes:
+            if not found and Ome(member.attrs).may_be_unfinished:
                 bare.append(member)
     finest = {Ome(image.attrs).levels.valid[0] for image in images} if bare else set()
     for member in bare:
         if level := next((p for p in sorted(finest) if isinstance(member._find(p), Array)), None):
             raise NotFound(
-                f"{member.uri} holds an array {level!r}, as the images beside it do, but has no"
-                f" .zattrs or zarr.json; {_REMEDY}",
+                f"{member.uri} holds an array {level!r}, as the images beside it do, but no"
+                f" 'multiscales' names it; {_REMEDY}",
                 "open",
             )
     return images

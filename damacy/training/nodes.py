@@ -97,7 +97,6 @@ class Group(Mapping[str, Any]):
         # A member that cannot be read, such as an array of strings, fails only who asks for it.
         self._members: dict[str, Member] = {}
         self._unreadable_arrays: set[str] = set()  # other such members may be images
-        self._lacks_attributes = False  # no file holds them, not even an empty one
         self._unlisted: Unlisted | None = None
 
     @property

@@ -35,6 +35,11 @@ class Ome:
         return any(map(_is_pyramid, _list(self._fields, "multiscales")))
 
     @property
+    def may_be_unfinished(self) -> bool:
+        """Writers add an image's attributes last, and copies lose them."""
+        return not self._fields or not self._fields.get("multiscales", True)
+
+    @property
     def levels(self) -> Paths:
         """The first pyramid's arrays, from the finest."""
         return self.pyramids[0].levels if self.pyramids else Paths([], [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from damacy.catalog.nodes import Node
 from damacy.training.nodes import Axes
@@ -71,7 +72,8 @@ def axes_of(
         return Axes(dims, channel_axis=axis)
     labels, channels = level.image.channels, None
     if axis is not None and any(labels) and len(labels) == shape[axis]:
-        channels = tuple(None if label is None else str(label) for label in labels)
+        # macOS stores an accent apart from its letter, and people type them as one.
+        channels = tuple(None if each is None else normalize("NFC", str(each)) for each in labels)
     return Axes(dims, channels, axis, _placement(level, rank, pyramids))
 
 
