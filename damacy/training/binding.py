@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from damacy.errors import InvalidArgument
 from damacy.sample import Sample
 from damacy.training.draws import Draws, RandomDraws, TileDraws
-from damacy.training.field import Field
+from damacy.training.field import Field, arrays_of
 from damacy.training.frame import Frame
-from damacy.training.layout import Layout, names_in
+from damacy.training.layout import Layout
 from damacy.training.listed import ListedDraws
 from damacy.training.nodes import StorageOptions
 from damacy.training.recipe import Moves
@@ -47,15 +47,15 @@ def bind(
     if fields is not None:
         if not (isinstance(fields, Mapping) and fields and _are_fields(fields)):
             raise TypeError(f"fields must be a dict of Field by name, not {fields!r:.200}")
-        names = [name for each in names_in(fields).values() for name in each]
+        names = _arrays_in(fields)
     sources = open_sources(listed, names, mask, options)
     fields = dict(fields or {name: Field() for name in sources[0]})
     options = options or storage_options_of(sources)
 
-    used = {name for each in names_in(fields).values() for name in each}
-    frame = Frame([array for name, array in sources[0].items() if name in used])
+    frame = Frame(sources, _arrays_in(fields))
     window = frame.per_axis(stated.shape, "shape")
-    layout = Layout(sources, fields, frame, window, _moves(stated, frame), batch_size)
+    moves, is_listed = _moves(stated, frame), isinstance(stated, ListedDraws)
+    layout = Layout(sources, fields, frame, window, moves, batch_size, is_listed)
     draws: Draws
     if isinstance(stated, ListedDraws):
         draws = stated
@@ -67,6 +67,10 @@ def bind(
     sampling = digest((draws.settings, window, *layout.room))
     locations = digest([sorted(array.uri for array in source.values()) for source in sources])
     return Binding(layout, draws, Identity(sampling, locations), options)
+
+
+def _arrays_in(fields: Mapping[str, Field]) -> list[str]:
+    return [array for name, field in fields.items() for array in arrays_of(name, field)]
 
 
 def _are_fields(fields: Mapping[Any, Any]) -> bool:

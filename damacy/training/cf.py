@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from damacy.errors import DecodeError
+from damacy.errors import DecodeError, raised_again
 from damacy.plan.tables import MAX_MISSING_VALUES
 from damacy.training.nodes import Array
 
@@ -25,6 +25,8 @@ class Packing(NamedTuple):
 
 
 def packing_of(array: Array) -> Packing:
+    if array._attrs_denial:  # which may hide a scale_factor
+        raise raised_again(array._attrs_denial, "create")
     # As in xarray, only these spellings count, and the array's own fill value hides the attribute.
     unsigned = array.attrs.get("_Unsigned"), array.dtype.kind
     other_sign = unsigned in (("true", "i"), ("false", "u"))

@@ -61,10 +61,13 @@ class Draws(ABC):
 def _check_room(layout: Layout) -> None:
     if len(cramped := np.argwhere(layout.room.high < layout.room.low)):
         source, axis = cramped[0]
-        array = max(layout.sources[source].values(), key=lambda each: len(each.shape))
+        array = layout.sources[source][layout.frame.members[0]]
+        is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
+        where = ", where it overlaps the source's other arrays" * is_shifted
         raise InvalidArgument(
-            f"no sample fits on {layout.frame.label(axis)} of {array.uri}, of shape {array.shape};"
-            " use a smaller shape or offsets, give each field a pad, or leave that source out",
+            f"no sample fits on {layout.frame.label(axis)} of {array.uri}, of shape {array.shape}"
+            f"{where}; use a smaller shape or offsets, give each field a pad, or leave that source"
+            " out",
             "create",
         )
 
@@ -86,14 +89,12 @@ class RandomDraws(Draws):
 
         self._regions = np.ones_like(self._low)
         if crops.crops_per_region > 1:
-            name = next(n for n, array in layout.sources[0].items() if array is frame.reference)
-            self._regions[:, frame.axes_of(frame.reference)] = [
-                source[name].chunks for source in layout.sources
-            ]
+            for region, source in zip(self._regions, layout.sources, strict=True):
+                reference = source[frame.members[0]]
+                region[frame.axes_of(reference)] = reference.chunks
         self._foreground = None
         if crops.foreground is not None:
-            masks = [source[crops.foreground] for source in layout.sources]
-            self._foreground = Foreground(masks, frame, room.length, given, options)
+            self._foreground = Foreground(layout, crops.foreground, given, options)
         self.settings = (
             ("random", crops.n, crops.seed, given, *layout.moves),
             (crops.crops_per_region, crops.mix, self._regions),
@@ -106,7 +107,7 @@ class RandomDraws(Draws):
         mix = crops.mix or 1
         regions = mix // crops.crops_per_region
         region = indices // mix * regions + indices % regions
-        shared = uniforms((crops.seed, epoch, attempt, "region"), region, 2 * rank + 3)
+        shared = uniforms((crops.seed, epoch, attempt, "region"), region, 2 * rank + 5)
         own = uniforms((crops.seed, epoch, attempt, "crop"), indices, 2 * rank + 1)
 
         source = self._sources.choose(shared[:, 0])
@@ -126,7 +127,9 @@ class RandomDraws(Draws):
 
     def _on_foreground(self, shared: Floats, own: Floats) -> tuple[Ints, Ints2]:
         assert self._foreground
-        source, point, known = self._foreground.choose(shared[:, [0, 2]], shared[:, -self._rank :])
+        source, point, known = self._foreground.choose(
+            shared[:, [0, 2, -2, -1]], shared[:, 3 + self._rank : -2]
+        )
         around = np.clip(
             point - below(own, self._window), self._low[source], self._stop[source] - 1
         )

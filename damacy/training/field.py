@@ -56,6 +56,12 @@ class Field:
             raise ValueError("mean, std, decode_cf and missing need a float dtype")
 
 
+def arrays_of(name: str, field: Field) -> Sequence[str]:
+    """The names of the arrays that the field of this name reads."""
+    arrays = field.arrays or name
+    return [arrays] if isinstance(arrays, str) else arrays
+
+
 def is_scaled(field: Field) -> bool:
     options = field.mean, field.std, field.missing
     return bool(field.decode_cf) or any(option is not None for option in options)

@@ -13,16 +13,20 @@ import numpy as np
 
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
 from damacy.engine.planner import MAX_PLACEMENTS, Request
-from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
+from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.cf import is_packed, packing_of
+from damacy.training.channels import align_channels
 from damacy.training.expand import BOX, SIDE, Tables, expand
 from damacy.training.field import Field, is_scaled
 from damacy.training.frame import Frame
-from damacy.training.picks import Picker
+from damacy.training.kinds import Kind, free_axes
+from damacy.training.picks import Picker, Use
+from damacy.training.positions import positions_in
 from damacy.training.recipe import Box, FieldRecipe, Moves
 from damacy.training.room import Room, room_in
 from damacy.training.sources import Source
+from damacy.training.statistics import Statistics, statistics_of
 
 if TYPE_CHECKING:
     from damacy.training.draws import Drawn
@@ -37,13 +41,9 @@ class Output(NamedTuple):
     start: int  # in the batch
 
 
-def names_in(fields: Mapping[str, Field]) -> dict[str, Sequence[str]]:
-    """The arrays of each field."""
-    given = {name: field.arrays or name for name, field in fields.items()}
-    return {name: [each] if isinstance(each, str) else each for name, each in given.items()}
-
-
 class Layout:
+    """`origins_are_given` is true for the user's own samples."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -52,23 +52,29 @@ class Layout:
         window: list[int | None],
         moves: Moves,
         batch_size: int,
+        origins_are_given: bool,
     ) -> None:
-        self.sources, self.frame, self.window, self.moves = sources, frame, window, moves
-        self._fields, self._names = fields, names_in(fields)
-        self._members = list(dict.fromkeys(n for names in self._names.values() for n in names))
+        self.sources, self.frame, self.moves = sources, frame, moves
         self._pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
-        self._packed = {n for name, f in fields.items() if f.decode_cf for n in self._names[name]}
-
         self._check_unpacked()
+        self.positions = positions_in(sources, frame)
+        self._kinds, self._kind_numbers = self._sort_into_kinds()
+        dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
 
-        numbers: dict[Hashable, tuple[int, Source]] = {}
-        kinds = [numbers.setdefault(self._kind(s), (len(numbers), s))[0] for s in sources]
-        examples = [source for _, source in numbers.values()]
-        self._check_ranks(examples)
-        dtypes = {name: self._dtype(name, examples) for name in fields}
-        recipes = [self._recipes(source, dtypes) for source in examples]
-        rooms = [room_in(each.values(), frame, window) for each in recipes]
+        free = free_axes(self._kinds, frame, window)
+        self.window = [1 if axis in free else extent for axis, extent in enumerate(window)]
+        for use in self._kinds[0].uses:
+            frame.check_names(use.array, self.window, {*use.picker.select, *use.picker.offsets})
+        align_channels([kind.uses for kind in self._kinds], self.window, origins_are_given)
+        self._windows = [kind.align(self.window) for kind in self._kinds]
+        rooms = [
+            room_in(kind.uses, frame, its_window, kind.lengths)
+            for kind, its_window in zip(self._kinds, self._windows, strict=True)
+        ]
+        kinds = self._kind_numbers
         self.room = Room(*(np.array(column)[kinds] for column in zip(*rooms, strict=True)))
+        recipes = [self._recipes(self._kinds[0], dtypes, {})]
+        recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
         self.outputs: list[Output] = []
         self.nbytes = 0
@@ -82,25 +88,36 @@ class Layout:
         self._sample_bytes = sum(sample_bytes)
 
         uris: dict[str, int] = {}
-        array_of = [[uris.setdefault(s[n].uri, len(uris)) for n in self._members] for s in sources]
+        array_of = [[uris.setdefault(s[n].uri, len(uris)) for n in frame.members] for s in sources]
         self._uris = list(uris)
         self._local, self._used = np.full(len(uris), -1), np.empty(len(uris), np.int64)
-        means, stds = zip(*(self._statistics(*each) for each in recipes[0].items()), strict=True)
-        boxes, ends = self._boxes(recipes, [mean.shape[1] for mean in means])
+        statistics = {
+            name: statistics_of(
+                picker, [r[name] for r in recipes], frame, self.room, origins_are_given
+            )
+            for name, picker in self._pickers.items()
+        }
+        self._channel_starts: dict[tuple[str, int], dict[int, int]] = {
+            (name, each.fixed_axis): {}
+            for name, each in statistics.items()
+            if each.fixed_axis is not None
+        }
+        boxes, ends = self._boxes(recipes, list(statistics.values()))
         self._tables = Tables(
             np.array([box.row for box in boxes], BOX),
             np.array([side for box in boxes for side in box.sides], SIDE),
             _missing_values(boxes),
             np.column_stack([ends[:-1], ends[1:]])[kinds],
             np.array(array_of),
-            np.ascontiguousarray(np.hstack(means)),
-            np.ascontiguousarray(np.hstack(stds)),
+            np.ascontiguousarray(np.hstack([each.mean for each in statistics.values()])),
+            np.ascontiguousarray(np.hstack([each.std for each in statistics.values()])),
             np.array([output.start for output in self.outputs]),
             np.array(sample_bytes),
         )
         self._crops_per_sample = int(np.diff(ends).max())
 
     def request(self, drawn: Drawn) -> Request:
+        self._check_channels(drawn)
         count, rank = drawn.origin.shape
         samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
         more_missing = self._tables.missing.shape[1] - 1
@@ -123,37 +140,71 @@ class Layout:
         crops = Crops(*(column[:rows] for column in crops))
         return Request(uris, crops, (count,), count * self._sample_bytes, mixed_ranks=True)
 
+    @property
+    def starts(self) -> dict[str, list[int]]:
+        """By URI, where the first voxel of each shifted array lies on the axes of origins."""
+        starts: dict[str, list[int]] = {}
+        for source, positions in zip(self.sources, self.positions, strict=True):
+            for (name, axis), position in positions.items():
+                if position.shift:
+                    starts.setdefault(source[name].uri, [0] * self.frame.rank)[axis] = (
+                        position.shift
+                    )
+        return starts
+
+    def kind_of(self, source: int) -> Kind:
+        return self._kinds[self._kind_numbers[source]]
+
+    def covered(self, source: int, axis: int) -> tuple[int, int]:
+        """The first voxel that a window can hold, and that after the last."""
+        low, high, length, wraps = (int(column[source, axis]) for column in self.room)
+        extent = self._windows[self._kind_numbers[source]][axis]
+        if not extent:
+            return 0, self.kind_of(source).lengths[axis]
+        return low, length if wraps else min(high + extent, length)
+
     def _check_unpacked(self) -> None:
         """Statistics may be of stored values or of decoded ones, and only the user knows."""
-        for name, field in self._fields.items():
-            if field.decode_cf is None and is_scaled(field):
-                arrays = (source[each] for source in self.sources for each in self._names[name])
+        for picker in self._pickers.values():
+            if picker.field.decode_cf is None and is_scaled(picker.field):
+                arrays = (source[name] for source in self.sources for name in picker.arrays)
                 if packed := next(filter(is_packed, arrays), None):
-                    raise self._pickers[name].refusal(
+                    raise picker.refusal(
                         f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
                         " conventions; pass decode_cf=True to apply them to the decoded values, or"
                         " decode_cf=False for the stored ones"
                     )
 
-    def _kind(self, source: Source) -> Hashable:
-        arrays = [source[name] for name in self._members]
-        packings = [packing_of(source[name]) for name in self._packed]
-        return *((a.shape, a.dtype, a.dims, a.channels, a._channel_axis) for a in arrays), *packings
+    def _sort_into_kinds(self) -> tuple[list[Kind], list[int]]:
+        """The kinds, and the number of each source's."""
+        pickers = self._pickers.values()
+        decoded = {name for each in pickers if each.field.decode_cf for name in each.arrays}
+        known: dict[Hashable, int] = {}
+        kinds: list[Kind] = []
+        numbers = []
+        for source, positions in zip(self.sources, self.positions, strict=True):
+            packings = [packing_of(source[name]) for name in decoded]
+            key = Kind.key(source, positions, self.frame), *packings
+            numbers.append(known.setdefault(key, len(kinds)))
+            if numbers[-1] == len(kinds):
+                self._check_axes(source)
+                kinds.append(Kind(source, positions, pickers, self.frame))
+        return kinds, numbers
 
-    def _check_ranks(self, examples: Sequence[Source]) -> None:
-        for name in self._members:
-            first = examples[0][name]
-            for array in (source[name] for source in examples):
-                if self.frame.axes_of(array) != self.frame.axes_of(first):
-                    raise RankMismatch(
-                        f"{array.uri} has the axes {array.dims or array.shape}, but {first.uri}"
-                        f" has {first.dims or first.shape}; give sources the same axes",
-                        "create",
-                    )
+    def _check_axes(self, source: Source) -> None:
+        for name in self.frame.members:
+            array, first = source[name], self.sources[0][name]
+            if set(self.frame.axes_of(array)) != set(self.frame.axes_of(first)):
+                raise RankMismatch(
+                    f"{array.uri} has the axes {array.dims or array.shape}, but {first.uri}"
+                    f" has {first.dims or first.shape}; give sources the same axes",
+                    "create",
+                )
 
-    def _dtype(self, name: str, examples: Sequence[Source]) -> Dtype:
-        field = self._fields[name]
-        held = {Dtype.coerce(s[n].dtype): s[n] for s in examples for n in self._names[name]}
+    def _dtype(self, picker: Picker) -> Dtype:
+        name, field = picker.name, picker.field
+        arrays = [kind.source[each] for kind in self._kinds for each in picker.arrays]
+        held = {Dtype.coerce(array.dtype): array for array in arrays}
         if field.dtype is not None:
             dtype = Dtype.coerce(field.dtype)
             unfit = [array for own, array in held.items() if not can_deliver(own, dtype)]
@@ -169,16 +220,13 @@ class Layout:
             )
         return dtype
 
-    def _recipes(self, source: Source, dtypes: dict[str, Dtype]) -> dict[str, FieldRecipe]:
-        longest = [1] * self.frame.rank
-        for array in (source[name] for name in self._members):
-            for axis, length in zip(self.frame.axes_of(array), array.shape, strict=True):
-                longest[axis] = max(longest[axis], length)
-        recipes = {}
-        for name, field in self._fields.items():
-            arrays, picker = [source[each] for each in self._names[name]], self._pickers[name]
-            recipes[name] = FieldRecipe(field, picker, arrays, self.frame, longest, dtypes[name])
-        return recipes
+    def _recipes(
+        self, kind: Kind, dtypes: dict[str, Dtype], like: Mapping[str, FieldRecipe]
+    ) -> dict[str, FieldRecipe]:
+        uses: dict[str, list[Use]] = {name: [] for name in dtypes}
+        for use in kind.uses:
+            uses[use.picker.name].append(use)
+        return {n: FieldRecipe(uses[n], self.frame, dtypes[n], like.get(n)) for n in dtypes}
 
     def _shape(self, name: str, recipes: Sequence[FieldRecipe]) -> tuple[int, ...]:
         first = recipes[0]
@@ -190,39 +238,30 @@ class Layout:
                 )
         return first.shape
 
-    def _statistics(self, name: str, recipe: FieldRecipe) -> tuple[Any, Any]:
-        """By source, and by channel or for all."""
-        field, count = self._fields[name], len(self.sources)
-        given = {"mean": field.mean, "std": field.std}
-        tables = {
-            option: np.atleast_2d(float(option == "std") if value is None else value)
-            for option, value in given.items()
-        }
-        for option, table in tables.items():
-            rows, columns = table.shape
-            if rows not in (1, count) or columns not in (1, recipe.channels):
-                raise InvalidArgument(
-                    f"{option} of the field {name!r} has {rows} rows of {columns}, for {count}"
-                    f" sources and {recipe.channels} channels; give a value for each channel (see"
-                    " channel_axis), a row for each source, or both",
-                    "create",
-                )
-        shape = count, max(table.shape[1] for table in tables.values())
-        return np.broadcast_to(tables["mean"], shape), np.broadcast_to(tables["std"], shape)
-
     def _boxes(
-        self, recipes: Sequence[dict[str, FieldRecipe]], widths: Sequence[int]
+        self, recipes: Sequence[dict[str, FieldRecipe]], statistics: Sequence[Statistics]
     ) -> tuple[list[Box], list[int]]:
         """Those of all kinds of source, and the bounds between the kinds."""
         boxes: list[Box] = []
         ends = [0]
-        for of_source in recipes:
-            for number, (name, recipe) in enumerate(of_source.items()):
-                members = [self._members.index(each) for each in self._names[name]]
-                column, per_channel = sum(widths[:number]), widths[number] > 1
-                boxes += recipe.boxes(number, members, column, per_channel, self.moves)
+        for of_kind in recipes:
+            column = 0
+            for number, (recipe, each) in enumerate(zip(of_kind.values(), statistics, strict=True)):
+                boxes += recipe.boxes(number, column, each.columns, self.moves)
+                column += each.mean.shape[1]
             ends.append(len(boxes))
         return boxes, ends
+
+    def _check_channels(self, drawn: Drawn) -> None:
+        """Statistics for the places of a crop hold only while those are the same channels."""
+        for (name, axis), firsts in self._channel_starts.items():
+            starts = zip(drawn.source.tolist(), drawn.origin[:, axis].tolist(), strict=True)
+            if any(firsts.setdefault(source, start) != start for source, start in starts):
+                raise self._pickers[name].refusal(
+                    "has a mean or std for each channel of a sample, but the samples start at"
+                    f" different places on {self.frame.label(axis)}; give a value for each channel"
+                    " of the arrays"
+                )
 
 
 def _missing_values(boxes: Sequence[Box]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,9 @@ import numpy as np
 from damacy.dtype import FLOATS, ITEMSIZES, NUMPY_DTYPES, Dtype
 from damacy.plan.tables import Adjust
 from damacy.training.cf import Packing, packing_of
-from damacy.training.field import Field, is_scaled
+from damacy.training.field import is_scaled
 from damacy.training.frame import Frame
-from damacy.training.nodes import Array
-from damacy.training.picks import Pick, Picker, runs_of
+from damacy.training.picks import Pick, Use, runs_of
 
 _NEW_AXIS = -1
 _MAX_VOXELS = 2**31 - 1  # of one sample of a field: the kernel counts them in 32 bits
@@ -35,35 +35,43 @@ class Box(NamedTuple):
     missing: tuple[float, ...]
 
 
+class Columns(Enum):
+    """What the columns of a field's `mean` and `std` stand for."""
+
+    FOR_ALL = auto()
+    BY_PLACE = auto()  # the channels of the output
+    BY_CHANNEL = auto()  # those of the arrays, of which the window takes some
+
+
 class FieldRecipe:
+    """With `like`, the recipe for another kind of source, the axes come in its order."""
+
     def __init__(
-        self,
-        field: Field,
-        picker: Picker,
-        arrays: Sequence[Array],
-        frame: Frame,
-        longest: Sequence[int],
-        dtype: Dtype,
+        self, uses: Sequence[Use], frame: Frame, dtype: Dtype, like: FieldRecipe | None
     ) -> None:
+        picker = uses[0].picker
+        field = picker.field
         self._field, self._picker, self._frame, self._dtype = field, picker, frame, dtype
-        self.arrays = arrays
-        self.picks: list[dict[int, Pick]] = []  # for each array, by the frame's axes
-        for array in arrays:
-            axes = enumerate(frame.axes_of(array))
-            self.picks.append({a: picker.pick(array, own, a, longest[a]) for own, a in axes})
+        self._uses, self.arrays = uses, [use.array for use in uses]
+        self.picks = [use.picks for use in uses]
         picker.check_axes({axis for picks in self.picks for axis in picks})
 
-        fullest_first = sorted(self.picks, key=len, reverse=True)
-        kept = [axis for picks in fullest_first for axis, pick in picks.items() if pick.kept]
-        self._axes = list(dict.fromkeys(kept))
+        self._axes: list[int] = self._axes_in_order()
+        if like:
+            self._axes = [axis for axis in like._axes if axis != _NEW_AXIS]
         self._stacked = isinstance(field.arrays, tuple)
-        self._channel = self._channel_axis()
+        self._channel: int | None = like._channel if like else self._channel_axis()
         if self._channel == _NEW_AXIS:
             self._axes.insert(0, _NEW_AXIS)
         self._widths = [
             len(p[self._channel].indices) if self._channel in p else 1 for p in self.picks
         ]
         self.channels = sum(self._widths)
+        self._lengths = [
+            use.picks[self._channel or 0].length if use.follows(self._channel) else width
+            for use, width in zip(uses, self._widths, strict=True)
+        ]
+        self.stored_channels = sum(self._lengths)  # of which the window may take a few
         self._extents = {axis: self._extent(axis) for axis in self._axes}
         self.shape = tuple(self._extents.values())
         if math.prod(self.shape) > _MAX_VOXELS:
@@ -73,9 +81,12 @@ class FieldRecipe:
             for i, axis in enumerate(self._axes)
         }
 
-    def boxes(
-        self, number: int, members: Sequence[int], column: int, per_channel: bool, moves: Moves
-    ) -> list[Box]:
+    @property
+    def moving_channel_axis(self) -> int | None:
+        """The channel axis, if the origin decides which channels are taken."""
+        return self._channel if any(use.follows(self._channel) for use in self._uses) else None
+
+    def boxes(self, number: int, column: int, columns: Columns, moves: Moves) -> list[Box]:
         """The field's columns of `mean` and `std` start at `column`."""
         field, channel = self._field, self._channel
         turned = self._turned_strides(moves)
@@ -86,10 +97,11 @@ class FieldRecipe:
         constant = self._bits(self._picker.constant)
         boxes: list[Box] = []
         firsts = itertools.accumulate(self._widths, initial=0)
-        for array, member, picks, first in zip(
-            self.arrays, members, self.picks, firsts, strict=False
-        ):
-            packing = packing_of(array) if field.decode_cf else Packing()
+        stored_firsts = itertools.accumulate(self._lengths, initial=0)
+        per_channel = columns is not Columns.FOR_ALL
+        for use, first, stored_first in zip(self._uses, firsts, stored_firsts, strict=False):
+            member, picks = self._frame.members.index(use.name), use.picks
+            packing = packing_of(use.array) if field.decode_cf else Packing()
             its_adjust = Adjust.SCALE_OTHER_SIGN if packing.other_sign else adjust
             values = packing.scale, packing.offset, substitute, constant
             lacking = [axis for axis in range(self._frame.rank) if axis not in picks]
@@ -100,10 +112,13 @@ class FieldRecipe:
                     f"falls into more than {_MAX_BOXES} pieces; use ranges in place of index lists"
                 )
             target = first * self._strides.get(channel, 0) if channel is not None else 0
+            by_channel = columns is Columns.BY_CHANNEL
+            column_side = order.index(channel or 0) if by_channel and use.follows(channel) else -1
             for chosen in itertools.product(*choices):
                 within = next((at for at, side in chosen if side[0] == channel), 0)
-                its_column = column + (first + within if per_channel else 0)
-                row = member, number, target, self._dtype, its_adjust, its_column, -1, *values
+                place = (stored_first if by_channel else first) + (within if column_side < 0 else 0)
+                its_column = column + (place if per_channel else 0), column_side
+                row = member, number, target, self._dtype, its_adjust, *its_column, *values
                 boxes.append(Box(row, [side for _, side in chosen], packing.missing))
         return boxes
 
@@ -122,17 +137,25 @@ class FieldRecipe:
             for at, *run in runs
         ]
 
+    def _axes_in_order(self) -> list[int]:
+        """That of the arrays, but with the reference's axes in its order, so that fields match.
+
+        Channels stay first or last, as they are stored.
+        """
+        fullest_first = sorted(self.picks, key=len, reverse=True)
+        kept = [axis for picks in fullest_first for axis, pick in picks.items() if pick.kept]
+        axes, channels = list(dict.fromkeys(kept)), {use.channel_axis for use in self._uses}
+        shared = {axis for axis in axes if self._frame.is_of_reference(axis)} - channels
+        in_order = iter(sorted(shared))
+        return [next(in_order) if axis in shared else axis for axis in axes]
+
     def _channel_axis(self) -> int | None:
         if self._field.channel_axis is not None:
             axis = self._frame.axis(self._field.channel_axis, "channel_axis")
             if axis not in self._axes:
                 raise self._picker.refusal(f"has no {self._frame.label(axis)} for its channels")
             return axis
-        own = [
-            list(picks)[array._channel_axis]
-            for array, picks in zip(self.arrays, self.picks, strict=True)
-            if array._channel_axis is not None
-        ]
+        own = [use.channel_axis for use in self._uses]
         listed = [a for a in self._axes if isinstance(self._picker.select.get(a), list)]
         candidates = [axis for axis in (*own, *listed) if axis in self._axes]
         return candidates[0] if candidates else _NEW_AXIS if self._stacked else None

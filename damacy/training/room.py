@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
 from damacy.training.expand import Pad
 from damacy.training.frame import Frame
-from damacy.training.recipe import FieldRecipe
+from damacy.training.picks import Use
 
 
 class Room(NamedTuple):
@@ -20,19 +20,24 @@ class Room(NamedTuple):
     wraps: Any  # every field continues past the end, at the start
 
 
-def room_in(recipes: Iterable[FieldRecipe], frame: Frame, window: list[int | None]) -> Room:
-    arrays = [each for recipe in recipes for each in zip(recipe.arrays, recipe.picks, strict=True)]
+def room_in(
+    uses: Sequence[Use], frame: Frame, window: Sequence[int | None], lengths: dict[int, int]
+) -> Room:
+    """`lengths` are those of the arrays that origins count on."""
     rows = []
     for axis, extent in enumerate(window):
-        moved = [(a, picks[axis]) for a, picks in arrays if axis in picks and picks[axis].follows]
+        moved = [(use.array, use.picks[axis]) for use in uses if use.follows(axis)]
         length = moved[0][1].length if moved else 1
+        if extent and any(pick.is_placed for _, pick in moved):
+            length = lengths[axis]
         low, high = 0, max(length - extent, 0) if extent and moved else 0
         for array, pick in moved:
-            if extent and pick.length != length:
+            if extent and pick.length != length and not pick.is_placed:
+                other = next((a for a, each in moved if each.length == length), frame.reference)
                 raise InvalidArgument(
-                    f"{array.uri} has shape {array.shape} and {moved[0][0].uri} has"
-                    f" {moved[0][0].shape}, so their crops would not be aligned on"
-                    f" {frame.label(axis)}; use arrays of one resolution",
+                    f"{array.uri} has shape {array.shape} and {other.uri} has {other.shape}, so"
+                    f" their crops would not be aligned on {frame.label(axis)}; use arrays of one"
+                    " resolution, and name their axes if those differ",
                     "create",
                 )
             if pick.pad is Pad.NONE:

@@ -36,13 +36,6 @@ def read_array(array: Array, options: StorageOptions) -> NDArray[Any]:
     return values
 
 
-def read_slabs(
-    arrays: Sequence[Array], options: StorageOptions
-) -> Iterator[tuple[int, int, NDArray[Any]]]:
-    for number, array in enumerate(arrays):
-        yield number, 0, read_array(array, options).reshape(-1)
-
-
 def read_boxes(
     arrays: Sequence[Array], options: StorageOptions
 ) -> Iterator[tuple[int, Box, NDArray[Any]]]:

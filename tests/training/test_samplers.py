@@ -227,7 +227,8 @@ def test_a_box_is_never_read_on_another_arrays_axes(tmp_path):
             return next(iter(each))
 
     np.testing.assert_array_equal(first_batch(image, "image", "label")["image"][0], values[:4, 16:])
-    np.testing.assert_array_equal(first_batch(label, "label", "image")["image"][0], values[16:, :4])
+    for crop in first_batch(label, "label", "image").values():
+        np.testing.assert_array_equal(crop[0], values.T[:4, 16:])
     for named in label, f"{label}/":
         with pytest.raises(damacy.InvalidArgument, match="boxes count on the axes"):
             first_batch(named, "image", "label")

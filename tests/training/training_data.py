@@ -24,6 +24,29 @@ def numbered(path, shape=(20, 30), first=0, **options):
     return save(path, values, **options), values
 
 
+def ome_image(path, values, dims="zyx", *, levels=1, unit=None, channels=(), **placement):
+    """Each level halves the last two axes.
+
+    `placement` may have `scale`, `translation`, `shared` transformations, and `centred`, which
+    moves the first voxel of a coarser level as its centre does.
+    """
+    scale, datasets = np.array(placement.get("scale", [1] * values.ndim), float), []
+    group = zarr.create_group(str(path), zarr_format=2)
+    for level in range(levels):
+        group.create_array(str(level), data=values[..., :: 2**level, :: 2**level])
+        size = scale * ([1] * (values.ndim - 2) + [2**level] * 2)
+        steps = [{"type": "scale", "scale": size.tolist()}]
+        if "translation" in placement:
+            at = placement["translation"] + (size - scale) / 2 * placement.get("centred", False)
+            steps.append({"type": "translation", "translation": at.tolist()})
+        datasets.append({"path": str(level), "coordinateTransformations": steps})
+    axes = [{"name": name} | ({"unit": unit} if unit else {}) for name in dims]
+    shared = {"coordinateTransformations": placement.get("shared", [])}
+    group.attrs["multiscales"] = [{"axes": axes, "datasets": datasets, **shared}]
+    group.attrs["omero"] = {"channels": [{"label": name} for name in channels]}
+    return str(path)
+
+
 def loader_for(sampler, batch_size=4, device=None, **options):
     setting = device.setting if device else "cpu"
     defaults = {"output": "numpy", "max_gpu_memory_bytes": 32 * MiB, "pop_timeout_s": 60}
