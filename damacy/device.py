@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from damacy.agent import Region
@@ -55,12 +55,20 @@ class Slot(ABC):
     dlpack_device: tuple[int, int]
 
     @abstractmethod
-    def wait_for(self, mark: Mark) -> None:
-        """Keep the next batch from being written before `mark`."""
+    def note_export(self, address: int, stream: int) -> None:
+        """The batch at `address` goes to a reader, who has named this stream."""
 
     @abstractmethod
-    def wait_for_readers(self, streams: Iterable[int]) -> None:
-        """The same for streams that the batch was exported to, which may be gone by now."""
+    def wait_for(self, address: int, mark: Mark) -> None:
+        """The readers of the batch at `address` are done at `mark`, whatever their streams."""
+
+    @abstractmethod
+    def wait_for_readers(self) -> None:
+        """Keep the next batch from being written before the last ones have been read."""
+
+    @abstractmethod
+    def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
+        """Of these bytes, in new memory. It is complete on return."""
 
 
 # Waits for the end of a step. Gives the first of its chunks that is damaged, if any.

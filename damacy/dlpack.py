@@ -18,7 +18,8 @@ from damacy.dtype import NUMPY_DTYPES, Dtype
 
 CPU, CUDA = 1, 2
 _BFLOAT = 4
-_VERSIONED_HEADER_BYTES = 32  # version, context, deleter and flags come before the tensor
+_FLAGS_OFFSET, _VERSIONED_HEADER_BYTES = 24, 32  # version, context, deleter, flags, and the tensor
+_IS_COPIED = 2
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -65,6 +66,7 @@ def export(
     device: tuple[int, int],
     owner: object,
     versioned: bool,
+    is_copy: bool = False,
 ) -> object:
     """A capsule that keeps `owner` alive as long as it, or the tensor made from it, lives."""
     array = carrier(
@@ -72,7 +74,10 @@ def export(
     )
     if versioned:
         capsule = array.__dlpack__(max_version=(1, 0))
-        at = _capsule_pointer(capsule, b"dltensor_versioned") + _VERSIONED_HEADER_BYTES
+        header = _capsule_pointer(capsule, b"dltensor_versioned")
+        if is_copy:
+            ctypes.c_uint64.from_address(header + _FLAGS_OFFSET).value |= _IS_COPIED
+        at = header + _VERSIONED_HEADER_BYTES
     else:
         capsule = array.__dlpack__()
         at = _capsule_pointer(capsule, b"dltensor")

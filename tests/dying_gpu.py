@@ -1,7 +1,7 @@
 """A CUDA driver whose context can die, around the emulated one."""
 
 ILLEGAL_ADDRESS = 700
-ALWAYS_WORK = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtxGet")
+ALWAYS_WORK = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtxGet", "cuThread")
 CONTEXT_STACK = ("cuCtxPush", "cuCtxPop")
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
 
 import numpy as np
 
+from damacy.agent import Region
 from damacy.agent.compiled import brief
 from damacy.agent.memory import Pool, allocate_host
 from damacy.agent.workers import Workers, usable_cores
@@ -86,14 +86,21 @@ class HostSlot(Slot):
         self.ready_stream = 0
         self.dlpack_device = (CPU, 0)
 
-    def wait_for(self, mark: Mark) -> None:
+    def note_export(self, address: int, stream: int) -> None:
+        """The host has no streams."""
+
+    def wait_for(self, address: int, mark: Mark) -> None:
         synchronize = getattr(mark.owner, "synchronize", None)
         if synchronize is None:
             raise TypeError("a batch in host memory takes an event or stream object, not a handle")
         synchronize()
 
-    def wait_for_readers(self, streams: Iterable[int]) -> None:
+    def wait_for_readers(self) -> None:
         """Readers of host memory are done when they drop it."""
+
+    def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
+        start = address - self.address
+        return Region.of(self._memory.bytes(start, start + nbytes).copy())
 
 
 class _CpuRun(Run):

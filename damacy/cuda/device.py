@@ -17,6 +17,7 @@ from damacy.cuda.context import pci_address
 from damacy.cuda.decoders import Decoders
 from damacy.cuda.direct import GpuStaging
 from damacy.cuda.kernels import Kernels
+from damacy.cuda.readers import Readers
 from damacy.cuda.run import CudaRun, Queues, input_bytes
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Device, Run, StagedWave
@@ -58,7 +59,8 @@ class CudaDevice(Device):
         if budget.cache_bytes:
             start = self._memory.address + self._arena.nbytes
             self.gpu_cache = Region(start, budget.cache_bytes, MemoryKind.GPU, self._memory)
-        self.slots = [CudaSlot(context, budget.slot_bytes) for _ in range(budget.slots)]
+        readers = Readers(context)
+        self.slots = [CudaSlot(context, readers, budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
         with running_on(self.cpus):  # pages lie where they are first touched
             staging = driver.PinnedMemory(context, self.limits.lone_input_bytes)

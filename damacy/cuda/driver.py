@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that we need.
+"""The few calls of the CUDA driver that we need, all of which CUDA 12.0 has.
 
 Not through CuPy, whose every call gives up the GIL: beside a busy training thread, getting it back
 takes 5 ms, and a wave makes dozens of calls. Here only the calls that wait give it up.
@@ -9,20 +9,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
-import weakref
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from damacy.agent.memory import allocate_host, touch_pages
 from damacy.cuda import dead_context
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
+from damacy.finalizers import when_gone
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 _NON_BLOCKING_STREAM = 1
-_BLOCKING_SYNC_EVENT = 1
+_BLOCKING_SYNC_EVENT, _UNTIMED_EVENT = 1, 2
+_RELAXED_CAPTURE = 2
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 _DEVICE_MAP = 2
 _PAGE = 4096
@@ -36,10 +38,6 @@ def _libraries() -> tuple[Any, Any]:
         raise InvalidArgument(
             f'there is no NVIDIA driver ({error}); pass device="cpu" or device="auto"'
         ) from None
-
-
-def has(name: str) -> bool:
-    return hasattr(_libraries()[0], name)
 
 
 def call(name: str, *arguments: Any, waits: bool = False) -> None:
@@ -68,8 +66,20 @@ def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
     return result.value
 
 
+class _CaptureModes(threading.local):
+    def __init__(self) -> None:
+        self.earlier: list[ctypes.c_int] = []
+
+
+_capture_modes = _CaptureModes()
+
+
 class Context:
-    """A CUDA context. Within `with`, it is the calling thread's."""
+    """A CUDA context. Within `with`, it is the calling thread's.
+
+    The thread is then in the relaxed capture mode, too. Else each of our waits and allocations
+    would ruin a CUDA graph that the program is capturing, on this thread or on any other.
+    """
 
     def __init__(self, handle: int, index: int) -> None:
         self.handle = handle
@@ -78,8 +88,13 @@ class Context:
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self.handle)
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        _capture_modes.earlier.append(mode)
 
     def __exit__(self, *exception: object) -> None:
+        mode = _capture_modes.earlier.pop()
+        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
         result_of("cuCtxPopCurrent_v2")
 
     def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
@@ -90,15 +105,16 @@ class Context:
         self, owner: object, name: str, handle: int, waits: bool = False
     ) -> Callable[[], object]:
         """Call `name(handle)` when `owner` goes, or earlier through the function returned."""
-        finalizer = weakref.finalize(owner, _release, self.handle, name, handle, waits, os.getpid())
-        finalizer.atexit = False  # tensors may still be in use, and the driver frees all anyway
-        return finalizer
-
-
-def _release(context: int, name: str, handle: int, waits: bool, pid: int) -> None:
-    if os.getpid() == pid:
-        with contextlib.suppress(DamacyError), Context(context, 0):
-            call(name, handle, waits=waits)
+        library, mode = _libraries()[0], ctypes.c_int(_RELAXED_CAPTURE)
+        exchange_modes = partial(library.cuThreadExchangeStreamCaptureMode, ctypes.byref(mode))
+        return when_gone(
+            owner,
+            partial(library.cuCtxPushCurrent_v2, ctypes.c_uint64(self.handle)),
+            exchange_modes,
+            partial(getattr(_libraries()[waits], name), ctypes.c_uint64(handle)),
+            exchange_modes,
+            partial(library.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_uint64())),
+        )
 
 
 class Memory:
@@ -120,24 +136,16 @@ class PinnedMemory:
 
 
 class Event:
-    handle = 0
-
-    def __init__(self, context: Context, stream: int | None) -> None:
-        """Recorded on `stream`; with None, after all work in the context."""
-        self._context = context
+    def __init__(self, context: Context, stream: int) -> None:
+        """Recorded on `stream`."""
+        self._context = context  # with which the handle goes
         try:
             self.handle = context.idle_events.pop()
         except IndexError:
             self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
             context.on_release(context, "cuEventDestroy_v2", self.handle)
-        if stream is None:
-            call("cuCtxRecordEvent", context.handle, self.handle)
-        else:
-            call("cuEventRecord", self.handle, stream)
-
-    def __del__(self) -> None:
-        if self.handle:
-            self._context.idle_events.append(self.handle)
+        when_gone(self, partial(context.idle_events.append, self.handle))
+        call("cuEventRecord", self.handle, stream)
 
     def synchronize(self) -> None:
         # Asked first, since a wait gives up the GIL even if the event has passed.
@@ -157,11 +165,35 @@ class Stream:
         self.handle = result_of("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, priority)
         context.on_release(self, "cuStreamDestroy_v2", self.handle)
 
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
     def record(self) -> Event:
         return Event(self._context, self.handle)
 
     def wait(self, event: int) -> None:
         call("cuStreamWaitEvent", self.handle, event, 0)
+
+    def wait_for_streams(self, others: Iterable[int]) -> bool:
+        """Queue a wait for the work that the program's streams have now. False if that failed.
+
+        It fails for a stream that is being captured: waiting for its event would draw this stream
+        into the graph. A capture may begin on another thread at any time, so we ask twice.
+        """
+        library = _libraries()[0]
+        ask, record = library.cuStreamIsCapturing, library.cuEventRecord
+        this, capturing = ctypes.c_uint64(self.handle), ctypes.c_int()
+        answer = ctypes.byref(capturing)
+        event = ctypes.c_uint64(result_of("cuEventCreate", _UNTIMED_EVENT))
+        try:
+            for other in map(ctypes.c_uint64, others):
+                if ask(other, answer) or capturing or record(event, other):
+                    return False
+                if ask(other, answer) or capturing or library.cuStreamWaitEvent(this, event, 0):
+                    return False
+            return True
+        finally:
+            library.cuEventDestroy_v2(event)
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle, waits=True)
@@ -183,6 +215,9 @@ class Stream:
 
     def download(self, target: int, source: int, nbytes: int) -> None:
         call("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.handle)
 
     def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
         """Every parameter of our kernels is 64 bits wide."""

@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import numpy as np
 
+from damacy.agent import MemoryKind, Region
 from damacy.cuda import driver
+from damacy.cuda.readers import UNKNOWN, Export, Readers
 from damacy.device import Mark, Slot
 from damacy.dlpack import CUDA
 
-_LEGACY_DEFAULT_STREAM = 1
-
 
 class CudaSlot(Slot):
-    def __init__(self, context: driver.Context, nbytes: int) -> None:
-        self._context = context
+    def __init__(self, context: driver.Context, readers: Readers, nbytes: int) -> None:
+        self._context, self._readers = context, readers
         self._memory = driver.Memory(context, nbytes)
+        self._exports: dict[int, dict[int, Export]] = {}  # by the batch's address, and by stream
         # Idle while the batch is held. Afterwards it gathers the waits for the batch's readers.
         self.fence = driver.Stream(context)
         self.address = self._memory.address
         self.ready_stream = self.fence.handle
         self.dlpack_device = (CUDA, context.index)
 
-    def wait_for(self, mark: Mark) -> None:
+    def note_export(self, address: int, stream: int) -> None:
+        self._exports.setdefault(address, {})[stream] = self._readers.identify(stream)
+
+    def wait_for(self, address: int, mark: Mark) -> None:
         with self._context:
             if mark.kind == "event":
                 self.fence.wait(mark.handle)
-            else:
-                self._wait_for_stream(mark.handle)
+            elif not self.fence.wait_for_streams([mark.handle]):
+                self._exports[address] = {mark.handle: UNKNOWN}
+                return
+        self._exports.pop(address, None)
 
-    def wait_for_readers(self, streams: Iterable[int]) -> None:
-        # Any other stream may have been destroyed since, or be another thread's default one.
-        # Its handle is then unusable, so the whole context is waited for, where the driver can.
-        others = set(streams) - {_LEGACY_DEFAULT_STREAM}
+    def wait_for_readers(self) -> None:
+        exports, self._exports = self._exports, {}
+        if exports:
+            of_all = [export for batch in exports.values() for export in batch.values()]
+            with self._context:
+                self._readers.hold_back(self.fence, of_all)
+
+    def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
         with self._context:
-            for stream in [None] if others and driver.has("cuCtxRecordEvent") else streams:
-                self._wait_for_stream(stream)
-
-    def _wait_for_stream(self, stream: int | None) -> None:
-        event = driver.Event(self._context, stream)
-        self.fence.wait(event.handle)
+            stream = driver.Stream(self._context, urgent=True)
+            if to_host:
+                region = Region.of(np.empty(nbytes, np.uint8))
+                stream.download(region.address, address, nbytes)
+            else:
+                memory = driver.Memory(self._context, nbytes)
+                region = Region(memory.address, nbytes, MemoryKind.GPU, memory, self._context.index)
+                stream.copy(region.address, address, nbytes)
+            stream.synchronize()
+        return region

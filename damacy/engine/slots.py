@@ -1,75 +1,82 @@
-"""The output slots that are free, and the parts into which a bundle's slot is divided."""
+"""The output slots that are free, and the parts in which a filled one is handed out."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from queue import SimpleQueue
 
-from damacy.agent import AgentClosed
+from damacy.agent import AgentClosed, Region
 from damacy.budget import Budget
 from damacy.device import Mark, Slot
+from damacy.finalizers import when_gone
+
+
+class _Loan:
+    """Shared by a slot's parts. The slot is free again when this is gone."""
 
 
 class _Part(Slot):
-    def __init__(self, whole: Slot, offset: int, others_out: Iterator[int]) -> None:
-        self.whole = whole
-        self.others_out = others_out  # shared; counting it down needs no lock
+    """The memory of one batch."""
+
+    def __init__(self, whole: Slot, offset: int, loan: _Loan) -> None:
+        self._whole = whole
+        self.loan: _Loan | None = loan
         self.address = whole.address + offset
         self.ready_stream, self.dlpack_device = whole.ready_stream, whole.dlpack_device
 
-    def wait_for(self, mark: Mark) -> None:
-        self.whole.wait_for(mark)
+    def note_export(self, address: int, stream: int) -> None:
+        self._whole.note_export(address, stream)
 
-    def wait_for_readers(self, streams: Iterable[int]) -> None:
-        self.whole.wait_for_readers(streams)
+    def wait_for(self, address: int, mark: Mark) -> None:
+        self._whole.wait_for(address, mark)
+
+    def wait_for_readers(self) -> None:
+        self._whole.wait_for_readers()
+
+    def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
+        return self._whole.copy(address, nbytes, to_host)
 
 
 class Slots:
-    """Batches hold on to this, so it refers to nothing else of the engine."""
-
     def __init__(self, slots: Sequence[Slot], budget: Budget) -> None:
         self.count = len(slots)
         self.batches_each = budget.slot_bytes // budget.batch_bytes
         self.batch_bytes = budget.batch_bytes
-        self._out: set[int] = set()  # by address
-        self._free: SimpleQueue[Slot | None] = SimpleQueue()  # its put is safe in a finalizer
-        self._closed = False
-        for slot in slots:
-            self._free.put(slot)
+        self._slots = {slot.address: slot for slot in slots}
+        # These hold addresses, so that after `close` a batch keeps only its own slot allocated.
+        self._out: set[int] = set()
+        self._free: SimpleQueue[int] = SimpleQueue()  # its put is safe in a finalizer
+        for address in self._slots:
+            self._free.put(address)
 
     @property
     def are_all_out(self) -> bool:
         return len(self._out) == self.count
 
     def take(self) -> Slot:
-        slot = self._free.get()
-        if slot is None or self._closed:
+        """A slot to write. Its readers are waited for here, so dropping a batch calls no CUDA."""
+        slot = self._slots.get(self._free.get()) if self._slots else None
+        if slot is None:
             raise AgentClosed("the slots are closed")
+        slot.wait_for_readers()
         return slot
 
     def hand_out(self, slot: Slot, batches: int) -> Sequence[Slot]:
-        """Each batch's memory. The slot is free again when all of it has been given back."""
-        self._out.add(slot.address)
-        if batches == 1:
-            return [slot]
-        others_out = itertools.count(batches - 1, -1)
-        return [_Part(slot, number * self.batch_bytes, others_out) for number in range(batches)]
+        """Each batch's memory. The slot is free again when all are gone, or given back."""
+        loan, address = _Loan(), slot.address
+        self._out.add(address)
+        when_gone(loan, partial(self._out.discard, address), partial(self._free.put, address))
+        return [_Part(slot, number * self.batch_bytes, loan) for number in range(batches)]
 
-    def give_back(self, slot: Slot) -> None:
-        if isinstance(slot, _Part):
-            if next(slot.others_out):
-                return
-            slot = slot.whole
-        self._out.discard(slot.address)
-        self.take_back_unused(slot)
+    def give_back(self, part: Slot) -> None:
+        """As if the part were gone."""
+        assert isinstance(part, _Part)
+        part.loan = None
 
     def take_back_unused(self, slot: Slot) -> None:
-        if not self._closed:
-            self._free.put(slot)
+        self._free.put(slot.address)
 
     def close(self) -> None:
-        self._closed = True
-        free, self._free = self._free, SimpleQueue()
-        for queue in free, self._free:
-            queue.put(None)
+        self._slots = {}
+        self._free.put(0)  # wakes `take`

@@ -7,14 +7,15 @@ slot is never lent: its fields are copied, so no number of kept batches can star
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+import math
+import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from damacy.batch import BatchInfo, share_slot
-from damacy.cuda import context, driver
+from damacy.batch import Batch, BatchInfo
+from damacy.cuda.copies import copy_cupy, copy_torch
 from damacy.device import Slot
 from damacy.dlpack import host_view
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
@@ -59,56 +60,42 @@ def check_dtypes(output: str, fields: Sequence[Output]) -> None:
 
 class Lender:
     def __init__(
-        self, output: str, device: int | str, slots: int, give_back: Callable[[Slot], None]
+        self, output: str, device: int | str, slots: int, give_back: object = None
     ) -> None:
         if output == "cupy" and device == "cpu":
             raise InvalidArgument('output="cupy" needs a GPU; use "numpy" on the CPU', "create")
         self._output, self._framework, self._slots = output, load_framework(output), slots
-        self._gpu = None
-        if output == "numpy" and isinstance(device, int):
-            self._gpu = context.primary(device)
-        lent: set[int] = set()
-        self._lent = lent
-
-        def take_back(slot: Slot) -> None:  # tensors hold this, so it does not refer to self
-            lent.discard(slot.address)
-            give_back(slot)
-
-        self._take_back = take_back
+        self._on_gpu = device != "cpu"
+        self._lent: list[weakref.ref[Slot]] = []
 
     def tensors(self, slot: Slot, fields: Sequence[Output], count: int) -> dict[str, Any]:
-        self._lent.add(slot.address)
+        self._lent = [each for each in self._lent if each()] + [weakref.ref(slot)]
         copy = len(self._lent) >= self._slots
-        infos = [
-            BatchInfo(slot.address + each.start, (count, *each.shape), each.dtype, 0, 0)
-            for each in fields
-        ]
-        views = share_slot(infos, slot, self._take_back)
-        return {
-            each.name: self._tensor(view, copy) for each, view in zip(fields, views, strict=True)
-        }
+        tensors = {}
+        for field in fields:
+            info = BatchInfo(slot.address + field.start, (count, *field.shape), field.dtype, 0, 0)
+            if self._output == "numpy":
+                tensors[field.name] = _on_host(info, slot, copy or self._on_gpu)
+            else:
+                tensors[field.name] = self._tensor(Batch(info, slot), copy)
+        return tensors
 
-    def _tensor(self, view: Any, copy: bool) -> Any:
+    def _tensor(self, view: Batch, copy: bool) -> Any:
         framework = self._framework
-        if self._output == "numpy":
-            return self._on_host(view, copy)
         if self._output == "jax":
             tensor = framework.dlpack.from_dlpack(view)
             return framework.numpy.array(tensor, copy=True).block_until_ready() if copy else tensor
         tensor = framework.from_dlpack(view)
         if not copy:
             return tensor
-        return tensor.clone() if self._output == "torch" else tensor.copy()
+        if not self._on_gpu:
+            return tensor.clone()
+        return (copy_torch if self._output == "torch" else copy_cupy)(framework, tensor)
 
-    def _on_host(self, view: Any, copy: bool) -> NDArray[Any]:
-        info = view.info
-        dtype = NUMPY_DTYPES[info.dtype]
-        if not self._gpu:
-            array = host_view(info.device_ptr, info.shape, dtype, view)
-            return array.copy() if copy else array
-        array = np.empty(info.shape, dtype)
-        with self._gpu:
-            stream = driver.Stream(self._gpu)
-            stream.download(array.ctypes.data, info.device_ptr, array.nbytes)
-            stream.synchronize()
-        return array
+
+def _on_host(info: BatchInfo, slot: Slot, copy: bool) -> NDArray[Any]:
+    dtype = NUMPY_DTYPES[info.dtype]
+    if not copy:
+        return host_view(info.device_ptr, info.shape, dtype, slot)
+    region = slot.copy(info.device_ptr, math.prod(info.shape) * dtype.itemsize, to_host=True)
+    return region.bytes(0, region.nbytes).view(dtype).reshape(info.shape)

@@ -1,8 +1,10 @@
 """The CUDA driver, on host memory.
 
 Queued work runs as late as it may, or by chance at once, so a missing wait gives wrong bytes.
+It has no call that CUDA 12.0 lacks.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import itertools
@@ -20,8 +22,16 @@ from damacy.cuda.zstd import program
 
 POISON = 0xCD
 OUT_OF_MEMORY = 2
+INVALID_CONTEXT = 201
 NOT_READY = 600
 MAX_PARAMETERS = 13
+GLOBAL_MODE, RELAXED_MODE = 0, 2
+# While a graph is captured, these may be called only by threads in the relaxed mode.
+UNSAFE_CALLS = (
+    *("cuEventQuery", "cuEventSynchronize", "cuStreamQuery", "cuStreamSynchronize"),
+    *("cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister", "cuModule"),
+)
+CAPTURED = "captured"  # in place of an event's markers
 
 
 def build(name, text, flags):
@@ -70,6 +80,7 @@ class Driver:
         self.pinned = {}
         self.streams = {0: deque(), 1: deque()}
         self.events = {}
+        self._captures = {}  # by stream: the calls that have ruined it
         self._libraries = [ctypes.CDLL(str(path)) for path in (build_kernels(), build_zstd())]
         self._launchers = {}
         self._handles = itertools.count(1000)
@@ -89,9 +100,32 @@ class Driver:
         def call(*arguments):
             plain = [a.value if isinstance(a, ctypes.c_uint64) else a for a in arguments]
             with self._lock:
+                is_unsafe = name.startswith(UNSAFE_CALLS) and self.capture_mode != RELAXED_MODE
+                if is_unsafe or name == "cuCtxSynchronize":
+                    self._ruin_captures(name)
                 return method(*[getattr(a, "_obj", a) for a in plain]) or 0
 
         return call
+
+    @property
+    def capture_mode(self):
+        """The calling thread's."""
+        return getattr(self._thread, "mode", GLOBAL_MODE)
+
+    @contextlib.contextmanager
+    def capture(self, stream):
+        """In the global mode, which is the strictest. It fails if a call has ruined it."""
+        self._captures[stream] = ruined_by = []
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._captures[stream]
+        assert not ruined_by, ruined_by
+
+    def _ruin_captures(self, call):
+        for calls in self._captures.values():
+            calls.append(call)
 
     def enqueue(self, stream, work):
         with self._lock:
@@ -144,7 +178,17 @@ class Driver:
         self._contexts().append(context)
 
     def _cuCtxPopCurrent(self, out):
+        if not self._contexts():
+            return INVALID_CONTEXT
         out.value = self._contexts().pop()
+        return None
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        self._thread.mode, mode.value = mode.value, self.capture_mode
+
+    def _cuStreamIsCapturing(self, stream, out):
+        assert stream in self.streams, "the handle of a destroyed stream"
+        out.value = stream in self._captures
 
     def _cuMemAlloc(self, out, nbytes):
         assert self._contexts()
@@ -190,6 +234,9 @@ class Driver:
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         markers = self.events[event]
+        if markers is CAPTURED:
+            self._ruin_captures("cuStreamWaitEvent")
+            return
         self.enqueue(stream, lambda: self._reach(markers))
 
     def _cuEventCreate(self, out, flags):
@@ -200,10 +247,7 @@ class Driver:
         del self.events[event]
 
     def _cuEventRecord(self, event, stream):
-        self.events[event] = [self._mark(stream)]
-
-    def _cuCtxRecordEvent(self, context, event):
-        self.events[event] = [self._mark(stream) for stream in list(self.streams)]
+        self.events[event] = CAPTURED if stream in self._captures else [self._mark(stream)]
 
     def _cuEventQuery(self, event):
         return None if all(marker.passed for marker in self.events[event]) else NOT_READY
@@ -232,6 +276,11 @@ class Driver:
         self.enqueue(stream, lambda: ctypes.memmove(target, source, nbytes))
         if not self._is_pinned(target):
             self._drain(self.streams[stream])
+
+    def _cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        self.check_span(target, nbytes)
+        self.check_span(source, nbytes)
+        self.enqueue(stream, lambda: ctypes.memmove(target, source, nbytes))
 
     def _cuModuleLoadData(self, out, image):
         out.value = next(self._handles)

@@ -92,8 +92,7 @@ def test_whichever_stage_meets_it_there_is_one_error(gpu, uri, call):
     assert caught.value.what == "create"
 
 
-@pytest.mark.parametrize("event", [None, 5])
-def test_finished_batches_are_not_handed_out_of_a_dead_context(gpu, uri, event):
+def test_finished_batches_are_not_handed_out_of_a_dead_context(gpu, uri):
     with pipeline_for(EMULATED, (16, 16), 1) as pipeline:
         pipeline.push([damacy.Sample(uri, BOX)] * 3)
         batch = pipeline.pop()
@@ -101,7 +100,7 @@ def test_finished_batches_are_not_handed_out_of_a_dead_context(gpu, uri, event):
             threading.Event().wait(0.001)
         batch.__dlpack__()
         gpu.dead = True
-        batch.release(event)
+        batch.release(5)
         with pytest.raises(damacy.NativeCudaError, match="the thread MainThread") as caught:
             pipeline.pop()
     check_message(str(caught.value), 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from pipeline_helpers import CPU, MiB, crops_of, pipeline_for, run_script, volume, write
+from pipeline_helpers import CPU, MiB, crops_of, pipeline_for, volume, write
 
 import damacy
 from damacy.engine.intake import Intake
@@ -59,23 +59,3 @@ def test_a_panic_in_a_stage_reaches_the_reader(tmp_path, monkeypatch):
         pipeline.push([damacy.Sample(tmp_path, np.s_[:5, :7])])
         with pytest.raises(damacy.DamacyError, match="Panic: in native code"):
             pipeline.pop()
-
-
-def test_ctrl_c_while_a_batch_is_dropped_is_not_lost(tmp_path):
-    write(tmp_path, volume(), (8, 16))
-    script = """
-        import signal, sys, time, damacy
-        from damacy.engine.slots import Slots
-        Slots.give_back = lambda slots, slot: signal.raise_signal(signal.SIGINT)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        config = damacy.Config(samples_per_batch=1, sample_shape=(5, 7), device="cpu")
-        with damacy.Pipeline(config) as pipeline:
-            pipeline.push([damacy.Sample(sys.argv[1], [(0, 5), (0, 7)])])
-            try:
-                pipeline.pop()
-                time.sleep(20)
-            except KeyboardInterrupt:
-                print("interrupted")
-    """
-    finished = run_script(script, tmp_path)
-    assert (finished.stdout, finished.stderr) == ("interrupted\n", "")

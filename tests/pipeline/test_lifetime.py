@@ -94,12 +94,43 @@ def test_unused_capsule_gives_the_slot_back(device, rows):
                 assert number_in(to_numpy(device, batch)) == step
 
 
+def test_copy_on_export_is_the_consumers_own(real_device, rows):
+    """All are kept, which views of two slots could not be."""
+    for consume in consumers(real_device):
+        with started(real_device, rows[:6]) as pipeline:
+            copies = [consume(batch, copy=True) for batch in pipeline]
+        assert [number_in(copy) for copy in copies] == list(range(6))
+
+
+def test_export_to_the_host(device, rows):
+    with started(device, rows[:6]) as pipeline:
+        for step, batch in enumerate(pipeline):
+            with batch:
+                assert number_in(np.from_dlpack(batch, device="cpu")) == step
+                if device is not CPU:
+                    with pytest.raises(BufferError):
+                        np.from_dlpack(batch, device="cpu", copy=False)
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_capsule_says_whether_it_is_a_copy(safe_device, rows, copy):
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    with started(safe_device, rows[3:]) as pipeline, pipeline.pop() as batch:
+        capsule = batch.__dlpack__(max_version=(1, 0), copy=copy)
+        words = (ctypes.c_uint64 * 5).from_address(get_pointer(capsule, b"dltensor_versioned"))
+        flags, data = words[3:]
+        assert (flags, data != batch.info.device_ptr) == ((2, True) if copy else (0, False))
+        assert ctypes.c_float.from_address(data + 4 * (WIDTH - 1)).value == 3
+
+
 def test_released_batch(device, rows):
     with started(device, rows) as pipeline:
         batch = pipeline.pop()
         assert batch.__dlpack_device__() == ((1, 0) if device is CPU else (2, 0))
         with pytest.raises(BufferError):
-            batch.__dlpack__(copy=True)
+            batch.__dlpack__(dl_device=(2, 7))
         with pytest.raises(TypeError, match="event"):
             batch.release("later")
         batch.release()
