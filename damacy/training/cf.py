@@ -8,6 +8,7 @@ import struct
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from damacy.errors import DecodeError, raised_again
 from damacy.plan.tables import MAX_MISSING_VALUES
@@ -22,6 +23,13 @@ class Packing(NamedTuple):
     offset: float = 0.0
     missing: tuple[float, ...] = ()  # values before scaling; NaN is missing anyway
     other_sign: bool = False  # signed integers stand for unsigned ones, or the reverse
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[np.float64]:
+        """On the host, for what does not go into a batch."""
+        if self.other_sign:
+            stored = stored.astype(f"{'u' if stored.dtype.kind == 'i' else 'i'}{stored.itemsize}")
+        values = stored.astype(np.float64)
+        return np.where(np.isin(values, self.missing), np.nan, values * self.scale + self.offset)
 
 
 def packing_of(array: Array) -> Packing:
@@ -61,6 +69,12 @@ def is_packed(array: Array) -> bool:
     except DecodeError:
         return True
     return any(packing.missing) or packing._replace(missing=()) != Packing()
+
+
+def is_scaled_alike(array: Array, other: Array) -> bool:
+    defaults = {"scale_factor": 1, "add_offset": 0}
+    own, others = ([a.attrs.get(*each) for each in defaults.items()] for a in (array, other))
+    return own == others
 
 
 def _with_other_sign(value: float, stored: np.dtype[Any]) -> float:

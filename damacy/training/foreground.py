@@ -125,7 +125,7 @@ def _scan(masks: Sequence[Mask], options: StorageOptions) -> tuple[list[_Found],
     in_reach = [_Found(most) if m.is_limited else f for m, f in zip(masks, positive, strict=True)]
     for number, box, values in read_boxes([mask.array for mask in masks], options):
         mask = masks[number]
-        for voxels in _positive_in(values, box, mask.array.shape):
+        for voxels in _positive_in(mask, box, values):
             positive[number].add(voxels)
             if mask.is_limited:
                 in_reach[number].add(voxels[mask.is_in_reach(voxels)])
@@ -134,13 +134,14 @@ def _scan(masks: Sequence[Mask], options: StorageOptions) -> tuple[list[_Found],
     return positive, in_reach
 
 
-def _positive_in(values: Any, box: Box, shape: tuple[int, ...]) -> Iterator[Ints]:
+def _positive_in(mask: Mask, box: Box, values: Any) -> Iterator[Ints]:
     """The positive voxels of a box, as flat indices in the whole array."""
+    shape = mask.array.shape
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     corner = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
     flat = values.reshape(-1)
     for first in range(0, len(flat), _PIECE):
-        in_box = np.flatnonzero(flat[first : first + _PIECE] > 0) + first
+        in_box = np.flatnonzero(mask.is_positive(flat[first : first + _PIECE])) + first
         voxels = in_box + corner
         for axis in range(1, len(shape)):
             if skipped := (shape[axis] - values.shape[axis]) * strides[axis]:

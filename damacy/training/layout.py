@@ -15,7 +15,7 @@ from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
 from damacy.engine.planner import MAX_PLACEMENTS, Request
 from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.plan.tables import ADJUSTMENT, Crops
-from damacy.training.cf import is_packed, packing_of
+from damacy.training.cf import is_packed, is_scaled_alike, packing_of
 from damacy.training.channels import align_channels
 from damacy.training.expand import BOX, SIDE, Tables, expand
 from damacy.training.field import Field, is_scaled
@@ -56,7 +56,8 @@ class Layout:
     ) -> None:
         self.sources, self.frame, self.moves = sources, frame, moves
         self._pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
-        self._check_unpacked()
+        for picker in self._pickers.values():
+            _check_unpacked(picker, sources)
         self.positions = positions_in(sources, frame)
         self._kinds, self._kind_numbers = self._sort_into_kinds()
         dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
@@ -163,18 +164,6 @@ class Layout:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
 
-    def _check_unpacked(self) -> None:
-        """Statistics may be of stored values or of decoded ones, and only the user knows."""
-        for picker in self._pickers.values():
-            if picker.field.decode_cf is None and is_scaled(picker.field):
-                arrays = (source[name] for source in self.sources for name in picker.arrays)
-                if packed := next(filter(is_packed, arrays), None):
-                    raise picker.refusal(
-                        f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
-                        " conventions; pass decode_cf=True to apply them to the decoded values, or"
-                        " decode_cf=False for the stored ones"
-                    )
-
     def _sort_into_kinds(self) -> tuple[list[Kind], list[int]]:
         """The kinds, and the number of each source's."""
         pickers = self._pickers.values()
@@ -262,6 +251,25 @@ class Layout:
                     f" different places on {self.frame.label(axis)}; give a value for each channel"
                     " of the arrays"
                 )
+
+
+def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:
+    """Where it matters whether stored values or decoded ones are meant, only the user knows."""
+    if picker.field.decode_cf is not None:
+        return
+    remedy = "pass decode_cf=True for the decoded values, or decode_cf=False for the stored ones"
+    for name in picker.arrays:
+        arrays = [source[name] for source in sources]
+        if is_scaled(picker.field) and (packed := next(filter(is_packed, arrays), None)):
+            raise picker.refusal(
+                f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
+                f" conventions; {remedy}"
+            )
+        if other := next((each for each in arrays if not is_scaled_alike(each, arrays[0])), None):
+            raise picker.refusal(
+                f"reads {arrays[0].uri} and {other.uri}, whose scale_factor or add_offset differ,"
+                f" so that their stored values do not compare; {remedy}"
+            )
 
 
 def _missing_values(boxes: Sequence[Box]) -> Any:

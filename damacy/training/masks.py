@@ -9,6 +9,7 @@ import numpy as np
 
 from damacy.agent.compiled import Ints
 from damacy.errors import InvalidArgument
+from damacy.training.cf import is_packed, packing_of
 from damacy.training.layout import Layout
 from damacy.training.positions import REMEDY, Position
 
@@ -22,6 +23,9 @@ class Mask:
         self.array = layout.sources[source][name]
         self._layout, self._source, self._name = layout, source, name
         self._kind, self._positions = layout.kind_of(source), layout.positions[source]
+        readers = [use.picker.field for use in self._kind.uses if use.name == name]
+        is_decoded = is_packed(self.array) and all(each.decode_cf is not False for each in readers)
+        self._packing = packing_of(self.array) if is_decoded else None
         rank, lengths = layout.frame.rank, layout.room.length[source].tolist()
         self.shape, self.strides = [1] * rank, [1] * rank
         self.starts, self.steps = [0.0] * rank, [float(length) for length in lengths]
@@ -42,6 +46,9 @@ class Mask:
     @property
     def is_limited(self) -> bool:
         return bool(self._reach)
+
+    def is_positive(self, stored: Any) -> Any:
+        return (self._packing.decode(stored) if self._packing else stored) > 0
 
     def is_in_reach(self, voxels: Ints) -> Any:
         """For each flat index."""
