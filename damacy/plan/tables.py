@@ -214,7 +214,6 @@ STREAM = record(
     "checksum",
     "checksum_value",
     "size_unread",  # `source_bytes` is only a bound; the 4 bytes before the stream have its size
-    "last_needed",  # the last of its decoded bytes that a crop takes; -1 for the very last
 )
 # Rows and bytes of a wave, reserved or filled so far.
 USAGE = record(
@@ -230,7 +229,7 @@ USAGE = record(
     "scratch_bytes",
 )
 
-DEVICE_COLUMNS = 8  # int64s per stream that a device may put after the tables
+DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables
 STREAM_TABLE_BYTES = STREAM.itemsize + 8 * DEVICE_COLUMNS
 STREAMS_PER_CHUNK = 4  # or ranges, that cost the host about as much time as a chunk
 ALIGN = 64  # of reads in the staged space, and of chunks in the others

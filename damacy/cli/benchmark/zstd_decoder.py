@@ -106,13 +106,13 @@ class _Trial:
         return array
 
     def run_nvcomp(self) -> None:
-        columns, streams, _, _, scratch, _ = self.call
+        columns, streams, _, _, scratch = self.call
         nvcomp.decompress(
             Codec.ZSTD, columns, streams, scratch, self.their_scratch, self.stream.handle
         )
 
     def wrong_streams(self, decode: Callable[[], None]) -> int:
-        columns, streams, size, total, *_ = self.call
+        columns, streams, size, total, _ = self.call
         for memory in self._targets, self._scratch:
             call("cuMemsetD8Async", memory.address, _POISON, memory.nbytes, self.stream.handle)
         decode()

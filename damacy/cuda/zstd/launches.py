@@ -22,7 +22,6 @@ class Call(NamedTuple):
     longest: int
     total: int
     scratch: int  # the address of scratch_bytes(streams, total) bytes
-    last_needed: int = 0
 
 
 class Launch(NamedTuple):
