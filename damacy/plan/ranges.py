@@ -150,6 +150,22 @@ def mark_blocks(
     return first, stop
 
 
+@lean
+def mark_blosc_blocks(plan: Plan, chunk: Chunk, block_bytes: int, marks: Flags) -> tuple[int, int]:
+    """As `mark_blocks`, but a short last block is never marked alone.
+
+    Only a full block fails to decode where the header's type size or block size is damaged. The
+    short one would be unshuffled or placed wrongly, in a chunk that c-blosc refuses.
+    """
+    array = plan.arrays[chunk.array]
+    first, stop = mark_blocks(chunk, plan.placements, plan.axes, array.itemsize, block_bytes, marks)
+    full_blocks = array.chunk_bytes // block_bytes
+    if first == full_blocks:
+        first -= 1
+        marks[first] = True
+    return first, stop
+
+
 @inlined
 def _add_range(chunk: Chunk, ranges: Ranges, start: int, stop: int, block: int) -> None:
     span = ranges[chunk.first_range + chunk.n_ranges]
@@ -189,7 +205,7 @@ def _choose_blosc_blocks(plan: Plan, chunk: Chunk, limits: Limits, marks: Flags)
     array = plan.arrays[chunk.array]
     block_bytes = blosc.field(chunk.layout, blosc.BLOCK_BYTES)
     chunk.route, chunk.block_bytes = Route.BLOSC_BLOCKS.value, block_bytes
-    first, stop = mark_blocks(chunk, plan.placements, plan.axes, array.itemsize, block_bytes, marks)
+    first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
     for block in range(first, stop):
         if marks[block]:
             marks[block] = False

@@ -22,7 +22,7 @@ from damacy.agent.compiled import (
 )
 from damacy.formats.metadata import Compression
 from damacy.plan import blosc, frames
-from damacy.plan.ranges import mark_blocks, new_marks
+from damacy.plan.ranges import mark_blosc_blocks, new_marks
 from damacy.plan.supply import Supply, host_base
 from damacy.plan.tables import (
     ALIGN,
@@ -192,9 +192,7 @@ def _add_whole_blosc(
         _set_one_block(out, source, Space.STAGED.value, start + blosc.HEADER_BYTES)
         return True
     block_bytes = blosc.field(layout, blosc.BLOCK_BYTES)
-    first, stop = mark_blocks(
-        chunk, plan.placements, plan.axes, source.itemsize, block_bytes, marks
-    )
+    first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
     _start_blosc(out, source, layout, first, stop)
     sound = True
     for block in range(first, stop):
