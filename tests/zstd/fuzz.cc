@@ -37,7 +37,7 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* input, size_t nbytes) {
 
   if (status == Status::SCRATCH_TOO_SMALL) abort();
   const size_t theirs = ZSTD_decompress(expected.data(), size, source_at, source_bytes);
-  if (status || ZSTD_isError(theirs)) return 0;
-  if (actual != (i64)theirs || memcmp(target_at, expected.data(), theirs)) abort();
+  if (status) return 0;
+  if (ZSTD_isError(theirs) || actual != (i64)theirs || memcmp(target_at, expected.data(), theirs)) abort();
   return 0;
 }
