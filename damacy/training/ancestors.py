@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,18 @@ def read_ancestors(
                 del climbing[root]
     _read_new(reader, pyramids.labelled_images(), known, pyramids)
     return faults
+
+
+def follow_links(
+    reader: TreeReader, arrays: list[str], pyramids: Pyramids
+) -> dict[str, DamacyError]:
+    """A link to a level has that level's axes. Gives errors as `read_ancestors` does."""
+    local = [uri for uri in arrays if not scheme_of(uri) and not pyramids.level_at(uri)]
+    targets = {uri: os.path.realpath(uri) for uri in local if os.path.islink(uri)}
+    faults = read_ancestors(reader, list(targets.values()), pyramids) if targets else {}
+    for uri, target in targets.items():
+        pyramids.add_link(uri, target)
+    return {uri: faults[target] for uri, target in targets.items() if target in faults}
 
 
 def _above(uri: str, step: int) -> str | None:

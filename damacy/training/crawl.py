@@ -16,7 +16,7 @@ from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.plugins import select_backend
 from damacy.plugins.options import StorageOptions as CheckedOptions
 from damacy.stats import Recorder
-from damacy.training.ancestors import read_ancestors
+from damacy.training.ancestors import follow_links, read_ancestors
 from damacy.training.nodes import Array, Group, Member, StorageOptions, Unlisted
 from damacy.training.ome import Ome
 from damacy.training.progress import Progress
@@ -72,8 +72,15 @@ def _open(
                 pyramids.add(_joined(root, path), entry.attrs)
     inner = [root for root, tree in trees.items() if _may_lie_in_an_image(tree[""])]
     faults = read_ancestors(reader, inner, pyramids)
+    arrays = [
+        entry.node.uri
+        for tree in trees.values()
+        for entry in tree.values()
+        if isinstance(entry, Entry) and entry.node and entry.is_array
+    ]
+    faults |= follow_links(reader, arrays, pyramids)
     return {
-        root: _Builder(root, tree, pyramids, faults.get(root), options).build()
+        root: _Builder(root, tree, pyramids, faults, options).build()
         for root, tree in trees.items()
     }
 
@@ -93,13 +100,13 @@ class _Builder:
         root: str,
         tree: Tree,
         pyramids: Pyramids,
-        fault_above: DamacyError | None,
+        faults_above: dict[str, DamacyError],
         options: StorageOptions,
     ) -> None:
         self._root = root
         self._tree = tree
         self._pyramids = pyramids
-        self._fault_above = fault_above
+        self._faults_above = faults_above
         self._options = options
         self._groups: dict[str, Group] = {}
 
@@ -175,6 +182,7 @@ class _Builder:
             return raised_again(error, "open")
         has_fill = metadata.zarr_format == 2 and node.document.get("fill_value") is not None
         denial = entry.attributes.denial
+        fault = self._faults_above.get(node.uri) or self._faults_above.get(self._root)
         return Array(
             uri=node.uri,
             shape=metadata.shape,
@@ -184,7 +192,7 @@ class _Builder:
             _axes=axes_of(node, entry.attrs, metadata.shape, self._pyramids),
             _v2_fill_value=metadata.fill_value.item() if has_fill else None,
             _storage_options=self._options,
-            _group_fault=None if self._pyramids.level_at(node.uri) else self._fault_above,
+            _group_fault=None if self._pyramids.level_at(node.uri) else fault,
             _attrs_denial=as_open_error(denial) if denial else None,
         )
 

@@ -37,6 +37,10 @@ class Pyramids:
                 if known is None or len(path) < len(known.path):  # the nearest group counts
                     self._levels[f"{uri}/{path}"] = Level(uri, image, pyramid, path)
 
+    def add_link(self, uri: str, target: str) -> None:
+        if level := self._levels.get(target):
+            self._levels[uri] = level
+
     def level_at(self, uri: str) -> Level | None:
         return self._levels.get(uri)
 
