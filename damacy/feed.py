@@ -78,6 +78,9 @@ class Feed:
             self._starts[len(self.uris)] = starts
             self.uris.append(sample.uri)
 
+    def drop_remainder(self) -> None:
+        self.uris = []
+
     def take_request(self) -> Request:
         """For the samples pulled so far, which are then forgotten."""
         count, distinct = len(self.uris), list(dict.fromkeys(self.uris))

@@ -83,10 +83,11 @@ class Pipeline:
         self._finalizer = closer(self, self._engine)
         self._slots = self._engine.slots
 
-        self._pulling = threading.Lock()
+        self._puller: object = None  # a token of the call that is pulling samples
         self._depth = math.ceil((config.lookahead_samples or size) / size) + 2  # in batches
         self._submitted = self._emitted = 0
         self._failure: DamacyError | None = None
+        self._pull_error: Exception | None = None  # waits for the batches before it
 
     @property
     def config(self) -> Config:
@@ -100,16 +101,18 @@ class Pipeline:
     @property
     def pending(self) -> bool:
         """Whether a pushed iterable may hold more samples."""
-        return self._engine is not None and bool(self._feed.iterators)
+        return self._engine is not None and bool(self._feed.iterators or self._pull_error)
 
     def push(self, samples: Iterable[Sample]) -> None:
         """Queue an iterable, which may be endless. It is pulled only within `push` and `pop`."""
-        self._open_engine("push")
+        engine = self._open_engine("push")
         if self._failure:
             raise ShutdownError(f"the pipeline stopped at an error: {self._failure}", "push")
         # Programs shuffle or refill a list while its samples are still queued.
-        self._feed.iterators.append(iter(tuple(samples) if type(samples) is list else samples))
+        iterator = iter(tuple(samples) if type(samples) is list else samples)
+        engine.look_again()
         with self._mailbox.lock:
+            self._feed.iterators.append(iterator)
             self._mailbox.ring()
         self._pull("push")
 
@@ -125,7 +128,7 @@ class Pipeline:
             yield self.pop()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Batches, until what was pushed is used up."""
+        """Batches, until what was pushed is used up. With `drop_last`, a remainder is dropped."""
         return iter(lambda: self._pop(until_used_up=True), None)
 
     def stats(self) -> Stats:
@@ -145,6 +148,7 @@ class Pipeline:
             self._mailbox.ring()
         self._finalizer()
         self._mailbox.items.clear()
+        self._pull_error = None
 
     def __enter__(self) -> Self:
         return self
@@ -194,11 +198,15 @@ class Pipeline:
                 if mailbox.items:
                     self._recorder.stage("pop_wait", time.perf_counter() - started)
                     return self._take(engine, started)
-                if not self._pulling.locked():
+                if not self._puller:
                     if self._can_pull():
                         continue
                     idle = self._submitted == self._emitted
-                    if idle and (until_used_up or not feed.uris):
+                    if idle and until_used_up and not feed.iterators:
+                        feed.drop_remainder()  # the next push may be of another split
+                    if idle and self._pull_error:
+                        raise self._take_pull_error()
+                    if idle and not feed.uris:
                         return None
                 if not waited:
                     self._depth = engine.deeper(self._depth)
@@ -221,16 +229,24 @@ class Pipeline:
         shape = item.request.shape
         info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)
         self._recorder.emitted(asked_at)
-        self._mailbox.items.popleft()
-        self._emitted += 1
         engine.pace.start_step()
+        del self._mailbox.items[0]  # no call, since Ctrl-C could then come between these two
+        self._emitted += 1
         return Batch(info, slot, engine.slots.give_back)
+
+    def _take_pull_error(self) -> Exception:
+        error, self._pull_error = self._pull_error, None
+        assert error
+        if isinstance(error, DamacyError) and error.what == "push":
+            error.what = "pop"
+        return error
 
     def _has_room(self) -> bool:
         return self._submitted - self._emitted < self._depth
 
     def _can_pull(self) -> bool:
-        return self._has_room() and (bool(self._feed.iterators) or self._remainder_is_due())
+        has_samples = bool(self._feed.iterators) and not self._pull_error
+        return self._has_room() and (has_samples or self._remainder_is_due())
 
     def _remainder_is_due(self) -> bool:
         """Only when it is the very next batch: until then, a later push may still complete it."""
@@ -239,12 +255,16 @@ class Pipeline:
 
     def _pull(self, what: str) -> None:
         """Submit batches while there is room, unless another thread is doing that."""
-        if not (self._can_pull() and self._pulling.acquire(blocking=False)):
+        if not self._can_pull():
             return
-        started = time.perf_counter()
+        token, started = object(), time.perf_counter()
         try:
+            with self._mailbox.lock:
+                self._puller = self._puller or token
+            if self._puller is not token:
+                return
             while self._has_room() and (
-                self._feed.fill(what) or (what == "pop" and self._remainder_is_due())
+                self._fill(what) or (what == "pop" and self._remainder_is_due())
             ):
                 self._open_engine(what).submit(self._feed.take_request())
                 self._submitted += 1
@@ -255,10 +275,23 @@ class Pipeline:
             self._failure = interrupted(error)
             raise
         finally:
-            self._recorder.stage("sampling", time.perf_counter() - started)
-            with self._mailbox.lock:
-                self._pulling.release()
-                self._mailbox.ring()
+            if self._puller is token:
+                self._puller = None
+                with self._mailbox.lock:
+                    self._mailbox.ring()
+                self._recorder.stage("sampling", time.perf_counter() - started)
+
+    def _fill(self, what: str) -> bool:
+        """`push` raises the error of its own iterable. Any other keeps its place among batches."""
+        if self._pull_error:
+            return False
+        try:
+            return self._feed.fill(what)
+        except Exception as error:
+            if what == "push" and not self._feed.iterators:
+                raise
+            self._pull_error = error
+            return False
 
     def _holdup(self) -> str:
         return holdup(self._slots, self._submitted - self._emitted, bool(self._mailbox.items))
@@ -266,7 +299,7 @@ class Pipeline:
     def _why_no_samples(self) -> str:
         if self._submitted > self._emitted:
             return ""
-        if self._pulling.locked():
+        if self._puller:
             return "another thread is waiting for the pushed iterable"
         return (
             f"the last batch is partial, with {len(self._feed.uris)} of"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,19 +17,40 @@ if TYPE_CHECKING:
     from damacy.engine.slots import Slots
 
 
-def closer(owner: object, engine: Engine) -> Callable[[], object]:
-    """It closes the engine once: when it is called, or when `owner` dies."""
-    return weakref.finalize(owner, _close, engine, os.getpid())
+def closer(owner: object, engine: Engine) -> Callable[[], None]:
+    """It closes the engine: when it is called, or when `owner` dies."""
+    finalizer = weakref.finalize(owner, _close_dropped, engine, os.getpid())
+
+    def close() -> None:
+        if pending := finalizer.peek():
+            _, _, arguments, _ = pending
+            _close(*arguments)
+            finalizer.detach()
+
+    return close
+
+
+def _close_dropped(engine: Engine, pid: int) -> None:
+    try:
+        _close(engine, pid)
+    except KeyboardInterrupt:
+        # Python ignores what a finalizer raises. Another thread sends it again, after this.
+        _thread.start_new_thread(os.kill, (pid, signal.SIGINT))
 
 
 def _close(engine: Engine, pid: int) -> None:
+    """On a thread of its own, where Ctrl-C cannot leave it half done."""
     if os.getpid() != pid:
         return
-    if threading.current_thread().name.startswith("damacy-"):
-        # The garbage collector runs on any thread, and close() waits for these.
-        threading.Thread(target=engine.close, name="closing-damacy").start()
-    else:
+    closing = threading.Thread(target=engine.close, name="closing-damacy")
+    try:
+        closing.start()
+    except RuntimeError:  # the interpreter is ending, or the process may have no more threads
         engine.close()
+        return
+    # The garbage collector runs on any thread, and close() waits for these.
+    if not threading.current_thread().name.startswith("damacy-"):
+        closing.join()
 
 
 def holdup(slots: Slots, in_flight: int, ready: bool) -> str:

@@ -51,6 +51,10 @@ class Reader:
         self.in_flight = 0
         self.depth = self._least_depth
 
+    def look_again(self) -> None:
+        """For chunks that were absent, and may have been written since."""
+        self._engine.look_again()
+
     def take(self) -> Slot | DamacyError:
         """The next request's slot, or its error. An error that ends the engine is raised."""
         started = time.monotonic()

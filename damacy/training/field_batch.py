@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
+import sys
 from collections import UserDict
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from damacy.errors import DamacyError
+
+_UNKNOWN: Any = None  # in a batch that was rebuilt from its tensors alone
 
 
 class Skipped(NamedTuple):
@@ -21,23 +27,75 @@ class Skipped(NamedTuple):
     error: DamacyError
 
 
+@dataclass(eq=False, repr=False)
 class FieldBatch(UserDict[str, Any]):
     """A tensor for each field. The attributes say, row by row, where the samples came from.
 
     Not a dict, since DistributedDataParallel rebuilds those on a GPU, without their attributes.
+    A dataclass, since Lightning and FSDP keep the attributes of those when they cast tensors.
     """
 
-    index: NDArray[np.int64]  # in the epoch
-    source: NDArray[np.int64]
-    origin: NDArray[np.int64]
-    flips: NDArray[np.bool_]
-    turns: NDArray[np.int64]
-    skipped: tuple[Skipped, ...]
+    data: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    index: NDArray[np.int64] = _UNKNOWN  # in the epoch
+    source: NDArray[np.int64] = _UNKNOWN
+    origin: NDArray[np.int64] = _UNKNOWN
+    flips: NDArray[np.bool_] = _UNKNOWN
+    turns: NDArray[np.int64] = _UNKNOWN
+    skipped: tuple[Skipped, ...] = _UNKNOWN
+
+    def __post_init__(self) -> None:
+        self.data = dict(self.data)
+
+    def __or__(self, other: Mapping[str, Any]) -> Self:  # type: ignore[override]
+        joined = copy.copy(self)
+        joined.update(other)
+        return joined
 
     def to(self, *arguments: Any, **options: Any) -> Self:
-        """`Tensor.to` on each field. Lightning moves a batch with this, and keeps its origins."""
-        if not all(hasattr(tensor, "to") for tensor in self.values()):
+        """`Tensor.to` on each tensor, also within entries that you added. The rest is kept."""
+
+        def moved(entry: Any) -> Any:
+            if hasattr(entry, "to"):
+                return entry.to(*arguments, **options)
+            if type(entry) is dict:
+                return {key: moved(each) for key, each in entry.items()}
+            return type(entry)(map(moved, entry)) if type(entry) in (list, tuple) else entry
+
+        if self and all(hasattr(x, "__dlpack__") and not hasattr(x, "to") for x in self.values()):
             raise TypeError('only torch tensors can be moved; give the Loader output="torch"')
-        moved = copy.copy(self)
-        moved.update({name: tensor.to(*arguments, **options) for name, tensor in self.items()})
-        return moved
+        return self | moved(self.data)
+
+
+@dataclass(frozen=True)
+class _TreeNode:
+    """Batches with the same fields are equal to JAX, or `jit` would compile for each."""
+
+    names: tuple[str, ...]
+    attributes: dict[str, Any] = field(compare=False, repr=False)
+
+
+def register_with_jax() -> None:
+    """If the program uses JAX, a batch is a pytree whose leaves are its fields."""
+    if sys.modules.get("jax"):
+        _register_pytree()
+
+
+@functools.cache
+def _register_pytree() -> None:
+    import jax
+
+    def flatten(batch: FieldBatch) -> tuple[list[tuple[Any, Any]], _TreeNode]:
+        names = tuple(sorted(batch))  # as for a dict
+        attributes = {name: each for name, each in vars(batch).items() if name != "data"}
+        leaves = [(jax.tree_util.DictKey(name), batch[name]) for name in names]
+        return leaves, _TreeNode(names, attributes)
+
+    def unflatten(node: _TreeNode, leaves: Iterable[Any]) -> FieldBatch:
+        batch = FieldBatch(dict(zip(node.names, leaves, strict=True)))
+        # A trace is used again for later batches, which would get the origins of this one.
+        if not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(batch.data)):
+            vars(batch).update(node.attributes)
+        return batch
+
+    jax.tree_util.register_pytree_with_keys(FieldBatch, flatten, unflatten)

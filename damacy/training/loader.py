@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -18,11 +19,13 @@ from damacy.replay.record import keep_record
 from damacy.sample import Sample
 from damacy.stats import Stats
 from damacy.training import outputs
+from damacy.training.epochs import Epochs, Place, Tally
 from damacy.training.field import Field
-from damacy.training.field_batch import FieldBatch
+from damacy.training.field_batch import FieldBatch, register_with_jax
+from damacy.training.lightning import find_prefetch
 from damacy.training.ranks import Schedule, find_rank
 from damacy.training.samplers import RandomCrops, Tiles, checked_count
-from damacy.training.state import Place, restored
+from damacy.training.state import restored, saved
 
 if TYPE_CHECKING:
     from damacy.engine.reader import Reader
@@ -30,6 +33,22 @@ if TYPE_CHECKING:
     from damacy.training.steps import Pass
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
+_ENDED = (
+    "this pass was ended by a later one, by set_epoch or by load_state_dict;"
+    " iterate over the loader again, or make a Loader for each loop"
+)
+
+
+@dataclasses.dataclass
+class _Iteration:
+    """What one iterator has to itself."""
+
+    number: int
+    reader: Reader
+    tally: Tally
+    end: Place  # after its latest batch
+    is_one_ahead: bool  # that batch is still waiting for its step, so a state does not count it
+    steps: Pass | None = None  # None if nothing of the epoch is left
 
 
 class Loader:
@@ -54,6 +73,7 @@ class Loader:
         **settings: Any,
     ) -> None:
         self._reader: Reader | None = None
+        self._pid: int | None = None  # of the process that started it
         self._check_process("create")
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}')
@@ -73,6 +93,7 @@ class Loader:
         self._given_rank = _checked_rank(rank, world_size)
         self._seat = self._seat_in_group()  # first, since sources may be on other ranks' nodes
         from damacy.training.binding import bind  # loads compiled code
+        from damacy.training.listed import ListedDraws
 
         size, options = self._config.samples_per_batch, self._config.storage_options
         try:
@@ -87,14 +108,16 @@ class Loader:
         if self._seat:
             uris = [array.uri for source in self._layout.sources for array in source.values()]
             self._seat.declare(uris, options or {})
-        self._has_sampler = isinstance(sampler, RandomCrops | Tiles)
-        self._place = Place()
+        self._listed = self._draws if isinstance(self._draws, ListedDraws) else None
+        self._epochs = Epochs(self._draws.restarts)
+        self._lock = threading.RLock()  # over the reader and the draws, which all passes share
+        self._iterators_made = self._newest_started = 0
         self._closed = False
 
     @property
     def epoch(self) -> int:
         """That of the latest pass, or as `set_epoch` or `load_state_dict` left it."""
-        return self._place.epoch
+        return self._epochs.latest.place.epoch
 
     @property
     def device(self) -> int | Literal["cpu"]:
@@ -106,17 +129,39 @@ class Loader:
         """Lightning, and scripts written for a DataLoader, call `loader.sampler.set_epoch`."""
         return self
 
+    @property
+    def batch_sampler(self) -> Self:
+        """Lightning expects this beside `sampler`."""
+        return self
+
+    @property
+    def batch_size(self) -> int:
+        """Of one rank."""
+        return self._config.samples_per_batch
+
     def set_epoch(self, epoch: int) -> None:
-        """The next pass is this epoch, from its start unless a state of it was just loaded."""
-        self._move_to(self._place.with_epoch(checked_count("epoch", epoch, 0)))
+        """The next pass is this epoch: from its start, or from where a loaded state left it."""
+        before = self._epochs.latest
+        self._epochs.set_epoch(checked_count("epoch", epoch, 0))
+        if self._listed and self._epochs.latest is not before:  # no pass is using the iterable
+            self._listed.set_epoch(self.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, and the same on all ranks that have taken the same number of batches."""
-        return self._place.saved(self._identity)
+        place = self._epochs.latest.place
+        order = self._listed.order() if self._listed and place.position else None
+        return saved(place, self._identity, order)
 
     def load_state_dict(self, state: Mapping[str, Any], *, moved: bool = False) -> None:
         """The next pass goes on after the state's last batch. `moved` accepts other URIs."""
-        self._place = restored(state, self._identity, self._draws.total, moved)
+        listed = self._listed
+        total = None if listed else self._draws.total  # a list may be refilled before its pass
+        place, order = restored(
+            state, self._identity, total, moved, lambda: listed and listed.order_now()
+        )
+        self._epochs.load(place)
+        if listed:
+            listed.expect_order(order)
 
     def stats(self) -> Stats:
         self._check_process("stats")
@@ -142,28 +187,16 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[FieldBatch]:
-        from damacy.training.steps import Pass, steps_from
+        """The pass begins with its first batch: Lightning makes iterators that it never uses."""
+        self._iterators_made += 1
+        return self._batches(self._iterators_made)
 
-        reader, schedule = self._open("pop"), self._schedule()
-        self._move_to(self._place.next_pass())
-        place = self._place
-        self._draws.begin(place.epoch, place.position)
-        left = (self._draws.total or 0) - place.position
-        if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
-            log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
-        steps = steps_from(self._draws, schedule, place.epoch, place.position)
-        current = Pass(steps, reader, self._layout, self._draws, place.epoch)
-        while not place.finished:
-            # No local name keeps a batch, and with it a slot, while the next one is awaited.
-            try:
-                held = self._next(current, place)
-            except DamacyError:
-                raise
-            except BaseException:  # Ctrl-C, or from another signal's handler
-                reader.close()  # its results may be out of step; the next pass opens another
-                raise
-            if held:
-                yield held.pop()
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader that has not started can go to a spawned process."""
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __enter__(self) -> Self:
         return self
@@ -173,17 +206,68 @@ class Loader:
             self._reader.explain(error)
         self.close()
 
+    def _batches(self, number: int) -> Iterator[FieldBatch]:
+        iteration = self._begin(number)
+        # No local name keeps a batch, and with it a slot, while the next one is awaited.
+        while iteration.steps and not iteration.end.finished and (held := self._next(iteration)):
+            yield held.pop()
+        iteration.tally.place = iteration.end._replace(finished=True)
+        iteration.tally.exhausted = True
+
+    def _begin(self, number: int) -> _Iteration:
+        from damacy.training.steps import Pass, steps_from
+
+        self._open("pop")
+        register_with_jax()
+        prefetch = find_prefetch()
+        # Before the lock, so that an older pass on another thread stops asking for it.
+        self._newest_started = max(self._newest_started, number)
+        with self._lock:
+            if number != self._newest_started:
+                raise InvalidArgument(_ENDED)
+            reader, schedule = self._open("pop"), self._schedule()
+            if prefetch and prefetch.epoch is not None and prefetch.epoch > self.epoch:
+                self.set_epoch(prefetch.epoch)
+            tally = self._epochs.begin()
+            iteration = _Iteration(number, reader, tally, tally.start, bool(prefetch))
+            epoch, position, finished = tally.start
+            if finished:
+                return iteration
+            self._draws.begin(epoch, position)
+            left = (self._draws.total or 0) - position
+            if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
+                log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
+            steps = steps_from(self._draws, schedule, epoch, position)
+            iteration.steps = Pass(steps, reader, self._layout, self._draws, epoch)
+            return iteration
+
+    def _next(self, iteration: _Iteration) -> list[FieldBatch]:
+        self._check_open("pop")
+        assert iteration.steps
+        with self._lock:
+            is_latest = iteration.tally is self._epochs.latest
+            if not is_latest or iteration.number != self._newest_started:
+                raise InvalidArgument(_ENDED)
+            try:
+                held = self._take_or_record(iteration)
+            except DamacyError:
+                raise
+            except BaseException:  # Ctrl-C, or from another signal's handler
+                # Its results may be out of step. The next pass opens another.
+                iteration.reader.close()
+                raise
+            if not held and (error := iteration.steps.error):
+                if self._listed:
+                    self._listed.reported(error)
+                raise error
+            return held
+
     @traced("pop")
-    def _next(self, current: Pass, place: Place) -> list[FieldBatch]:
-        reader = self._open("pop")
-        if place is not self._place:
-            raise InvalidArgument(
-                "this pass was ended by a later one, by set_epoch or by load_state_dict;"
-                " iterate over the loader again, or make a Loader for each loop"
-            )
+    def _take_or_record(self, iteration: _Iteration) -> list[FieldBatch]:
+        reader = iteration.reader
         asked_at = reader.recorder.asked_at = time.perf_counter()
         try:
-            return self._take(current, place, reader, asked_at)
+            return self._take(iteration, asked_at)
         except KeyboardInterrupt:
             reader.recorder.gave_up(asked_at, reader.holdup())
             raise
@@ -191,40 +275,38 @@ class Loader:
             if isinstance(error, PoolStarved):
                 reader.recorder.gave_up(asked_at, reader.holdup())
             starts = {field.name: field.start for field in self._layout.outputs}
-            keep_record(
-                error, self._config, epoch=place.epoch, position=place.position, fields=starts
-            )
+            epoch, position, _ = iteration.end
+            keep_record(error, self._config, epoch=epoch, position=position, fields=starts)
             raise
         finally:
             reader.recorder.asked_at = 0.0
 
-    def _take(
-        self, current: Pass, place: Place, reader: Reader, asked_at: float
-    ) -> list[FieldBatch]:
-        found = current.next(self._skip)
-        if found is None:
-            place.finished = True
+    def _take(self, iteration: _Iteration, asked_at: float) -> list[FieldBatch]:
+        found = iteration.steps and iteration.steps.next(self._skip)
+        if not found:
             return []
         step, slot, skipped = found
         drawn = step.drawn
         try:
-            batch = FieldBatch(self._lender.tensors(slot, self._layout.outputs, len(drawn.source)))
+            tensors = self._lender.tensors(slot, self._layout.outputs, len(drawn.source))
         except RuntimeError:  # ours, or the framework's
-            reader.raise_if_dead()
+            iteration.reader.raise_if_dead()
             raise
-        batch.index, batch.source = drawn.indices.copy(), drawn.source.copy()
-        batch.origin = drawn.origin.copy()
-        batch.flips, batch.turns = drawn.flips.copy(), drawn.turns.copy()
-        batch.skipped = skipped
-        place.position, place.finished = step.end, step.is_last
-        self._draws.passed(step.end)
-        reader.recorder.emitted(asked_at)
+        batch = FieldBatch(
+            tensors,
+            index=drawn.indices.copy(),
+            source=drawn.source.copy(),
+            origin=drawn.origin.copy(),
+            flips=drawn.flips.copy(),
+            turns=drawn.turns.copy(),
+            skipped=skipped,
+        )
+        before, iteration.end = iteration.end, Place(iteration.end.epoch, step.end, step.is_last)
+        iteration.tally.place = before if iteration.is_one_ahead else iteration.end
+        iteration.tally.batches += 1
+        self._draws.passed(before.position)  # this batch may have to come again
+        iteration.reader.recorder.emitted(asked_at)
         return [batch]
-
-    def _move_to(self, place: Place) -> None:
-        if not self._draws.restarts:
-            place.position = self._place.position
-        self._place = place
 
     def _seat_in_group(self) -> Seat | None:
         """A rank that was given to only one of the loader and the group holds for both."""
@@ -248,38 +330,53 @@ class Loader:
 
     def _open(self, what: str) -> Reader:
         """On first use, when the program has chosen its GPU."""
-        self._check_process(what)
-        if self._closed:
-            raise ShutdownError("the loader is closed", what)
+        self._check_open(what)
         if self._reader is None or self._reader.closed:
-            from damacy.engine.reader import Reader
+            self._pid = os.getpid()
+            with self._lock:
+                if self._reader is None or self._reader.closed:
+                    self._reader = self._new_reader()
+            if self._closed:  # by another thread, meanwhile
+                self._reader.close()
+        return self._reader
 
-            if self._seat:
-                from damacy.sharing import join
+    def _new_reader(self) -> Reader:
+        from damacy.engine.reader import Reader
 
-                join(self._seat)
-            config = self._config
-            if config.device == "auto" and not outputs.can_use_gpu(self._output):
-                config = dataclasses.replace(config, device="cpu")
-                if self._output != "numpy" and gpu_count():
-                    log.warning(
-                        'device="auto" uses the CPU, since %s cannot use the GPU; install a build'
-                        " of it for this driver's CUDA version",
-                        self._output,
-                    )
-            reader = Reader(config, self._layout.nbytes)
+        if self._seat:
+            from damacy.sharing import join
+
+            join(self._seat)
+        config = self._config
+        if config.device == "auto" and not outputs.can_use_gpu(self._output):
+            config = dataclasses.replace(config, device="cpu")
+            if self._output != "numpy" and gpu_count():
+                log.warning(
+                    'device="auto" uses the CPU, since %s cannot use the GPU; install a build'
+                    " of it for this driver's CUDA version",
+                    self._output,
+                )
+        reader = Reader(config, self._layout.nbytes)
+        try:
             reader.recorder.setup = reader.recorder.setup._replace(
-                samples="sampler" if self._has_sampler else "iterable"
+                samples="iterable" if self._listed else "sampler"
             )
             self._lender = outputs.Lender(
                 self._output, reader.device, reader.slots, reader.give_back
             )
-            self._reader = reader
-        return self._reader
+        except BaseException:  # else its threads would last as long as the traceback
+            reader.close()
+            raise
+        return reader
+
+    def _check_open(self, what: str) -> None:
+        self._check_process(what)
+        if self._closed:
+            raise ShutdownError("the loader is closed", what)
 
     def _check_process(self, what: str) -> None:
         data = sys.modules.get("torch.utils.data")
-        if (data and data.get_worker_info()) or (self._reader and self._reader.pid != os.getpid()):
+        if (data and data.get_worker_info()) or self._pid not in (None, os.getpid()):
             raise ShutdownError(
                 "a Loader cannot be used in a DataLoader worker, or in a fork of the process that"
                 " started it. It reads ahead on threads of its own: iterate over it directly, or"

@@ -8,23 +8,54 @@ from dataclasses import dataclass
 
 from damacy.errors import InvalidArgument
 
+_FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # Slurm numbers a batch script and salloc's shell above this
+
 
 def find_rank() -> tuple[int, int]:
-    """The global rank and the world size."""
+    """The global rank and the world size. A launcher comes before those that it may run under."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
+    jax = sys.modules.get("jax")
+    if jax and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
     variables = os.environ
     if "RANK" in variables or variables.get("WORLD_SIZE", "1") != "1":
         return _from_variables("RANK", "WORLD_SIZE")
-    # A batch script has these variables too, but is one process: only srun starts a step.
-    is_batch_script = "SLURM_JOB_ID" in variables and "SLURM_STEP_ID" not in variables
-    if "SLURM_PROCID" in variables and not is_batch_script:
+    for mpi in "OMPI_COMM_WORLD", "MV2_COMM_WORLD":
+        if f"{mpi}_RANK" in variables:
+            return _from_variables(f"{mpi}_RANK", f"{mpi}_SIZE")
+    # srun sets PMI's variables too, even for a shell. MPI_LOCALRANKID is from mpiexec alone.
+    is_from_srun = "SLURM_STEP_ID" in variables and "MPI_LOCALRANKID" not in variables
+    if "PMI_RANK" in variables and "PMI_SIZE" in variables and not is_from_srun:
+        return _from_variables("PMI_RANK", "PMI_SIZE")
+    if "SLURM_PROCID" in variables and _is_slurm_task():
         of_step = "SLURM_STEP_NUM_TASKS" in variables
         return _from_variables(
             "SLURM_PROCID", "SLURM_STEP_NUM_TASKS" if of_step else "SLURM_NTASKS"
         )
     return 0, 1
+
+
+def _is_slurm_task() -> bool:
+    """A batch script and an interactive shell have a task's variables, but are one process."""
+    variables = os.environ
+    step = variables.get("SLURM_STEP_ID")
+    if step is None and "SLURM_JOB_ID" in variables:
+        return False
+    if step and step.isdecimal() and int(step) >= _FIRST_SPECIAL_STEP:
+        return False
+    if "SLURM_PTY_PORT" not in variables or variables["SLURM_PROCID"].strip() != "0":
+        return True
+    # An srun that is typed into the shell inherits SLURM_PTY_PORT, but its tasks have no terminal.
+    import psutil
+
+    try:
+        task = psutil.Process(int(variables.get("SLURM_TASK_PID", "")))
+        is_this_script = task.pid == os.getpid() and not hasattr(sys, "ps1")
+        return is_this_script or task.terminal() is None
+    except (ValueError, psutil.Error):
+        return False
 
 
 def _from_variables(*names: str) -> tuple[int, int]:

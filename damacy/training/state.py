@@ -1,18 +1,18 @@
-"""Where a Loader is in its epochs, and that as JSON."""
+"""A Loader's place in its epochs, as JSON."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from damacy.errors import InvalidArgument
+from damacy.training.epochs import Place
 from damacy.training.field import is_integer
 
-_VERSION = 1
+_VERSION = 2  # 1 had no `order`
 
 
 class Identity(NamedTuple):
@@ -38,40 +38,25 @@ def digest(value: object) -> str:
     return hashed.hexdigest()[:16]
 
 
-@dataclass
-class Place:
-    epoch: int = 0
-    position: int = 0  # samples handed out, by all ranks together
-    finished: bool = False
-    resuming: bool = False  # the next pass goes on from `position`
-    pinned: bool = False  # and stays in this epoch, even if nothing of it is left
-
-    def with_epoch(self, epoch: int) -> Place:
-        if self.resuming and epoch == self.epoch:
-            return Place(epoch, self.position, self.finished, resuming=True, pinned=True)
-        return Place(epoch)
-
-    def next_pass(self) -> Place:
-        if self.finished and not self.pinned:
-            return Place(self.epoch + 1)
-        return (
-            Place(self.epoch, self.position, self.finished) if self.resuming else Place(self.epoch)
-        )
-
-    def saved(self, identity: Identity) -> dict[str, Any]:
-        place = {"epoch": self.epoch, "position": self.position, "finished": self.finished}
-        return {"version": _VERSION, **place, **identity._asdict()}
+def saved(place: Place, identity: Identity, order: str | None) -> dict[str, Any]:
+    """`order` is a digest of the list of samples that the position counts in, if it is a list."""
+    return {"version": _VERSION, **place._asdict(), **identity._asdict(), "order": order}
 
 
-def restored(state: Any, identity: Identity, total: int | None, moved: bool) -> Place:
+def restored(
+    state: Any, identity: Identity, total: int | None, moved: bool, order_now: Callable[[], object]
+) -> tuple[Place, str | None]:
+    """A list must be as it was when the state's loader was made, or as it was in its pass."""
+
     def refusal(problem: str) -> InvalidArgument:
         return InvalidArgument(f"the state {problem}", "load_state_dict")
 
     if not isinstance(state, Mapping) or not is_integer(state.get("version")):
         raise refusal("has no version; pass what Loader.state_dict() returned")
-    if state["version"] != _VERSION:
+    if not 1 <= state["version"] <= _VERSION:
         raise refusal(f"has version {state['version']}, not {_VERSION}; upgrade damacy")
-    if state.get("sampling") != identity.sampling:
+    order = state.get("order")
+    if state.get("sampling") != identity.sampling and not (order and order == order_now()):
         raise refusal(
             "is from another data set or sampler: the arrays' number or shapes, the seed, n or"
             " another setting differs; restore those, or start an epoch with set_epoch"
@@ -85,4 +70,4 @@ def restored(state: Any, identity: Identity, total: int | None, moved: bool) -> 
     counts = all(is_integer(count) and count >= 0 for count in (epoch, position))  # type: ignore[operator]
     if not (counts and isinstance(finished, bool)) or state["position"] > (total or 2**62):
         raise refusal("is damaged: its epoch or position is not valid; use an earlier checkpoint")
-    return Place(int(state["epoch"]), int(state["position"]), finished, resuming=True)
+    return Place(int(state["epoch"]), int(state["position"]), finished), order

@@ -19,7 +19,6 @@ from damacy.training.field_batch import Skipped
 from damacy.training.layout import Layout
 from damacy.training.ranks import Schedule
 
-_UNREADABLE = DecodeError, StorageError
 _MAX_STAND_INS = 32  # tried for one sample
 _MAX_REREADS = 3  # of a batch whose samples can each be read alone
 
@@ -35,16 +34,35 @@ def steps_from(draws: Draws, schedule: Schedule, epoch: int, position: int) -> I
     while taken:
         block: list[tuple[range, int, bool]] = []
         while taken and len(block) * schedule.batch_size < draws.samples_ahead:
+            if taken < schedule.world_size:
+                _warn_of_unequal_steps(taken, schedule.world_size)
             share = schedule.share(position, taken)
             position += taken
             taken = schedule.take(draws.left(position, schedule.horizon))
             block.append((share, position, not taken))
         indices = np.concatenate([np.arange(share.start, share.stop) for share, _, _ in block])
+        if not len(indices):
+            continue
         drawn, row = draws.draw(epoch, indices), 0
         for share, end, is_last in block:
             if share:
                 yield Step(drawn.rows(row, row + len(share)), end, is_last)
             row += len(share)
+
+
+def _warn_of_unequal_steps(samples: int, ranks: int) -> None:
+    log.warning(
+        "the epoch's last step has %d samples for %d ranks, so some ranks take a step less, and"
+        " DistributedDataParallel would wait for them for ever; to train, set drop_last=True",
+        samples,
+        ranks,
+    )
+
+
+def _is_the_samples_fault(error: DamacyError) -> bool:
+    return isinstance(error, DecodeError) or (
+        isinstance(error, StorageError) and not error.is_outage
+    )
 
 
 class Pass:
@@ -54,9 +72,12 @@ class Pass:
         self._steps, self._reader, self._layout = steps, reader, layout
         self._draws, self._epoch = draws, epoch
         self._queued: deque[Step] = deque()  # the first `reader.in_flight` are submitted
+        self.error: Exception | None = None  # of the step after those queued
         reader.abandon()
+        reader.look_again()
 
     def next(self, skip: bool) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
+        """None at the end, or in the place of the step that has `error`."""
         reader = self._reader
         started = time.perf_counter()
         self._read_ahead()
@@ -68,7 +89,7 @@ class Pass:
         attempts = [0] * len(step.drawn.source)
         rereads = 0
         while isinstance(result, DamacyError):
-            if not (skip and isinstance(result, _UNREADABLE)) or rereads == _MAX_REREADS:
+            if not (skip and _is_the_samples_fault(result)) or rereads == _MAX_REREADS:
                 raise raised_again(result, "pop")
             reader.abandon()
             found = self._replace_unreadable(step.drawn, attempts)
@@ -81,11 +102,18 @@ class Pass:
     def _read_ahead(self) -> None:
         reader = self._reader
         while reader.in_flight < reader.depth:
-            if reader.in_flight == len(self._queued):
-                if (step := next(self._steps, None)) is None:
+            if reader.in_flight < len(self._queued):
+                request = self._layout.request(self._queued[reader.in_flight].drawn)
+            else:
+                try:
+                    if self.error or (step := next(self._steps, None)) is None:
+                        return
+                    request = self._layout.request(step.drawn)
+                except Exception as error:  # it waits for the good batches before it
+                    self.error = error
                     return
                 self._queued.append(step)
-            reader.submit(self._layout.request(self._queued[reader.in_flight].drawn))
+            reader.submit(request)
 
     def _submit(self, drawn: Drawn, alone: bool) -> None:
         self._reader.submit(replace(self._layout.request(drawn), alone=alone))
@@ -108,7 +136,7 @@ class Pass:
                 if not isinstance(result, DamacyError):
                     reader.give_back(result)
                     continue
-                if not isinstance(result, _UNREADABLE):
+                if not _is_the_samples_fault(result):
                     raise raised_again(result, "pop")
                 if attempts[row] == _MAX_STAND_INS:
                     error = type(result)(

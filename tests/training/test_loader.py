@@ -31,6 +31,7 @@ def test_epochs_and_breaks(device, stored):
     uri, values = stored
     loader = loader_for(RandomCrops(uri, (5, 6), n=42), 4, device)
     start = places(itertools.islice(loader, 2))
+    loader.set_epoch(0)
     epochs = [list(loader), list(loader)]
     assert places(epochs[0])[:8] == start and places(epochs[0]) != places(epochs[1])
     assert (loader.epoch, len(loader), len(epochs[1])) == (1, 11, 11)
@@ -93,7 +94,7 @@ def test_a_foreign_or_damaged_state_is_refused(stored, tmp_path):
         elsewhere.load_state_dict(state)
     elsewhere.load_state_dict(state, moved=True)
     assert places(elsewhere)[0][0] == 4
-    for change in {"version": 2}, {"version": None}, {"position": 21}, {"epoch": "1"}:
+    for change in {"version": 3}, {"version": None}, {"position": 21}, {"epoch": "1"}:
         with pytest.raises(damacy.InvalidArgument, match=next(iter(change))):
             loader.load_state_dict(state | change)
 

@@ -1,0 +1,91 @@
+"""Where each pass of a Loader starts, given how the pass before it ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    epoch: int = 0
+    position: int = 0  # samples handed out, by all ranks together
+    finished: bool = False
+
+
+@dataclass
+class Tally:
+    """How far one pass has come. An iterator writes only to its own, so it cannot move another."""
+
+    start: Place
+    place: Place
+    looks: int | None = None  # passes of one batch since a resume; None if there was none
+    batches: int = 0
+    exhausted: bool = False  # it was asked for a batch, and had none left
+    named_next: Place | None = None  # by a set_epoch that did not end it
+
+    @property
+    def is_look(self) -> bool:
+        return self.looks is not None and self.batches == 1 and not self.exhausted
+
+    @property
+    def is_first_look(self) -> bool:
+        """Its batch comes again. Not so later, or `next(iter(loader))` would never get on."""
+        return self.is_look and not self.looks
+
+
+class Epochs:
+    """A pass is ended when its tally is no longer `latest`."""
+
+    def __init__(self, restarts: bool) -> None:
+        self.latest = Tally(Place(), Place())
+        self._restarts = restarts  # else the samples come from an iterator, which only goes on
+        self._loaded: Place | None = None  # until its epoch is over
+
+    def load(self, place: Place) -> None:
+        self._loaded = place
+        self.latest = Tally(self._after(place), place, looks=0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """A pass of this very epoch goes on: a wrapper may have taken its first batch ahead."""
+        last, loaded = self.latest, self._unfinished_resume()
+        if loaded and epoch not in (loaded.epoch, self._after(loaded).epoch):
+            loaded = self._loaded = None
+        start = self._reachable(loaded if loaded and loaded.epoch == epoch else Place(epoch))
+        looks = 0 if loaded else None
+        if last.batches and last.place.epoch == epoch and not last.place.finished:
+            last.place, last.named_next, last.looks = start, start, looks
+        else:
+            self.latest = Tally(start, start, looks)
+
+    def begin(self) -> Tally:
+        last, looks = self.latest, self.latest.looks
+        self._unfinished_resume()
+        if last.named_next:
+            start = self._reachable(last.named_next)
+        elif not (last.batches or last.exhausted):
+            start = last.start
+        elif looks is not None and last.is_look:
+            start, looks = last.start if last.is_first_look else self._after(last.place), looks + 1
+        else:
+            start, looks, self._loaded = self._reachable(Place(last.place.epoch + 1)), None, None
+        self.latest = Tally(start, start, looks)
+        return self.latest
+
+    def _unfinished_resume(self) -> Place | None:
+        last = self.latest
+        is_over = last.exhausted or (last.place.finished and last.batches > 1)
+        if self._loaded and is_over and not last.named_next:
+            self._loaded = None
+        return self._loaded
+
+    def _after(self, place: Place) -> Place:
+        if not place.finished:
+            return place
+        return Place(place.epoch + 1, 0 if self._restarts else place.position)
+
+    def _reachable(self, start: Place) -> Place:
+        """An iterator stays where it is, but for the one batch of a look."""
+        if self._restarts:
+            return start
+        last = self.latest
+        return start._replace(position=(last.start if last.is_first_look else last.place).position)
