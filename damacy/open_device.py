@@ -16,6 +16,13 @@ from damacy.log import log
 from damacy.stats import Recorder
 
 _USER_FRAME = 4
+# Slurm's comes last, since mpirun may run within srun.
+_LAUNCHERS_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 
 def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
@@ -78,8 +85,10 @@ def _automatic_choice() -> int | str:
         return "cpu"
     rank = _local_rank()
     if rank is None:
-        current = context.current_index()
-        return (_local_rank("SLURM_LOCALID") or 0) % count if current is None else current
+        if (current := context.current_index()) is not None:
+            return current
+        ranks = map(_local_rank, _LAUNCHERS_LOCAL_RANKS)
+        rank = next((each for each in ranks if each is not None), 0)
     return rank % count  # a launcher may show each rank only its own GPU
 
 

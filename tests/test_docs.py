@@ -81,7 +81,7 @@ def test_training(tmp_path):
 
     for name, value in ("0", 3), ("labels/nuclei/0", 1):
         write(tmp_path / name, np.full((1, 1, 32, 256, 260), value, np.uint8), (1, 1, 32, 128, 128))
-    loop, locality, resuming = examples("docs/training.md")
+    loop, locality, resuming, _ = examples("docs/training.md")
 
     def step(image, label):
         assert (image.shape, image.max(), label.min()) == ((8, 1, 1, 32, 256, 256), 3, 1)

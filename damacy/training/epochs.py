@@ -18,13 +18,14 @@ class Tally:
 
     start: Place
     place: Place
-    looks: int | None = None  # passes of one batch since a resume; None if there was none
+    looks: int | None = None  # taken before it, if its start was named or loaded; else None
     batches: int = 0
     exhausted: bool = False  # it was asked for a batch, and had none left
     named_next: Place | None = None  # by a set_epoch that did not end it
 
     @property
     def is_look(self) -> bool:
+        """As `next(iter(loader))` takes one, between naming a start and the loop."""
         return self.looks is not None and self.batches == 1 and not self.exhausted
 
     @property
@@ -51,21 +52,24 @@ class Epochs:
         if loaded and epoch not in (loaded.epoch, self._after(loaded).epoch):
             loaded = self._loaded = None
         start = self._reachable(loaded if loaded and loaded.epoch == epoch else Place(epoch))
-        looks = 0 if loaded else None
+        looks: int | None = 0
+        if not self._restarts:  # a loop of set_epoch and one batch must get on in an iterator
+            looks = None if last.batches else last.looks
         if last.batches and last.place.epoch == epoch and not last.place.finished:
             last.place, last.named_next, last.looks = start, start, looks
         else:
             self.latest = Tally(start, start, looks)
 
     def begin(self) -> Tally:
-        last, looks = self.latest, self.latest.looks
-        self._unfinished_resume()
+        last, looks, loaded = self.latest, self.latest.looks, self._unfinished_resume()
         if last.named_next:
             start = self._reachable(last.named_next)
         elif not (last.batches or last.exhausted):
             start = last.start
-        elif looks is not None and last.is_look:
-            start, looks = last.start if last.is_first_look else self._after(last.place), looks + 1
+        elif last.is_first_look:
+            start, looks = last.start, 1
+        elif last.is_look and loaded:
+            start = self._after(last.place)
         else:
             start, looks, self._loaded = self._reachable(Place(last.place.epoch + 1)), None, None
         self.latest = Tally(start, start, looks)

@@ -72,6 +72,7 @@ class ListedDraws(Draws):
     def bind(self, layout: Layout) -> None:
         """A sample names its source by any of its arrays that no other source has."""
         self._frame, self._rank = layout.frame, layout.frame.rank
+        self._shifts = layout.starts
         self._geometry = layout.window, *layout.room
         first: dict[str, list[str]] = {}
         for number, source in enumerate(layout.sources):
@@ -199,6 +200,8 @@ class ListedDraws(Draws):
             self._numbers[uri] = self._numbers.get(plain, -1)
             if plain in self._transposed:
                 self._transposed[uri] = self._transposed[plain]
+            if plain in self._shifts:
+                self._shifts[uri] = self._shifts[plain]
         return self._numbers[uri]
 
     def _source_of(self, uri: str) -> int:
@@ -225,7 +228,10 @@ class ListedDraws(Draws):
                 f" sample's is {self.shape}; give all samples one extent"
             )
         starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
-        return starts + [0] * (self._rank - len(starts))
+        starts += [0] * (self._rank - len(starts))
+        if shift := self._shifts.get(sample.uri):  # the box counts in the array that it names
+            return [start + first for start, first in zip(starts, shift, strict=True)]
+        return starts
 
 
 def _digest(samples: Iterable[Sample]) -> str:

@@ -84,10 +84,11 @@ def test_auto_takes_the_local_ranks_gpu(emulator, monkeypatch):
             assert pipeline.device == expected
 
 
-def test_auto_under_srun(emulator, monkeypatch):
+@pytest.mark.parametrize("variable", ["SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"])
+def test_auto_under_srun_or_mpirun(emulator, monkeypatch, variable):
     monkeypatch.setattr(emulator, "gpus", 2)
     monkeypatch.delenv("LOCAL_RANK", raising=False)
-    monkeypatch.setenv("SLURM_LOCALID", "1")
+    monkeypatch.setenv(variable, "1")
     config = Config(samples_per_batch=1, sample_shape=[1], max_gpu_memory_bytes=MiB, device="auto")
     with Pipeline(config) as pipeline:
         assert pipeline.device == 1

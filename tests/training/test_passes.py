@@ -53,7 +53,7 @@ def play(loader, script):
     ("script", "expected"),
     [
         ("2 2 1 1 all 6", "0:0 1:0 2:0 3:0 4:0 5:0"),
-        ("2 =0 2 2 =7 1 1", "0:0 0:0 1:0 7:0 8:0"),
+        ("2 =0 2 2 =7 1 all =9 1 1 1", "0:0 0:0 1:0 7:0 7:0 9:0 9:0 10:0"),
         ("iter all iter iter 2 =1 iter all =1 1", "0:0 1:0 1:0 1:0"),
     ],
 )
@@ -78,7 +78,7 @@ def test_the_pass_after_a_break_has_the_next_epochs_samples(crops):
         ("=3 2", "1 1 1 1 1 1", "3:8 3:8 3:12 3:16 3:20 4:0"),
         ("=3 2", "3 =3 2 2 =3 1", "3:8 3:8 4:0 3:0"),
         ("=3 2", "4 =3 1", "3:8 3:0"),
-        ("=3 2", "=4 1 1 =3 1", "4:0 5:0 3:0"),
+        ("=3 2", "=4 2 1 =3 1", "4:0 5:0 3:0"),
         ("=3 5", "1 =3 all all", "3:20 3:20 4:0"),
         ("=3 all", "1 all", "4:0 4:0"),
         ("=3 all", "1 =3 all =4 1", "4:0 3:- 4:0"),
@@ -103,6 +103,11 @@ def test_a_look_at_a_resumed_generator_loses_no_sample(stored, script):
     play(before, "2")
     after.load_state_dict(before.state_dict())
     assert play(after, script) == "0:200 0:200 1:400"
+
+
+def test_a_generator_gets_on_by_one_batch_an_epoch(stored):
+    loader = loader_for((row(stored[0], n) for n in range(99)), sources=stored[0])
+    assert play(loader, "=0 1 =0 1 =1 1 1") == "0:0 0:4 1:8 2:12"
 
 
 def test_naming_its_own_epoch_does_not_end_a_pass(crops):

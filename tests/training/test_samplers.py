@@ -1,4 +1,6 @@
 import itertools
+import os
+import subprocess
 from collections import Counter
 
 import numpy as np
@@ -133,6 +135,25 @@ def test_ranks_get_disjoint_samples_and_equal_steps():
         assert len(set(steps)) == 1 or not (equal or drop_last or can_be_even)
 
 
+SHELL = "SLURM_JOB_ID=9 SLURM_STEP_ID=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=6 SLURM_PTY_PORT=7"
+
+
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_an_srun_typed_into_an_interactive_shell_has_its_ranks(monkeypatch, has_terminal):
+    """It inherits the shell's variables. Only the shell's task has a terminal."""
+    ends = os.openpty()
+    # The first terminal that a session's leader opens becomes its own.
+    script = f"exec 3<>{os.ttyname(ends[1])}; " * has_terminal + "echo; read line"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script], start_new_session=True, **pipes) as task:
+        task.stdout.readline()
+        variables = dict(each.split("=") for each in f"{SHELL} SLURM_TASK_PID={task.pid}".split())
+        monkeypatch.setattr("os.environ", variables)
+        assert find_rank() == (0, 1 if has_terminal else 6)
+    for end in ends:
+        os.close(end)
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -144,6 +165,14 @@ def test_ranks_get_disjoint_samples_and_equal_steps():
             (1, 2),
         ),
         ("SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_NTASKS=4", (0, 1)),
+        ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 SLURM_PROCID=0 SLURM_NTASKS=2", (3, 8)),
+        ("RANK=1 WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", (1, 4)),
+        ("PMI_RANK=2 PMI_SIZE=3", (2, 3)),
+        (f"{SHELL} PMI_RANK=2 PMI_SIZE=3 MPI_LOCALRANKID=2", (2, 3)),
+        (f"{SHELL} PMI_RANK=0 PMI_SIZE=6", (0, 1)),
+        (SHELL, (0, 1)),
+        (f"{SHELL} SLURM_PROCID=4", (4, 6)),
+        ("SLURM_JOB_ID=9 SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=4", (0, 1)),
         ("WORLD_SIZE=2 LOCAL_RANK=1", None),
         ("RANK=2 WORLD_SIZE=2", None),
     ],
