@@ -89,12 +89,16 @@ def library_threads(count: int) -> Iterator[None]:
 
 
 def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
-    """Whether all had ended by `deadline`, a `time.monotonic()` value."""
-    ended = True
-    for thread in threads:
+    """Whether all had ended by `deadline`, a `time.monotonic()` value.
+
+    A list loses those that have. Freeing a thread runs Python that would swallow a Ctrl-C, so it
+    must not be left to whichever thread drops the list.
+    """
+    waited_for = threads if isinstance(threads, list) else list(threads)
+    for thread in waited_for[:]:
         thread.join(max(0.0, deadline - time.monotonic()))
-        ended &= not thread.is_alive()
-    return ended
+    waited_for[:] = [thread for thread in waited_for if thread.is_alive()]
+    return not waited_for
 
 
 class Workers:
