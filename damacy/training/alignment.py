@@ -43,7 +43,7 @@ def align_axis(
         if start >= stop or any(position.shift is None for _, position in placed):
             raise InvalidArgument(
                 f"the arrays that go with {base[0].uri} share no voxels on {frame.label(axis)}, by"
-                f" their OME-Zarr metadata; give them sources of their own, or {REMEDY}",
+                f" their OME-Zarr metadata; give them sources of their own; {REMEDY}",
                 "create",
             )
         extent = stop - start
@@ -71,7 +71,7 @@ def _check_selections(placed: Sequence[tuple[Use, Position]], frame: Frame, axis
                     f"the same indices are selected on {frame.label(axis)} of {use.array.uri} and"
                     f" {other.array.uri}, but by their OME-Zarr metadata index {index} of the first"
                     f" is index {(start - other_at.start) / other_at.step:g} of the second; select"
-                    f" each by its own indices, or {REMEDY}",
+                    f" each by its own indices; {REMEDY}",
                     "create",
                 )
 
@@ -85,7 +85,7 @@ def _describe(position: Position) -> str:
 def _misfit(array: Array, base: Array, frame: Frame, axis: int, problem: str) -> InvalidArgument:
     return InvalidArgument(
         f"by its OME-Zarr metadata, compared with {base.uri} on {frame.label(axis)}, {array.uri}"
-        f" {problem}, so their crops would not be aligned; use levels of one resolution, resample"
-        f" one, or {REMEDY}",
+        f" {problem}, so their crops would not be aligned; use levels of one resolution, or"
+        f" resample one; {REMEDY}",
         "create",
     )

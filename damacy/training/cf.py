@@ -71,12 +71,6 @@ def is_packed(array: Array) -> bool:
     return any(packing.missing) or packing._replace(missing=()) != Packing()
 
 
-def is_scaled_alike(array: Array, other: Array) -> bool:
-    defaults = {"scale_factor": 1, "add_offset": 0}
-    own, others = ([a.attrs.get(*each) for each in defaults.items()] for a in (array, other))
-    return own == others
-
-
 def _with_other_sign(value: float, stored: np.dtype[Any]) -> float:
     span: int = 256**stored.itemsize
     if stored.kind == "i":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,12 +45,15 @@ class Frame:
                 "create",
             )
         self._axes: dict[Array, list[int]] = {}
+        self._only_first: set[Array] = set()  # their other axes are not the reference's
         for name in first:
             pairs = [(source[name], source[reference]) for source in sources]
             pairs = [(array, base) for array, base in pairs if not (array.dims and self.names)]
             shapes = {(array.shape, base.shape) for array, base in pairs}
             if axes := _axes_from_the_first(shapes, name not in self.members):
                 self._axes |= {array: axes for array, _ in pairs}
+                if name in self.members and not _fits(shapes, axes):
+                    self._only_first |= {array for array, _ in pairs}
         if not self.names:
             self._follow_names([array for source in sources for array in source.values()])
 
@@ -100,13 +104,26 @@ class Frame:
             self._axes[array] = self._find_axes(array)
         return self._axes[array]
 
+    def shares(self, array: Array, own: int) -> bool:
+        """Whether an axis of the array is that of the frame, or only borrows its number."""
+        return own == 0 or array not in self._only_first
+
     def lengths_of(self, array: Array) -> dict[int, int]:
         return dict(zip(self.axes_of(array), array.shape, strict=True))
 
-    def check_names(self, array: Array, window: Sequence[int | None], picked: set[int]) -> None:
-        """Refuse an array that seems to have the cropped axes under other names."""
+    def check_cropped(self, array: Array, window: Sequence[int | None], picked: set[int]) -> None:
+        """Refuse an array that lacks cropped axes, but may well be meant to have them."""
         lengths = self.lengths_of(array)
         lacking = [a for a in range(self._own_rank) if window[a] and a not in lengths]
+        is_whole = not any(window[axis] or axis in picked for axis in lengths)
+        fits = all(lengths.get(axis, 1) in (1, n) for axis, n in enumerate(self.reference.shape))
+        if lacking and is_whole and not fits and not (self.names and array.dims):
+            raise InvalidArgument(
+                f"{array.uri} has shape {array.shape}, which fits neither end of"
+                f" {self.reference.shape} of {self.reference.uri}, so it would not be cropped;"
+                " name the axes of both, or take it whole with select={-1: slice(None)}",
+                "create",
+            )
         further = [a for a in lengths if not (self.is_of_reference(a) or window[a] or a in picked)]
         needed = Counter(self.reference.shape[axis] for axis in lacking)
         del needed[1]
@@ -157,6 +174,14 @@ class Frame:
                     )
 
 
+def _fits(
+    shapes: set[tuple[Shape, Shape]],
+    axes: list[int],
+    relation: Callable[[int, int], bool] = operator.eq,
+) -> bool:
+    return all(relation(own[i], base[a]) for own, base in shapes for i, a in enumerate(axes))
+
+
 def _axes_from_the_first(shapes: set[tuple[Shape, Shape]], is_mask: bool) -> list[int] | None:
     """The axes of an unnamed array whose first fits only the reference's first; else None.
 
@@ -170,11 +195,8 @@ def _axes_from_the_first(shapes: set[tuple[Shape, Shape]], is_mask: bool) -> lis
         return None
     last, first = list(range(base_rank - rank, base_rank)), list(range(rank))
     first_and_last = [0, *last[1:]]
-
-    def fits(axes: list[int], relation: Callable[[int, int], bool] = operator.eq) -> bool:
-        return all(relation(own[i], base[a]) for own, base in shapes for i, a in enumerate(axes))
-
-    if fits(last[:1], lambda own, base: own in (1, base)) and not fits(first):
+    fits = functools.partial(_fits, shapes)
+    if is_mask and fits(last[:1], lambda own, base: own in (1, base)) and not fits(first):
         return None
     if fits(last, lambda own, base: own in (1, base)):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from damacy.training.alignment import align_axis
 from damacy.training.frame import Frame
-from damacy.training.picks import Picker, Use
+from damacy.training.picks import Pick, Picker, Use
 from damacy.training.positions import Positions, bases_of
 from damacy.training.sources import Source
 
@@ -39,6 +39,9 @@ class Kind:
     def _use(self, picker: Picker, name: str) -> Use:
         array, picks = self.source[name], {}
         for own, axis in enumerate(self._frame.axes_of(array)):
+            if not (self._frame.shares(array, own) or axis in picker.select):
+                picks[axis] = Pick(range(array.shape[own]), array.shape[own])
+                continue
             position = self._positions.get((name, axis))
             broadcasts = self.lengths[axis] > 1 and not (position and position.start)
             picks[axis] = picker.pick(array, own, axis, broadcasts)

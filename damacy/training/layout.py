@@ -15,7 +15,7 @@ from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
 from damacy.engine.planner import MAX_PLACEMENTS, Request
 from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.plan.tables import ADJUSTMENT, Crops
-from damacy.training.cf import is_packed, is_scaled_alike, packing_of
+from damacy.training.cf import is_packed, packing_of
 from damacy.training.channels import align_channels
 from damacy.training.expand import BOX, SIDE, Tables, expand
 from damacy.training.field import Field, is_scaled
@@ -65,7 +65,7 @@ class Layout:
         free = free_axes(self._kinds, frame, window)
         self.window = [1 if axis in free else extent for axis, extent in enumerate(window)]
         for use in self._kinds[0].uses:
-            frame.check_names(use.array, self.window, {*use.picker.select, *use.picker.offsets})
+            frame.check_cropped(use.array, self.window, {*use.picker.select, *use.picker.offsets})
         align_channels([kind.uses for kind in self._kinds], self.window, origins_are_given)
         self._windows = [kind.align(self.window) for kind in self._kinds]
         rooms = [
@@ -254,21 +254,14 @@ class Layout:
 
 
 def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:
-    """Where it matters whether stored values or decoded ones are meant, only the user knows."""
-    if picker.field.decode_cf is not None:
-        return
-    remedy = "pass decode_cf=True for the decoded values, or decode_cf=False for the stored ones"
-    for name in picker.arrays:
-        arrays = [source[name] for source in sources]
-        if is_scaled(picker.field) and (packed := next(filter(is_packed, arrays), None)):
+    """Statistics may be of stored values or of decoded ones, and only the user knows."""
+    if picker.field.decode_cf is None and is_scaled(picker.field):
+        arrays = (source[name] for source in sources for name in picker.arrays)
+        if packed := next(filter(is_packed, arrays), None):
             raise picker.refusal(
                 f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
-                f" conventions; {remedy}"
-            )
-        if other := next((each for each in arrays if not is_scaled_alike(each, arrays[0])), None):
-            raise picker.refusal(
-                f"reads {arrays[0].uri} and {other.uri}, whose scale_factor or add_offset differ,"
-                f" so that their stored values do not compare; {remedy}"
+                " conventions; pass decode_cf=True to apply them to the decoded values, or"
+                " decode_cf=False for the stored ones"
             )
 
 

@@ -40,6 +40,8 @@ class Mask:
                     self.starts[axis], self.steps[axis] = position.start, position.step
             elif length == 1:
                 continue
+            elif own != self.array._channel_axis:
+                self._check_stretch(own, axis)
             self.tells_places[axis] = True
             self._limit(axis, own == self.array._channel_axis, position)
 
@@ -72,6 +74,22 @@ class Mask:
                 "create",
             )
         return position
+
+    def _check_stretch(self, own: int, axis: int) -> None:
+        """The data has no placement, so a mask with a translation must be of the data's size."""
+        if not (placement := self.array.placement) or not placement.scale[own]:
+            return
+        scale, finest = placement.scale[own], (placement.finest_scale or placement.scale)[own]
+        position = Position(0.0, scale / (finest or scale))
+        length = self._kind.lengths[axis]
+        fits = self.shape[axis] == length or position.covers(self.shape[axis], length)
+        if abs(placement.translation[own]) >= abs(scale) / 2 and not fits:
+            raise InvalidArgument(
+                f"the mask {self.array.uri} has a translation, but the arrays of its source have no"
+                " OME-Zarr scale to place it by; give them one, or stretch the mask over them"
+                " with array.without_placement()",
+                "create",
+            )
 
     def _limit(self, axis: int, is_channel: bool, position: Position | None) -> None:
         uses = [use for use in self._kind.uses if axis in use.picks]

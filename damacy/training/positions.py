@@ -14,7 +14,7 @@ from damacy.training.nodes import Array
 from damacy.training.sources import Source
 from damacy.training.units import conversion
 
-REMEDY = "if that metadata is wrong, correct it, or pass array.without_placement()"
+REMEDY = "if that metadata is wrong, pass array.without_placement()"
 
 _ROUNDING = 0.02  # of a voxel: translations are often printed with few digits
 _SCALE_ROUNDING = 0.01  # some writers give a level the ratio of two shapes, such as 2.004
@@ -167,7 +167,7 @@ def _check_transformations(arrays: Sequence[Array]) -> None:
         (array, unknown), (other, _), *_ = (chains[text] for text in sorted(chains, reverse=True))
         raise InvalidArgument(
             f"{array.uri} has a coordinate transformation ({unknown[0]!r:.80}) that {other.uri}"
-            f" does not share, so their crops would not be aligned; resample one, or {REMEDY}",
+            f" does not share, so their crops would not be aligned; resample one; {REMEDY}",
             "create",
         )
 

@@ -224,6 +224,7 @@ def test_cropped_axes_under_other_names_are_refused(tmp_path):
     [
         ((12, 7), {0: 4}, [0]),
         ((12, 7), {0: 4, 1: 2}, [0]),
+        ((12, 7), {0: 4, 1: 2, 2: 2}, [0]),
         ((12,), {0: 4, 1: 2, 2: 2}, [0]),
         ((12, 20), {0: 4, 1: 2}, [0, 1]),
         ((12, 24), {0: 4, 2: 2}, [0, 2]),
@@ -237,6 +238,14 @@ def test_unnamed_arrays_line_up_where_their_lengths_do(tmp_path, shape, window, 
     for crop, origin in zip(batch["b"], batch.origin, strict=True):
         box = tuple(slice(origin[axis], origin[axis] + window[axis]) for axis in axes)
         np.testing.assert_array_equal(crop, values[box])
+
+
+def test_an_unnamed_array_that_fits_no_end_is_refused(tmp_path):
+    source = {"a": save(tmp_path / "a", WORLD), "b": numbered(tmp_path / "b", (11, 7))[0]}
+    with pytest.raises(damacy.InvalidArgument, match="fits neither end"):
+        loader_for(Tiles(source, {0: 4}))
+    fields = {"a": Field(), "b": Field(select={-1: slice(None)})}
+    assert only_batch(Tiles(source, {0: 4}), fields=fields)["b"].shape == (3, 11, 7)
 
 
 def test_offsets_move_along_an_axis_that_shape_leaves_out(tmp_path):

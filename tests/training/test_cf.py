@@ -133,15 +133,6 @@ def test_statistics_of_a_plain_array_need_no_decode_cf(tmp_path, variable):
     np.testing.assert_array_equal(batch["image"][0, 3], np.arange(7) / 2)
 
 
-def test_sources_that_are_packed_differently_need_decode_cf(tmp_path):
-    uris = [write(tmp_path / str(n), 3, "i2", 0, {"scale_factor": n}) for n in (2, 4)]
-    with pytest.raises(damacy.InvalidArgument, match=r"4/v, whose scale_factor.*decode_cf=True"):
-        loader_for(Tiles(uris, (9, 7)))
-    for decode_cf, expected in (True, [-42, -84]), (False, [-21, -21]):
-        (batch,) = loader_for(Tiles(uris, (9, 7)), fields={"image": Field(decode_cf=decode_cf)})
-        assert batch["image"][:, 0, 0].tolist() == expected
-
-
 @pytest.mark.parametrize("number", [0, 4, 9, 20, 23, 27])
 def test_foreground_is_where_the_decoded_mask_is_positive(variables, number):
     uri, decoded = variables[0][number], variables[1][number]

@@ -67,6 +67,15 @@ def test_a_coarse_label_that_states_no_place_lies_on_its_image(tmp_path, label):
     )
 
 
+def test_a_translated_part_is_not_stretched_over_plain_data(tmp_path):
+    image = save(tmp_path / "image", marked((16, 16)))
+    mask = ome_image(tmp_path / "a", marked((16, 16), (2, 2)), "yx", levels=2, translation=[7, 9])
+    assert origins({"image": image, "mask": f"{mask}/1"}, (1, 1)) == block(np.s_[2:4], np.s_[2:4])
+    part = ome_image(tmp_path / "b", marked((4, 4), (2, 2)), "yx", translation=[7, 9])
+    with pytest.raises(damacy.InvalidArgument, match="no OME-Zarr scale to place it by"):
+        drawn({"image": image, "mask": part}, (1, 1))
+
+
 def test_a_smaller_mask_with_no_translation_is_refused(tmp_path):
     image = ome_image(tmp_path / "image", marked((32, 32)), "yx")
     mask = ome_image(tmp_path / "mask", marked((16, 16), (3, 3)), "yx")
