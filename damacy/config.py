@@ -185,7 +185,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 def _device(value: Any) -> int | str | None:
     if type(value).__module__ == "torch" and type(value).__name__ == "device":
-        value = str(value)
+        value = "cpu" if value.type == "cpu" else str(value)  # Accelerate's is "cpu:0"
     if isinstance(value, str):
         if gpu := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", value):
             return int(gpu[1]) if gpu[1] else None

@@ -92,4 +92,5 @@ class Epochs:
         if self._restarts:
             return start
         last = self.latest
-        return start._replace(position=(last.start if last.is_first_look else last.place).position)
+        goes_back = last.is_first_look and start.epoch == last.start.epoch
+        return start._replace(position=(last.start if goes_back else last.place).position)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Prefetch(NamedTuple):
-    epoch: int | None  # the trainer's, where it has not called set_epoch yet
+    epoch: int | None  # that Lightning is about to name, if it has not done so yet
 
 
 def find_prefetch() -> Prefetch | None:
@@ -22,6 +22,6 @@ def find_prefetch() -> Prefetch | None:
         if name == "_PrefetchDataFetcher.__iter__":
             found = Prefetch(None)
         elif found and name == "_FitLoop.setup_data":
-            return Prefetch(frame.f_locals["self"].trainer.current_epoch)
+            return Prefetch(frame.f_locals["self"].epoch_progress.current.processed)
         frame = frame.f_back
     return found

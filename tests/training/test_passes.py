@@ -105,6 +105,12 @@ def test_a_look_at_a_resumed_generator_loses_no_sample(stored, script):
     assert play(after, script) == "0:200 0:200 1:400"
 
 
+def test_one_resumed_batch_of_a_generator_does_not_come_again_in_the_next_epoch(stored):
+    loader = loader_for((row(stored[0], n) for n in range(99)), sources=stored[0])
+    loader.load_state_dict(loader.state_dict())
+    assert play(loader, "=0 1 =1 1") == "0:0 1:4"
+
+
 def test_a_generator_gets_on_by_one_batch_an_epoch(stored):
     loader = loader_for((row(stored[0], n) for n in range(99)), sources=stored[0])
     assert play(loader, "=0 1 =0 1 =1 1 1") == "0:0 0:4 1:8 2:12"
