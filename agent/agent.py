@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Self
@@ -41,11 +42,12 @@ class Agent:
         self._select_backend = select_backend
         self._backends: dict[str, Backend] = {}  # by scheme
         self._regions: list[Region] = []
+        self._transfers: dict[Region, deque[Transfer]] = {}  # all that may not be done
         self._lock = threading.Lock()
         self._closed = False
 
     def register(self, memory: object) -> Region:
-        """Make a host buffer, or a Region, a destination of reads until the agent closes."""
+        """Make a host buffer, or a Region, a destination of reads."""
         region = memory if isinstance(memory, Region) else Region.of(memory)
         with self._lock:
             self._check_open()
@@ -54,6 +56,20 @@ class Agent:
                 if region.kind in backend.memory:
                     backend.register(region)
         return region
+
+    def deregister(self, region: Region) -> None:
+        """Let go of a region. Every transfer into it must be `done`."""
+        with self._lock:
+            if self._closed:
+                return
+            self._check_registered(region)
+            if not all(transfer.done for transfer in self._transfers.get(region, ())):
+                raise ValueError("a transfer into the region is not done; wait for it first")
+            self._regions.remove(region)
+            self._transfers.pop(region, None)
+            for backend in self._backends.values():
+                if region.kind in backend.memory:
+                    backend.deregister(region)
 
     def backend(self, uri: str) -> Backend:
         scheme = scheme_of(uri)
@@ -87,11 +103,7 @@ class Agent:
 
         It is fastest with the rows of a blob next to each other.
         """
-        if not isinstance(region, Region):
-            raise TypeError(f"pass the Region that `register` returns, not {type(region).__name__}")
-        if region not in self._regions:
-            self._check_open()
-            raise ValueError("the region is not registered with this agent")
+        self._check_registered(region)
         table, rows = self._compiled.prepare_ranges(
             _as_table(ranges, 4), len(blobs), region.nbytes, self.settings.max_read_bytes
         )
@@ -116,7 +128,14 @@ class Agent:
                     self._compiled.total_length(its_table[first:stop]),
                 )
                 parts.append(Part(job, its_rows[first:], name, nbytes))
-        return Transfer(parts, len(table), self.settings.timeout_s)
+        transfer = Transfer(parts, len(table), self.settings.timeout_s)
+        with self._lock:
+            transfers = self._transfers.setdefault(region, deque())
+            for _ in range(min(len(transfers), 2)):  # more than are added, so they cannot pile up
+                if not (earlier := transfers.popleft()).done:
+                    transfers.append(earlier)
+            transfers.append(transfer)
+        return transfer
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> bool:
         """Stop all reads. False if one is stuck; its region then stays allocated until it ends."""
@@ -126,6 +145,7 @@ class Agent:
             backends = list(self._backends.values())
             self._backends.clear()
             self._regions.clear()
+            self._transfers.clear()
         for backend in backends:
             backend.stop()
         ended = [backend.join(deadline) for backend in backends]
@@ -136,6 +156,13 @@ class Agent:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_registered(self, region: Region) -> None:
+        if not isinstance(region, Region):
+            raise TypeError(f"pass the Region that `register` returns, not {type(region).__name__}")
+        if region not in self._regions:
+            self._check_open()
+            raise ValueError("the region is not registered with this agent")
 
     def _check_open(self) -> None:
         if self._closed:

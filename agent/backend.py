@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -20,12 +20,37 @@ Ranges = NDArray[np.int64]
 Failures = dict[int, TransferError]  # by row of the table
 
 
+class Version(NamedTuple):
+    """What tells a blob from an earlier one of the same size.
+
+    Another `tag` means that it has changed. Another `touched` or `inode` means only that it may
+    have: a file gets those from `chmod` too, and from a FUSE or SMB mount for no reason at all.
+    """
+
+    tag: int | str  # an ETag, or a file's mtime; 0 if there is none
+    touched: int = 0  # a file's ctime, which no tool can set; without an ETag, Last-Modified
+    inode: int = 0
+    is_weak: bool = False  # it could change and keep this version
+
+
+NO_VERSION = Version(0, is_weak=True)
+SAME_SECOND_S = 3  # a time in whole seconds is weak for so long; FAT counts in twos
+
+
 class Blob(NamedTuple):
-    """A file or object, as it was when first seen."""
+    """A file or object, as it was when it was looked up."""
 
     uri: str
     size: int
-    version: Hashable  # changes when the blob is replaced, as far as the backend can tell
+    version: Version
+
+    def has_changed(self, size: int, version: Version) -> bool:
+        """For certain. Some servers give an ETag in one kind of reply and not in another."""
+        before, now = self.version.tag, version.tag
+        return size != self.size or bool(before and now and before != now)
+
+    def may_have_changed(self, version: Version) -> bool:
+        return self.version.is_weak or version != self.version
 
 
 class Outcome(Protocol):
@@ -43,13 +68,16 @@ class Job(NamedTuple):
     outcome: Outcome
     mover: str  # what moves the bytes, as stats name it
     rerouted: Mapping[str, int] = {}  # bytes that other movers took over, complete at the end
+    # Also complete at the end: for each blob, whether what was read may be of another version.
+    doubted: bytes | bytearray = b""
+    progress: Callable[[], object] = tuple  # its result changes while the job is not stuck
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     threads: int | None = None  # per backend; None leaves it to the backend
     max_read_bytes: int = 8 << 20  # a longer range is split
-    timeout_s: float | None = 300.0  # of a transfer, from its start
+    timeout_s: float | None = 300.0  # that a transfer may go without progress
     cpus: frozenset[int] = frozenset()  # where I/O threads run; empty for anywhere
     gds: bool = False  # read files with GPUDirect Storage
     storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
@@ -69,9 +97,16 @@ class Backend(ABC):
     def register(self, region: Region) -> None:
         """Called once for each region of a kind in `memory`, before any read into it."""
 
+    def deregister(self, region: Region) -> None:  # noqa: B027
+        """No read into it is under way. A backend that keeps regions lets go of this one."""
+
     @abstractmethod
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
         """Look blobs up. None means truly absent, and never just unreachable."""
+
+    def stat_again(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
+        """As `stat`, with nothing taken from what the backend remembers."""
+        return self.stat(uris)
 
     @abstractmethod
     def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:

@@ -8,14 +8,14 @@ address, once handed out, stays good.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, Blob
+from damacy.agent.backend import BLOB, LENGTH, OFFSET
 from damacy.agent.compiled import Ints, Ints2, Sized, brief, helper, record, round_up, rows_of
 from damacy.agent.memory import Region
 
@@ -53,11 +53,11 @@ class Cache:
         most = region.nbytes // _MIN_ROOM
         entries, buckets = np.zeros(most, _ENTRY), np.zeros(2 << most.bit_length(), np.int32)
         self._index = _Index(entries, buckets, np.zeros(3, np.int64), region.address, region.nbytes)
-        self._numbers: dict[Blob, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._lock = threading.Lock()
 
-    def look_up(self, blobs: Sequence[Blob], pieces: Ints2) -> Found:
-        """A piece with a ROOM of 0 is skipped."""
+    def look_up(self, blobs: Sequence[Hashable], pieces: Ints2) -> Found:
+        """Each of `blobs` names one content. A piece with a ROOM of 0 is skipped."""
         with self._lock:
             known = [self._numbers.get(blob, -1) for blob in blobs]
             numbers, before = np.array(known, np.int64), self._index.used[_BLOBS]
@@ -67,7 +67,7 @@ class Cache:
                 self._numbers.update(pair for pair in pairs if pair[1] >= before)
         return found
 
-    def peek(self, blobs: Sequence[Blob], pieces: Ints2) -> Found:
+    def peek(self, blobs: Sequence[Hashable], pieces: Ints2) -> Found:
         """As `look_up`, but what that would claim counts as CLAIMED_BY_ANOTHER."""
         with self._lock:
             numbers = np.array([self._numbers.get(blob, -1) for blob in blobs], np.int64)

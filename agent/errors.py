@@ -140,8 +140,11 @@ class Refusal(NamedTuple):
 
     def explained_by(self, cause: TransferError) -> TransferError:
         text = f"{cause} (NIXL's {self.backend} backend: {self.status.value})"
+        error: TransferError
         if isinstance(cause, AccessDenied | BlobChanged):
-            return type(cause)(text)
-        error = NixlError(text)
-        error.status, error.backend, error.is_outage = self.status, self.backend, cause.is_outage
+            error = type(cause)(text)
+        else:
+            error = NixlError(text)
+            error.status, error.backend = self.status, self.backend
+        error.is_outage = cause.is_outage
         return error

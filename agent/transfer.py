@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 from damacy.agent.backend import Failures, Job
 from damacy.agent.errors import TransferTimeout
+
+_LOOKS_PER_TIMEOUT = 16  # at its progress
 
 
 class Part(NamedTuple):
@@ -29,6 +32,8 @@ class Transfer:
         self._parts = parts
         self._timeout_s = timeout_s
         self._started = time.monotonic()
+        self._moved_at = 0.0  # when a wait began, or last saw progress
+        self._progress: object = None
         self.seconds = 0.0  # from the start until a wait saw the end
 
     @property
@@ -43,6 +48,16 @@ class Transfer:
             totals.update(part.job.rerouted)
         return +totals
 
+    @property
+    def doubted(self) -> set[int]:
+        """The indexes of the blobs that may have changed since they were looked up, or may not."""
+        flags = [part.job.doubted for part in self._parts if 1 in part.job.doubted]
+        return {index for each in flags for index, flag in enumerate(each) if flag}
+
+    def progress(self) -> object:
+        """Its result changes while the transfer is not stuck."""
+        return [part.job.progress() for part in self._parts if not part.job.outcome.done()]
+
     def wait(self) -> None:
         """Wait for the end, and raise the TransferError of the first range that failed."""
         if failures := self.failures():
@@ -51,15 +66,14 @@ class Transfer:
     def failures(self) -> Failures:
         """Wait for the end, and give the error of each range that failed, by row.
 
-        At the deadline, the first row of each unfinished part counts as a TransferTimeout.
+        After `timeout_s` without progress, the first row of each unfinished part counts as a
+        TransferTimeout.
         """
         failures: Failures = {}
+        self._moved_at = self._moved_at or time.monotonic()
         for part in self._parts:
-            left = None
-            if self._timeout_s is not None:
-                left = max(0.0, self._started + self._timeout_s - time.monotonic())
             try:
-                for row, error in part.job.outcome.result(left).items():
+                for row, error in self._result(part.job).items():
                     failures[int(part.rows[row])] = error
             except TimeoutError:
                 failures[int(part.rows[0])] = TransferTimeout(
@@ -69,3 +83,13 @@ class Transfer:
                 )
         self.seconds = self.seconds or time.monotonic() - self._started
         return failures
+
+    def _result(self, job: Job) -> Failures:
+        if self._timeout_s is None:
+            return job.outcome.result()
+        while (left := self._moved_at + self._timeout_s - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                return job.outcome.result(min(left, self._timeout_s / _LOOKS_PER_TIMEOUT))
+            if (progress := self.progress()) != self._progress:
+                self._progress, self._moved_at = progress, time.monotonic()
+        return job.outcome.result(0)

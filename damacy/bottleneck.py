@@ -132,6 +132,8 @@ def _sources(stats: Stats, window: Window) -> list[str]:
         "peers": stats.bytes_from_peers,
     }
     came = [f"{decimal(nbytes)} from {name}" for name, nbytes in origins.items() if nbytes]
+    if absent := stats.chunks_absent:
+        came.append(f"{absent:,} absent and read as the fill value")
     lines = {"Chunks": came, "Moved": moved, "Cache hits": hits}
     return [f"{label}: {', '.join(parts)}." for label, parts in lines.items() if parts]
 

@@ -22,7 +22,7 @@ from damacy.agent.group.session import Session
 from damacy.agent.group.terms import NODE_SCHEME
 from damacy.agent.uris import scheme_of
 from damacy.agent_settings import agent_settings
-from damacy.catalog.arrays import Array
+from damacy.catalog.arrays import Array, storage_format
 from damacy.catalog.files import FileKey
 from damacy.config import Config
 from damacy.device import Device
@@ -94,6 +94,12 @@ class Sharing:
         collections = [None if array.direct else self._collection(array) for array, _ in files]
         return self._open().gather(blobs, collections, reads, _wholes(chunks, rows), region)
 
+    def discard_damaged(self, batch: PlannedBatch) -> None:
+        for row in batch.damaged_rows:
+            chunk, collection = batch.plan.chunks[row], self._collection(batch.array_of(row))
+            piece = int(chunk["offset"]), int(chunk["nbytes"])
+            self._open().discard(batch.blobs[chunk["file"]], collection, *piece)
+
     def close(self) -> None:
         fetcher, self._fetcher = self._fetcher, None  # it holds the cache
         if fetcher:
@@ -127,13 +133,7 @@ class Sharing:
         return False
 
     def _declare(self, array: Array) -> Collection:
-        """The digest covers all that decides which voxels a chunk's bytes stand for."""
-        about, encoding = array.metadata, array.metadata.encoding
-        facts = (
-            (about.shape, about.dtype.str, about.fill_value.tobytes()),
-            (about.file_shape, about.chunk_shape, about.key_encoding),
-            (encoding.axis_order, encoding.big_endian, encoding.description),
-        )
+        facts = array.metadata.shape, storage_format(array.metadata)
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         self._seat.session().declare(collection)
         return collection

@@ -75,6 +75,7 @@ class Stats:
     waves_emitted: int
     chunks_planned: int
     chunks_to_load: int
+    chunks_absent: int  # that are not stored, and so read as the fill value
     chunks_dispatched: int
     chunks_host_decoded: int
     reads_issued: int

@@ -59,10 +59,16 @@ class Gds(Posix):
         else:
             self._direct.register(region)
 
+    def deregister(self, region: Region) -> None:
+        if region.kind is MemoryKind.HOST:
+            super().deregister(region)
+        else:
+            self._direct.deregister(region)
+
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
         if region.kind is MemoryKind.HOST:
             return super().submit(blobs, ranges, region)
-        return [Job(0, self._direct.submit(blobs, ranges, region), self._mode)]
+        return [self._direct.submit(blobs, ranges, region, self._mode)]
 
     def stop(self) -> None:
         super().stop()
@@ -82,7 +88,7 @@ class Gds(Posix):
             rows, expected = np.array(list(group)), blobs[index]
             try:
                 with status.opened(expected.uri) as (descriptor, blob):
-                    status.check_unchanged(expected, blob)
+                    status.check_unchanged(expected, descriptor)
                     stops = ranges[rows, OFFSET] + ranges[rows, LENGTH]
                     for row in rows[stops > blob.size].tolist():
                         short = status.too_short(blob, *ranges[row, [OFFSET, LENGTH]].tolist())
@@ -90,6 +96,7 @@ class Gds(Posix):
                     rows = rows[stops <= blob.size]
                     if len(rows) and not self._read_once(descriptor, ranges[rows], region):
                         failures |= dict.fromkeys(rows.tolist(), _refused(blob.uri))
+                    status.check_unchanged(expected, descriptor)
             except OSError as error:
                 failures |= dict.fromkeys(rows.tolist(), status.explained(expected.uri, error))
         return failures

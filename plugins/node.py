@@ -21,6 +21,7 @@ from damacy.agent import (
     TransferError,
 )
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
+from damacy.agent.errors import StoreDown
 from damacy.agent.group.checksums import copy_own
 from damacy.agent.group.exports import file_label, split
 from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Kind, Message
@@ -32,6 +33,7 @@ from damacy.agent.group.session import Session
 from damacy.agent.group.terms import PeerError
 from damacy.agent.ranges import prepare_ranges
 from damacy.agent.workers import Workers
+from damacy.plugins.files.status import blob_of
 from damacy.plugins.seats import open_seats
 
 Result = TypeVar("Result")
@@ -80,7 +82,7 @@ class Node(Backend):
         ranges = np.array([[0, start, len(content), 0]], np.int64)
         ranges, _ = prepare_ranges(ranges, 1, len(content), MAX_WANTED_BYTES)
         for row in range(len(ranges)):
-            self._export(uri).read([blob], ranges[row : row + 1], Region.of(content))
+            self._export(uri).read([blob], ranges[row : row + 1], Region.of(content), bytearray(1))
         return blob, content.tobytes()
 
     def children(self, uri: str, limit: int) -> list[str]:
@@ -94,10 +96,13 @@ class Node(Backend):
         runs = np.cumsum(np.diff(exports, prepend=exports[0]) != 0)
         cuts = deal(ranges, runs, int(runs[-1]) + 1)[1][:, 1:].tolist()
         chosen = [self._export(blobs[ranges[first, BLOB]].uri) for first, _ in cuts]
-        return [
-            Job(first, export.submit(blobs, ranges[first:stop], region), export.mover)
-            for export, (first, stop) in zip(chosen, cuts, strict=True)
-        ]
+        jobs, doubted = [], bytearray(len(blobs))
+        for export, (first, stop) in zip(chosen, cuts, strict=True):
+            outcome = export.workers.submit(
+                export.read_each, blobs, ranges[first:stop], region, doubted
+            )
+            jobs.append(Job(first, outcome, export.mover, doubted=doubted))
+        return jobs
 
     def stop(self) -> None:
         with self._lock:
@@ -158,10 +163,10 @@ class _Export:
         if not len(answer.table) == len(answer.texts) == len(uris):
             raise TransferError(f"the answer about {uris[0]} has the wrong length")
         return [
-            Blob(uri, size, version)
+            blob_of(uri, size, *version)
             if size >= 0
             else (None if size == ABSENT else TransferError(f"on {self._node()}: {error}"))
-            for uri, (size, version), error in zip(
+            for uri, (size, *version), error in zip(
                 uris, answer.table.tolist(), answer.texts, strict=True
             )
         ]
@@ -172,43 +177,50 @@ class _Export:
         question = Message(Kind.CHILDREN, [uri], np.array([[limit]], np.int64))
         return list(self._ask(uri, question).texts)
 
-    def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> Future[Failures]:
-        return self.workers.submit(self._read_each, blobs, ranges, region)
-
-    def read(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> None:
-        """As many ranges as one request takes."""
+    def read(
+        self, blobs: Sequence[Blob], ranges: Ranges, region: Region, doubted: bytearray
+    ) -> None:
+        """As many ranges as one request takes. It marks the blobs that may have changed."""
         rows = np.arange(len(ranges))
         table, named = request_table(ranges, ranges[:, [OFFSET, LENGTH]].copy(), rows)
         labels = [file_label(blobs[number]) for number in named.tolist()]
-        if self._local:
-            addresses, lease = self._local.read(labels, table)
-            copy_own(addresses, ranges, rows, region.address)
-            return self._local.take_back(lease)
         wanted = Wanted(Message(Kind.FILES, labels, table), ranges, rows, region)
 
-        def pull(peer: Member) -> None:
-            missing, reason, is_final = self._session.pull(peer, wanted).result()
+        def pull(peer: Member) -> Sequence[str]:
+            missing, reason, is_final, in_doubt = self._session.pull(peer, wanted).result()
             if len(missing):
                 raise TransferError(f"on {peer.host}: {reason}") if is_final else PeerError(reason)
+            return in_doubt
 
-        return self._persist(blobs[named[0]].uri, pull)
+        in_doubt: Sequence[str]
+        if self._local:
+            addresses, lease, in_doubt = self._local.read(labels, table)
+            copy_own(addresses, ranges, rows, region.address)
+            self._local.take_back(lease)
+        else:
+            in_doubt = self._persist(blobs[named[0]].uri, pull)
+        for number, label in zip(named.tolist(), labels, strict=True) if in_doubt else ():
+            if label in in_doubt:
+                doubted[number] = 1
 
-    def _read_each(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> Failures:
+    def read_each(
+        self, blobs: Sequence[Blob], ranges: Ranges, region: Region, doubted: bytearray
+    ) -> Failures:
         """A request fails as a whole. Halving it finds the ranges that are to blame."""
         try:
             if len(ranges) == 1 and ranges[0, LENGTH] > MAX_WANTED_BYTES:
                 parts, _ = prepare_ranges(ranges, len(blobs), region.nbytes, MAX_WANTED_BYTES)
                 for row in range(len(parts)):
-                    self.read(blobs, parts[row : row + 1], region)
+                    self.read(blobs, parts[row : row + 1], region, doubted)
             else:
-                self.read(blobs, ranges, region)
+                self.read(blobs, ranges, region, doubted)
             return {}
         except TransferError as error:
             if len(ranges) == 1 or self._failing_since:
                 return dict.fromkeys(range(len(ranges)), error)
         half = len(ranges) // 2
-        later = self._read_each(blobs, ranges[half:], region)
-        return self._read_each(blobs, ranges[:half], region) | {
+        later = self.read_each(blobs, ranges[half:], region, doubted)
+        return self.read_each(blobs, ranges[:half], region, doubted) | {
             half + row: error for row, error in later.items()
         }
 
@@ -246,7 +258,7 @@ class _Export:
             now = time.monotonic()
             self._failing_since = since = self._failing_since or now
             if now - since > session.terms.lease_s:
-                raise TransferError(
+                raise StoreDown(
                     f"cannot read {uri}: only {self._node()} has it, and {reason}; restart it"
                 )
             self._stopped.wait(_RETRY_S)

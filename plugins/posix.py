@@ -43,6 +43,9 @@ class Posix(Backend):
     def register(self, region: Region) -> None:
         self._readers.register(region)
 
+    def deregister(self, region: Region) -> None:
+        self._readers.deregister(region)
+
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
         return status.look_up(uris)
 
@@ -71,7 +74,7 @@ class Posix(Backend):
             raise status.explained(uri, error) from None
 
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
-        return [Job(0, self._readers.submit(blobs, ranges, region), Posix.name)]
+        return [self._readers.submit(blobs, ranges, region, Posix.name)]
 
     def stop(self) -> None:
         self._readers.stop()
@@ -113,9 +116,10 @@ def _read_one_by_one(blobs: Sequence[Blob], ranges: Ranges, region: Region) -> F
     for row, (index, offset, length, target) in enumerate(ranges.tolist()):
         try:
             with status.opened(blobs[index].uri) as (descriptor, blob):
-                status.check_unchanged(blobs[index], blob)
+                status.check_unchanged(blobs[index], descriptor)
                 room = region.bytes(target, target + length).data
                 status.read_exactly(descriptor, blob, offset, room)
+                status.check_unchanged(blobs[index], descriptor)
         except OSError as error:
             failures[row] = status.explained(blobs[index].uri, error)
     return failures

@@ -43,7 +43,8 @@ def label_of(collection: Collection, blob: Blob) -> str:
 
 
 def identity_of(blob: Blob) -> str:
-    return f"{blob.size} {blob.version!r}"
+    """Without the inode, which each mount may number in its own way."""
+    return f"{blob.size} {blob.version.tag!r} {blob.version.touched}"
 
 
 class Declared:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob
+from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob, Version
 from damacy.agent.compiled import Ints, Ints2, brief
 from damacy.agent.errors import AgentClosed, TransferError
 from damacy.agent.group.messages import BYTES, MAX_WANTED_BYTES, NAME, START
@@ -29,7 +29,7 @@ def split(uri: str) -> tuple[str, str]:
 
 
 def file_label(blob: Blob) -> str:
-    return f"{blob.size} {blob.version} {blob.uri}"
+    return " ".join([*(str(int(number)) for number in (blob.size, *blob.version)), blob.uri])
 
 
 class Exports:
@@ -61,8 +61,11 @@ class Exports:
     def children(self, uri: str, limit: int) -> list[str]:
         return self._agent.backend("/").children(self._path(uri), limit)
 
-    def read(self, labels: Sequence[str], wanted: Ints2) -> tuple[Ints, Lease]:
-        """The address of each range, until the lease is given to `take_back` or `lend`."""
+    def read(self, labels: Sequence[str], wanted: Ints2) -> tuple[Ints, Lease, list[str]]:
+        """The address of each range, until the lease is given to `take_back` or `lend`.
+
+        Also the labels of the files that may have changed.
+        """
         blobs = list(map(self._blob, labels))
         reads, nbytes = _end_to_end(wanted)
         lease = self._lease(nbytes)
@@ -72,7 +75,7 @@ class Exports:
             if transfer.done:  # else a read may still write to it
                 self.take_back(lease)
             raise failures[min(failures)]
-        return addresses, lease
+        return addresses, lease, [labels[number] for number in transfer.doubted]
 
     def lend(self, reader: Hashable, lease: Lease) -> None:
         self.end_loan(reader)
@@ -107,8 +110,9 @@ class Exports:
 
     def _blob(self, label: str) -> Blob:
         try:
-            size, version, uri = label.split(" ", 2)
-            return Blob(self._path(uri), int(np.int64(size)), int(np.int64(version)))
+            *numbers, uri = label.split(" ", 1 + len(Version._fields))
+            size, tag, touched, inode, is_weak = (int(np.int64(each)) for each in numbers)
+            return Blob(self._path(uri), size, Version(tag, touched, inode, bool(is_weak)))
         except (ValueError, OverflowError):
             raise TransferError("the request names no version of a file") from None
 

@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,8 @@ class _Order(NamedTuple):
     pieces: Ints2
     region: Region
     moved: Counter[str]
+    doubted: bytearray
+    transfers: _Transfers  # from storage
 
 
 class Fetcher:
@@ -69,12 +72,29 @@ class Fetcher:
         table, rows = prepare_ranges(ranges, len(blobs), region.nbytes, MAX_WANTED_BYTES)
         if not len(table):  # a chunk's file may be empty
             return Transfer([], 0, None)
-        order = _Order(blobs, collections, table, _take(pieces, rows), region, Counter())
+        results = Counter[str](), bytearray(len(blobs))
+        order = _Order(blobs, collections, table, _take(pieces, rows), region, *results, [])
         # Each byte counts for its true mover, so none is left for the job's own.
-        job = Job(0, self._workers.submit(self._fetch, order), "", order.moved)
+        job = Job(
+            0, self._workers.submit(self._fetch, order), "", *results, partial(_progress, order)
+        )
         part = Part(job, rows, blobs[table[0, BLOB]].uri, total_length(table))
         timeout_s = self._agent.settings.timeout_s
         return Transfer([part], len(table), timeout_s and 2 * timeout_s)  # the owner's, then ours
+
+    def discard(self, blob: Blob, collection: Collection | None, offset: int, nbytes: int) -> None:
+        """This piece did not decode. Its owner may hold a copy that was damaged on its way."""
+        session, view = self._session, self._session.membership.view
+        ranges, pieces = np.array([[0, offset, 1, 0]]), np.array([[offset, nbytes]])
+        (owner,) = owners_of(ranges, pieces, np.array([_key(blob, collection)]), view.shares)
+        if owner == NOBODY or not collection or nbytes <= 0:
+            return
+        table, _ = request_table(ranges, pieces, np.zeros(1, np.int64))
+        if view.owners[owner] is not session.membership.own:
+            message = Message(Kind.DAMAGED, [label_of(collection, blob)], table)
+            session.exchange.tell(view.owners[owner], message)
+        elif session.stock:
+            session.stock.discard_own([blob], table)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -82,16 +102,15 @@ class Fetcher:
 
     def _fetch(self, order: _Order) -> Failures:
         asked: _Asked = {}
-        transfers: _Transfers = []
         try:
-            self._ask_all(order, asked, transfers)
+            self._ask_all(order, asked)
         finally:  # also after an error: once this job is done, the region may be lent again
             wait(asked)
-            failures = self._await_storage(order, transfers)
+            failures = self._await_storage(order)
         return failures
 
-    def _ask_all(self, order: _Order, asked: _Asked, transfers: _Transfers) -> None:
-        session, ranges = self._session, order.ranges
+    def _ask_all(self, order: _Order, asked: _Asked) -> None:
+        session, ranges, transfers = self._session, order.ranges, order.transfers
         if displaced := session.membership.displaced:
             raise GroupError(displaced)
         view = session.membership.view
@@ -149,20 +168,29 @@ class Fetcher:
         reads, firsts = _merged(order.ranges, rows, gap, agent.settings.max_read_bytes)
         return agent.gather(blobs, reads, order.region), firsts
 
-    def _await_storage(self, order: _Order, transfers: _Transfers) -> Failures:
+    def _await_storage(self, order: _Order) -> Failures:
         failures: Failures = {}
-        for transfer, rows in transfers:
+        for transfer, rows in order.transfers:
             failures.update({int(rows[row]): error for row, error in transfer.failures().items()})
             while not transfer.done:  # and so this job is not done either
                 if self._stopped.wait(_STUCK_CHECK_S):
                     raise AgentClosed("the agent is closed")
             order.moved.update(transfer.bytes_by_backend)
+            for number in transfer.doubted:
+                order.doubted[number] = 1
         return failures
 
 
+def _progress(order: _Order) -> object:
+    return order.moved.copy(), [transfer.progress() for transfer, _ in order.transfers]
+
+
 def _key(blob: Blob, collection: Collection | None) -> int:
-    """An exported file has no owner: whoever kept it would be no nearer than its node."""
-    if not collection or blob.uri.startswith(_EXPORTED):
+    """An exported file has no owner: whoever kept it would be no nearer than its node.
+
+    Nor has one of a weak version, since its label could name two contents.
+    """
+    if not collection or blob.version.is_weak or blob.uri.startswith(_EXPORTED):
         return NOBODY
     return zlib.crc32(blob.uri.encode(errors="surrogatepass"))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from damacy.agent.compiled import Ints2, brief
 
-VERSION = 1
+VERSION = 2
 MAX_ROWS = 1024
 MAX_WANTED_BYTES = 8 << 20  # by one request
 MAX_MESSAGE_BYTES = 8 << 20
@@ -40,10 +40,12 @@ class Kind(IntEnum):
     REFUSED = 9  # for now
     FAILED = 10  # an exported file cannot be read
     CONFLICT = 11  # the two ranks disagree on the data
+    DAMAGED = 12  # the pieces that it names did not decode, and are to leave the cache
 
 
 ANSWERS = frozenset({Kind.PLACES, Kind.FOUND, Kind.REFUSED, Kind.FAILED, Kind.CONFLICT})
-_COLUMNS = {Kind.CHUNKS: 5, Kind.FILES: 5, Kind.PLACES: 2, Kind.FOUND: 2, Kind.CHILDREN: 1}
+_REQUESTS = Kind.CHUNKS, Kind.FILES, Kind.DAMAGED
+_COLUMNS = {**dict.fromkeys(_REQUESTS, 5), Kind.PLACES: 2, Kind.FOUND: 5, Kind.CHILDREN: 1}
 
 
 class Message(NamedTuple):
@@ -79,7 +81,7 @@ def decode(data: bytes) -> Message:
     if type(texts) is not list or not set(map(type, texts)) <= {str}:
         raise ValueError("the message's texts are no list of strings")
     table = np.frombuffer(bytearray(data[stop:]), np.int64).reshape(rows, columns)
-    if kind in (Kind.CHUNKS, Kind.FILES) and not _is_sound_request(table, len(texts)):
+    if kind in _REQUESTS and not _is_sound_request(table, len(texts)):
         raise ValueError("the request has an impossible range, or wants too much")
     if kind == Kind.STAT and len(texts) > MAX_ROWS:
         raise ValueError("the request names too many files")

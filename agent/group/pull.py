@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Pulled(NamedTuple):
     missing: Ints  # rows
     reason: str = ""
     is_final: bool = False  # the peer cannot read them, so another try gains nothing
+    doubted: Sequence[str] = ()  # the labels of exported files that may have changed
 
 
 class Pull:
@@ -85,4 +87,4 @@ class Pull:
         answer = self._answer
         if answer and self._wanted.request.kind == Kind.FILES:
             self._exchange.tell(self._peer, Message(Kind.RELEASE, number=answer.number))
-        self.outcome.set_result(Pulled(missing, reason, is_final))
+        self.outcome.set_result(Pulled(missing, reason, is_final, answer.texts if answer else ()))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from damacy.agent.backend import Blob
+from damacy.agent.backend import NO_VERSION, Blob
 from damacy.agent.errors import AgentClosed, TransferError
 from damacy.agent.group.checksums import places_of
 from damacy.agent.group.exchange import Exchange
@@ -50,6 +50,9 @@ class Server:
         if request.kind == Kind.RELEASE:
             if self._exports:
                 self._exports.end_loan((peer.agent, request.number))
+        elif request.kind == Kind.DAMAGED:  # at once, since the peer may be about to ask again
+            if self._stock:
+                self._stock.discard(request.texts, request.table)
         elif self._backlog > _MAX_BACKLOG_BYTES:
             self._answer(peer, request, Message(Kind.REFUSED, ["it is too busy"]))
         elif request.kind == Kind.CHUNKS and self._stock:
@@ -110,8 +113,8 @@ class Server:
         exports, (kind, texts, table, number) = self._exports, request
         try:
             if kind == Kind.FILES:
-                addresses, lease = exports.read(texts, table)
-                answer = Message(Kind.PLACES, (), places_of(table, addresses))
+                addresses, lease, doubted = exports.read(texts, table)
+                answer = Message(Kind.PLACES, doubted, places_of(table, addresses))
                 exports.lend((peer.agent, number), lease)
                 return answer
             if kind == Kind.STAT:
@@ -129,8 +132,10 @@ class Server:
 
 def _found(blobs: list[Blob | TransferError | None]) -> Message:
     rows = [
-        blob[1:] if isinstance(blob, Blob) else (UNREADABLE if blob else ABSENT, 0)
+        (blob.size, *blob.version)
+        if isinstance(blob, Blob)
+        else (UNREADABLE if blob else ABSENT, *NO_VERSION)
         for blob in blobs
     ]
     errors = [str(blob) if isinstance(blob, TransferError) else "" for blob in blobs]
-    return Message(Kind.FOUND, errors, np.array(rows, np.int64).reshape(-1, 2))
+    return Message(Kind.FOUND, errors, np.array(rows, np.int64).reshape(-1, 1 + len(NO_VERSION)))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob
+from damacy.agent.backend import BLOB, LENGTH, NO_VERSION, OFFSET, TARGET, Blob
 from damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, ROOM, Cache, Found
 from damacy.agent.compiled import Ints, Ints2, brief
 from damacy.agent.errors import AgentClosed, AgentError
@@ -22,7 +22,7 @@ from damacy.agent.uris import scheme_of
 
 _log = logging.getLogger("damacy")
 
-_UNKNOWN = Blob("/", 0, None)  # nothing fits in it
+_UNKNOWN = Blob("/", 0, NO_VERSION)  # nothing fits in it
 _STUCK_CHECK_S = 0.2
 
 
@@ -106,6 +106,14 @@ class Stock:
             )
         return _addresses(wanted, self.cache.peek(blobs, pieces))[0]
 
+    def discard(self, labels: Sequence[str], wanted: Ints2) -> None:
+        """Everyone reads these pieces from storage from now on."""
+        self.discard_own([self._vouched.get(text, _UNKNOWN) for text in labels], wanted)
+
+    def discard_own(self, blobs: Sequence[Blob], wanted: Ints2) -> None:
+        found = self.cache.peek(blobs, _pieces(wanted, _sizes(blobs)))
+        self.cache.discard(found, range(len(wanted)), HIT)
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -132,7 +140,8 @@ class Stock:
             if self._closed:
                 raise AgentClosed("the group is closed")
             # Who asked reads them itself, and so meets the error, if it is not only this rank's.
-            failed = rows[list(failures)]
+            # The same goes for a doubt, which only the one who has the blob's index can settle.
+            failed = rows[[*failures, *_rows_of(transfer.doubted, reads)]]
         except AgentClosed:
             raise
         except AgentError as error:
@@ -149,6 +158,11 @@ class Stock:
         if kind not in self._warned and not self._closed:
             self._warned.add(kind)
             _log.warning("%s", ascii(message)[1:-1])
+
+
+def _rows_of(blobs: set[int], reads: Ints2) -> list[int]:
+    named = reads[:, BLOB].tolist() if blobs else []
+    return [row for row, blob in enumerate(named) if blob in blobs]
 
 
 def _sizes(blobs: Sequence[Blob]) -> Ints:

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from damacy.agent import Blob
 from damacy.dtype import Dtype
 from damacy.formats.metadata import ArrayMetadata, Compression, Shape
 from damacy.plan.tables import ARRAY, Codec
@@ -22,6 +23,17 @@ _BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib
 
 def chunk_bytes(metadata: ArrayMetadata) -> int:
     return math.prod(metadata.chunk_shape) * metadata.dtype.itemsize
+
+
+def storage_format(metadata: ArrayMetadata) -> tuple[object, ...]:
+    """All but the shape that decides which voxels a file's bytes stand for."""
+    encoding, index = metadata.encoding, metadata.shard_index
+    return (
+        (metadata.dtype.str, metadata.fill_value.tobytes()),
+        (metadata.file_shape, metadata.chunk_shape, metadata.key_encoding),
+        (encoding.axis_order, encoding.big_endian, encoding.shuffle_bytes, encoding.description),
+        index and (index.nbytes, index.at_start, index.axis_order),
+    )
 
 
 def device_decodes(metadata: ArrayMetadata, codecs: int, stream_bytes: int) -> bool:
@@ -42,14 +54,16 @@ class Array:
     def __init__(
         self,
         uri: str,
-        document_uri: str,
+        document: Blob,
         metadata: ArrayMetadata,
         request_bytes: int,
         on_host: bool,
         direct: bool,
+        read_in: int = 0,
     ) -> None:
         self.uri = uri
-        self.document_uri = document_uri
+        self.document = document  # that holds its metadata
+        self._read_in: int | None = read_in  # a round, as changes.py counts them
         self.metadata = metadata
         self.direct = direct  # its backend reads into GPU memory
         self.dtype = Dtype.coerce(metadata.dtype)
@@ -82,6 +96,11 @@ class Array:
             "request_bytes": request_bytes,
         }
         self.row = np.array([fields[name] for name in ARRAY.names or ()], np.int64).tobytes()
+
+    def is_just_read(self, now: int) -> bool:
+        """True once at most, in the round in which its metadata was read."""
+        read_in, self._read_in = self._read_in, None
+        return read_in == now
 
     def file_position(self, number: int) -> Shape:
         return unravel(number, self._file_grid)

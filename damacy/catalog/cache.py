@@ -87,10 +87,13 @@ class Cache(Generic[Key, Value]):
             for key in list(filterfalse(is_wanted, self._entries)):
                 self._nbytes -= self._entries.pop(key).nbytes
 
-    def drop(self, is_stale: Callable[[Value], bool]) -> None:
+    def replace(self, key: Key, old: Value, new: Value) -> None:
+        """Unless `old` has gone already."""
         with self._lock:
-            for key in [key for key, value in self._entries.items() if is_stale(value)]:
-                self._nbytes -= self._entries.pop(key).nbytes
+            if self.holds(key, old):
+                self._entries[key] = new
+                self._nbytes += new.nbytes - old.nbytes
+                self._evict()
 
     def _load(
         self, keys: list[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]

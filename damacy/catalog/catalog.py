@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from damacy.agent import MemoryKind
+import numpy as np
+
+from damacy.agent import Blob, MemoryKind
 from damacy.agent.compiled import Flags
 from damacy.catalog.arrays import Array, device_decodes
 from damacy.catalog.cache import Cache
-from damacy.catalog.files import ChunkFile, FileKey, load_files
+from damacy.catalog.changes import Changes
+from damacy.catalog.files import ChunkFile, FileKey
 from damacy.catalog.layouts import LayoutReader
 from damacy.catalog.nodes import read_array_node
 from damacy.catalog.requests import Requests
@@ -47,6 +50,8 @@ class Catalog:
         self._files = Cache[FileKey, ChunkFile](
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
+        is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or sharing)
+        self.changes = Changes(requests, self._files, is_caching)
         self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)
 
@@ -58,12 +63,9 @@ class Catalog:
         return arrays
 
     def files(self, keys: Sequence[FileKey]) -> list[ChunkFile]:
-        files, misses = self._files.get_all(keys, partial(load_files, self._requests))
+        files, misses = self._files.get_all(keys, self.changes.load)
         self._recorder.count(shard_index_hits=len(keys) - misses, shard_index_misses=misses)
         return files
-
-    def look_again(self) -> None:
-        self._files.drop(lambda file: file.index is None)
 
     def attach_layouts(
         self,
@@ -82,6 +84,25 @@ class Catalog:
                 for file, nbytes in self._layouts.attach(arrays, chunks, rows, files, group):
                     self._files.grow(keys[file], files[file], nbytes)
 
+    def settle_doubts(
+        self,
+        keys: Sequence[FileKey],
+        files: Sequence[ChunkFile],
+        doubted: set[int],
+        arrays: Arrays,
+        chunks: Chunks,
+    ) -> bool:
+        """As `Changes.settle_doubts`, for these chunks."""
+
+        def changed_layout(fresh: dict[int, Blob]) -> int | None:
+            blobs = [fresh.get(number, file.blob) for number, file in enumerate(files)]
+            rows = np.flatnonzero(np.isin(chunks["file"], list(fresh)) & (chunks["layout"] != 0))
+            row = self._layouts.first_changed(arrays, chunks, rows, blobs)
+            return None if row is None else int(chunks["file"][row])
+
+        numbers = sorted(doubted.intersection(chunks["file"].tolist()))
+        return self.changes.settle_doubts(keys, files, numbers, changed_layout)
+
     def stop(self) -> None:
         self._requests.stop()
         self._layouts.pool.close()
@@ -98,6 +119,7 @@ class Catalog:
             files.keep_only(lambda key: arrays.holds(key[0].uri, key[0]))
 
     def _load_array(self, uri: str) -> Array:
+        now = self.changes.current_round()
         node = read_array_node(self._requests, uri)
         metadata = node.array()
         on_device = device_decodes(metadata, self._limits.codecs, self._limits.stream_bytes)
@@ -105,4 +127,6 @@ class Catalog:
             on_device = False
         backend = self._requests.agent.backend(uri)
         direct = MemoryKind.GPU in backend.memory
-        return Array(uri, node.document_uri, metadata, backend.request_bytes, not on_device, direct)
+        return Array(
+            uri, node.document_blob, metadata, backend.request_bytes, not on_device, direct, now
+        )

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from damacy.agent import Agent, Transfer
+from damacy.agent import Agent, Blob, Transfer
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.compiled import Ints, Ints2, address_of, brief, compiled, ints, pointer
+from damacy.agent.compiled import Ints, Ints2, address_of, as_int, brief, compiled, ints, pointer
 from damacy.agent.memory import Pool, allocate_host
 from damacy.catalog.files import ChunkFile
 from damacy.plan import blosc
 from damacy.plan.tables import INDEX_LAYOUT, Arrays, Chunks
 
 _BUFFER_BYTES = 4 << 20  # twice the header of the largest chunk allowed
+
+
+class _Layouts(NamedTuple):
+    rows: Ints
+    reads: Ints2
+    words: NDArray[np.int32]
+    starts: Ints  # of each row's layout in `words`, and then their end
+    doubted: set[int]  # files
 
 
 class LayoutReader:
@@ -33,35 +43,57 @@ class LayoutReader:
     ) -> Iterator[tuple[int, int]]:
         """Give the chunks in `rows` their layouts. Yields (file, bytes that it gained)."""
         blobs = [file.blob for file in files]
-        reads = np.empty((len(rows), 4), np.int64)
-        while len(rows):
-            lease = self.pool.lease(_BUFFER_BYTES)
-            count, room = _list_headers(arrays, chunks, rows, lease.start, reads)
-            if through_group:
-                transfer = through_group(blobs, reads[:count], rows[:count], self.pool.region)
-            else:
-                transfer = self._agent.gather(blobs, reads[:count], self.pool.region)
-            try:
-                transfer.wait()
-            except Exception:
-                if transfer.done:  # else a read may still write to it
-                    lease.release()
-                raise
-            words, starts = np.empty(room, np.int32), np.zeros(count + 1, np.int64)
-            base = self.pool.region.address
-            _parse_headers(arrays, chunks, rows[:count], reads, base, words.ctypes.data, starts)
-            lease.release()
-
+        for some in self._read(arrays, chunks, rows, blobs, through_group):
+            for file in some.doubted:  # each read of a weak one is doubted anyway
+                files[file].is_doubted |= not blobs[file].version.is_weak
             # Each file keeps its own part, so that evicting it frees that.
             owners, kept = [], []
-            for file, start, stop in _spans_by_file(reads[:count], starts).tolist():
+            for file, start, stop in _spans_by_file(some.reads, some.starts).tolist():
                 owners.append(file)
-                kept.append(bytearray(words.data[start:stop]))
+                kept.append(bytearray(some.words.data[start:stop]))
                 files[file].layouts.append(kept[-1])
             homes, indexes = ints(map(address_of, kept)), ints(files[n].address for n in owners)
-            _publish(chunks, rows[:count], starts, homes, indexes)
+            _publish(chunks, some.rows, some.starts, homes, indexes)
             yield from zip(owners, map(sys.getsizeof, kept), strict=True)
-            rows = rows[count:]
+
+    def first_changed(
+        self, arrays: Arrays, chunks: Chunks, rows: Ints, blobs: Sequence[Blob]
+    ) -> int | None:
+        """The first of these rows whose chunk has another layout in storage than it was given."""
+        for some in self._read(arrays, chunks, rows, blobs):
+            row = _first_different(chunks, some.rows, some.words.ctypes.data, some.starts)
+            if row >= 0:
+                return row
+        return None
+
+    def _read(
+        self,
+        arrays: Arrays,
+        chunks: Chunks,
+        rows: Ints,
+        blobs: Sequence[Blob],
+        through_group: Callable[..., Transfer] | None = None,
+    ) -> Iterator[_Layouts]:
+        region = self.pool.region
+        while len(rows):
+            lease, transfer = self.pool.lease(_BUFFER_BYTES), None
+            try:
+                reads = np.empty((len(rows), 4), np.int64)
+                count, room = _list_headers(arrays, chunks, rows, lease.start, reads)
+                reads, some, rows = reads[:count], rows[:count], rows[count:]
+                if through_group:
+                    transfer = through_group(blobs, reads, some, region)
+                else:
+                    transfer = self._agent.gather(blobs, reads, region)
+                transfer.wait()
+                words, starts = np.empty(room, np.int32), np.zeros(count + 1, np.int64)
+                _parse_headers(
+                    arrays, chunks, some, reads, region.address, words.ctypes.data, starts
+                )
+            finally:
+                if not transfer or transfer.done:  # else a read may still write to it
+                    lease.release()
+            yield _Layouts(some, reads, words, starts, transfer.doubted)
 
 
 @brief
@@ -92,6 +124,16 @@ def _parse_headers(
         header, layout = base + reads[i, TARGET], words + 4 * starts[i]
         used = blosc.read_layout(header, chunk.nbytes, arrays[chunk.array].chunk_bytes, layout)
         starts[i + 1] = starts[i] + used
+
+
+@brief
+def _first_different(chunks: Chunks, rows: Ints, words: int, starts: Ints) -> int:
+    """Layouts of different lengths differ before the shorter one ends."""
+    for i in range(len(rows)):
+        for word in range(starts[i + 1] - starts[i]):
+            if blosc.field(words, starts[i] + word) != blosc.field(chunks[rows[i]].layout, word):
+                return as_int(rows[i])
+    return -1
 
 
 @brief

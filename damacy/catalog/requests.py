@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 import random
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from damacy.agent import Agent, AgentClosed, Blob, TransferError
+from damacy.agent.uris import scheme_of
 from damacy.agent.workers import Workers
 from damacy.config import LatencyModel
 from damacy.stats import Recorder
@@ -48,22 +52,38 @@ class Requests:
             results.append(error if isinstance(error, Exception) else future.result())
         return results
 
-    def stat_all(self, uris: Sequence[str]) -> list[Blob | Exception | None]:
-        """Of one backend."""
-        size = max(_MIN_STATS_PER_JOB, math.ceil(len(uris) / self._workers.count))
-        groups = [uris[start : start + size] for start in range(0, len(uris), size)]
-        answers: list[Blob | Exception | None] = []
-        for group, answer in zip(groups, self.each(self.stat, groups), strict=True):
-            answers += [answer] * len(group) if isinstance(answer, Exception) else answer
-        return answers
+    def start(self, job: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """The same for one job, without waiting for it."""
+        return self._workers.submit(job, *arguments)
+
+    def stat_all(self, uris: Sequence[str], again: bool = False) -> list[Blob | Exception | None]:
+        """On several threads, if they are many."""
+        groups = []
+        for some in _by_scheme(uris):
+            size = max(_MIN_STATS_PER_JOB, math.ceil(len(some) / self._workers.count))
+            groups += [some[start : start + size] for start in range(0, len(some), size)]
+        found: dict[str, Blob | Exception | None] = {}
+        answers = self.each(partial(self.stat, again=again), groups)
+        for group, answer in zip(groups, answers, strict=True):
+            if isinstance(answer, Exception):
+                found.update(dict.fromkeys(group, answer))
+            else:
+                found.update(zip(group, answer, strict=True))
+        return list(map(found.__getitem__, uris))
 
     def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
         with self.request("submit"):
             return self.agent.backend(uri).fetch(uri, span)
 
-    def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
-        with self.request("stat"):
-            return self.agent.backend(uris[0]).stat(uris)
+    def stat(self, uris: Sequence[str], again: bool = False) -> list[Blob | TransferError | None]:
+        """With `again`, nothing is taken from what a backend remembers."""
+        found: dict[str, Blob | TransferError | None] = {}
+        for some in _by_scheme(uris):
+            with self.request("stat"):
+                backend = self.agent.backend(some[0])
+                answer = backend.stat_again(some) if again else backend.stat(some)
+            found.update(zip(some, answer, strict=True))
+        return list(map(found.__getitem__, uris))
 
     def children(self, uri: str, limit: int) -> list[str]:
         with self.request("stat"):
@@ -108,3 +128,10 @@ class Requests:
         recorder.active("metadata_latency", 1)
         self._stopped.wait(delay_ns / 1e9)
         recorder.active("metadata_latency", -1)
+
+
+def _by_scheme(uris: Sequence[str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for uri in uris:
+        groups["" if uri[:1] == "/" else scheme_of(uri)].append(uri)
+    return list(groups.values())

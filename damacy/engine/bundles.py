@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ class Bundler:
             requests, wanted = self._started.popleft()
             self._in_flight -= len(requests)
             if wanted and isinstance(result, Failed) and len(requests) > 1:
-                self._read_apart(requests)
+                self._restart([[request] for request in requests])  # to find the one at fault
                 wanted = False
             self._start_if_due()
         if isinstance(result, Failed):
@@ -80,6 +81,15 @@ class Bundler:
         else:
             self._slots.take_back_unused(result.slot)
 
+    def repeat_uncached(self) -> None:
+        """In place of `finish`."""
+        with self._lock:
+            requests, wanted = self._started.popleft()
+            self._in_flight -= len(requests)
+            if wanted:
+                self._restart([requests], uncached=True)
+            self._start_if_due()
+
     def _start_if_due(self) -> None:
         enough = self.size or _BEFORE_FIRST_PLAN
         while self._held and (0 < self.size <= len(self._held) or self._in_flight < enough):
@@ -90,16 +100,19 @@ class Bundler:
         bundle, self._held = self._held[:size], self._held[size:]
         self._start_bundle(bundle)
 
-    def _start_bundle(self, requests: list[Request]) -> None:
+    def _start_bundle(self, requests: list[Request], uncached: bool = False) -> None:
         self._started.append(_Bundle(requests))
         self._in_flight += len(requests)
-        self._start(_joined(requests, self._slots.batch_bytes))
+        joined = _joined(requests, self._slots.batch_bytes)
+        self._start(replace(joined, uncached=True) if uncached else joined)
 
-    def _read_apart(self, requests: list[Request]) -> None:
-        """To find the batch at fault. Later ones start again, as they would hold the slots."""
+    def _restart(self, bundles: list[list[Request]], uncached: bool = False) -> None:
+        """Later ones start again too, as they would hold the slots."""
         later = [bundle.requests for bundle in self._started if bundle.wanted]
         self._started = deque(bundle._replace(wanted=False) for bundle in self._started)
-        for bundle in *([request] for request in requests), *later:
+        for bundle in bundles:
+            self._start_bundle(bundle, uncached)
+        for bundle in later:
             self._start_bundle(bundle)
 
 

@@ -35,6 +35,7 @@ from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.device import Device, Outcome, Run, Slot
 from damacy.engine.bundles import Bundler
+from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
 from damacy.engine.pace import Pace
 from damacy.engine.planner import Caches, PlannedBatch, Planner, Request
@@ -114,22 +115,20 @@ class Engine:
         self._with_record = partial(with_record, config, device.label, planner.array_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
-        self._preparer = Preparer(device, self._caches.host, self._codecs, recorder)
+        self._doubts = Doubts(self._catalog, self._sharing)
+        self._preparer = Preparer(device, self._caches.host, self._doubts, self._codecs, recorder)
 
         self._intake = Intake(planner, self._planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver)
         self._fetching: SimpleQueue[Wave | Failed | Exception] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
-        self._threads = [
-            start_thread("fetch", partial(_run_stage, self._fetch, self._fetching.put), cpus),
-            start_thread("prepare", partial(_run_stage, self._prepare, self._prepared.put), cpus),
-            start_thread("launch", partial(_run_stage, self._launch, self._assembling.put), cpus),
-            start_thread("finish", partial(_run_stage, self._finish, self._fail), cpus),
-        ]
+        self._threads: list[threading.Thread] = []
 
     def submit(self, request: Request) -> None:
         try:
+            if not self._threads:
+                self._start_stages()
             self._bundler.add(request)
         except AgentClosed:
             raise
@@ -139,7 +138,7 @@ class Engine:
 
     def look_again(self) -> None:
         """Batches submitted from now on do not rely on what was found absent before."""
-        self._catalog.look_again()
+        self._catalog.changes.look_again()
 
     def deeper(self, depth: int) -> int:
         """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
@@ -176,6 +175,20 @@ class Engine:
                         queue.get()
             if not (stages_ended and all(ended)):
                 log.warning("closed while storage or the GPU is stuck; its memory stays allocated")
+
+    def _start_stages(self) -> None:
+        """Not in `__init__`, where Ctrl-C would leave threads that nobody can close."""
+        stages = {
+            "fetch": (self._fetch, self._fetching.put),
+            "prepare": (self._prepare, self._prepared.put),
+            "launch": (self._launch, self._assembling.put),
+            "finish": (self._finish, self._fail),
+        }
+        with self._closing:
+            if self._stopped:
+                raise AgentClosed("the engine is closed")
+            for name, stage in () if self._threads else stages.items():
+                self._threads.append(start_thread(name, partial(_run_stage, *stage), self.device.cpus))
 
     def _items(self, queue: SimpleQueue[Item | Exception]) -> Iterator[Item]:
         while True:
@@ -260,6 +273,7 @@ class Engine:
     def _finish(self) -> None:
         for item in self._items(self._assembling):
             if isinstance(item, Failed):
+                self._doubts.note_error(item.error)
                 self._end_batch(Failed(item.request, self._of_next_batch(item.error)))
                 continue
             segment, slot, outcome = item
@@ -273,8 +287,13 @@ class Engine:
                 continue
             if batch.error:
                 self._caches.reject(batch)
+                self._doubts.note_failure(batch)
                 if slot:
                     self.slots.take_back_unused(slot)
+            if isinstance(batch.error, Outdated):
+                self._intake.undelivered.popleft()
+                self._bundler.repeat_uncached()
+            elif batch.error:
                 self._end_batch(Failed(batch.request, self._of_next_batch(batch.error)))
             else:
                 assert slot

@@ -18,7 +18,7 @@ from damacy.agent.compiled import Ints, Ints2, Ints3, brief, ints
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
 from damacy.catalog.catalog import Catalog
-from damacy.catalog.files import ChunkFile
+from damacy.catalog.files import ChunkFile, FileKey
 from damacy.catalog.nodes import node_uri
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
@@ -27,7 +27,16 @@ from damacy.plan.decoded_cache import decoded_pieces, use_cache
 from damacy.plan.place import count_placements, place
 from damacy.plan.ranges import choose_ranges, locate
 from damacy.plan.supply import Supply, choose_ways, stored_pieces
-from damacy.plan.tables import ARRAY, GEOMETRY_ROWS, SHAPE, STREAMS_PER_CHUNK, Crops, Limits, Plan
+from damacy.plan.tables import (
+    ARRAY,
+    GEOMETRY_ROWS,
+    SHAPE,
+    STREAMS_PER_CHUNK,
+    Chunks,
+    Crops,
+    Limits,
+    Plan,
+)
 from damacy.plan.waves import lone_input_bytes
 from damacy.stats import Recorder
 
@@ -35,7 +44,7 @@ MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
 _SPELLINGS = 65536  # of URIs, kept with their normal form
 _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
-_CHUNK_BYTES = attrgetter("chunk_bytes")
+_CHUNK_BYTES, _CACHED_AS = attrgetter("chunk_bytes"), attrgetter("cached_as")
 _BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("size")
 
 
@@ -50,6 +59,7 @@ class Request:
     mixed_ranks: bool = False  # an array with fewer axes than the crops gets leading ones
     batches: int = 1  # more in a bundle
     alone: bool = False  # neither bundled nor cached, so only what its crops need can fail it
+    uncached: bool = False  # takes nothing from the caches either
 
 
 @dataclass
@@ -57,6 +67,7 @@ class PlannedBatch:
     request: Request
     plan: Plan
     arrays: list[Array]
+    keys: list[FileKey]
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
     supply: Supply
@@ -70,6 +81,10 @@ class PlannedBatch:
         """The chunks and ranges from one chunk to another: a measure of the host's work."""
         starts = self.plan.chunks["first_range"]
         return stop - first + int(starts[stop - 1] - starts[first]) // STREAMS_PER_CHUNK
+
+    @property
+    def has_cache_hits(self) -> bool:
+        return HIT in self.in_host_cache.state or HIT in self.in_gpu_cache.state
 
     def array_of(self, row: int) -> Array:
         return self.arrays[int(self.plan.chunks["array"][row])]
@@ -148,13 +163,16 @@ class Planner:
         )
         owners, numbers = files.T.tolist()
         keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
-        found = self._catalog.files(keys)
+        found, absent = self._locate(keys, chunks)
         blobs = list(map(_BLOB, found))
-        locate.for_rows(len(chunks))(chunks, ints(map(_ADDRESS, found)))
+        caches = self._caches
+        contents = list(map(_CACHED_AS, found)) if any(caches) else []
+        if request.uncached:
+            contents = [None] * len(found)  # which no cache knows
         planned, decoded = len(placements), _NO_CACHE
-        look_up = Cache.peek if request.alone else Cache.look_up
-        if self._caches.gpu:
-            decoded = look_up(self._caches.gpu, blobs, decoded_pieces(table, chunks, limits))
+        look_up = Cache.peek if request.alone or request.uncached else Cache.look_up
+        if caches.gpu:
+            decoded = look_up(caches.gpu, contents, decoded_pieces(table, chunks, limits))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
         try:
             if any(map(_IS_BLOSC, arrays)):
@@ -167,19 +185,26 @@ class Planner:
         )
         plan = Plan(table, chunks, ranges, placements, axes)
 
-        cache = self._caches.host
-        cached = look_up(cache, blobs, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
+        cache = caches.host
+        cached = look_up(cache, contents, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
         sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
         supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(
-            request, plan, arrays, found, blobs, supply, cached, decoded, max(shares)
+            request, plan, arrays, keys, found, blobs, supply, cached, decoded, max(shares)
         )
         if too_large >= 0:
             return self._plan_with_less(batch, too_large)
-        self._recorder.count(chunks_planned=planned, chunks_to_load=to_load)
+        self._recorder.count(chunks_planned=planned, chunks_to_load=to_load, chunks_absent=absent)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
+
+    def _locate(self, keys: list[FileKey], chunks: Chunks) -> tuple[list[ChunkFile], int]:
+        """Give each chunk its place. Returns the files, and the number of absent chunks."""
+        known = self._catalog.files(keys)
+        absent, with_holes = _locate_in(known, chunks)
+        files = self._catalog.changes.up_to_date(keys, known, with_holes.tolist())
+        return files, absent if files is known else _locate_in(files, chunks)[0]
 
     def _plan_with_less(self, batch: PlannedBatch, row: int) -> PlannedBatch:
         """With its tables, the chunk is too large. Its crops may fit, if it was wanted whole."""
@@ -215,6 +240,24 @@ class Planner:
                 f"{array.uri} holds {array.metadata.dtype}, which {output.name.lower()} cannot"
                 f' hold exactly; ask for dtype="{array.dtype.name.lower()}" or for a float'
             )
+
+
+def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:
+    locate.for_rows(len(chunks))(chunks, ints(map(_ADDRESS, files)))
+    return _absent(chunks)
+
+
+@brief
+def _absent(chunks: Chunks) -> tuple[int, Ints]:
+    """How many are, and the files that would hold them."""
+    files, count, total = np.empty(len(chunks), np.int64), 0, 0
+    for chunk in chunks:
+        if chunk.nbytes < 0:
+            total += 1
+            if not count or files[count - 1] != chunk.file:
+                files[count] = chunk.file
+                count += 1
+    return total, files[:count]
 
 
 @brief

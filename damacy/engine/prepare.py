@@ -16,6 +16,7 @@ from damacy.agent.workers import Workers
 from damacy.codec_library import codec_library
 from damacy.device import Device, StagedWave, Step
 from damacy.dtype import ITEMSIZES, Dtype
+from damacy.engine.doubts import Doubts
 from damacy.engine.planner import PlannedBatch
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, DecodeError, StorageError, printable
@@ -68,10 +69,16 @@ def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
 
 class Preparer:
     def __init__(
-        self, device: Device, host_cache: Cache | None, workers: Workers, recorder: Recorder
+        self,
+        device: Device,
+        host_cache: Cache | None,
+        doubts: Doubts,
+        workers: Workers,
+        recorder: Recorder,
     ) -> None:
         self._device = device
         self._host_cache = host_cache
+        self._doubts = doubts
         self._workers = workers
         self._recorder = recorder
         self._announced: set[str] = set()
@@ -125,6 +132,8 @@ class Preparer:
             self._recorder.stage("io", transfer.seconds, moved.total(), moved.total())
             self._recorder.count(reads_issued=transfer.requests)
             self._recorder.moved(moved)
+        if not batch.error:
+            self._doubts.settle(segment)
         if self._host_cache and not batch.error:
             cached = cached_bytes(batch.plan, batch.supply, segment.rows.start, segment.rows.stop)
             self._recorder.count(bytes_from_cache=cached)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from damacy.agent.compiled import (
 from damacy.agent.errors import Refusal
 
 _RANGES_PER_POLL = 64  # that the POSIX backend submits
+Span = tuple[int, int, int]  # address, bytes and device
 
 
 class Session(NamedTuple):
@@ -55,7 +56,7 @@ class FileAgent(NixlAgent):
 
     def __init__(self, backend: str, parameters: Mapping[str, str], kind: MemoryKind) -> None:
         super().__init__(backend, parameters)
-        self.regions: list[Region] = []
+        self._registered: dict[Span, Region | None] = {}
         self._status = ctypes.c_int64()
         segments = Segment[kind.name], Segment.FILE
         self._memory, files = (self.create("reg_dlist", each) for each in segments)
@@ -70,13 +71,29 @@ class FileAgent(NixlAgent):
         return self.refusal(self._status.value) if self._status.value else None
 
     def register(self, region: Region) -> None:
-        entries = self.describe(self._memory, region.address, region.nbytes, region.device)
-        self.call("register_mem", self.handle, entries, None, waits=True)
-        self.regions.append(region)
+        self._call_for("register_mem", _span_of(region))
+        # cuFile pins GPU memory, which must so outlive that. Of host memory NIXL only keeps notes.
+        self._registered[_span_of(region)] = region if region.kind is MemoryKind.GPU else None
+
+    def register_only(self, regions: Sequence[Region]) -> None:
+        wanted = {_span_of(region): region for region in regions}
+        for span in self._registered.keys() - wanted.keys():
+            self._call_for("deregister_mem", span)
+            del self._registered[span]
+        for span, region in wanted.items():
+            if span not in self._registered:
+                self.register(region)
 
     def close(self) -> None:
         super().close()
-        self.regions.clear()
+        self._registered.clear()
+
+    def _call_for(self, name: str, span: Span) -> None:
+        self.call(name, self.handle, self.describe(self._memory, *span), None, waits=True)
+
+
+def _span_of(region: Region) -> Span:
+    return region.address, region.nbytes, region.device
 
 
 @helper

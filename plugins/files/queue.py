@@ -40,10 +40,13 @@ _ACTIVE, ALLOWED, FEWEST, MOST, STARTED = range(21, 26)
 ALL_NEEDED_AT, QUEUE_WORDS = 26, 27  # the time at which all that are started were last allowed
 # The words of a job. PENDING counts the rows that have not ended, and is waited on as a futex.
 PENDING, _NEXT_JOB, _NEXT_ROW, ROWS, RANGES, PATHS, SIZES, VERSIONS = range(8)
-PIECE_BYTES, BASE, DEVICE, REGION = range(8, 12)
+PIECE_BYTES, BASE, DEVICE, DOUBTED = range(8, 12)
+REGION_CHANGES, JOB_WORDS = 12, 13  # how often the registered regions had changed at its start
 MAX_PIECE_ROWS = 1024
 REQUEST_BYTES = 16 << 10  # a range costs about as much as this many bytes more
 _SURPLUS_S = 10
+_TAG, _TOUCHED, _INODE, _IS_WEAK = range(4)  # the words of a Version
+_VERSION_BYTES = 4 * 8
 
 _FUTEX = {"x86_64": 202}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 128, 129, 2**31 - 1
@@ -173,10 +176,10 @@ def take_piece(queue: int, max_files: int, had_one: bool, waited: bool) -> tuple
 
 @helper
 def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, files: Ints) -> bool:
-    """False also if a file is no longer the one that the ranges were planned for."""
+    """False also if a file is for certain not the one that the ranges were planned for."""
     fields, ranges = pointer(job, np.int64), _ranges_of(job)[first:last]
     paths, sizes = pointer(fields[PATHS], np.int64), pointer(fields[SIZES], np.int64)
-    versions = pointer(fields[VERSIONS], np.int64)
+    doubted = pointer(fields[DOUBTED], np.uint8)
     blobs, room = np.empty(len(files), np.int64), np.empty(STATX_WORDS + 1, np.int64)
     count, sound = 0, True
     for number in range(len(ranges)):
@@ -187,8 +190,11 @@ def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, file
             count += sound
     sound = sound and read_ranges(nixl, ranges, files, fields[BASE], fields[DEVICE])
     for number in range(count):
-        size, version = identity_of_open(files[number], room)
-        sound &= size == sizes[blobs[number]] and version == versions[blobs[number]]
+        size, written, touched, inode, _ = identity_of_open(files[number], room)
+        known = pointer(fields[VERSIONS] + _VERSION_BYTES * blobs[number], np.int64)
+        sound &= size == sizes[blobs[number]] and written == known[_TAG]
+        if touched != known[_TOUCHED] or inode != known[_INODE] or known[_IS_WEAK]:
+            doubted[blobs[number]] = 1
         call_named("close", (files[number],))
     return sound
 
@@ -197,7 +203,7 @@ def _read_piece(nixl: Session, job: int, first: int, last: int, flags: int, file
 def serve(
     queue: int,
     nixl: Session,
-    regions: int,
+    region_changes: int,
     flags: int,
     files: Ints,
     job: int,
@@ -206,10 +212,13 @@ def serve(
 ) -> tuple[int, int, int, bool]:
     """Read this piece and further ones. Returns the one at which it stops, and whether it failed.
 
-    It also stops for a region that the agent lacks, and when more readers must be started.
+    It also stops for a change of the regions that the agent has missed, and when more readers must
+    be started.
     """
     words, usage = pointer(queue, np.int64), np.zeros(_USAGE_WORDS, np.int64)
-    while job and pointer(job, np.int64)[REGION] < regions and words[ALLOWED] <= words[STARTED]:
+    while job and words[ALLOWED] <= words[STARTED]:
+        if pointer(job, np.int64)[REGION_CHANGES] > region_changes:
+            break
         waits = _waits_so_far(usage)
         if not _read_piece(nixl, job, first, last, flags, files):
             return job, first, last, True

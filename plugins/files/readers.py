@@ -9,13 +9,15 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
-from damacy.agent.backend import BLOB, Failures, Ranges
+from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
 from damacy.agent.compiled import Ints, address_of, ints
 from damacy.agent.errors import Refusal
 from damacy.agent.ranges import total_length
@@ -45,9 +47,10 @@ class Method(NamedTuple):
 
 def _versions(blobs: Sequence[Blob]) -> Ints:
     try:
-        return ints(map(_VERSION, blobs))
-    except (TypeError, ValueError, OverflowError):  # of blobs that no range names: absent or remote
-        return ints(each if type(each) is int else 0 for each in map(_VERSION, blobs))
+        return ints(chain.from_iterable(map(_VERSION, blobs)))
+    except (TypeError, ValueError, OverflowError):  # of blobs that no range names: remote ones
+        versions = (blob.version if blob.uri[0] == "/" else NO_VERSION for blob in blobs)
+        return ints(map(int, chain.from_iterable(versions)))
 
 
 class FileJob:
@@ -56,15 +59,17 @@ class FileJob:
     ) -> None:
         self.blobs, self.ranges, self.region = blobs, ranges, region
         self.failures: Failures = {}
+        self.doubted = bytearray(len(blobs))
         self._stopped = stopped
         self._paths = Paths(list(map(_URI, blobs)))
         self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
-        self.words = words = np.zeros(queue.REGION + 1, np.int64)
+        self.words = words = np.zeros(queue.JOB_WORDS, np.int64)
         words[queue.PENDING] = words[queue.ROWS] = len(ranges)
         words[queue.RANGES] = address_of(ranges)
         words[queue.PATHS] = address_of(self._paths.addresses)
         words[queue.SIZES] = address_of(self._sizes)
         words[queue.VERSIONS] = address_of(self._versions)
+        words[queue.DOUBTED] = address_of(self.doubted)
         words[queue.BASE], words[queue.DEVICE] = region.address, region.device
         self.address = address_of(words)
 
@@ -100,6 +105,7 @@ class Readers:
         self._words[queue.MOST] = most
         self._queue: int = self._words.ctypes.data
         self._regions: list[Region] = []
+        self._region_changes = 0
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
         self._threads: list[threading.Thread] = []
         self._usual = 0  # how many of `count` have been started
@@ -108,9 +114,18 @@ class Readers:
         self._has_warned = False
 
     def register(self, region: Region) -> None:
-        self._regions.append(region)
+        with self._lock:
+            self._regions.append(region)
+            self._region_changes += 1
 
-    def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> FileJob:
+    def deregister(self, region: Region) -> None:
+        """Each reader's agent follows before its next read."""
+        with self._lock:
+            self._regions.remove(region)
+            self._region_changes += 1
+            self._forget_ended()
+
+    def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region, mover: str) -> Job:
         job = FileJob(blobs, ranges, region, self._stopped)
         nbytes = total_length(ranges)
         cost = nbytes + len(ranges) * queue.REQUEST_BYTES
@@ -118,16 +133,14 @@ class Readers:
         with self._lock:
             if self._stopped.is_set():
                 raise AgentClosed("the reading threads have stopped")
-            job.words[queue.PIECE_BYTES], job.words[queue.REGION] = (
-                piece,
-                self._regions.index(region),
-            )
+            job.words[queue.PIECE_BYTES] = piece
+            job.words[queue.REGION_CHANGES] = self._region_changes
             self._forget_ended()
             self._jobs[job.address] = job
             queue.put(self._queue, job.address, nbytes <= _URGENT_BYTES)
             wanted = max(len(self._jobs) + cost // piece, _STARTED_AT_ONCE)
             self._start_usual(min(self._count, wanted))
-        return job
+        return Job(0, job, mover, doubted=job.doubted, progress=partial(self._rows_up_to, job))
 
     def stop(self) -> None:
         with self._lock:
@@ -141,6 +154,12 @@ class Readers:
             self._jobs.clear()
             self._regions.clear()
         return ended
+
+    def _rows_up_to(self, job: FileJob) -> int:
+        """Those that have not ended, of this job and of all that it may be queued behind."""
+        with self._lock:
+            ahead = takewhile(lambda each: each is not job, self._jobs.values())
+            return sum(int(each.words[queue.PENDING]) for each in (*ahead, job))
 
     def _start_usual(self, count: int) -> None:
         while self._usual < count:
@@ -174,9 +193,9 @@ class Readers:
             problem = None
             try:
                 agent = agent or self._method.new_agent()
-                for region in self._regions[len(agent.regions) :]:
-                    agent.register(region)
-                serving = self._queue, agent.session, len(agent.regions), flags, files
+                changes = self._region_changes
+                agent.register_only(self._regions.copy())
+                serving = self._queue, agent.session, changes, flags, files
                 job, first, last, failed = queue.serve(*serving, *piece)
                 piece = job, first, last
                 if not failed:
@@ -210,6 +229,8 @@ class Readers:
             }
         else:
             failures = self._method.recover(job.blobs, ranges, job.region)
+            for blob in ranges[:, BLOB].tolist():  # it finds only the changes that are certain
+                job.doubted[blob] = 1
             if refusal and not failures and not self._has_warned:
                 self._has_warned = True
                 uri = job.blobs[ranges[0, BLOB]].uri

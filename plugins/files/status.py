@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from damacy.agent import Blob, TransferError
+from damacy.agent.backend import SAME_SECOND_S, Version
 from damacy.agent.compiled import (
     Ints,
     Ints2,
@@ -22,12 +23,15 @@ from damacy.agent.compiled import (
     compiled,
     inlined,
 )
+from damacy.agent.errors import BlobChanged
 
 _FIXES = {
     errno.EACCES: "; give this user read access to it and to the folders above it",
     errno.EMFILE: "; raise `ulimit -n`, or close other files",
 }
 STATX_WORDS = 32
+Identity = tuple[int, int, int, int, int]  # a size, and then a Version
+_NO_FILE = -1, 0, 0, 0, 0
 _CURRENT_FOLDER, _EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
 _SHORT_BYTES = 1 << 20
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait forever
@@ -52,55 +56,65 @@ def _string_starts(text: int, count: int) -> Ints:
 
 
 @inlined
-def identity(folder: int, path: int, flags: int, room: Ints) -> tuple[int, int]:
-    """The size and version of a regular file; -1 for anything else.
-
-    Not its inode: FUSE and SMB mounts may give an unchanged file another.
-    """
+def identity(folder: int, path: int, flags: int, room: Ints) -> Identity:
+    """Of a regular file. Anything else has a size of -1."""
+    now = call_named("time", (0,))
     failed = c_int(
         call_named("statx", (folder, path, flags, _BASIC_STATS, as_int(room.ctypes.data)))
     )
     if failed or room[3] >> 32 & _FILE_TYPE != _REGULAR:
-        return -1, -1
-    return room[5], room[14] * 10**9 + (room[15] & 0xFFFFFFFF)
+        return _NO_FILE
+    written = room[14] * 10**9 + (room[15] & 0xFFFFFFFF)
+    seconds, nanoseconds = room[12], room[13] & 0xFFFFFFFF
+    is_weak = not nanoseconds and now - seconds < SAME_SECOND_S
+    return room[5], written, seconds * 10**9 + nanoseconds, room[4], as_int(is_weak)
 
 
 @inlined
-def identity_of_open(descriptor: int, room: Ints) -> tuple[int, int]:
+def identity_of_open(descriptor: int, room: Ints) -> Identity:
     room[STATX_WORDS] = 0  # an empty string
     return identity(descriptor, as_int(room.ctypes.data) + 8 * STATX_WORDS, _EMPTY_PATH, room)
 
 
 @compiled
 def _identities(paths: Ints) -> Ints2:
-    found, room = np.empty((len(paths), 2), np.int64), np.empty(STATX_WORDS, np.int64)
+    found, room = np.empty((len(paths), len(_NO_FILE)), np.int64), np.empty(STATX_WORDS, np.int64)
     for number, path in enumerate(paths):
-        found[number, 0], found[number, 1] = identity(_CURRENT_FOLDER, path, 0, room)
+        for column, value in enumerate(identity(_CURRENT_FOLDER, path, 0, room)):
+            found[number, column] = value
     return found
+
+
+@compiled
+def _identity_of(descriptor: int) -> Identity:
+    return identity_of_open(descriptor, np.empty(STATX_WORDS + 1, np.int64))
+
+
+def blob_of(path: str, size: int, written: int, touched: int, inode: int, is_weak: int) -> Blob:
+    return Blob(path, size, Version(written, touched, inode, bool(is_weak)))
 
 
 def look_up(paths: Sequence[str]) -> list[Blob | TransferError | None]:
     """In one call without the GIL. Only misses are asked again, for the reason."""
     strings = Paths(paths)
     return [
-        Blob(path, size, version) if size >= 0 else _look_up_one(path)
-        for path, (size, version) in zip(
-            paths, _identities(strings.addresses).tolist(), strict=True
-        )
+        blob_of(path, *found) if found[0] >= 0 else _look_up_one(path)
+        for path, found in zip(paths, _identities(strings.addresses).tolist(), strict=True)
     ]
 
 
 @compiled
-def _read_end(path: int, nbytes: int, at_start: bool, target: int) -> tuple[int, int]:
-    """The file's size and version; -1 unless all was read."""
+def _read_end(path: int, nbytes: int, at_start: bool, target: int) -> Identity:
+    """The size is -1 unless all was read."""
     descriptor = c_int(call_named("open", (path, _OPEN_FLAGS)))
     if descriptor < 0:
-        return -1, -1
-    size, version = identity_of_open(descriptor, np.empty(STATX_WORDS + 1, np.int64))
+        return _NO_FILE
+    found = identity_of_open(descriptor, np.empty(STATX_WORDS + 1, np.int64))
+    size = found[0]
     offset = 0 if at_start else size - nbytes
     sound = size >= nbytes and call_named("pread", (descriptor, target, nbytes, offset)) == nbytes
     call_named("close", (descriptor,))
-    return (size, version) if sound else (-1, -1)
+    return found if sound else _NO_FILE
 
 
 def read_end(path: str, span: slice) -> tuple[Blob, bytes] | None:
@@ -113,22 +127,25 @@ def read_end(path: str, span: slice) -> tuple[Blob, bytes] | None:
     if not 0 < nbytes <= _SHORT_BYTES:
         return None
     content, strings = bytearray(nbytes), Paths([path])
-    size, version = _read_end(strings.addresses[0], nbytes, at_start, address_of(content))
-    return (Blob(path, size, version), bytes(content)) if size >= 0 else None
+    found = _read_end(strings.addresses[0], nbytes, at_start, address_of(content))
+    return (blob_of(path, *found), bytes(content)) if found[0] >= 0 else None
 
 
 def _look_up_one(path: str) -> Blob | TransferError | None:
     try:
-        return _blob(path, os.stat(path))
+        os.stat(path)  # which needs no free descriptor to say that it is absent
+        with opened(path, os.O_PATH | os.O_CLOEXEC) as (_, blob):
+            return blob
     except OSError as error:
         return unless_absent(path, error)
 
 
-def _blob(path: str, status: os.stat_result) -> Blob:
-    if not stat.S_ISREG(status.st_mode):
-        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+def _blob(path: str, descriptor: int) -> Blob:
+    found = _identity_of(descriptor)
+    if found[0] < 0:
+        kind = "a folder" if stat.S_ISDIR(os.fstat(descriptor).st_mode) else "not a regular file"
         raise OSError(errno.EINVAL, f"it is {kind}")
-    return Blob(path, status.st_size, (status.st_mtime_ns + 2**63) % 2**64 - 2**63)
+    return blob_of(path, *found)
 
 
 def unless_absent(path: str, error: OSError) -> TransferError | None:
@@ -146,14 +163,15 @@ def unless_absent(path: str, error: OSError) -> TransferError | None:
 
 
 def explained(path: str, error: OSError) -> TransferError:
-    return TransferError(f"cannot read {path}: {error.strerror}{_FIXES.get(error.errno or 0, '')}")
+    kind = BlobChanged if error.errno == errno.ESTALE else TransferError
+    return kind(f"cannot read {path}: {error.strerror}{_FIXES.get(error.errno or 0, '')}")
 
 
 @contextmanager
-def opened(path: str) -> Iterator[tuple[int, Blob]]:
-    descriptor = os.open(path, _OPEN_FLAGS)
+def opened(path: str, flags: int = _OPEN_FLAGS) -> Iterator[tuple[int, Blob]]:
+    descriptor = os.open(path, flags)
     try:
-        yield descriptor, _blob(path, os.fstat(descriptor))
+        yield descriptor, _blob(path, descriptor)
     finally:
         os.close(descriptor)
 
@@ -172,8 +190,9 @@ def too_short(blob: Blob, offset: int, length: int) -> OSError:
     return OSError(errno.EIO, f"it has {blob.size} bytes, but {needed} are needed")
 
 
-def check_unchanged(expected: Blob, found: Blob) -> None:
-    if found != expected:
+def check_unchanged(expected: Blob, descriptor: int) -> None:
+    found = _blob(expected.uri, descriptor)
+    if (found.size, found.version.tag) != (expected.size, expected.version.tag):
         raise OSError(
             errno.ESTALE,
             f"it changed while in use (from {expected.size} to {found.size} bytes);"

@@ -1,7 +1,8 @@
 """The backend of every object store.
 
     metadata, sizes   obstore, on the lookup threads
-    ranges            NIXL's plugin, where the store has one and it can be used (nixl_route.py)
+    ranges            NIXL's plugin, where the store has one and it can be used (nixl_route.py),
+                      and then a lookup that confirms the objects' versions (confirm.py)
                       obstore, for all others and for each that NIXL fails (bucket.py)
 
 Retries, with backoff and renewed credentials, are in session.py.
@@ -18,7 +19,7 @@ import time
 import weakref
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
@@ -36,9 +37,10 @@ from damacy.agent import (
 from damacy.agent.backend import Job, Ranges
 from damacy.agent.errors import NixlError
 from damacy.agent.workers import Workers, join_threads
-from damacy.plugins.objects.bucket import Bucket
+from damacy.plugins.objects.bucket import Bucket, Entry
+from damacy.plugins.objects.confirm import Confirmer
 from damacy.plugins.objects.connector import Connector
-from damacy.plugins.objects.delivery import Delivery, Read
+from damacy.plugins.objects.delivery import OBSTORE, Delivery, Read
 from damacy.plugins.objects.faults import Fault, Kind
 from damacy.plugins.objects.nixl_route import NixlRoute
 from damacy.plugins.objects.sizes import Sizes
@@ -46,16 +48,17 @@ from damacy.plugins.options import Options, StorageOptions
 
 _log = logging.getLogger("damacy")
 
-OBSTORE = "obstore"
 _FILES_PER_REQUEST = 16  # NIXL's clients and obstore's each keep sockets, and so does the program
 _MAX_NIXL_BUCKETS = 8  # each has threads and connections of its own
 _PATIENCE_AT_CLOSE_S = 0.5
+_CONFIRMING_ROUNDS = 4  # at once
 
 
 @dataclass
 class _Opened:
     bucket: Bucket
     sizes: Sizes
+    confirmer: Confirmer
     route: NixlRoute | None = None
     route_chosen: bool = False
     choosing: threading.Lock = field(default_factory=threading.Lock)
@@ -75,6 +78,7 @@ class ObjectStore(Backend):
         # Apart, so that the next batch's metadata does not queue behind this one's chunks.
         self._lookups = Workers("lookup", self._width, settings.cpus)
         self._readers = Workers("get", self._width, settings.cpus)
+        self._confirmers = Workers("confirm", _CONFIRMING_ROUNDS, settings.cpus)
         self._opened: dict[str, _Opened] = {}
         self._routes: list[NixlRoute] = []
         self._deliveries = weakref.WeakSet[Delivery]()
@@ -95,6 +99,14 @@ class ObjectStore(Backend):
         """Bytes are copied into it, as delivery.py explains."""
 
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
+        return self._stat(uris, Sizes.of)
+
+    def stat_again(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
+        return self._stat(uris, Sizes.current)
+
+    def _stat(
+        self, uris: Sequence[str], ask: Callable[[Sizes, list[str]], list[Entry | Fault | None]]
+    ) -> list[Blob | TransferError | None]:
         by_bucket: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for uri in uris:
             url, key = self.split(uri)
@@ -102,7 +114,7 @@ class ObjectStore(Backend):
         found: dict[str, Blob | TransferError | None] = {}
         for url, keys in by_bucket.items():
             opened = self._open(url)
-            for uri, entry in zip(keys, opened.sizes.of(list(keys.values())), strict=True):
+            for uri, entry in zip(keys, ask(opened.sizes, list(keys.values())), strict=True):
                 if isinstance(entry, Fault):
                     found[uri] = opened.bucket.session.explain(uri, entry)
                 else:
@@ -135,16 +147,19 @@ class ObjectStore(Backend):
         places = {index: self.split(blobs[index].uri) for index in {row[0] for row in rows}}
         # First, since it may raise, and no read may then be under way.
         routes = {url: self._route(self._open(url)) for url in {url for url, _ in places.values()}}
+        doubted = bytearray(len(blobs))
         jobs, first = [], 0
         for url, grouped in itertools.groupby(rows, lambda row: places[row[0]][0]):
-            run, route = list(grouped), routes[url]
-            delivery = Delivery(region, len(run), route.name if route else OBSTORE)
+            run, route, opened = list(grouped), routes[url], self._open(url)
+            mover = route.name if route else OBSTORE
+            delivery = Delivery(region, len(run), mover, doubted, opened.confirmer.put)
             with self._lock:
                 self._check_open()
                 self._deliveries.add(delivery)
             reads = []
             for row, (index, offset, length, target) in enumerate(run):
-                read = Read(delivery, row, places[index][1], blobs[index], offset, length, target)
+                key, blob = places[index][1], blobs[index]
+                read = Read(delivery, row, key, index, blob, offset, length, target)
                 if offset + length <= read.blob.size:
                     reads.append(read)
                 else:
@@ -152,8 +167,10 @@ class ObjectStore(Backend):
             if route:
                 route.put(reads)
             else:
-                self._read_with_obstore(self._open(url).bucket, reads)
-            jobs.append(Job(first, delivery.outcome, delivery.mover, delivery.rerouted))
+                self._read_with_obstore(opened.bucket, reads)
+            jobs.append(
+                Job(first, delivery.outcome, mover, delivery.rerouted, doubted, self._progress)
+            )
             first += len(run)
         return jobs
 
@@ -167,6 +184,7 @@ class ObjectStore(Backend):
             route.stop()
         self._lookups.stop()
         self._readers.stop()
+        self._confirmers.stop()
 
     def join(self, deadline: float) -> bool:
         """Always true: a request that is stuck writes to its own buffer, and ends by itself."""
@@ -175,8 +193,14 @@ class ObjectStore(Backend):
         join_threads([route.thread for route in self._routes], deadline)
         self._lookups.join(deadline)
         self._readers.join(deadline)
+        self._confirmers.join(deadline)
         self._routes, self._opened = [], {}
         return True
+
+    def _progress(self) -> list[int]:
+        """Of all jobs, since one may be queued behind the others. Each request has a deadline."""
+        with self._lock:
+            return [delivery.left for delivery in self._deliveries if not delivery.outcome.done()]
 
     def _end_at_exit(self) -> None:
         """The AWS library shuts down with the process, and should by then have no clients."""
@@ -194,7 +218,9 @@ class ObjectStore(Backend):
                 if url.endswith("://"):
                     raise BackendUnavailable(f"a URI that starts {url}/ names no bucket or server")
                 bucket = Bucket(self.connector(url, self._options.of(url)), self._stopped)
-                self._opened[url] = _Opened(bucket, Sizes(bucket, self._lookups))
+                sizes = Sizes(bucket, self._lookups)
+                confirmer = Confirmer(bucket, sizes, self._confirmers)
+                self._opened[url] = _Opened(bucket, sizes, confirmer)
             return self._opened[url]
 
     def _route(self, opened: _Opened) -> NixlRoute | None:
@@ -248,7 +274,9 @@ def _read(bucket: Bucket, read: Read) -> None:
         delivery.fail(read, delivery.outage)
         return
     try:
-        delivery.deliver(read, bucket.read(read.key, read.blob, read.offset, read.length), OBSTORE)
+        version, content = bucket.read(read.key, read.blob, read.offset, read.length)
+        delivery.note_version(read, version)
+        delivery.deliver(read, content, OBSTORE)
     except Fault as fault:
         error = bucket.session.explain(uri, fault)
         if fault.is_outage:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import obstore
 
-from damacy.agent import Blob
+from damacy.agent.backend import SAME_SECOND_S, Blob, Version
 from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.faults import Fault, Kind, classify
 from damacy.plugins.objects.session import Session
 
 PAGE_KEYS = 1000  # of a listing
-Entry = tuple[int, str | None]  # size and version
+Entry = tuple[int, Version]  # with the size
 Body = TypeVar("Body", bytes, memoryview)
 
 
@@ -56,7 +57,7 @@ class Bucket:
         start, stop, _ = span.indices(entry[0])
         if start >= stop:
             return entry, b""
-        return entry, bytes(self.read(key, Blob(key, *entry), start, stop - start))
+        return entry, bytes(self.read(key, Blob(key, *entry), start, stop - start)[1])
 
     def fetch_start(self, key: str, nbytes: int) -> tuple[Entry, bytes]:
         def send(store: Any) -> tuple[Entry, bytes]:
@@ -74,22 +75,22 @@ class Bucket:
 
         return self.session.request(send)
 
-    def read(self, key: str, blob: Blob, offset: int, length: int) -> memoryview:
-        """A range of the very version that `blob` describes."""
+    def read(self, key: str, blob: Blob, offset: int, length: int) -> tuple[Version, memoryview]:
+        """A range of the version that `blob` describes, as far as its size and ETag tell."""
         options: dict[str, Any] = {}
         if length < blob.size:
             options["range"] = offset, offset + length
         # Web servers have all sorts of ETags, which may not match themselves. Theirs are only
         # compared below.
-        if blob.version and self.connector.has_if_match:
-            options["if_match"] = f'"{blob.version}"'
-        (size, version), content = self._get(key, options)
-        if size != blob.size or (version and blob.version and version != blob.version):
-            raise Fault(Kind.CHANGED, "the server now gives it another size or ETag")
-        return content
+        if blob.version.tag and self.connector.has_if_match:
+            options["if_match"] = f'"{blob.version.tag}"'
+        entry, content = self._get(key, options)
+        if fault := change_since(blob, entry):
+            raise fault
+        return entry[1], content
 
     def listing(self, prefix: str, pages: int) -> tuple[dict[str, Entry], bool]:
-        """The first objects under a folder, and whether those are all."""
+        """The first objects under a folder, and whether the server ended the listing itself."""
 
         def send(store: Any) -> tuple[dict[str, Entry], bool]:
             stream = obstore.list(store, prefix or None, chunk_size=PAGE_KEYS)
@@ -111,6 +112,12 @@ class Bucket:
         )
 
 
+def change_since(blob: Blob, entry: Entry) -> Fault | None:
+    if blob.has_changed(*entry):
+        return Fault(Kind.CHANGED, "the server now gives it another size or ETag")
+    return None
+
+
 def _received(reply: Any) -> tuple[Entry, memoryview]:
     start, stop = reply.range
     return _entry(reply.meta), _whole(memoryview(reply.bytes()), stop - start)
@@ -124,6 +131,12 @@ def _whole(content: Body, nbytes: int) -> Body:
 
 
 def _entry(meta: Mapping[str, Any]) -> Entry:
-    """Some listings leave out the quotes of an ETag."""
-    tag = meta["e_tag"]
-    return meta["size"], tag.removeprefix("W/").strip('"') if tag else None
+    """Some listings leave out the quotes of an ETag.
+
+    Last-Modified is no tag: mirrors differ in it, and some servers give the time of the request.
+    """
+    if tag := meta["e_tag"]:
+        return meta["size"], Version(tag.removeprefix("W/").strip('"'))
+    written = int(meta["last_modified"].timestamp())  # 0 if the server does not say
+    is_weak = not written or time.time() - written < SAME_SECOND_S
+    return meta["size"], Version(0, written, is_weak=is_weak)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from damacy.agent import AgentClosed, BackendUnavailable, TransferError
+from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
 from damacy.plugins.objects.connector import Access, Connector
 from damacy.plugins.objects.faults import Fault, Kind, classify, scrubbed
 from damacy.plugins.options import Options
@@ -40,6 +41,7 @@ _FIXES = {
     Kind.UNREACHABLE: "check the address of the server, and the network",
     Kind.TRANSIENT: "check the server, or raise deadline_s or stall_timeout_s in storage_options",
 }
+_ERRORS = {Kind.DENIED: AccessDenied, Kind.CHANGED: BlobChanged, Kind.BAD_RANGE: BlobChanged}
 
 
 class Client(NamedTuple):
@@ -110,7 +112,8 @@ class Session:
         fix = (
             self._connector.fix_for_denial if fault.kind is Kind.DENIED else _FIXES.get(fault.kind)
         )
-        return TransferError(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
+        kind = StoreDown if fault.is_outage else _ERRORS.get(fault.kind, TransferError)
+        return kind(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
 
     def _may_pass(self, kind: Kind, times: int) -> bool:
         if kind is Kind.RANGE_IGNORED or (kind is Kind.UNREACHABLE and not self._has_answered):

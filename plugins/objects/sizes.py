@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from damacy.plugins.objects.faults import Fault, Kind
 Result = TypeVar("Result")
 
 _KEYS_WORTH_A_LISTING = 8  # about what a page costs, in time and in fees
+_KEYS_WORTH_A_LISTING_AGAIN = 64  # since that one does not spare later lookups
 _KEYS_WORTH_ANOTHER_PAGE = 64  # pages come one after the other, and HEADs all at once
 _MAX_PAGES = 8
 _MAX_REMEMBERED = 1 << 18
@@ -34,10 +35,24 @@ class Sizes:
 
     def of(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
         """None for an object that is absent."""
+        return self._find(keys, _KEYS_WORTH_A_LISTING, remembered=True)
+
+    def current(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+        """With nothing from earlier listings."""
+        return self._find(keys, _KEYS_WORTH_A_LISTING_AGAIN, remembered=False)
+
+    def one_by_one(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+        """With no listing at all."""
+        return self._find(keys, len(keys) + 1, remembered=False)
+
+    def _find(
+        self, keys: Sequence[str], fewest: int, remembered: bool
+    ) -> list[Entry | Fault | None]:
+        """A listing is for `fewest` keys or more."""
         found: dict[str, Entry | Fault | None] = {"": None}  # the bucket itself is no object
         wanted = list(dict.fromkeys(filter(None, keys)))
-        if len(wanted) >= _KEYS_WORTH_A_LISTING:
-            self._from_listings(wanted, found)
+        if len(wanted) >= fewest:
+            self._from_listings(wanted, fewest, self._listed if remembered else {}, found)
         wanted = [key for key in wanted if key not in found]
         answers = self._all([partial(self._bucket.head, key) for key in wanted])
         absent = [key for key, each in zip(wanted, answers, strict=True) if _is_absent(each)]
@@ -50,16 +65,22 @@ class Sizes:
         found.update(dict.fromkeys(absent, doubt))
         return [found[key] for key in keys]
 
-    def _from_listings(self, keys: list[str], found: dict[str, Entry | Fault | None]) -> None:
+    def _from_listings(
+        self,
+        keys: list[str],
+        fewest: int,
+        known: Mapping[str, Entry],
+        found: dict[str, Entry | Fault | None],
+    ) -> None:
         """Lists the folder that holds all keys; if that is too large, the ones below it."""
         groups = [keys]
         while self._may_list:
             folders: dict[str, list[str]] = {}
             while groups:
                 group = groups.pop()
-                found.update({key: entry for key in group if (entry := self._listed.get(key))})
+                found.update({key: entry for key in group if (entry := known.get(key))})
                 group = [key for key in group if key not in found]
-                if len(group) >= _KEYS_WORTH_A_LISTING:
+                if len(group) >= fewest:
                     folder = posixpath.commonpath([posixpath.dirname(key) for key in group])
                     if folder in self._too_large:
                         groups += _by_subfolder(folder, group)
@@ -72,21 +93,24 @@ class Sizes:
                 if isinstance(listing, Fault):  # say, the right to read but not to list
                     self._may_list = False
                     continue
-                entries, complete = listing
-                found.update({key: entries.get(key) for key in group if complete or key in entries})
-                if not complete:
+                entries, ended = listing
+                last = _last_if_sorted(entries)
+                found.update(
+                    {key: entries.get(key) for key in group if key in entries or key < last}
+                )
+                if not ended:
                     groups += _by_subfolder(folder, group)
 
     def _list(self, folder: str, keys: list[str]) -> tuple[dict[str, Entry], bool]:
         pages = min(1 + len(keys) // _KEYS_WORTH_ANOTHER_PAGE, _MAX_PAGES)
-        entries, complete = self._bucket.listing(folder, pages)
+        entries, ended = self._bucket.listing(folder, pages)
         with self._lock:
             if len(self._listed) + len(self._too_large) > _MAX_REMEMBERED:
                 self._listed, self._too_large = {}, set()
             self._listed.update(entries)
-            if not complete:
+            if not ended:
                 self._too_large.add(folder)
-        return entries, complete
+        return entries, ended
 
     def _all(self, requests: Sequence[Callable[[], Result]]) -> list[Result | Fault]:
         """Once one has used up its retries, those that still wait share its fate."""
@@ -101,6 +125,12 @@ class Sizes:
                 return fault
 
         return [each.result() for each in [self._workers.submit(run, each) for each in requests]]
+
+
+def _last_if_sorted(entries: Mapping[str, Entry]) -> str:
+    """A listing shows a key to be absent only by going past it: it may have been cut short."""
+    keys = list(entries)
+    return keys[-1] if keys and keys == sorted(keys) else ""
 
 
 def _is_absent(answer: object) -> bool:

@@ -20,6 +20,7 @@ from stores import UNTOUCHED
 
 import damacy
 from damacy.agent import AgentClosed, Blob
+from damacy.agent.backend import NO_VERSION
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 300_001, np.uint8)
 
@@ -140,7 +141,7 @@ def test_threads_share_an_agent(place):
                 step(thread)
         assert (content() == CONTENT[: region.nbytes]).all()
     with pytest.raises(AgentClosed):
-        agent.gather([Blob(uri, 1, None)], [(0, 0, 1, 0)], region)
+        agent.gather([Blob(uri, 1, NO_VERSION)], [(0, 0, 1, 0)], region)
 
 
 LAYOUTS = {

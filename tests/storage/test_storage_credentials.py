@@ -14,6 +14,7 @@ import pytest
 from stores import ACCOUNT, ACCOUNT_KEY, connection_string, program, sign
 
 from damacy.agent import BackendUnavailable, Blob, TransferError
+from damacy.agent.backend import NO_VERSION
 from damacy.plugins.objects import session
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 4000, np.uint8)
@@ -224,7 +225,7 @@ def test_secrets_reach_no_error_or_log(open_store, caplog, capfd, kind, fault):
         region, _ = place.destination(agent, 9)
         with pytest.raises(TransferError) as refusal:
             agent.backend(uri).fetch(uri, slice(9))
-        failures = agent.gather([Blob(uri, 99, None)], [(0, 0, 9, 0)], region).failures()
+        failures = agent.gather([Blob(uri, 99, NO_VERSION)], [(0, 0, 9, 0)], region).failures()
     assert secret in str(place.proxy.requests)
     shown = [*traceback.format_exception(refusal.value), str(failures[0]), caplog.text]
     assert secret not in "".join([*shown, *capfd.readouterr()])

@@ -51,7 +51,7 @@ class Tally:
 
 
 def array_of(node: Node) -> Array:
-    return Array(node.uri, node.document_uri, node.array(), 0, on_host=True, direct=False)
+    return Array(node.uri, node.document_blob, node.array(), 0, on_host=True, direct=False)
 
 
 def grid(shape: Sequence[int], part: Sequence[int]) -> tuple[int, ...]:
@@ -169,7 +169,4 @@ def _read(requests: Requests, blob: Blob, start: int, stop: int) -> bytes:
 
 
 def has_changed(before: Blob, now: Blob | None) -> bool:
-    """Some servers give a version in one kind of reply and not in another."""
-    now = now or Blob(before.uri, 0, None)
-    versions_differ = bool(before.version and now.version) and before.version != now.version
-    return before.size != now.size or versions_differ
+    return before.has_changed(now.size, now.version) if now else bool(before.size)

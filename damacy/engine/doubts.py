@@ -1,0 +1,59 @@
+"""What becomes of a batch whose files may have changed, or whose chunks did not decode."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from damacy.agent import AgentClosed, AgentError
+from damacy.catalog.catalog import Catalog
+from damacy.engine.planner import PlannedBatch
+from damacy.engine.results import typed
+from damacy.engine.wave import Segment
+from damacy.errors import DamacyError, StorageError
+
+if TYPE_CHECKING:
+    from damacy.sharing import Sharing
+
+_IS_DOUBTED = attrgetter("is_doubted")
+
+
+class Outdated(Exception):
+    """In place of a batch's error: its cached chunks may be older than the others."""
+
+
+class Doubts:
+    def __init__(self, catalog: Catalog, sharing: Sharing | None) -> None:
+        self._catalog = catalog
+        self._sharing = sharing
+
+    def settle(self, segment: Segment) -> None:
+        """After its reads. Gives its batch an error unless they fit what was planned."""
+        batch, rows = segment.batch, segment.rows
+        doubted = {number for _, transfer in segment.transfers for number in transfer.doubted}
+        if any(map(_IS_DOUBTED, batch.files)):
+            doubted |= {number for number, file in enumerate(batch.files) if file.is_doubted}
+        if not doubted:
+            return
+        tables = batch.plan.arrays, batch.plan.chunks[rows.start : rows.stop]
+        try:
+            is_newer = self._catalog.settle_doubts(batch.keys, batch.files, doubted, *tables)
+        except AgentClosed:
+            raise
+        except (AgentError, DamacyError) as error:
+            batch.error = typed(error)
+            return
+        if is_newer and (self._sharing or batch.has_cache_hits) and not batch.request.uncached:
+            batch.error = Outdated()
+
+    def note_failure(self, batch: PlannedBatch) -> None:
+        """So that what has failed it does not fail the same samples for ever."""
+        for row in batch.damaged_rows:
+            self._catalog.changes.note_damage(batch.files[batch.plan.chunks["file"][row]])
+        if self._sharing:
+            self._sharing.discard_damaged(batch)
+        self.note_error(batch.error)
+
+    def note_error(self, error: Exception | None) -> None:
+        if isinstance(error, StorageError) and not error.is_outage:
+            self._catalog.changes.note_change()
