@@ -188,7 +188,9 @@ class Engine:
             if self._stopped:
                 raise AgentClosed("the engine is closed")
             for name, stage in () if self._threads else stages.items():
-                self._threads.append(start_thread(name, partial(_run_stage, *stage), self.device.cpus))
+                self._threads.append(
+                    start_thread(name, partial(_run_stage, *stage), self.device.cpus)
+                )
 
     def _items(self, queue: SimpleQueue[Item | Exception]) -> Iterator[Item]:
         while True:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from damacy.agent import AgentError, BackendUnavailable
 from damacy.agent.errors import AgentForked, TransferError
+from damacy.agent.workers import ThreadRefused
 from damacy.device import Slot
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, ShutdownError, StorageError
 
@@ -40,6 +41,8 @@ def typed(error: Exception) -> DamacyError:
         result = InvalidArgument(str(error))
     elif isinstance(error, AgentForked):
         result = ShutdownError(str(error))
+    elif isinstance(error, ThreadRefused):
+        result = OutOfMemory(str(error))
     elif isinstance(error, AgentError):
         result = StorageError(str(error))
         result.is_outage = isinstance(error, TransferError) and error.is_outage
