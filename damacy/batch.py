@@ -8,12 +8,10 @@ from typing import Any, NoReturn, Self
 
 from damacy import dlpack
 from damacy.cuda import dead_context
-from damacy.cuda.readers import LEGACY_STREAM
 from damacy.device import Mark, Slot
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.errors import NativeCudaError
 
-_NO_STREAM = -1
 _HOST = (dlpack.CPU, 0)
 
 
@@ -69,7 +67,7 @@ class Batch:
             raise BufferError(f"the batch is on DLPack device {slot.dlpack_device}, not {device}")
         if stream is not None and (isinstance(stream, bool) or not isinstance(stream, int)):
             raise TypeError(f"stream must be an int or None, not {type(stream).__name__}")
-        if stream is not None and stream < _NO_STREAM:
+        if stream is not None and stream < dlpack.NO_STREAM:
             raise ValueError(f"stream must be -1 or more, not {stream}")
         versioned = max_version is not None and max_version[0] >= 1
         # A batch is complete when it is handed out, so its reader has nothing to wait for.
@@ -79,8 +77,8 @@ class Batch:
             return dlpack.export(
                 copied.address, info.shape, info.dtype, device, copied, versioned, is_copy=True
             )
-        if stream != _NO_STREAM:
-            slot.note_export(info.device_ptr, stream or LEGACY_STREAM)
+        if stream != dlpack.NO_STREAM:
+            slot.note_export(info.device_ptr, stream or dlpack.LEGACY_STREAM)
         return dlpack.export(info.device_ptr, info.shape, info.dtype, device, slot, versioned)
 
     def __dlpack_device__(self) -> tuple[int, int]:

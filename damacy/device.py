@@ -63,10 +63,6 @@ class Slot(ABC):
         """The readers of the batch at `address` are done at `mark`, whatever their streams."""
 
     @abstractmethod
-    def wait_for_readers(self) -> None:
-        """Keep the next batch from being written before the last ones have been read."""
-
-    @abstractmethod
     def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
         """Of these bytes, in new memory. It is complete on return."""
 
@@ -84,7 +80,7 @@ class Run(ABC):
 
     @abstractmethod
     def assemble(self, number: int, slot: Slot) -> Outcome:
-        """Start one of the wave's steps. When the last is done, so is the wave."""
+        """Start a step, after the slot's last readers. When the last is done, so is the wave."""
 
 
 class DirectStaging(ABC):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from damacy.dtype import NUMPY_DTYPES, Dtype
 
 CPU, CUDA = 1, 2
+NO_STREAM, LEGACY_STREAM, PER_THREAD_STREAM = -1, 1, 2
 _BFLOAT = 4
 _FLAGS_OFFSET, _VERSIONED_HEADER_BYTES = 24, 32  # version, context, deleter, flags, and the tensor
 _IS_COPIED = 2

@@ -14,6 +14,9 @@ class DyingDriver:
         self._driver = driver
         self._spared = ALWAYS_WORK if stack_fails else ALWAYS_WORK + CONTEXT_STACK
 
+    def __getitem__(self, name):
+        return self._driver[name]
+
     def __getattr__(self, name):
         real = getattr(self._driver, name)
 

@@ -87,16 +87,13 @@ class HostSlot(Slot):
         self.dlpack_device = (CPU, 0)
 
     def note_export(self, address: int, stream: int) -> None:
-        """The host has no streams."""
+        """Readers of host memory are done when they drop it."""
 
     def wait_for(self, address: int, mark: Mark) -> None:
         synchronize = getattr(mark.owner, "synchronize", None)
         if synchronize is None:
             raise TypeError("a batch in host memory takes an event or stream object, not a handle")
         synchronize()
-
-    def wait_for_readers(self) -> None:
-        """Readers of host memory are done when they drop it."""
 
     def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
         start = address - self.address

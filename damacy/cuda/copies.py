@@ -11,7 +11,8 @@ import functools
 from typing import Any
 
 from damacy.cuda import driver
-from damacy.cuda.readers import LEGACY_STREAM, Readers
+from damacy.cuda.readers import Readers
+from damacy.dlpack import LEGACY_STREAM
 
 
 def copy_torch(torch: Any, tensor: Any) -> Any:

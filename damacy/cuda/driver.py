@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 _NON_BLOCKING_STREAM = 1
-_BLOCKING_SYNC_EVENT, _UNTIMED_EVENT = 1, 2
+_BLOCKING_SYNC_EVENT = 1
 _RELAXED_CAPTURE = 2
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 _DEVICE_MAP = 2
@@ -38,6 +38,11 @@ def _libraries() -> tuple[Any, Any]:
         raise InvalidArgument(
             f'there is no NVIDIA driver ({error}); pass device="cpu" or device="auto"'
         ) from None
+
+
+def address_of(name: str) -> int:
+    """For compiled code."""
+    return ctypes.cast(_libraries()[0][name], ctypes.c_void_p).value or 0
 
 
 def call(name: str, *arguments: Any, waits: bool = False) -> None:
@@ -173,27 +178,6 @@ class Stream:
 
     def wait(self, event: int) -> None:
         call("cuStreamWaitEvent", self.handle, event, 0)
-
-    def wait_for_streams(self, others: Iterable[int]) -> bool:
-        """Queue a wait for the work that the program's streams have now. False if that failed.
-
-        It fails for a stream that is being captured: waiting for its event would draw this stream
-        into the graph. A capture may begin on another thread at any time, so we ask twice.
-        """
-        library = _libraries()[0]
-        ask, record = library.cuStreamIsCapturing, library.cuEventRecord
-        this, capturing = ctypes.c_uint64(self.handle), ctypes.c_int()
-        answer = ctypes.byref(capturing)
-        event = ctypes.c_uint64(result_of("cuEventCreate", _UNTIMED_EVENT))
-        try:
-            for other in map(ctypes.c_uint64, others):
-                if ask(other, answer) or capturing or record(event, other):
-                    return False
-                if ask(other, answer) or capturing or library.cuStreamWaitEvent(this, event, 0):
-                    return False
-            return True
-        finally:
-            library.cuEventDestroy_v2(event)
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle, waits=True)

@@ -15,9 +15,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from damacy.cuda import driver
-
-# An event on the first also waits for every stream that is not "non-blocking", the second too.
-LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+from damacy.cuda.stream_waits import wait_for_streams
+from damacy.dlpack import LEGACY_STREAM, PER_THREAD_STREAM
 
 
 class Export(NamedTuple):
@@ -37,13 +36,14 @@ class Readers:
     def __init__(self, context: driver.Context) -> None:
         self._context = context
         self._torch_streams: frozenset[int] = frozenset()
+        _cupy_streams.alive(context.index)  # the first search, before batches flow
 
     def identify(self, stream: int) -> Export:
         """On the reader's thread, while its stream is sure to exist."""
         gpu = self._context.index
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             self._torch_streams = _torch_pool(cuda.Stream, gpu)
-        if stream in (LEGACY_STREAM, _PER_THREAD_STREAM) or stream in self._torch_streams:
+        if stream in (LEGACY_STREAM, PER_THREAD_STREAM) or stream in self._torch_streams:
             return Export()
         for each in _cupy_streams.alive(gpu):
             if each.ptr == stream:
@@ -57,8 +57,9 @@ class Readers:
         for device in {each.jax_device for each in exports if each.jax_device}:
             _wait_for_jax(writer, device)
         of_cupy = _cupy_streams.alive(self._context.index)
+        # The legacy stream stands for all that are not "non-blocking", the per-thread ones too.
         streams = {LEGACY_STREAM, *self._torch_streams, *(stream.ptr for stream in of_cupy)}
-        if not (all(each.is_known for each in exports) and writer.wait_for_streams(streams)):
+        if not (all(each.is_known for each in exports) and wait_for_streams(writer, streams)):
             # An unknown stream may have been destroyed, and one that is being captured takes no
             # events. Freeing memory waits for their work too, and spares captures. It is slow.
             driver.Memory(self._context, 1).free()
@@ -98,7 +99,7 @@ class _CupyStreams:
             self._found = [weakref.ref(each) for each in streams]
             self._other_references = references - len(streams)
         made = [each for each in streams if hasattr(each, "device_id")]  # not still being made
-        others = [each for each in made if each.ptr > _PER_THREAD_STREAM]  # than the default ones
+        others = [each for each in made if each.ptr > PER_THREAD_STREAM]  # than the default ones
         return [each for each in others if each.device_id in (gpu, -1)]
 
 

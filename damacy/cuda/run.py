@@ -233,8 +233,7 @@ class CudaRun(Run):
             *(self._input, self._decoded, self._host_decoded, slot.address),
         )
         with queues.context.stage("assemble"):
-            unread = slot.fence.record()
-            compute.wait(unread.handle)
+            slot.hold_back(compute)
             start = compute.record()
             compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
             end = compute.record()

@@ -7,6 +7,7 @@ import numpy as np
 from damacy.agent import MemoryKind, Region
 from damacy.cuda import driver
 from damacy.cuda.readers import UNKNOWN, Export, Readers
+from damacy.cuda.stream_waits import wait_for_streams
 from damacy.device import Mark, Slot
 from damacy.dlpack import CUDA
 
@@ -16,10 +17,10 @@ class CudaSlot(Slot):
         self._context, self._readers = context, readers
         self._memory = driver.Memory(context, nbytes)
         self._exports: dict[int, dict[int, Export]] = {}  # by the batch's address, and by stream
-        # Idle while the batch is held. Afterwards it gathers the waits for the batch's readers.
-        self.fence = driver.Stream(context)
+        # Idle while the batch is held. Afterwards it waits for what `release` has named.
+        self._fence = driver.Stream(context)
         self.address = self._memory.address
-        self.ready_stream = self.fence.handle
+        self.ready_stream = self._fence.handle
         self.dlpack_device = (CUDA, context.index)
 
     def note_export(self, address: int, stream: int) -> None:
@@ -28,18 +29,22 @@ class CudaSlot(Slot):
     def wait_for(self, address: int, mark: Mark) -> None:
         with self._context:
             if mark.kind == "event":
-                self.fence.wait(mark.handle)
-            elif not self.fence.wait_for_streams([mark.handle]):
+                self._fence.wait(mark.handle)
+            elif not wait_for_streams(self._fence, [mark.handle]):
                 self._exports[address] = {mark.handle: UNKNOWN}
                 return
         self._exports.pop(address, None)
 
-    def wait_for_readers(self) -> None:
-        exports, self._exports = self._exports, {}
-        if exports:
-            of_all = [export for batch in exports.values() for export in batch.values()]
-            with self._context:
-                self._readers.hold_back(self.fence, of_all)
+    def hold_back(self, writer: driver.Stream) -> None:
+        """Make it wait for the readers of the last batches. The context must be current.
+
+        This is not done when a batch is dropped: that happens on any thread, in a finalizer.
+        """
+        released = self._fence.record()
+        writer.wait(released.handle)
+        batches, self._exports = self._exports.values(), {}
+        if exports := [export for batch in batches for export in batch.values()]:
+            self._readers.hold_back(writer, exports)
 
     def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
         with self._context:

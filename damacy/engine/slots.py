@@ -31,9 +31,6 @@ class _Part(Slot):
     def wait_for(self, address: int, mark: Mark) -> None:
         self._whole.wait_for(address, mark)
 
-    def wait_for_readers(self) -> None:
-        self._whole.wait_for_readers()
-
     def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
         return self._whole.copy(address, nbytes, to_host)
 
@@ -55,11 +52,9 @@ class Slots:
         return len(self._out) == self.count
 
     def take(self) -> Slot:
-        """A slot to write. Its readers are waited for here, so dropping a batch calls no CUDA."""
         slot = self._slots.get(self._free.get()) if self._slots else None
         if slot is None:
             raise AgentClosed("the slots are closed")
-        slot.wait_for_readers()
         return slot
 
     def hand_out(self, slot: Slot, batches: int) -> Sequence[Slot]:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from damacy.batch import Batch, BatchInfo
-from damacy.cuda.copies import copy_cupy, copy_torch
 from damacy.device import Slot
 from damacy.dlpack import host_view
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
@@ -90,6 +89,8 @@ class Lender:
             return tensor
         if not self._on_gpu:
             return tensor.clone()
+        from damacy.cuda.copies import copy_cupy, copy_torch  # loads compiled code
+
         return (copy_torch if self._output == "torch" else copy_cupy)(framework, tensor)
 
 

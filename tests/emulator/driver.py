@@ -32,6 +32,11 @@ UNSAFE_CALLS = (
     *("cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister", "cuModule"),
 )
 CAPTURED = "captured"  # in place of an event's markers
+C_PARAMETERS = {
+    "cuStreamIsCapturing": (ctypes.c_uint64, ctypes.POINTER(ctypes.c_int)),
+    "cuEventRecord": (ctypes.c_uint64,) * 2,
+    "cuStreamWaitEvent": (ctypes.c_uint64,) * 3,
+}
 
 
 def build(name, text, flags):
@@ -83,6 +88,7 @@ class Driver:
         self._captures = {}  # by stream: the calls that have ruined it
         self._libraries = [ctypes.CDLL(str(path)) for path in (build_kernels(), build_zstd())]
         self._launchers = {}
+        self._callbacks = {}
         self._handles = itertools.count(1000)
         self._random = random.Random(0)
         self._lock = threading.RLock()
@@ -106,6 +112,14 @@ class Driver:
                 return method(*[getattr(a, "_obj", a) for a in plain]) or 0
 
         return call
+
+    def __getitem__(self, name):
+        """As a C function, for compiled code."""
+        if name not in self._callbacks:
+            parameters = C_PARAMETERS[name]
+            call = getattr(self, name)
+            self._callbacks[name] = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(call)
+        return self._callbacks[name]
 
     @property
     def capture_mode(self):
@@ -188,7 +202,7 @@ class Driver:
 
     def _cuStreamIsCapturing(self, stream, out):
         assert stream in self.streams, "the handle of a destroyed stream"
-        out.value = stream in self._captures
+        out[0] = stream in self._captures
 
     def _cuMemAlloc(self, out, nbytes):
         assert self._contexts()

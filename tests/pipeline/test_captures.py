@@ -17,6 +17,8 @@ from pipeline_helpers import EMULATED, MiB, pipeline_for, write
 import damacy
 from damacy.cuda import context, driver
 
+pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports an error in a C callback
+
 WIDTH, COUNT = 1 << 18, 12
 
 

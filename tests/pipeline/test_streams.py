@@ -102,6 +102,7 @@ def test_kept_batches_are_complete_while_the_default_stream_is_busy(uri, output)
     assert numbers_in(results) == numbers_in(kept) == list(range(ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
 @pytest.mark.parametrize("owner", ["cupy", "another library"])
 def test_reader_on_a_stream_that_is_destroyed_at_once(uri, owner):
     import cupy
@@ -219,6 +220,18 @@ def test_capture_beside_nvcomp(tmp_path, decoder):
             kept = list(rows)
     graph.replay()
     assert (total.item(), numbers_in(kept)) == (1, list(range(ROWS)))
+
+
+def test_capture_beside_gds(uri, udev_record):
+    """cuFile's threads are not in the relaxed mode, so the capture cannot be a global one."""
+    total = torch.zeros(1, device="cuda")
+    with rows_from("loader", uri, budget=BUNDLES, count=10 * ROWS, enable_gds=True) as rows:
+        kept = [next(rows)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            total += 1
+            kept += rows
+    graph.replay()
+    assert (total.item(), numbers_in(kept)) == (1, list(range(ROWS)) * 10)
 
 
 def test_training_under_torch_compile_with_cuda_graphs(uri):
