@@ -15,7 +15,7 @@ from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.front import closer, holdup, starved
+from damacy.engine.front import clear_callers, closer, holdup, starved, stopped_on_failure
 from damacy.engine.results import Failed, Finished, interrupted
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
 from damacy.nvtx import traced
@@ -73,14 +73,15 @@ class Pipeline:
         size, shape = config.samples_per_batch, tuple(config.sample_shape)
         batch_bytes = size * math.prod(shape) * ITEMSIZES[self._dtype]
         device = open_device(config, batch_bytes, self._recorder)
-        # Imported here, because they load compiled code, and compile it on a first run.
-        from damacy.engine.engine import Engine
-        from damacy.feed import Feed
+        with stopped_on_failure(device):
+            # Imported here, because they load compiled code, and compile it on a first run.
+            from damacy.engine.engine import Engine
+            from damacy.feed import Feed
 
-        self._feed = Feed(size, shape, self._dtype)
-        self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
+            self._feed = Feed(size, shape, self._dtype)
+            self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
+            self._finalizer = closer(self, self._engine)
         self._pid = os.getpid()
-        self._finalizer = closer(self, self._engine)
         self._slots = self._engine.slots
 
         self._puller: object = None  # a token of the call that is pulling samples
@@ -186,6 +187,8 @@ class Pipeline:
         mailbox, feed = self._mailbox, self._feed
         waited = False
         self._open_engine("pop").pace.end_step(bool(mailbox.items))
+        if self._pull_error:
+            clear_callers(self._pull_error)
         if not mailbox.items and self._submitted > self._emitted and feed.iterators:
             time.sleep(_HEAD_START_S)
         while True:

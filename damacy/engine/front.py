@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import _thread
+import inspect
 import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.errors import PoolStarved
 
 if TYPE_CHECKING:
+    from damacy.device import Device
     from damacy.engine.engine import Engine
     from damacy.engine.slots import Slots
+
+# A signal's handler that closes may have interrupted the holder of a lock that closing needs.
+_LONGEST_CLOSE_S = 4 * CLOSE_TIMEOUT_S
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@contextmanager
+def stopped_on_failure(device: Device) -> Iterator[None]:
+    """Around the making of an engine: until it has a `closer`, nothing else ends the device."""
+    try:
+        yield
+    except BaseException:
+        device.stop()
+        raise
 
 
 def closer(owner: object, engine: Engine) -> Callable[[], None]:
@@ -42,7 +60,7 @@ def _close(engine: Engine, pid: int) -> None:
     """On a thread of its own, where Ctrl-C cannot leave it half done."""
     if os.getpid() != pid:
         return
-    closing = threading.Thread(target=engine.close, name="closing-damacy")
+    closing = threading.Thread(target=engine.close, name="closing-damacy", daemon=False)
     try:
         closing.start()
     except RuntimeError:  # the interpreter is ending, or the process may have no more threads
@@ -50,7 +68,16 @@ def _close(engine: Engine, pid: int) -> None:
         return
     # The garbage collector runs on any thread, and close() waits for these.
     if not threading.current_thread().name.startswith("damacy-"):
-        closing.join()
+        closing.join(_LONGEST_CLOSE_S)
+
+
+def clear_callers(error: Exception) -> None:
+    """For an error that waits its turn: it keeps the calls that led to it, and so their batches."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    with suppress(RuntimeError):  # the rest are still running
+        while frame and not frame.f_code.co_flags & _RESUMABLE:
+            returned, frame = frame, frame.f_back
+            returned.clear()
 
 
 def holdup(slots: Slots, in_flight: int, ready: bool) -> str:

@@ -12,7 +12,7 @@ from damacy.config import Config
 from damacy.cuda.dead_context import explain_if_dead
 from damacy.device import Slot
 from damacy.engine.engine import Engine
-from damacy.engine.front import closer, holdup, starved
+from damacy.engine.front import closer, holdup, starved, stopped_on_failure
 from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, ShutdownError, raised_again
@@ -29,8 +29,9 @@ class Reader:
         device = open_device(config, batch_bytes, self.recorder)
         self.device = device.label
         self._results: SimpleQueue[Finished | Failed | DamacyError] = SimpleQueue()
-        self._engine = Engine(config, device, self.recorder, self._results.put)
-        self._finalizer = closer(self, self._engine)
+        with stopped_on_failure(device):
+            self._engine = Engine(config, device, self.recorder, self._results.put)
+            self._finalizer = closer(self, self._engine)
         self._timeout = config.pop_timeout_s
         self._unwanted = 0
         self._least_depth = -(-(config.lookahead_samples or 1) // config.samples_per_batch) + 2

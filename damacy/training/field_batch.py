@@ -64,7 +64,7 @@ class FieldBatch(UserDict[str, Any]):
 
         if self and all(hasattr(x, "__dlpack__") and not hasattr(x, "to") for x in self.values()):
             raise TypeError('only torch tensors can be moved; give the Loader output="torch"')
-        return self | moved(self.data)
+        return self | {name: moved(entry) for name, entry in self.items()}
 
 
 @dataclass(frozen=True)

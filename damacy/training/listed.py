@@ -22,6 +22,7 @@ from damacy.training.nodes import Array
 from damacy.training.state import digest
 
 _NEIGHBOURS = 64  # on each side, kept as stand-ins
+_SKIPPED_AT_A_TIME = 256
 _FARTHEST = 2**61
 _LISTS = list, tuple, deque, UserList, np.ndarray  # whose order can be read without side effects
 
@@ -39,6 +40,7 @@ class ListedDraws(Draws):
             raise TypeError("a set's order differs between ranks and runs; pass a list of samples")
         self._samples = samples
         self.restarts = not isinstance(samples, Iterator)
+        self._error: Exception | None = None  # in the place of the sample after those held
         self._epoch_told: int | None = None  # to the iterable, since it was last iterated
         self._list: tuple[Sample, ...] | None = None  # as it was when the latest pass began
         self._order: str | None = None  # its digest, or that of a loaded state
@@ -122,13 +124,13 @@ class ListedDraws(Draws):
             )
 
     def passed(self, position: int) -> None:
-        if self._error:  # nothing more is pulled, so `_first` must not pass its place
-            return
-        surplus = max(position - _NEIGHBOURS - self._first, 0)
-        for _ in itertools.islice(self._iterator, max(surplus - len(self._held), 0)):
-            pass
-        del self._held[:surplus]
-        self._first += surplus
+        """A resume skips in stretches, so that an error or Ctrl-C leaves the count right."""
+        while (surplus := position - _NEIGHBOURS - self._first) > 0:
+            self._pull(self._first + min(surplus, _SKIPPED_AT_A_TIME))
+            if not (count := min(surplus, len(self._held))):
+                return
+            del self._held[:count]
+            self._first += count
 
     def left(self, position: int, most: int) -> int:
         """An error is not the end: the steps before it are as they would have been."""
@@ -178,10 +180,11 @@ class ListedDraws(Draws):
         self._iterator, self._epoch_told = iter(samples), None
         self._held: list[Sample] = []
         self._first = 0  # the index of `_held[0]`
-        self._error: Exception | None = None  # in the place of the sample after those held
+        self._error = None
 
     def _pull(self, stop: int) -> None:
-        lacking = 0 if self._error else max(stop - self._first - len(self._held), 0)
+        if self._error or (lacking := stop - self._first - len(self._held)) <= 0:
+            return
         try:
             self._held += map(_checked, itertools.islice(self._iterator, lacking))
         except Exception as error:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.device import Slot
+from damacy.engine.front import clear_callers
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
 from damacy.log import log
@@ -79,6 +80,8 @@ class Pass:
     def next(self, skip: bool) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
         """None at the end, or in the place of the step that has `error`."""
         reader = self._reader
+        if self.error:
+            clear_callers(self.error)
         started = time.perf_counter()
         self._read_ahead()
         reader.recorder.stage("sampling", time.perf_counter() - started)

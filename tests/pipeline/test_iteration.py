@@ -1,5 +1,7 @@
 """What a loop over a Pipeline gets at the end of its samples, and before an error."""
 
+import weakref
+
 import numpy as np
 import pytest
 from pipeline_helpers import CPU, drain, pipeline_for, write
@@ -51,6 +53,19 @@ def test_every_batch_before_an_error_comes(points, drop_last, count, error):
         assert seen == list(range(count))
         pipeline.push(points(500, 504))
         assert drain(CPU, pipeline).ravel().tolist() == [500, 501, 502, 503]
+
+
+def test_an_error_that_waits_its_turn_holds_no_batch(points):
+    def step():
+        batch = pipeline.pop()
+        popped.append(weakref.ref(batch))
+
+    with pipeline_for(CPU, [1]) as pipeline:
+        pipeline.push([*points(200), Sample("a", [(0, 2)])])
+        popped = []
+        for _ in range(200):
+            step()
+            assert not any(batch() for batch in popped[:-1])
 
 
 def test_push_does_not_raise_the_error_of_an_earlier_iterable(points):

@@ -8,7 +8,8 @@ from collections import deque
 
 import numpy as np
 import pytest
-from training_data import loader_for, numbered, places
+from storage.loopback_http import RangeServer, refusal
+from training_data import loader_for, numbered, ome_image, places
 
 import damacy
 from damacy import RandomCrops, Sample
@@ -282,6 +283,53 @@ def test_an_error_that_was_read_ahead_outlasts_a_break(stored):
         batches += loader
     assert rows_of(batches) == list(range(4, 12))
     assert list(loader) == []
+
+
+def test_ctrl_c_while_a_resume_skips_loses_no_sample(stored):
+    class Rows:
+        given, interrupts = 0, iter([True])
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.given == 700 and next(self.interrupts, False):
+                raise KeyboardInterrupt
+            self.given += 1
+            return row(stored[0], (self.given - 1) % 300)
+
+    loader = loader_for(Rows(), sources=stored[0])
+    loader.load_state_dict(loader.state_dict() | {"position": 1000})
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(loader))
+    assert rows_of(itertools.islice(loader, 1)) == [100, 101, 102, 103]
+
+
+def test_skip_does_not_replace_samples_during_an_outage(tmp_path, caplog):
+    numbered(tmp_path / "a", (40, 40), chunks=(4, 4))
+
+    def down(request, reply):
+        return refusal(503, "SlowDown") if "/c/" in request.path else None
+
+    with RangeServer(tmp_path, down) as server:
+        crops = RandomCrops(f"{server.url}/a", (2, 2), n=8)
+        loader = loader_for(crops, on_error="skip", storage_options={"deadline_s": 0.1})
+        with loader, pytest.raises(damacy.StorageError, match="503") as caught:
+            list(loader)
+    assert caught.value.is_outage and "replacing" not in caplog.text
+
+
+def test_a_box_counts_in_the_shifted_array_that_it_names(tmp_path):
+    values = np.arange(400, dtype=np.int32).reshape(20, 20)
+    source = {
+        "image": ome_image(tmp_path / "image", values, "yx", translation=[0, 0]) + "/0",
+        "label": ome_image(tmp_path / "label", values[5:, 8:], "yx", translation=[5, 8]) + "/0",
+    }
+    for name, corner in ("label", (1, 2)), ("image", (6, 10)):
+        samples = [Sample(source[name], [(start, start + 3) for start in corner])]
+        (batch,) = loader_for(samples, sources=[source])
+        for field in source:
+            np.testing.assert_array_equal(batch[field][0], values[6:9, 10:13])
 
 
 @pytest.mark.parametrize(("count", "warns"), [(5, True), (6, False)])

@@ -1,0 +1,52 @@
+"""Ctrl-C or an error while an engine is made or closed leaves no thread, and is not lost."""
+
+import threading
+
+import pytest
+from pipeline_helpers import EMULATED, pipeline_for, run_script, volume, write
+
+
+def test_an_engine_that_fails_to_start_leaves_no_thread(emulator, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("damacy.engine.engine.Engine.__init__", interrupted)
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        pipeline_for(EMULATED, [1])
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive(), thread.name
+
+
+def test_ctrl_c_while_a_pipeline_is_closed_or_dropped(tmp_path):
+    write(tmp_path, volume(), (8, 16))
+    script = """
+        import os, signal, sys, threading, time, damacy
+        from damacy.engine.engine import Engine
+
+        def close(engine, real_close=Engine.close):
+            if not engine._stopped:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)
+            real_close(engine)
+
+        Engine.close = close
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        config = damacy.Config(samples_per_batch=1, sample_shape=(5, 7), device="cpu")
+        for ending in "pipeline.close()", "del pipeline":
+            pipeline = damacy.Pipeline(config)
+            pipeline.push([damacy.Sample(sys.argv[1], [(0, 5), (0, 7)])])
+            pipeline.pop()
+            try:
+                exec(ending)
+                time.sleep(20)
+            except KeyboardInterrupt:
+                deadline = time.monotonic() + 20
+                while threading.active_count() > 1 and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                print(threading.active_count())
+            pipeline = None
+    """
+    finished = run_script(script, tmp_path)
+    assert (finished.stdout.split(), finished.stderr) == (["1", "1"], "")
