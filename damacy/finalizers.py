@@ -27,7 +27,7 @@ def when_gone(owner: object, *steps: Callable[[], object]) -> Callable[[], objec
     Each must be a C function, or a `partial` of one, that takes no lock of Python's.
     """
     key = object()
-    calls = map(operator.call, (partial(_pending.pop, key, None), *steps))
+    calls = map(operator.methodcaller("__call__"), (partial(_pending.pop, key, None), *steps))
     once = map(list, [calls])
     _pending[key] = weakref.ref(owner, partial(next, once))
     return partial(next, once, None)

@@ -10,13 +10,16 @@ from __future__ import annotations
 import functools
 import gc
 import sys
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from damacy.cuda import driver
 from damacy.cuda.stream_waits import wait_for_streams
 from damacy.dlpack import LEGACY_STREAM, PER_THREAD_STREAM
+
+_taking = threading.Lock()
 
 
 class Export(NamedTuple):
@@ -60,24 +63,33 @@ class Readers:
         # The legacy stream stands for all that are not "non-blocking", the per-thread ones too.
         streams = {LEGACY_STREAM, *self._torch_streams, *(stream.ptr for stream in of_cupy)}
         if not (all(each.is_known for each in exports) and wait_for_streams(writer, streams)):
-            # An unknown stream may have been destroyed, and one that is being captured takes no
-            # events. Freeing memory waits for their work too, and spares captures. It is slow.
-            driver.Memory(self._context, 1).free()
+            # An unknown stream may have been destroyed, and one being captured takes no events.
+            wait_for_everything(self._context)
+
+
+def wait_for_everything(context: driver.Context) -> None:
+    """Freeing memory does, and spares captures. But other threads can queue nothing meanwhile."""
+    driver.Memory(context, 1).free()
+
+
+def _all_in_turn(take: Callable[[], int]) -> set[int]:
+    """The streams that `take` hands out in turn. Afterwards, the same one is due as before."""
+    with _taking:
+        handles = [take()]
+        while (handle := take()) not in handles:
+            handles.append(handle)
+        return {*handles, *(take() for _ in handles[1:])}
 
 
 @functools.cache
 def _torch_pool(stream_class: Any, gpu: int) -> frozenset[int]:
-    """For each priority, torch hands out a few lasting streams in turn."""
-    handles = set()
+    """For each priority, torch has a few streams, which it never destroys."""
     lowest, highest = stream_class.priority_range()
-    for priority in range(highest, lowest + 1):
-        turns = [stream_class(gpu, priority).cuda_stream]
-        while (handle := stream_class(gpu, priority).cuda_stream) not in turns:
-            turns.append(handle)
-        for _ in turns[1:]:  # ends the second round, so the program gets the stream that was due
-            stream_class(gpu, priority)
-        handles.update(turns)
-    return frozenset(handles)
+
+    def of_priority(priority: int) -> set[int]:
+        return _all_in_turn(lambda: stream_class(gpu, priority).cuda_stream)
+
+    return frozenset().union(*map(of_priority, range(highest, lowest + 1)))
 
 
 class _CupyStreams:
@@ -98,9 +110,9 @@ class _CupyStreams:
             streams = [each for each in gc.get_referrers(kind) if type(each) is kind]
             self._found = [weakref.ref(each) for each in streams]
             self._other_references = references - len(streams)
-        made = [each for each in streams if hasattr(each, "device_id")]  # not still being made
-        others = [each for each in made if each.ptr > PER_THREAD_STREAM]  # than the default ones
-        return [each for each in others if each.device_id in (gpu, -1)]
+        # One that is still being made has no device yet, and one from another library has -1.
+        on_gpu = [each for each in streams if getattr(each, "device_id", None) in (gpu, -1)]
+        return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
 
 
 _cupy_streams = _CupyStreams()
@@ -113,8 +125,13 @@ def _jax_device(gpu: int, stream: int) -> Any:
     if bridge and bridge.backends_are_initialized():
         for device in sys.modules["jax"].local_devices():
             if device.platform == "gpu" and device.local_hardware_id == gpu:
-                return device if device.get_stream_for_external_ready_events() == stream else None
+                return device if stream in _jax_import_streams(device) else None
     return None
+
+
+@functools.cache
+def _jax_import_streams(device: Any) -> set[int]:
+    return _all_in_turn(device.get_stream_for_external_ready_events)
 
 
 def _wait_for_jax(writer: driver.Stream, device: Any) -> None:

@@ -140,3 +140,40 @@ def test_cupys_streams_are_waited_for_whenever_they_were_made(
                 streams.append(Stream())
                 read_late(emulator, streams[-1].real, batch, seen)
     assert sorted(seen) == list(range(COUNT))
+
+
+def test_jaxs_hidden_stream_is_waited_for(emulator, new_stream, uri, monkeypatch):
+    """It names other streams, in turn, than the one on which it computes."""
+    hidden, named, seen = new_stream(), itertools.cycle([7001, 7002, 7003, 7004]), []
+
+    class Device:
+        platform, local_hardware_id = "gpu", 0
+        get_stream_for_external_ready_events = named.__next__
+
+    class Array:
+        def __neg__(self):
+            self.computed = hidden.record()
+            return self
+
+        def __dlpack__(self, stream):
+            driver.call("cuStreamWaitEvent", stream, self.computed.handle, 0)
+
+    device = Device()
+    jax = types.SimpleNamespace(local_devices=lambda: [device], device_put=lambda *_: Array())
+    bridge = types.SimpleNamespace(backends_are_initialized=lambda: True)
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    monkeypatch.delattr("damacy.cuda.readers.wait_for_everything")
+    with on_two_slots(uri) as pipeline:
+        for batch in pipeline:
+            with batch:
+                batch.__dlpack__(stream=next(named))
+                read_late(emulator, hidden, batch, seen)
+    assert seen == list(range(COUNT))
+
+
+def test_jax_still_tells_whether_it_has_started():
+    """We ask it through a private module."""
+    jax = pytest.importorskip("jax")
+    jax.devices("cpu")
+    assert sys.modules["jax._src.xla_bridge"].backends_are_initialized()

@@ -126,10 +126,11 @@ def test_reader_on_a_stream_that_is_destroyed_at_once(uri, owner):
 
 
 @pytest.mark.parametrize(("front", "keeps"), [("pipeline", 0), ("loader", 0), ("loader", 1)])
-def test_dropped_while_jax_has_yet_to_read(uri, front, keeps):
+def test_dropped_while_jax_has_yet_to_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
     if not can_use_gpu("jax"):
         pytest.skip("this JAX has no GPU backend")
+    monkeypatch.delattr("damacy.cuda.readers.wait_for_everything")  # right too, but slow
     square = jax.numpy.zeros((8192, 8192))
     slow = jax.jit(lambda a: (a @ a @ a @ a @ a @ a @ a @ a @ a)[0, 0])
     results, kept = [], []
