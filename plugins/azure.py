@@ -97,7 +97,7 @@ class AzureConnector(Connector):
             )
             if account.key:
                 return replace(access, credential={"access_key": account.key}, nixl=nixl)
-            address = partial(address, query=sas)
+            address = partial(address, token=sas)
             return replace(access, credential={"sas_token": sas}, nixl=nixl, address=address)
 
         # Microsoft Entra: each library signs in, and renews its tokens, by itself.

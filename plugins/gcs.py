@@ -42,6 +42,7 @@ class Gcs(ObjectStore):
 
 
 class _GcsConnector(Connector):
+    has_s3_listings = True
     fix_for_denial = (
         "check GOOGLE_APPLICATION_CREDENTIALS, or set anonymous=True in storage_options for a"
         " public bucket. One that bills its readers needs requester_pays=True and"

@@ -23,6 +23,7 @@ from damacy.plugins.objects.connector import (
     Access,
     Connector,
     NixlAccess,
+    address_under,
     system_ca_bundle,
     variable,
 )
@@ -63,6 +64,7 @@ class _Keys(NamedTuple):
 
 
 class _S3Connector(Connector):
+    has_s3_listings = True
     fix_for_denial = (
         "check the AWS credentials, or set anonymous=True in storage_options for a public bucket,"
         " requester_pays=True for one that bills its readers, or addressing_style='virtual' for a"
@@ -225,8 +227,9 @@ def _address(
     region: str,
     method: str,
     key: str,
+    query: str,
 ) -> tuple[str, Mapping[str, str]]:
-    url = f"{bucket_url}/{quote(key)}" if key else bucket_url
+    url, _ = address_under(bucket_url, method, key, query)
     if not keys:
         return url, headers
     from botocore import auth, awsrequest, credentials  # slow to import, and seldom needed

@@ -5,7 +5,8 @@
                       and then a lookup that confirms the objects' versions (confirm.py)
                       obstore, for all others and for each that NIXL fails (bucket.py)
 
-Retries, with backoff and renewed credentials, are in session.py.
+Retries, with backoff and renewed credentials, are in session.py. urllib3 stands in for obstore
+where that cannot make a request (clients.py).
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from damacy.agent import (
 )
 from damacy.agent.backend import Job, Ranges
 from damacy.agent.errors import NixlError
-from damacy.agent.workers import Workers, join_threads
+from damacy.agent.workers import ThreadRefused, Workers, join_threads
 from damacy.plugins.objects.bucket import Bucket, Entry
 from damacy.plugins.objects.confirm import Confirmer
 from damacy.plugins.objects.connector import Connector
@@ -138,7 +139,7 @@ class ObjectStore(Backend):
         if not bucket.connector.has_listings:
             return []
         try:
-            return self._lookups.submit(bucket.folders, key).result()[:limit]
+            return self._lookups.submit(bucket.folders, key, limit).result()[:limit]
         except Fault as fault:
             raise bucket.session.explain(uri, fault) from None
 
@@ -250,7 +251,7 @@ class ObjectStore(Backend):
         hand_back = partial(self._read_with_obstore, bucket)
         try:
             route = NixlRoute(bucket, access, self._width, self.settings.cpus, hand_back)
-        except (NixlError, BackendUnavailable) as error:
+        except (NixlError, BackendUnavailable, ThreadRefused) as error:
             return f"NIXL's {access.plugin} plugin does not start ({error})"
         with self._lock:
             if not self._routes:
@@ -261,11 +262,13 @@ class ObjectStore(Backend):
         return route
 
     def _read_with_obstore(self, bucket: Bucket, reads: Sequence[Read]) -> None:
-        try:
-            for read in reads:
+        for read in reads:
+            try:
                 self._readers.submit(_read, bucket, read)
-        except AgentClosed:  # `stop` has ended their jobs
-            pass
+            except AgentClosed:  # `stop` has ended their jobs
+                return
+            except ThreadRefused:  # the job must end
+                _read(bucket, read)
 
 
 def _read(bucket: Bucket, read: Read) -> None:

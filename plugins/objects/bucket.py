@@ -1,4 +1,4 @@
-"""A bucket, container or web server, and each request that obstore makes to it."""
+"""A bucket, container or web server, and each request to it that NIXL does not make."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 import obstore
 
 from damacy.agent.backend import SAME_SECOND_S, Blob, Version
+from damacy.plugins.objects.clients import Via
 from damacy.plugins.objects.connector import Connector
+from damacy.plugins.objects.content_encoding import compressions, decoded
 from damacy.plugins.objects.faults import Fault, Kind, classify
+from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
 from damacy.plugins.objects.session import Session
 
 PAGE_KEYS = 1000  # of a listing
@@ -30,11 +33,11 @@ class Bucket:
     def head(self, key: str) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
         try:
-            return _entry(self.session.request(lambda store: obstore.head(store, key)))
+            return _entry(self.session.request(lambda store: store.head(key)))
         except Fault as fault:
-            if fault.kind is not Kind.REFUSED:
+            if fault.kind not in (Kind.REFUSED, Kind.NEEDS_URLLIB3):
                 raise
-        return self.fetch_start(key, 1)[0]  # some servers know no HEAD
+        return self.fetch_start(key, 1)[0]  # some servers know no HEAD, or give it no size
 
     def fetch(self, key: str, span: slice) -> tuple[Entry, bytes]:
         """`content[span]`, in one request where the server allows."""
@@ -60,20 +63,29 @@ class Bucket:
         return entry, bytes(self.read(key, Blob(key, *entry), start, stop - start)[1])
 
     def fetch_start(self, key: str, nbytes: int) -> tuple[Entry, bytes]:
+        """Asking for more than it holds marks a document, whose Content-Encoding is undone.
+
+        That of a chunk stays, since uploaders also use it as a label for the array's own codec.
+        """
+
         def send(store: Any) -> tuple[Entry, bytes]:
             try:
-                entry, content = _received(obstore.get(store, key, options={"range": (0, nbytes)}))
-                return entry, bytes(content)
+                reply = store.get(key, options={"range": (0, nbytes)})
             except Exception as error:
                 # An empty object has no ranges, and the start can be had without them.
                 if classify(error, ()).kind not in (Kind.BAD_RANGE, Kind.RANGE_IGNORED):
                     raise
-            reply = obstore.get(store, key)
-            entry = _entry(reply.meta)
-            wanted = min(nbytes, entry[0])
-            return entry, _whole(next(reply.stream(wanted), b"")[:wanted], wanted)
+                reply = store.get(key, options={})
+            entry, encoding = _entry(reply.meta), reply.attributes.get("Content-Encoding", "")
+            if 0 < entry[0] < nbytes and compressions(encoding):
+                return entry, decoded(bytes(reply.bytes()), encoding, nbytes)
+            if reply.range[1] <= nbytes:
+                return entry, bytes(_received(reply)[1])
+            return entry, _whole(next(reply.stream(nbytes), b"")[:nbytes], nbytes)
 
-        return self.session.request(send)
+        needs_urllib3 = self.connector.documents_need_urllib3
+        via = Via.URLLIB3_IF_ABLE if needs_urllib3 else Via.OBSTORE_IF_ABLE
+        return self.session.request(send, via)
 
     def read(self, key: str, blob: Blob, offset: int, length: int) -> tuple[Version, memoryview]:
         """A range of the version that `blob` describes, as far as its size and ETag tell."""
@@ -98,18 +110,22 @@ class Bucket:
             entries = {each["path"]: _entry(each) for each in found}
             return entries, len(entries) < pages * PAGE_KEYS
 
-        return self.session.request(send)
+        return self.session.request(send, Via.OBSTORE_ONLY)
 
-    def folders(self, prefix: str) -> list[str]:
+    def folders(self, prefix: str, limit: int) -> list[str]:
+        """All their names, or at least `limit`."""
+        if self.connector.has_s3_listings and self.session.client().urllib3:
+            return list_folders(self._page_of_folders, prefix, limit)
         found = self.session.request(
-            lambda store: obstore.list_with_delimiter(store, prefix or None)
+            lambda store: obstore.list_with_delimiter(store, prefix or None), Via.OBSTORE_ONLY
         )
         return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
 
+    def _page_of_folders(self, query: Mapping[str, str]) -> Page:
+        return self.session.request(lambda store: read_page(store, query), Via.URLLIB3_IF_ABLE)
+
     def _get(self, key: str, options: Any) -> tuple[Entry, memoryview]:
-        return self.session.request(
-            lambda store: _received(obstore.get(store, key, options=options))
-        )
+        return self.session.request(lambda store: _received(store.get(key, options=options)))
 
 
 def change_since(blob: Blob, entry: Entry) -> Fault | None:

@@ -6,11 +6,10 @@ deliveries that are waiting share one round of lookups.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 
 from damacy.agent import AgentClosed, TransferError
-from damacy.agent.workers import Workers
+from damacy.agent.workers import ThreadRefused, Workers
 from damacy.plugins.objects.bucket import Bucket, Entry, change_since
 from damacy.plugins.objects.delivery import Delivery, Read
 from damacy.plugins.objects.faults import Fault, Kind
@@ -31,8 +30,12 @@ class Confirmer:
             self._waiting.append(delivery)
             if len(self._waiting) > 1:  # a round that has not begun will take it along
                 return
-        with contextlib.suppress(AgentClosed):  # the backend has ended the deliveries
+        try:
             self._workers.submit(self._confirm_waiting)
+        except AgentClosed:  # the backend has ended the deliveries
+            pass
+        except ThreadRefused:  # the jobs must end
+            self._confirm_waiting()
 
     def _confirm_waiting(self) -> None:
         with self._lock:

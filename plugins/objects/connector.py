@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from damacy.plugins.options import Options
 
-# From a method and a key, the URL to ask and the headers that only its server may see.
-Address = Callable[[str, str], tuple[str, Mapping[str, str]]]
+# From a method, a key and a query: the URL to ask, and the headers that only its server may see.
+Address = Callable[[str, str, str], tuple[str, Mapping[str, str]]]
 
 _CA_BUNDLES = "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"
 
@@ -56,6 +56,7 @@ class Connector(ABC):
     has_suffix_ranges: ClassVar[bool] = True
     has_if_match: ClassVar[bool] = True
     has_listings: ClassVar[bool] = True
+    has_s3_listings: ClassVar[bool] = False
     documents_need_urllib3: ClassVar[bool] = False  # as a rule, and not just now and then
     fix_for_denial: ClassVar[str]
 
@@ -71,9 +72,13 @@ class Connector(ABC):
         """The server refused `access()`: forget whatever was cached for it."""
 
 
-def address_under(url: str, method: str, key: str, query: str = "") -> tuple[str, dict[str, str]]:
+def address_under(
+    url: str, method: str, key: str, query: str, token: str = ""
+) -> tuple[str, dict[str, str]]:
     """With `url` bound, the Address of a bucket whose requests are not signed one by one."""
-    return f"{url}/{quote(key)}{query and '?'}{query}", {}
+    parts = urlsplit(f"{url}/{quote(key)}" if key else url)
+    query = "&".join(filter(None, (query, token)))
+    return parts._replace(path=parts.path or "/", query=query).geturl(), {}
 
 
 def variable(*names: str) -> str | None:

@@ -14,6 +14,7 @@ from obstore.exceptions import InvalidPathError
 
 STALLED = "the server stalled"
 UNTRUSTED = "the server's certificate is not trusted; set ca_bundle"
+ENDLESS_REDIRECTS = "the server redirects more than 10 times"
 NO_SIZE = "the server gives no size"
 BAD_KEY = "its key has a part that is '..', or a control character"
 
@@ -73,6 +74,10 @@ class Fault(Exception):
         """Whether other requests to the server would fare no better."""
         return self.kind in (Kind.TRANSIENT, Kind.UNREACHABLE) or self.code in _CREDENTIAL_CODES
 
+    @property
+    def is_throttling(self) -> bool:
+        return self.status in (429, 503)
+
 
 def classify(error: Exception, secrets: Sequence[str]) -> Fault:
     if isinstance(error, Fault):
@@ -83,6 +88,8 @@ def classify(error: Exception, secrets: Sequence[str]) -> Fault:
         return refusal(int(found[1]), found[2] or "", summary, isinstance(error, FileNotFoundError))
     if "BareRedirect" in details:
         return Fault(Kind.WRONG_REGION, "the server says that the bucket is elsewhere")
+    if "TooManyRedirects" in details:
+        return Fault(Kind.REFUSED, ENDLESS_REDIRECTS)
     if "MissingContentLength" in details:
         return Fault(Kind.NEEDS_URLLIB3, NO_SIZE)
     if _HEADER_LACKING.search(details):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from damacy.agent import Blob
 from damacy.agent.errors import NixlError, NixlStatus, Refusal
-from damacy.agent.workers import start_thread
+from damacy.agent.workers import ThreadRefused, start_thread
 from damacy.plugins.objects.bucket import Bucket
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.delivery import Read
@@ -88,7 +88,8 @@ class NixlRoute:
 
     def _start_queued(self) -> None:
         try:
-            if time.monotonic() > self._rest_until and 2 * self._given_up <= self._max_requests:
+            rests = time.monotonic() < self._rest_until or self._bucket.session.retry_after.holds
+            if not rests and 2 * self._given_up <= self._max_requests:
                 access = self._bucket.session.client().access.nixl
                 if isinstance(access, NixlAccess):
                     self._close_lanes(but=access)  # those with expired credentials
@@ -96,7 +97,7 @@ class NixlRoute:
                     if self._awaited:
                         return
         except Exception as error:  # the ranges must end, whatever went wrong
-            reason = error if isinstance(error, NixlError) else type(error).__name__
+            reason = error if isinstance(error, NixlError | ThreadRefused) else type(error).__name__
             self._rest("does not start a read", reason)
         self._hand_back([self._queue.popleft() for _ in range(len(self._queue))])
 

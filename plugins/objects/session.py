@@ -1,23 +1,21 @@
-"""Makes requests to one bucket through obstore, with retries and current credentials."""
+"""Makes requests to one bucket, with retries and current credentials."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from damacy.agent import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
-from damacy.plugins.objects.connector import Access, Connector
+from damacy.plugins.objects.clients import Clients, Via
+from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.faults import Fault, Kind, classify, scrubbed
-from damacy.plugins.options import Options
+from damacy.plugins.objects.retry_after import RetryAfter, too_long
 
 Result = TypeVar("Result")
 
@@ -30,6 +28,7 @@ _RENEWALS_PER_REQUEST = 2
 # A cache may ignore Range now and then, and a connection may fail. If that is all that ever
 # happens, the cause is the set-up, and waiting for the deadline would only hide it.
 _ATTEMPTS_IF_LIKELY_PERMANENT = 5
+_AT_ONCE = contextlib.nullcontext()
 _CHANGED = "finish writing before reading starts"
 _FIXES = {
     Kind.ABSENT: f"it was removed while in use; {_CHANGED}",
@@ -40,26 +39,29 @@ _FIXES = {
     Kind.RANGE_IGNORED: "serve the data with one that supports byte ranges",
     Kind.UNREACHABLE: "check the address of the server, and the network",
     Kind.TRANSIENT: "check the server, or raise deadline_s or stall_timeout_s in storage_options",
+    Kind.NEEDS_URLLIB3: "if it is stored with a Content-Encoding, upload it again without one",
 }
-_ERRORS = {Kind.DENIED: AccessDenied, Kind.CHANGED: BlobChanged, Kind.BAD_RANGE: BlobChanged}
-
-
-class Client(NamedTuple):
-    access: Access
-    store: Any
+_ERRORS = {
+    Kind.DENIED: AccessDenied,
+    Kind.CHANGED: BlobChanged,
+    Kind.BAD_RANGE: BlobChanged,
+    Kind.UNREACHABLE: StoreDown,
+    Kind.TRANSIENT: StoreDown,
+}
 
 
 class Session:
     def __init__(self, connector: Connector, stopped: threading.Event) -> None:
         self._connector = connector
         self._stopped = stopped
+        self.retry_after = RetryAfter(stopped)
         self._random = random.Random()  # not the program's, which its seed governs
         self._renewing = threading.Lock()
-        self._client: Client | None = None
+        self._client: Clients | None = None
         self._renew_at = self._reconsider_at = 0.0
         self._has_answered = False
 
-    def client(self) -> Client:
+    def client(self) -> Clients:
         """While one thread renews the credentials, the others go on with the old ones."""
         if not self._client:
             with self._renewing:
@@ -73,22 +75,27 @@ class Session:
                 self._renewing.release()
         return self._client
 
-    def request(self, send: Callable[[Any], Result]) -> Result:
+    def request(self, send: Callable[[Any], Result], via: Via = Via.OBSTORE_IF_ABLE) -> Result:
         """`send(store)`, repeated while that may help. Raises the last Fault."""
         options, started, renewals = self._connector.options, time.monotonic(), 0
         failed: list[Kind] = []
-        for attempt in itertools.count(1):
-            if self._stopped.is_set():
-                break
+        was_throttled = False
+        attempt = 0
+        while True:
+            attempt += 1
             client = self.client()
             try:
-                result = send(client.store)
-            except Exception as error:
-                fault = classify(error, client.access.secrets)
-            else:
-                self._has_answered = True
-                return result
+                with self.retry_after.retrying() if was_throttled else _AT_ONCE:
+                    return self._attempt(send, client, via, started + options.deadline_s)
+            except Fault as error:
+                fault = error
             self._has_answered |= bool(fault.status)
+            may_switch = via is Via.OBSTORE_IF_ABLE and client.urllib3
+            if may_switch and (fault.kind is Kind.NEEDS_URLLIB3 or fault.is_throttling):
+                via = Via.URLLIB3_IF_ABLE
+                if fault.kind is Kind.NEEDS_URLLIB3:
+                    continue
+            was_throttled = fault.is_throttling and via is Via.URLLIB3_IF_ABLE
             # The reply to a HEAD has no body to say that a 400 means an expired token.
             if fault.kind in (Kind.DENIED, Kind.WRONG_REGION) or fault.status == 400:
                 renewals += 1
@@ -98,6 +105,8 @@ class Session:
             if not self._may_pass(fault.kind, failed.count(fault.kind)):
                 raise fault
             spent = time.monotonic() - started
+            if fault.retry_after_s > max(options.deadline_s - spent, 0):
+                raise too_long(fault.retry_after_s)
             if spent >= options.deadline_s or len(failed) - 1 == options.retries:
                 text = f"{fault} (attempt {attempt}, after {spent:.1f} s)"
                 raise Fault(fault.kind, text, fault.status)
@@ -106,21 +115,41 @@ class Session:
             self._stopped.wait(
                 min(longest * self._random.uniform(0.5, 1), options.deadline_s - spent)
             )
-        raise AgentClosed("the agent is closed")
 
     def explain(self, uri: str, fault: Fault) -> TransferError:
         fix = (
             self._connector.fix_for_denial if fault.kind is Kind.DENIED else _FIXES.get(fault.kind)
         )
-        kind = StoreDown if fault.is_outage else _ERRORS.get(fault.kind, TransferError)
-        return kind(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
+        error_type = _ERRORS.get(fault.kind, TransferError)
+        error = error_type(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
+        error.is_outage = fault.is_outage
+        return error
+
+    def _attempt(
+        self, send: Callable[[Any], Result], client: Clients, via: Via, deadline: float
+    ) -> Result:
+        self.retry_after.wait(deadline)
+        if self._stopped.is_set():
+            raise AgentClosed("the agent is closed")
+        store = client.store(via)
+        try:
+            result = send(store)
+        except Exception as error:
+            fault = classify(error, client.access.secrets)
+        else:
+            self._has_answered = True
+            return result
+        # A longer wait fails this request. It may be meant for this key alone.
+        if fault.is_outage and fault.retry_after_s < self._connector.options.deadline_s:
+            self.retry_after.hold(fault.retry_after_s)
+        raise fault
 
     def _may_pass(self, kind: Kind, times: int) -> bool:
         if kind is Kind.RANGE_IGNORED or (kind is Kind.UNREACHABLE and not self._has_answered):
             return times < _ATTEMPTS_IF_LIKELY_PERMANENT
         return kind in (Kind.TRANSIENT, Kind.UNREACHABLE)
 
-    def _reconsider(self, refused: Client, fault: Fault) -> bool:
+    def _reconsider(self, refused: Clients, fault: Fault) -> bool:
         """Whether there now is another way in."""
         wrong_region = fault.kind is Kind.WRONG_REGION
         with self._renewing:
@@ -131,7 +160,7 @@ class Session:
                 self._reconsider_at = time.monotonic() + _RECONSIDER_PERIOD_S
             return self._client is not refused
 
-    def _renew(self) -> Client:
+    def _renew(self) -> Clients:
         self._renew_at = time.monotonic() + _RENEWAL_PERIOD_S
         access = self._connector.access()
         if not all(map(str.isprintable, access.secrets)):  # obstore would panic
@@ -141,31 +170,8 @@ class Session:
             )
         if not self._client or access != self._client.access:
             try:
-                self._client = Client(access, _new_store(access, self._connector.options))
+                self._client = Clients(access, self._connector.options)
             except Exception as error:
                 problem = scrubbed(str(error), access.secrets)
                 raise BackendUnavailable(f"cannot open {self._connector.url}: {problem}") from None
         return self._client
-
-
-def _new_store(access: Access, options: Options) -> Any:
-    stall = timedelta(seconds=min(options.stall_timeout_s, options.deadline_s))
-    client_options: dict[str, Any] = {
-        "allow_http": True,  # only an endpoint that says http:// uses it
-        "connect_timeout": stall,
-        "read_timeout": stall,
-        "timeout": timedelta(seconds=options.deadline_s),
-    }
-    if access.headers:
-        client_options["default_headers"] = dict(access.headers)
-    if access.ca_bundle:
-        client_options["root_certificate"] = Path(access.ca_bundle).read_bytes()
-    arguments: dict[str, Any] = {"config": dict(access.config)} if access.config else {}
-    if credential := access.credential:
-        # Not in `config`, where obstore would mix it with the environment's.
-        arguments["credential_provider"] = lambda: {**credential, "expires_at": None}
-    # Its own retries cannot be stopped by close(), and leave out some faults.
-    retry_config = {"max_retries": 0}
-    return access.store(
-        access.name, client_options=client_options, retry_config=retry_config, **arguments
-    )

@@ -12,6 +12,7 @@ from typing import TypeVar
 from damacy.agent.workers import Workers
 from damacy.plugins.objects.bucket import Bucket, Entry
 from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.obstore_runtime import obstore_runs
 
 Result = TypeVar("Result")
 
@@ -74,7 +75,7 @@ class Sizes:
     ) -> None:
         """Lists the folder that holds all keys; if that is too large, the ones below it."""
         groups = [keys]
-        while self._may_list:
+        while self._may_list and obstore_runs():
             folders: dict[str, list[str]] = {}
             while groups:
                 group = groups.pop()

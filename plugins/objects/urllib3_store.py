@@ -7,6 +7,7 @@ not survive a fork.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import logging
@@ -20,19 +21,28 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urljoin
+from urllib.parse import quote, unquote, urlencode, urljoin
 
 import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from damacy.plugins.objects.connector import Address, system_ca_bundle
-from damacy.plugins.objects.content_encoding import compressions
-from damacy.plugins.objects.faults import BAD_KEY, NO_SIZE, STALLED, UNTRUSTED, Fault, Kind, refusal
+from damacy.plugins.objects.content_encoding import compressions, decoded
+from damacy.plugins.objects.faults import (
+    BAD_KEY,
+    ENDLESS_REDIRECTS,
+    NO_SIZE,
+    STALLED,
+    UNTRUSTED,
+    Fault,
+    Kind,
+    refusal,
+)
 from damacy.plugins.options import MAX_REQUESTS, Options
 
 _USER_AGENT = "damacy"
 _REDIRECTS = 301, 302, 303, 307, 308
-_MAX_REDIRECTS = 10
+_MAX_REDIRECTS = 10  # as obstore
 _PIECE_BYTES = 1 << 20
 _MAX_REFUSAL_BYTES = 1 << 16
 _MAX_COUNTED_BYTES = 1 << 30
@@ -55,6 +65,9 @@ class Reply(NamedTuple):
 
     def bytes(self) -> bytes:
         return self.content
+
+    def stream(self, min_chunk_size: int) -> Iterator[builtins.bytes]:
+        return iter([self.content])
 
 
 class Urllib3Store:
@@ -109,13 +122,23 @@ class Urllib3Store:
                 start, stop = 0, len(content)
             return Reply(_meta(reply, size), (start, stop), {"Content-Encoding": encoding}, content)
 
+    def query(self, parameters: Mapping[str, str], max_bytes: int) -> bytes:
+        """The reply to a GET of the bucket itself."""
+        deadline = time.monotonic() + self._deadline_s
+        with self._open("GET", "", {}, urlencode(parameters, quote_via=quote)) as reply:
+            content, _ = _first(_pieces(reply, deadline), max_bytes)
+            _check_status(reply, content)
+            return decoded(content, reply.headers.get("Content-Encoding", ""), max_bytes)
+
     @contextlib.contextmanager
-    def _open(self, method: str, key: str, asked: Mapping[str, str]) -> Iterator[BaseHTTPResponse]:
+    def _open(
+        self, method: str, key: str, asked: Mapping[str, str], query: str = ""
+    ) -> Iterator[BaseHTTPResponse]:
         name = unquote(key)
         if ".." in name.split("/") or re.search(r"[\x00-\x1f\x7f]", name):
             raise Fault(Kind.REFUSED, BAD_KEY)
         with _unlogged(), _faults():
-            url, private = self._address(method, key)
+            url, private = self._address(method, key, query)
             for _ in range(_MAX_REDIRECTS + 1):
                 headers = urllib3.HTTPHeaderDict({"User-Agent": _USER_AGENT, **asked})
                 headers |= private
@@ -138,7 +161,7 @@ class Urllib3Store:
                 if not _is_same_server(url, target):
                     private = {}
                 url = target
-        raise Fault(Kind.REFUSED, f"the server redirects more than {_MAX_REDIRECTS} times")
+        raise Fault(Kind.REFUSED, ENDLESS_REDIRECTS)
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         origin = _origin(url)
@@ -260,7 +283,7 @@ def _check_status(reply: BaseHTTPResponse, body: bytes) -> None:
 
 def _retry_after_s(headers: Mapping[str, str]) -> float:
     text = headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+    if re.fullmatch(r"[0-9]{1,20}(\.[0-9]+)?", text):
         return float(text)
     now = _date(headers.get("Date")) or datetime.now(UTC)  # the server's clock may differ from ours
     return max(((_date(text) or now) - now).total_seconds(), 0.0)

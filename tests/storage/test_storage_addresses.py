@@ -97,7 +97,7 @@ def test_url_of_a_bucket(bucket, options, url):
     """No request is made."""
     options = StorageOptions({"anonymous": True, **options}).of("")
     access = _S3Connector(f"s3://{bucket}", options).access()
-    assert access.address("GET", "a b")[0] == f"{url}/a%20b"
+    assert access.address("GET", "a b", "")[0] == f"{url}/a%20b"
 
 
 def test_azure_account_name_picks_the_host_and_keeps_other_keys_away(monkeypatch):

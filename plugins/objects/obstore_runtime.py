@@ -1,0 +1,68 @@
+"""Whether obstore can make requests in this process.
+
+It starts its threads once, and a forked child inherits their state without them. A request there
+would wait for ever, and would share the parent's event queue.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import time
+
+from obstore.store import MemoryStore
+
+from damacy.agent.errors import AgentForked
+from damacy.agent.workers import ThreadRefused, start_thread
+
+_PATIENCE_S = 5.0
+
+
+class _Probe:
+    """Gives obstore's threads a task that needs no network. The program may have started them."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.is_answered = False
+        self.has_failed = False
+        self._ended = threading.Event()
+        self._deadline = time.monotonic() + _PATIENCE_S
+        start_thread("obstore-probe", lambda: asyncio.run(self._ask()), frozenset())
+
+    def wait(self) -> None:
+        self._ended.wait(self._deadline - time.monotonic())
+
+    async def _ask(self) -> None:
+        try:
+            await MemoryStore().list_with_delimiter_async()
+            self.is_answered = True
+        except BaseException:  # a panic in Rust is no Exception
+            self.has_failed = True
+        finally:
+            self._ended.set()
+
+
+_probes: list[_Probe] = []  # the first counts; no lock, which a fork could inherit held
+
+
+def obstore_runs() -> bool:
+    if not _probes:
+        _probes.append(_Probe())
+    probe = _probes[0]
+    if probe.pid != os.getpid():
+        return False
+    if not probe.is_answered:
+        probe.wait()
+    return probe.is_answered
+
+
+def check_obstore_runs() -> None:
+    if obstore_runs():
+        return
+    if _probes[0].has_failed:
+        raise ThreadRefused("obstore's threads")
+    raise AgentForked(
+        "this process is a fork of one that had used obstore, which does not survive that; start"
+        ' processes with multiprocessing\'s "spawn" or "forkserver" method, or fork before reading'
+    )
