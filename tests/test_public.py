@@ -17,7 +17,15 @@ MODULES = damacy, damacy.agent, damacy.plugins
 # Users get these, and never make them.
 NOT_CONSTRUCTED = {"Array", "Batch", "FieldBatch", "Group", "Transfer"}
 # Shared between layers, and undocumented.
-INTERNAL = {"Agent.backend", "Region.bytes", "Region.of", "Transfer.bytes_by_backend"}
+INTERNAL = {
+    "Agent.backend",
+    "Blob.has_changed",
+    "Blob.may_have_changed",
+    "Transfer.progress",
+    "Region.bytes",
+    "Region.of",
+    "Transfer.bytes_by_backend",
+}
 
 
 def parameters(function):

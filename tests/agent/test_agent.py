@@ -1,6 +1,10 @@
 """The agent on its own, over NIXL's POSIX backend."""
 
+import gc
+import os
+import shutil
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -114,3 +118,45 @@ def test_a_buffer_in_place_of_its_region(file):
     with Agent(select_backend) as agent, pytest.raises(TypeError, match="register"):
         agent.register(buffer := np.zeros(8, np.uint8))
         agent.read(file, [(0, 8, 0)], buffer)
+
+
+def test_deregistered_buffers_are_let_go(file):
+    with Agent(select_backend) as agent:
+        kept, alive = agent.register(np.zeros(10, np.uint8)), []
+        for start in range(50):
+            buffer = np.zeros(100_000, np.uint8)
+            region = agent.register(buffer)
+            agent.read(file, [(start, len(buffer), 0)], region).wait()
+            agent.deregister(region)
+            assert (buffer == CONTENT[start : start + len(buffer)]).all()
+            alive.append(weakref.ref(buffer))
+        with pytest.raises(ValueError, match="not registered"):
+            agent.read(file, [(0, 1, 0)], region)
+        del buffer, region
+        gc.collect()
+        assert not any(each() is not None for each in alive)
+        agent.read(file, [(5, 10, 0)], kept).wait()
+        assert (kept.bytes(0, 10) == CONTENT[5:15]).all()
+
+
+def test_region_is_not_let_go_while_a_read_may_write_to_it(file, monkeypatch):
+    resume = threading.Event()
+    monkeypatch.setattr(posix, "_read_one_by_one", lambda *arguments: resume.wait() and {})
+    with Agent(select_backend) as agent:
+        region = agent.register(np.zeros(10, np.uint8))
+        transfer = agent.read(file, [(len(CONTENT), 10, 0)], region)
+        with pytest.raises(ValueError, match="not done"):
+            agent.deregister(region)
+        resume.set()
+        transfer.wait()
+        agent.deregister(region)
+
+
+def test_transfer_names_the_files_that_may_have_changed(file):
+    with Agent(select_backend) as agent:
+        region, before = agent.register(np.zeros(20, np.uint8)), agent.stat(file)
+        shutil.copy2(file, f"{file}.new")
+        os.replace(f"{file}.new", file)
+        transfer = agent.gather([agent.stat(file), before], [(0, 0, 5, 0), (1, 0, 5, 5)], region)
+        transfer.wait()
+        assert transfer.doubted == {1}

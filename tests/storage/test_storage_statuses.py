@@ -75,7 +75,7 @@ def test_failed_read_is_typed(open_store, kind):
     with place.agent() as agent:
         blob = agent.stat(place.put("blob", bytes(10)))
         if kind == "azure":
-            place.remove("blob")
+            place.proxy.choose = lambda request: "405"
         region, _ = place.destination(agent, 8192)
         with pytest.raises(NixlError, match=f"cannot read {blob.uri}") as raised:
             agent.gather([blob], [(0, 0, 10 if kind == "azure" else 8192, 0)], region).wait()

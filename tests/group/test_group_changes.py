@@ -1,0 +1,73 @@
+"""A group's cache keeps neither damaged bytes nor those of another version."""
+
+import numpy as np
+import pytest
+from changing import TILE, TILES, keep_times, write_moved
+from pipeline_helpers import write
+from ranks import PATIENT, here, on_all, read
+from storage.loopback_http import RangeServer
+
+import damacy
+
+
+def test_owner_does_not_serve_a_new_shard_for_an_old_index(form, tmp_path):
+    old = write_moved(tmp_path, 0)
+    keep_times(tmp_path)
+    first, second = form(2, shape=TILE, data=tmp_path)
+    first(read, tmp_path, old, TILES[1:3])
+    new = write_moved(tmp_path, 1)
+    keep_times(tmp_path)
+    second(read, tmp_path, new, TILES)
+    with pytest.raises(damacy.StorageError, match="changed while in use"):
+        first(read, tmp_path, old, TILES[3:11])
+
+
+def test_exported_shard_is_not_read_with_an_old_index(form, tmp_path):
+    old = write_moved(tmp_path / "a", 0)
+    keep_times(tmp_path)
+    ranks = form(2, [{"exports": {"n": tmp_path}}, {}], shape=TILE)
+    on_all(ranks, read, "node://n/a", old, TILES)
+    (tmp_path / "a/c/0/0").chmod(0o644)
+    on_all(ranks, read, "node://n/a", old, TILES)
+    write_moved(tmp_path / "a", 1)
+    keep_times(tmp_path)
+    for rank in reversed(ranks):
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            rank(read, "node://n/a", old, TILES[1:])
+
+
+def open_loader(name, rank, uri):
+    here.loader = damacy.Loader(
+        [damacy.Sample(uri, box) for box in TILES],
+        16,
+        rank=0,
+        world_size=1,
+        device="cpu",
+        output="numpy",
+        group=damacy.RankGroup(name, rank, 2, data=uri, **PATIENT),
+        host_cache_bytes=(1 << 20) * (rank == 0),
+    )
+
+
+def total():
+    return sum(float(batch["image"].sum()) for batch in here.loader)
+
+
+@pytest.mark.parametrize("finder", [0, 1], ids=["owner", "peer"])
+def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(spawn, name, tmp_path, finder):
+    write(tmp_path / "a", np.ones((32, 32), "uint16"), TILE)
+    harmed = []
+
+    def alter(request, reply):
+        if request.method == "GET" and request.path.endswith("c/0/0") and not harmed:
+            harmed.append(request)
+            return reply._replace(body=bytes(len(reply.body)))
+        return None
+
+    with RangeServer(tmp_path, alter) as server:
+        ranks = [spawn().start(open_loader, name, rank, f"{server.url}/a") for rank in range(2)]
+        for rank in ranks:
+            rank.result()
+        with pytest.raises(damacy.DecodeError):
+            ranks[finder](total)
+        assert [ranks[finder](total), ranks[1 - finder](total)] == [1024, 1024]

@@ -1,0 +1,179 @@
+"""Files that change during a run give the old voxels, the new ones, or an error."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from changing import (
+    CORNER,
+    TILE,
+    TILES,
+    gives,
+    keep_times,
+    read,
+    write_blocks,
+    write_in_place,
+    write_moved,
+)
+from format_helpers import LITTLE
+from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
+
+import damacy
+from damacy.catalog import changes
+
+CACHES = [{"host_cache_bytes": MiB}, {"gpu_cache_bytes": MiB}]
+
+
+def tiles_pipeline(device=CPU, batch=16, **fields):
+    return pipeline_for(device, TILE, batch, dtype="uint16", drop_last=False, **fields)
+
+
+def tiles_loader(uri, **options):
+    fields = {"image": damacy.Field(dtype="uint16")}
+    sampler = damacy.Tiles(str(uri), TILE)
+    return damacy.Loader(sampler, 16, fields=fields, device="cpu", output="numpy", **options)
+
+
+def is_all_of(loader, values):
+    (crops,) = [np.array(batch["image"]) for batch in loader]
+    return np.array_equal(crops, [values[y[0] : y[1], x[0] : x[1]] for y, x in TILES])
+
+
+def test_shard_with_its_size_and_time_kept_is_not_read_with_the_old_index(device, tmp_path):
+    old = write_moved(tmp_path, 0)
+    keep_times(tmp_path)
+    with tiles_pipeline(device) as pipeline:
+        assert gives(device, pipeline, tmp_path, old)
+        write_moved(tmp_path, 1)
+        keep_times(tmp_path)
+        with pytest.raises(damacy.StorageError, match=r"changed while in use .* shard index"):
+            read(device, pipeline, tmp_path, TILES[1:])
+
+
+def test_chunk_with_its_size_and_time_kept_is_not_read_with_the_old_block_table(tmp_path):
+    old, size = write_blocks(tmp_path, 0), (tmp_path / "c/0/0").stat().st_size
+    keep_times(tmp_path)
+    with pipeline_for(CPU, (4, 64), dtype="uint16") as pipeline:
+        assert gives(CPU, pipeline, tmp_path, old, CORNER)
+        write_blocks(tmp_path, 1)
+        keep_times(tmp_path)
+        assert (tmp_path / "c/0/0").stat().st_size == size
+        with pytest.raises(damacy.StorageError, match=r"changed while in use .* block table"):
+            read(CPU, pipeline, tmp_path, CORNER)
+
+
+def test_folder_that_is_swapped_for_another_is_noticed(tmp_path):
+    old = write_moved(tmp_path / "0", 0)
+    write_moved(tmp_path / "1", 1)
+    keep_times(tmp_path)
+    (link := tmp_path / "latest").symlink_to("0")
+    with tiles_pipeline() as pipeline:
+        assert gives(CPU, pipeline, link, old)
+        link.unlink()
+        link.symlink_to("1")
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            read(CPU, pipeline, link, TILES[1:])
+
+
+def copy_over(path):
+    shutil.copy2(path, f"{path}.new")
+    os.replace(f"{path}.new", path)
+
+
+@pytest.mark.parametrize("cache", [{}, *CACHES], ids=str)
+@pytest.mark.parametrize("touch", [copy_over, lambda path: path.chmod(0o444)])
+@pytest.mark.parametrize(
+    ("writer", "first", "then"),
+    [(write_moved, TILES[1:5], TILES[1:]), (write_blocks, CORNER, CORNER * 3)],
+    ids=["shard", "blosc"],
+)
+def test_another_inode_or_ctime_is_no_alarm(tmp_path, writer, first, then, touch, cache):
+    values, shape = writer(tmp_path, 0), [stop - start for start, stop in first[0]]
+    with pipeline_for(CPU, shape, 1, dtype="uint16", **cache) as pipeline:
+        assert gives(CPU, pipeline, tmp_path, values, first)
+        touch(tmp_path / "c/0/0")
+        assert gives(CPU, pipeline, tmp_path, values, then)
+        pipeline.stats_reset()
+        assert gives(CPU, pipeline, tmp_path, values, then)
+        assert pipeline.stats().metadata_backend_read_jobs == 0  # the doubt is settled
+
+
+@pytest.mark.parametrize("cache", CACHES, ids=str)
+@pytest.mark.parametrize("shards", [(32, 32), (16, 16), None], ids=str)
+def test_batch_does_not_mix_cached_chunks_with_newer_ones(device, tmp_path, shards, cache):
+    old = write_in_place(tmp_path, 0, shards)
+    keep_times(tmp_path)
+    with tiles_pipeline(device, **cache) as pipeline:
+        assert gives(device, pipeline, tmp_path, old, TILES[:5])
+        new = write_in_place(tmp_path, 1, shards)
+        keep_times(tmp_path)
+        assert gives(device, pipeline, tmp_path, new, TILES * 3)
+
+
+@pytest.mark.parametrize("shards", [None, (32, 32), (16, 16)], ids=str)
+def test_chunks_written_later_are_in_the_next_pass(tmp_path, shards):
+    values = np.arange(1, 1025, dtype="uint16").reshape(32, 32)
+    part = write(tmp_path, values, TILE, shards=shards, box=np.s_[:8])
+    with tiles_loader(tmp_path) as loader:
+        assert is_all_of(loader, part)
+        assert "12 absent" in str(loader.stats())
+        write(tmp_path, values, TILE, shards=shards)
+        assert is_all_of(loader, values)
+        assert loader.stats().chunks_absent == 12
+
+
+def test_chunks_written_later_are_found_within_one_endless_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "_ROUND_S", 0)
+    write(tmp_path, np.ones((16, 8), "uint16"), TILE, box=np.s_[:8])
+    sample = damacy.Sample(str(tmp_path), [(8, 16), (0, 8)])
+    with tiles_pipeline(batch=1) as pipeline:
+        pipeline.push(sample for _ in range(500))
+        with pipeline.pop() as batch:
+            assert not np.from_dlpack(batch).any()
+        write(tmp_path, np.ones((16, 8), "uint16"), TILE)
+        assert read(CPU, pipeline, tmp_path, [])[-1].all()
+
+
+def test_pass_after_a_change_has_failed_a_batch_reads_the_new_files(tmp_path):
+    old = write_in_place(tmp_path, 0, (16, 16))
+    keep_times(tmp_path)
+    with tiles_loader(tmp_path) as loader:
+        assert is_all_of(loader, old)
+        new = write_in_place(tmp_path, 1, (16, 16))
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            list(loader)
+        assert is_all_of(loader, new)
+
+
+def test_removed_file_never_turns_into_fill(tmp_path):
+    values = write_in_place(tmp_path, 0, (16, 16))
+    with tiles_loader(tmp_path) as loader:
+        assert is_all_of(loader, values)
+        (tmp_path / "c/1/1").unlink()
+        for _ in range(3):
+            with pytest.raises(damacy.StorageError, match="c/1/1"):
+                list(loader)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "dtype"),
+    [((32, 32), (8, 8), "int16"), ((32, 32), (4, 16), "uint16"), ((24, 32), (8, 8), "uint16")],
+)
+def test_array_made_anew_is_not_read_with_the_old_metadata(tmp_path, shape, chunks, dtype):
+    old = write_in_place(tmp_path / "a", 0, None)
+    with tiles_pipeline() as pipeline:
+        assert gives(CPU, pipeline, tmp_path / "a", old, TILES[:1])
+        shutil.rmtree(tmp_path / "a")
+        write(tmp_path / "a", volume(shape, dtype), chunks, [LITTLE])
+        with pytest.raises(damacy.StorageError, match="make a new loader or pipeline"):
+            read(CPU, pipeline, tmp_path / "a", TILES[1:2])
+
+
+def test_array_may_grow_and_gain_attributes(tmp_path):
+    values = volume((64, 32))
+    write(tmp_path, values[:32], TILE)
+    with tiles_pipeline() as pipeline:
+        assert gives(CPU, pipeline, tmp_path, values, TILES[:1])
+        write(tmp_path, values, TILE, attributes={"note": "appended"})
+        assert gives(CPU, pipeline, tmp_path, values, TILES[1:])
