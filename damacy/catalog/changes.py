@@ -129,6 +129,8 @@ class Changes:
             else:
                 differing.append(number)
         fresh = self._reloaded(keys, files, differing, blobs, now)
+        if not all(files[number].has_content_of(new) for number, new in fresh.items()):
+            self._changed_before = max(self._changed_before, now)
         kept = {n: self._succeed(keys[n], files[n], new) for n, new in fresh.items()}
         return [kept.get(number, file) for number, file in enumerate(files)] if kept else files
 

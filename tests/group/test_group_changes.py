@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from changing import TILE, TILES, keep_times, write_moved
 from pipeline_helpers import write
-from ranks import PATIENT, here, on_all, read
+from ranks import PATIENT, here, on_all, read, session
 from storage.loopback_http import RangeServer
 
 import damacy
@@ -47,6 +47,7 @@ def open_loader(name, rank, uri):
         group=damacy.RankGroup(name, rank, 2, data=uri, **PATIENT),
         host_cache_bytes=(1 << 20) * (rank == 0),
     )
+    session()  # a loader joins at its first batch
 
 
 def total():

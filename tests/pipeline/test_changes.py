@@ -93,9 +93,9 @@ def test_another_inode_or_ctime_is_no_alarm(tmp_path, writer, first, then, touch
     with pipeline_for(CPU, shape, 1, dtype="uint16", **cache) as pipeline:
         assert gives(CPU, pipeline, tmp_path, values, first)
         touch(tmp_path / "c/0/0")
-        assert gives(CPU, pipeline, tmp_path, values, then)
-        pipeline.stats_reset()
-        assert gives(CPU, pipeline, tmp_path, values, then)
+        for _ in range(3):
+            pipeline.stats_reset()
+            assert gives(CPU, pipeline, tmp_path, values, then)
         assert pipeline.stats().metadata_backend_read_jobs == 0  # the doubt is settled
 
 

@@ -54,10 +54,11 @@ def test_one_lookup_vouches_for_all_of_nixls_reads_of_an_object(open_store, kind
 @pytest.mark.parametrize("kind", ["s3-nixl", "azure"])
 def test_many_objects_are_confirmed_by_a_listing(open_store, kind):
     place = open_store(kind)
-    uris = [place.put(f"c/{n}", bytes([n]) * 50) for n in range(70)]
+    rng = np.random.default_rng(0)
+    uris = [place.put(f"c/{n}", rng.bytes(50)) for n in range(70)]
     with place.agent() as agent:
         blobs, (region, _) = agent.backend(uris[0]).stat(uris), place.destination(agent, 3500)
-        place.put("c/33", b"x" * 50)
+        place.put("c/33", rng.bytes(50))
         place.proxy.requests.clear()
         transfer = agent.gather(blobs, [(n, 0, 50, 50 * n) for n in range(70)], region)
         assert list(transfer.failures()) == [33]

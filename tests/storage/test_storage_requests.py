@@ -80,7 +80,7 @@ def test_shard_takes_one_request_for_its_index_and_one_for_nearby_chunks(open_st
 def test_sizes_come_from_listings(open_store, monkeypatch, kind):
     place = open_store(kind)
     sizes = {place.put(f"c/{i}/{j}", bytes(i + j)): i + j for i in range(3) for j in range(10)}
-    uris = [*sizes, place.uri("c/1/absent")]
+    uris = [*sizes, place.uri("c/2/0-absent")]
 
     def methods_for(agent):
         place.proxy.requests.clear()
