@@ -13,6 +13,7 @@ An error travels through the same queues, so it arrives after every batch before
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -21,7 +22,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from damacy.agent import Agent, AgentClosed, BackendUnavailable
@@ -171,14 +172,16 @@ class Engine:
                 self.device.close(deadline)
                 self._intake.undelivered.clear()
                 for queue in queues:  # what is left in them holds slots
-                    while not queue.empty():
-                        queue.get()
+                    with contextlib.suppress(Empty):
+                        while True:
+                            queue.get_nowait()
+                    queue.put(AgentClosed())  # for a stage whose start Ctrl-C kept us from noting
             if not (stages_ended and all(ended)):
                 log.warning("closed while storage or the GPU is stuck; its memory stays allocated")
 
     def _start_stages(self) -> None:
         """Not in `__init__`, where Ctrl-C would leave threads that nobody can close."""
-        stages = {
+        stages: dict[str, tuple[Callable[[], None], Callable[[Exception], None]]] = {
             "fetch": (self._fetch, self._fetching.put),
             "prepare": (self._prepare, self._prepared.put),
             "launch": (self._launch, self._assembling.put),
