@@ -50,6 +50,9 @@ class Draws(ABC):
     def passed(self, position: int) -> None:  # noqa: B027
         """The samples before it have been handed out."""
 
+    def reported(self, error: Exception) -> None:  # noqa: B027
+        """The loop has been given this error in place of a batch."""
+
     def left(self, position: int, most: int) -> int:
         return min((self.total or 0) - position, most)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import sys
@@ -94,8 +95,10 @@ def _register_pytree() -> None:
     def unflatten(node: _TreeNode, leaves: Iterable[Any]) -> FieldBatch:
         batch = FieldBatch(dict(zip(node.names, leaves, strict=True)))
         # A trace is used again for later batches, which would get the origins of this one.
-        if not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(batch.data)):
+        arrays = jax.tree_util.tree_leaves(batch.data)
+        if not any(isinstance(each, jax.core.Tracer) for each in arrays):
             vars(batch).update(node.attributes)
         return batch
 
-    jax.tree_util.register_pytree_with_keys(FieldBatch, flatten, unflatten)
+    with contextlib.suppress(ValueError):  # another thread, or the program, was first
+        jax.tree_util.register_pytree_with_keys(FieldBatch, flatten, unflatten)

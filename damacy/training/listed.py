@@ -138,7 +138,7 @@ class ListedDraws(Draws):
         return most if self._error else max(min(self._first + len(self._held) - position, most), 0)
 
     def reported(self, error: Exception) -> None:
-        """The loop has seen this error. An iterator that can go on after it does so."""
+        """An iterator that can go on after its error does so, in the next pass."""
         if error is self._error:
             self._error = None
 

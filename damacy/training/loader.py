@@ -6,22 +6,20 @@ import dataclasses
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
 from damacy.cuda.context import gpu_count
-from damacy.errors import DamacyError, InvalidArgument, PoolStarved, ShutdownError
+from damacy.errors import InvalidArgument, ShutdownError
 from damacy.log import log
-from damacy.nvtx import traced
-from damacy.replay.record import keep_record
 from damacy.sample import Sample
 from damacy.stats import Stats
 from damacy.training import outputs
-from damacy.training.epochs import Epochs, Place, Tally
+from damacy.training.epochs import Epochs
 from damacy.training.field import Field
 from damacy.training.field_batch import FieldBatch, register_with_jax
+from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch
 from damacy.training.ranks import Schedule, find_rank
 from damacy.training.samplers import RandomCrops, Tiles, checked_count
@@ -30,25 +28,12 @@ from damacy.training.state import restored, saved
 if TYPE_CHECKING:
     from damacy.engine.reader import Reader
     from damacy.plugins.seats import Seat
-    from damacy.training.steps import Pass
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
 _ENDED = (
     "this pass was ended by a later one, by set_epoch or by load_state_dict;"
     " iterate over the loader again, or make a Loader for each loop"
 )
-
-
-@dataclasses.dataclass
-class _Iteration:
-    """What one iterator has to itself."""
-
-    number: int
-    reader: Reader
-    tally: Tally
-    end: Place  # after its latest batch
-    is_one_ahead: bool  # that batch is still waiting for its step, so a state does not count it
-    steps: Pass | None = None  # None if nothing of the epoch is left
 
 
 class Loader:
@@ -209,12 +194,12 @@ class Loader:
     def _batches(self, number: int) -> Iterator[FieldBatch]:
         iteration = self._begin(number)
         # No local name keeps a batch, and with it a slot, while the next one is awaited.
-        while iteration.steps and not iteration.end.finished and (held := self._next(iteration)):
+        while not iteration.end.finished and (held := self._next(iteration, number)):
             yield held.pop()
         iteration.tally.place = iteration.end._replace(finished=True)
         iteration.tally.exhausted = True
 
-    def _begin(self, number: int) -> _Iteration:
+    def _begin(self, number: int) -> Iteration:
         from damacy.training.steps import Pass, steps_from
 
         self._open("pop")
@@ -225,88 +210,32 @@ class Loader:
         with self._lock:
             if number != self._newest_started:
                 raise InvalidArgument(_ENDED)
-            reader, schedule = self._open("pop"), self._schedule()
+            reader, schedule, draws = self._open("pop"), self._schedule(), self._draws
             if prefetch and prefetch.epoch is not None and prefetch.epoch > self.epoch:
                 self.set_epoch(prefetch.epoch)
             tally = self._epochs.begin()
-            iteration = _Iteration(number, reader, tally, tally.start, bool(prefetch))
             epoch, position, finished = tally.start
-            if finished:
-                return iteration
-            self._draws.begin(epoch, position)
-            left = (self._draws.total or 0) - position
-            if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
-                log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
-            steps = steps_from(self._draws, schedule, epoch, position)
-            iteration.steps = Pass(steps, reader, self._layout, self._draws, epoch)
-            return iteration
+            if not finished:
+                draws.begin(epoch, position)
+            steps = steps_from(draws, schedule, epoch, position)
+            return Iteration(
+                config=self._config,
+                layout=self._layout,
+                draws=draws,
+                reader=reader,
+                lender=self._lender,
+                steps=Pass(steps, reader, self._layout, draws, epoch, self._skip),
+                tally=tally,
+                end=tally.start,
+                is_one_ahead=bool(prefetch),
+            )
 
-    def _next(self, iteration: _Iteration) -> list[FieldBatch]:
+    def _next(self, iteration: Iteration, number: int) -> list[FieldBatch]:
         self._check_open("pop")
-        assert iteration.steps
         with self._lock:
-            is_latest = iteration.tally is self._epochs.latest
-            if not is_latest or iteration.number != self._newest_started:
+            if iteration.tally is not self._epochs.latest or number != self._newest_started:
                 raise InvalidArgument(_ENDED)
-            try:
-                held = self._take_or_record(iteration)
-            except DamacyError:
-                raise
-            except BaseException:  # Ctrl-C, or from another signal's handler
-                # Its results may be out of step. The next pass opens another.
-                iteration.reader.close()
-                raise
-            if not held and (error := iteration.steps.error):
-                if self._listed:
-                    self._listed.reported(error)
-                raise error
-            return held
-
-    @traced("pop")
-    def _take_or_record(self, iteration: _Iteration) -> list[FieldBatch]:
-        reader = iteration.reader
-        asked_at = reader.recorder.asked_at = time.perf_counter()
-        try:
-            return self._take(iteration, asked_at)
-        except KeyboardInterrupt:
-            reader.recorder.gave_up(asked_at, reader.holdup())
-            raise
-        except DamacyError as error:
-            if isinstance(error, PoolStarved):
-                reader.recorder.gave_up(asked_at, reader.holdup())
-            starts = {field.name: field.start for field in self._layout.outputs}
-            epoch, position, _ = iteration.end
-            keep_record(error, self._config, epoch=epoch, position=position, fields=starts)
-            raise
-        finally:
-            reader.recorder.asked_at = 0.0
-
-    def _take(self, iteration: _Iteration, asked_at: float) -> list[FieldBatch]:
-        found = iteration.steps and iteration.steps.next(self._skip)
-        if not found:
-            return []
-        step, slot, skipped = found
-        drawn = step.drawn
-        try:
-            tensors = self._lender.tensors(slot, self._layout.outputs, len(drawn.source))
-        except RuntimeError:  # ours, or the framework's
-            iteration.reader.raise_if_dead()
-            raise
-        batch = FieldBatch(
-            tensors,
-            index=drawn.indices.copy(),
-            source=drawn.source.copy(),
-            origin=drawn.origin.copy(),
-            flips=drawn.flips.copy(),
-            turns=drawn.turns.copy(),
-            skipped=skipped,
-        )
-        before, iteration.end = iteration.end, Place(iteration.end.epoch, step.end, step.is_last)
-        iteration.tally.place = before if iteration.is_one_ahead else iteration.end
-        iteration.tally.batches += 1
-        self._draws.passed(before.position)  # this batch may have to come again
-        iteration.reader.recorder.emitted(asked_at)
-        return [batch]
+            return iteration.next()
 
     def _seat_in_group(self) -> Seat | None:
         """A rank that was given to only one of the loader and the group holds for both."""

@@ -16,8 +16,8 @@ def find_rank() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    jax = sys.modules.get("jax")  # its older releases have no is_initialized
+    if jax and hasattr(jax.distributed, "is_initialized") and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
     variables = os.environ
     if "RANK" in variables or variables.get("WORLD_SIZE", "1") != "1":

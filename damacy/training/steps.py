@@ -31,7 +31,10 @@ class Step(NamedTuple):
 
 
 def steps_from(draws: Draws, schedule: Schedule, epoch: int, position: int) -> Iterator[Step]:
-    taken = schedule.take(draws.left(position, schedule.horizon))
+    left = draws.left(position, schedule.horizon)
+    if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
+        log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
+    taken = schedule.take(left)
     while taken:
         block: list[tuple[range, int, bool]] = []
         while taken and len(block) * schedule.batch_size < draws.samples_ahead:
@@ -68,16 +71,22 @@ def _is_the_samples_fault(error: DamacyError) -> bool:
 
 class Pass:
     def __init__(
-        self, steps: Iterator[Step], reader: Reader, layout: Layout, draws: Draws, epoch: int
+        self,
+        steps: Iterator[Step],
+        reader: Reader,
+        layout: Layout,
+        draws: Draws,
+        epoch: int,
+        skip: bool,
     ) -> None:
         self._steps, self._reader, self._layout = steps, reader, layout
-        self._draws, self._epoch = draws, epoch
+        self._draws, self._epoch, self._skip = draws, epoch, skip
         self._queued: deque[Step] = deque()  # the first `reader.in_flight` are submitted
         self.error: Exception | None = None  # of the step after those queued
         reader.abandon()
         reader.look_again()
 
-    def next(self, skip: bool) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
+    def next(self) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
         """None at the end, or in the place of the step that has `error`."""
         reader = self._reader
         if self.error:
@@ -92,7 +101,7 @@ class Pass:
         attempts = [0] * len(step.drawn.source)
         rereads = 0
         while isinstance(result, DamacyError):
-            if not (skip and _is_the_samples_fault(result)) or rereads == _MAX_REREADS:
+            if not (self._skip and _is_the_samples_fault(result)) or rereads == _MAX_REREADS:
                 raise raised_again(result, "pop")
             reader.abandon()
             found = self._replace_unreadable(step.drawn, attempts)

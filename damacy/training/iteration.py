@@ -1,0 +1,95 @@
+"""Hands out the steps of one pass as batches, and counts them."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from damacy.errors import DamacyError, PoolStarved
+from damacy.nvtx import traced
+from damacy.replay.record import keep_record
+from damacy.training.epochs import Place, Tally
+from damacy.training.field_batch import FieldBatch
+
+if TYPE_CHECKING:
+    from damacy.config import Config
+    from damacy.engine.reader import Reader
+    from damacy.training.draws import Draws
+    from damacy.training.layout import Layout
+    from damacy.training.outputs import Lender
+    from damacy.training.steps import Pass
+
+
+@dataclass
+class Iteration:
+    """What one iterator over a Loader works with. Only the latest may be asked for a batch."""
+
+    config: Config
+    layout: Layout
+    draws: Draws
+    reader: Reader
+    lender: Lender
+    steps: Pass
+    tally: Tally
+    end: Place  # after its latest batch
+    is_one_ahead: bool  # that batch is still waiting for its step, so a state does not count it
+
+    def next(self) -> list[FieldBatch]:
+        """Empty at the end. A list, so that the caller can pass the batch on and keep nothing."""
+        try:
+            held = self._wait()
+        except DamacyError:
+            raise
+        except BaseException:  # Ctrl-C, or from another signal's handler
+            self.reader.close()  # its results may be out of step; the next pass opens another
+            raise
+        if not held and (error := self.steps.error):
+            self.draws.reported(error)
+            raise error
+        return held
+
+    @traced("pop")
+    def _wait(self) -> list[FieldBatch]:
+        reader = self.reader
+        asked_at = reader.recorder.asked_at = time.perf_counter()
+        try:
+            return self._take(asked_at)
+        except KeyboardInterrupt:
+            reader.recorder.gave_up(asked_at, reader.holdup())
+            raise
+        except DamacyError as error:
+            if isinstance(error, PoolStarved):
+                reader.recorder.gave_up(asked_at, reader.holdup())
+            starts = {field.name: field.start for field in self.layout.outputs}
+            epoch, position, _ = self.end
+            keep_record(error, self.config, epoch=epoch, position=position, fields=starts)
+            raise
+        finally:
+            reader.recorder.asked_at = 0.0
+
+    def _take(self, asked_at: float) -> list[FieldBatch]:
+        if not (found := self.steps.next()):
+            return []
+        step, slot, skipped = found
+        drawn = step.drawn
+        try:
+            tensors = self.lender.tensors(slot, self.layout.outputs, len(drawn.source))
+        except RuntimeError:  # ours, or the framework's
+            self.reader.raise_if_dead()
+            raise
+        batch = FieldBatch(
+            tensors,
+            index=drawn.indices.copy(),
+            source=drawn.source.copy(),
+            origin=drawn.origin.copy(),
+            flips=drawn.flips.copy(),
+            turns=drawn.turns.copy(),
+            skipped=skipped,
+        )
+        before, self.end = self.end, Place(self.end.epoch, step.end, step.is_last)
+        self.tally.place = before if self.is_one_ahead else self.end
+        self.tally.batches += 1
+        self.draws.passed(before.position)  # this batch may have to come again
+        self.reader.recorder.emitted(asked_at)
+        return [batch]
