@@ -213,6 +213,7 @@ class ObjectStore(Backend):
             raise AgentClosed("the agent is closed")
 
     def _open(self, url: str) -> _Opened:
+        self._lookups.check_process()
         with self._lock:
             self._check_open()
             if url not in self._opened:

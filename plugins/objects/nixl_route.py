@@ -109,7 +109,13 @@ class NixlRoute:
                 room = self._max_requests - sum(each.width for each in lanes)
                 if not room:
                     return
-                lanes.append(lane := Lane(access, min(room, _LANE_REQUESTS)))
+                try:
+                    lanes.append(lane := Lane(access, min(room, _LANE_REQUESTS)))
+                except ThreadRefused:
+                    if not lanes:
+                        raise
+                    self._max_requests -= room
+                    return
                 self._lanes.append(lane)
             read = (self._heads and self._heads.lacking(self._queue[0])) or self._queue[0]
             lane.start(read)

@@ -14,9 +14,11 @@ import time
 from obstore.store import MemoryStore
 
 from damacy.agent.errors import AgentForked
-from damacy.agent.workers import ThreadRefused, start_thread
+from damacy.agent.nixl import environment
+from damacy.agent.workers import ThreadRefused, library_threads, start_thread, usable_cores
 
 _PATIENCE_S = 5.0
+_THREADS_VARIABLE = "TOKIO_WORKER_THREADS"
 
 
 class _Probe:
@@ -35,12 +37,25 @@ class _Probe:
 
     async def _ask(self) -> None:
         try:
+            _start_threads()
             await MemoryStore().list_with_delimiter_async()
             self.is_answered = True
         except BaseException:  # a panic in Rust is no Exception
             self.has_failed = True
         finally:
             self._ended.set()
+
+
+def _start_threads() -> None:
+    """obstore takes one for each core, which may leave no room for any of ours."""
+    wanted = os.environ.get(_THREADS_VARIABLE, "")
+    store = MemoryStore()  # its first request starts them
+    try:
+        with library_threads(int(wanted) if wanted.isdecimal() else usable_cores()):
+            store.list_with_delimiter()
+    except ThreadRefused:
+        with environment({_THREADS_VARIABLE: "1"}):
+            store.list_with_delimiter()
 
 
 _probes: list[_Probe] = []  # the first counts; no lock, which a fork could inherit held

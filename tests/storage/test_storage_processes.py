@@ -35,8 +35,8 @@ FORKS = """
 GROUP = {"zarr.json": b'{"zarr_format": 3, "node_type": "group"}'}
 
 
-def printed_by(script, *arguments):
-    finished = run_script(script, *arguments, timeout=150)
+def printed_by(script, *arguments, **variables):
+    finished = run_script(script, *arguments, timeout=150, **variables)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.splitlines()
 
@@ -82,15 +82,19 @@ def test_s3_is_read_with_a_gibibyte_of_address_space_to_spare(open_store, tmp_pa
         import damacy
         with contextlib.suppress(OSError):
             ctypes.CDLL(sys.argv[3])
-        array = damacy.open(sys.argv[1], storage_options=ast.literal_eval(sys.argv[2]))
+        options = ast.literal_eval(sys.argv[2])
         settings = {"device": "cpu", "output": "numpy", "max_gpu_memory_bytes": 32 << 20}
-        tiles = damacy.Loader(damacy.Tiles(array, (64, 64)), 1, **settings)
+        damacy.open(sys.argv[4]).read()  # loads the compiled code
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30), resource.RLIM_INFINITY))
+        array = damacy.open(sys.argv[1], storage_options=options)
+        tiles = damacy.Loader(damacy.Tiles(array, (64, 64)), 1, **settings)
         print(*(hashlib.sha1(batch["image"]).hexdigest() for batch in tiles))
     """
     place = open_store("s3-obstore")
     values = write(tmp_path / "array", volume((64, 64)), (8, 8))
     options = {name: value for name, value in place.options.items() if name != "nixl"}
     uri = place.upload(tmp_path / "array", "array")
-    assert printed_by(script, uri, options, CUOBJ_LIBRARY) == [hashlib.sha1(values).hexdigest()]
+    many_cores = {"TOKIO_WORKER_THREADS": "128", "MALLOC_ARENA_MAX": "1024"}
+    printed = printed_by(script, uri, options, CUOBJ_LIBRARY, tmp_path / "array", **many_cores)
+    assert printed == [hashlib.sha1(values).hexdigest()]
