@@ -235,7 +235,7 @@ class Pipeline:
         engine.pace.start_step()
         del self._mailbox.items[0]  # no call, since Ctrl-C could then come between these two
         self._emitted += 1
-        return Batch(info, slot, engine.slots.give_back)
+        return Batch(info, slot)
 
     def _take_pull_error(self) -> Exception:
         error, self._pull_error = self._pull_error, None

@@ -290,9 +290,7 @@ class Loader:
             reader.recorder.setup = reader.recorder.setup._replace(
                 samples="iterable" if self._listed else "sampler"
             )
-            self._lender = outputs.Lender(
-                self._output, reader.device, reader.slots, reader.give_back
-            )
+            self._lender = outputs.Lender(self._output, reader.device, reader.slots)
         except BaseException:  # else its threads would last as long as the traceback
             reader.close()
             raise
