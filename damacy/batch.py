@@ -27,7 +27,7 @@ class BatchInfo:
 class Batch:
     """Samples in a slot of the pipeline. `torch.from_dlpack(batch)` views them without a copy."""
 
-    def __init__(self, info: BatchInfo, slot: Slot, give_back: object = None) -> None:
+    def __init__(self, info: BatchInfo, slot: Slot) -> None:
         self._info = info
         self._slot: Slot | None = slot
 

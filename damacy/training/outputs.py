@@ -58,9 +58,7 @@ def check_dtypes(output: str, fields: Sequence[Output]) -> None:
 
 
 class Lender:
-    def __init__(
-        self, output: str, device: int | str, slots: int, give_back: object = None
-    ) -> None:
+    def __init__(self, output: str, device: int | str, slots: int) -> None:
         if output == "cupy" and device == "cpu":
             raise InvalidArgument('output="cupy" needs a GPU; use "numpy" on the CPU', "create")
         self._output, self._framework, self._slots = output, load_framework(output), slots
