@@ -59,7 +59,8 @@ class Changes:
         now = self.current_round()
         arrays = [array for array in {array for array, _ in keys} if not array.is_just_read(now)]
         checks = self._requests.start(check_documents, self._requests, arrays) if arrays else None
-        files = load_files(self._requests, keys, now)
+        # After a change, what a backend remembers from its listings may be outdated too.
+        files = load_files(self._requests, keys, now, again=self._changed_before > 0)
         faults = checks.result() if checks else {}
         return [faults.get(array, file) for (array, _), file in zip(keys, files, strict=True)]
 
@@ -82,6 +83,16 @@ class Changes:
             stale = [number for number, file in enumerate(files) if file.checked_in < now]
             files = self._checked(keys, files, stale, now)
         return files
+
+    def retry(self, keys: Sequence[FileKey], files: list[ChunkFile]) -> list[ChunkFile]:
+        """For samples of a batch that has failed. If a change did that, the next round starts."""
+        now = self.current_round()
+        if self._changed_before <= now:
+            return files
+        checked = self._checked(keys, files, list(range(len(files))), now)
+        if not all(map(ChunkFile.has_content_of, files, checked)):
+            self.look_again()
+        return checked
 
     def settle_doubts(
         self,

@@ -64,12 +64,12 @@ class ChunkFile:
 
 
 def load_files(
-    requests: Requests, keys: Sequence[FileKey], now: int = 0
+    requests: Requests, keys: Sequence[FileKey], now: int = 0, again: bool = False
 ) -> list[ChunkFile | Exception]:
     singles = [key for key in keys if not key[0].metadata.shard_index]
     uris = [array.file_uri(number) for array, number in singles]
     loaded = _shards(requests, keys, now)
-    for key, uri, found in zip(singles, uris, requests.stat_all(uris), strict=True):
+    for key, uri, found in zip(singles, uris, requests.stat_all(uris, again), strict=True):
         loaded[key] = found if isinstance(found, Exception) else _single_chunk(uri, found, now)
 
     absent = defaultdict(list)

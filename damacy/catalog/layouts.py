@@ -96,6 +96,21 @@ class LayoutReader:
             yield _Layouts(some, reads, words, starts, transfer.doubted)
 
 
+def misfits(arrays: Arrays, chunks: Chunks, rows: Ints, homes: Ints) -> Iterator[int]:
+    """Those of these rows whose layout is not that of the copy of their chunk at `homes[row]`."""
+    while len(rows):
+        reads = np.empty((len(rows), 4), np.int64)
+        count, room = _list_headers(arrays, chunks, rows, 0, reads)
+        some, rows = rows[:count], rows[count:]
+        reads[:count, TARGET] = homes[some]
+        words, starts = np.empty(room, np.int32), np.zeros(count + 1, np.int64)
+        _parse_headers(arrays, chunks, some, reads, 0, words.ctypes.data, starts)
+        while (row := _first_different(chunks, some, words.ctypes.data, starts)) >= 0:
+            yield row
+            after = int(some.searchsorted(row)) + 1
+            some, starts = some[after:], starts[after:]
+
+
 @brief
 def _list_headers(
     arrays: Arrays, chunks: Chunks, rows: Ints, start: int, reads: Ints2

@@ -19,6 +19,7 @@ from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.files import ChunkFile, FileKey
+from damacy.catalog.layouts import misfits
 from damacy.catalog.nodes import node_uri
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
@@ -163,7 +164,7 @@ class Planner:
         )
         owners, numbers = files.T.tolist()
         keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
-        found, absent = self._locate(keys, chunks)
+        found, absent = self._locate(keys, chunks, request.alone)
         blobs = list(map(_BLOB, found))
         caches = self._caches
         contents = list(map(_CACHED_AS, found)) if any(caches) else []
@@ -195,13 +196,21 @@ class Planner:
         )
         if too_large >= 0:
             return self._plan_with_less(batch, too_large)
+        if cache and contents != blobs and (rows := _cached_misfits(batch)):
+            cache.discard(cached, rows, HIT)
+            caches.abandon(cached, decoded)
+            return self.plan(request)
         self._recorder.count(chunks_planned=planned, chunks_to_load=to_load, chunks_absent=absent)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
 
-    def _locate(self, keys: list[FileKey], chunks: Chunks) -> tuple[list[ChunkFile], int]:
+    def _locate(
+        self, keys: list[FileKey], chunks: Chunks, is_retry: bool
+    ) -> tuple[list[ChunkFile], int]:
         """Give each chunk its place. Returns the files, and the number of absent chunks."""
         known = self._catalog.files(keys)
+        if is_retry:
+            known = self._catalog.changes.retry(keys, known)
         absent, with_holes = _locate_in(known, chunks)
         files = self._catalog.changes.up_to_date(keys, known, with_holes.tolist())
         return files, absent if files is known else _locate_in(files, chunks)[0]
@@ -240,6 +249,13 @@ class Planner:
                 f"{array.uri} holds {array.metadata.dtype}, which {output.name.lower()} cannot"
                 f' hold exactly; ask for dtype="{array.dtype.name.lower()}" or for a float'
             )
+
+
+def _cached_misfits(batch: PlannedBatch) -> list[int]:
+    """Under a weak version, a cached chunk and its block table may be of different contents."""
+    plan, cached = batch.plan, batch.in_host_cache
+    rows = np.flatnonzero((cached.state == HIT) & (plan.chunks["layout"] != 0))
+    return list(misfits(plan.arrays, plan.chunks, rows, cached.address))
 
 
 def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:

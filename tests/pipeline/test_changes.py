@@ -146,6 +146,14 @@ def test_pass_after_a_change_has_failed_a_batch_reads_the_new_files(tmp_path):
         assert is_all_of(loader, new)
 
 
+def test_skipping_loses_no_sample_to_a_change(tmp_path):
+    old = write_in_place(tmp_path, 0, (16, 16))
+    keep_times(tmp_path)
+    with tiles_loader(tmp_path, on_error="skip") as loader:
+        assert is_all_of(loader, old)
+        assert is_all_of(loader, write_in_place(tmp_path, 1, (16, 16)))
+
+
 def test_removed_file_never_turns_into_fill(tmp_path):
     values = write_in_place(tmp_path, 0, (16, 16))
     with tiles_loader(tmp_path) as loader:

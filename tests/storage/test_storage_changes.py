@@ -91,6 +91,21 @@ def test_server_without_etags(tmp_path, times, cache):
             read(CPU, pipeline, f"{server.url}/a", TILES[1:])
 
 
+def test_cached_chunk_of_a_weak_version_gets_no_block_table_of_another(tmp_path):
+    old, stripes = (
+        write_blocks(tmp_path / "a", 0),
+        [[(y, y + 128), (0, 1024)] for y in (0, 128, 256, 384)],
+    )
+    options = {"dtype": "uint16", "drop_last": False, "host_cache_bytes": 4 * MiB}
+    with (
+        web_server(tmp_path, lambda: None) as server,
+        pipeline_for(CPU, (128, 1024), 4, **options) as pipeline,
+    ):
+        assert gives(CPU, pipeline, f"{server.url}/a", old, stripes)  # whole, so with no table
+        new = write_blocks(tmp_path / "a", 1)
+        assert gives(CPU, pipeline, f"{server.url}/a", new, stripes[:1])
+
+
 def test_mirrors_that_differ_in_their_times_give_no_alarm(tmp_path):
     values, stamps = write_moved(tmp_path / "a", 0), iter(range(1000, 9000))
     with (
@@ -132,6 +147,27 @@ def test_listing_that_is_cut_short_makes_no_chunk_absent(open_store, tmp_path, m
     values = write(tmp_path / "a", np.ones((32, 32), "uint16"), TILE, [LITTLE])
     with tiles_pipeline(storage_options=place.options) as pipeline:
         assert gives(CPU, pipeline, place.upload(tmp_path / "a", "a"), values)
+
+
+def test_listing_from_before_a_change_fails_only_one_pass(open_store, tmp_path):
+    place, samples = open_store("s3-obstore"), []
+
+    def upload(value):
+        write(tmp_path / "a", np.full((64, 32), value, "uint16"), TILE, [LITTLE])
+        return place.upload(tmp_path / "a", "a")
+
+    def column(x):
+        samples[:] = [damacy.Sample(uri, [(0, 64), (x, x + 8)])]
+        return {value for batch in loader for value in batch["image"].flat}
+
+    uri, options = upload(1), {"storage_options": place.options}
+    samples.append(damacy.Sample(uri, [(0, 64), (0, 8)]))
+    with damacy.Loader(samples, 1, device="cpu", output="numpy", **options) as loader:
+        assert column(0) == {1}
+        upload(2)
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            column(8)
+        assert column(16) == column(24) == {2}
 
 
 def test_slow_transfer_does_not_time_out_while_it_moves(tmp_path):
