@@ -14,7 +14,7 @@ from typing import TypeVar
 from damacy.agent import Blob
 from damacy.catalog.cache import Cache
 from damacy.catalog.files import ChunkFile, FileKey, load_files, reload_files
-from damacy.catalog.redefinition import check_documents
+from damacy.catalog.redefinition import Packings, check_documents
 from damacy.catalog.requests import Requests
 from damacy.errors import StorageError
 
@@ -31,6 +31,7 @@ class Changes:
     def __init__(
         self, requests: Requests, files: Cache[FileKey, ChunkFile], is_caching: bool
     ) -> None:
+        self.packings = Packings(requests)
         self._requests = requests
         self._files = files
         self._is_caching = is_caching
@@ -57,11 +58,16 @@ class Changes:
 
     def load(self, keys: Sequence[FileKey]) -> list[ChunkFile | Exception]:
         now = self.current_round()
-        arrays = [array for array in {array for array, _ in keys} if not array.is_just_read(now)]
+        owners = {array for array, _ in keys}
+        packings = self.packings.start_checks(owners)
+        arrays = [array for array in owners if not array.is_just_read(now)]
         checks = self._requests.start(check_documents, self._requests, arrays) if arrays else None
         # After a change, what a backend remembers from its listings may be outdated too.
         files = load_files(self._requests, keys, now, again=self._changed_before > 0)
         faults = checks.result() if checks else {}
+        for array, check in packings.items():
+            if isinstance(fault := check.exception(), Exception):
+                faults.setdefault(array, fault)
         return [faults.get(array, file) for (array, _), file in zip(keys, files, strict=True)]
 
     def up_to_date(
@@ -167,11 +173,16 @@ class Changes:
         for number, new in fresh.items():
             old = files[number]
             if new.index is None and old.index is not None:
-                raise StorageError(f"{old.blob.uri} was removed or unmounted while in use")
+                raise StorageError(
+                    f"{old.blob.uri} was removed or unmounted while in use; restore it, or make a"
+                    " new loader or pipeline to read it as fill"
+                )
             if new.blob != old.blob or old.checked_in < now:
                 arrays.add(keys[number][0])
         for fault in check_documents(self._requests, list(arrays)).values():
             raise fault
+        for check in self.packings.start_checks(arrays).values():
+            check.result()
         return fresh
 
     def _succeed(self, key: FileKey, old: ChunkFile, new: ChunkFile) -> ChunkFile:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from damacy.errors import BudgetExceeded, DamacyError, NotFound
 from damacy.formats import is_group, parse_array
 from damacy.formats.metadata import ArrayMetadata
 
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 # Notepad adds ".txt", and Explorer hides it.
 _MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON": "zarr.json"}
@@ -94,6 +96,12 @@ def read_attributes(requests: Requests, node: Node) -> Document:
     if node.document_uri.endswith("zarr.json"):
         return Document(as_object(node.document.get("attributes")))
     return read_optional(requests, f"{node.uri}/.zattrs")
+
+
+def stated_packing(node: Node, attributes: dict[str, Any]) -> str:
+    """All that says how an array's values are packed by the CF conventions, to compare it."""
+    fill = node.document.get("fill_value") if node.document.get("zarr_format") == 2 else None
+    return json.dumps([fill, *map(attributes.get, PACKING_ATTRIBUTES)])
 
 
 def consolidated_paths(requests: Requests, group: Node) -> list[str]:

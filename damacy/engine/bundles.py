@@ -141,7 +141,8 @@ def _joined(requests: list[Request], stride: int) -> Request:
     _relocate(crops.array, crops.target, ints(sizes), renumbered, stride)
     first, last, count = requests[0], requests[-1], len(requests)
     nbytes = (count - 1) * stride + last.nbytes
-    return Request(uris, crops, (count, *first.shape), nbytes, first.mixed_ranks, count)
+    shape = count, *first.shape
+    return Request(uris, crops, shape, nbytes, first.mixed_ranks, count, packings=first.packings)
 
 
 def _stacked(parts: tuple[Ints, ...]) -> Ints:

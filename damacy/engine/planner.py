@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -61,6 +61,7 @@ class Request:
     batches: int = 1  # more in a bundle
     alone: bool = False  # neither bundled nor cached, so only what its crops need can fail it
     uncached: bool = False  # takes nothing from the caches either
+    packings: Mapping[str, str] | None = None  # by URI, the CF packing that the crops undo
 
 
 @dataclass
@@ -152,6 +153,8 @@ class Planner:
     def plan(self, request: Request) -> PlannedBatch:
         started = time.perf_counter()
         crops, limits = request.crops, self._limits
+        if request.packings:
+            self._catalog.changes.packings.stated = request.packings
         arrays = self._catalog.arrays(list(map(self.array_uri, request.uris)))
         geometry = _geometry(arrays, crops.start.shape[1], request.mixed_ranks)
         self._check_arrays(arrays, crops)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from damacy.catalog.nodes import PACKING_ATTRIBUTES
 from damacy.errors import DecodeError, raised_again
 from damacy.plan.tables import MAX_MISSING_VALUES
 from damacy.training.nodes import Array
 
 _BASE64_DOUBLE_LENGTH = 12
-_ATTRIBUTES = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 
 
 class Packing(NamedTuple):
@@ -62,7 +62,7 @@ def is_packed(array: Array) -> bool:
     A fill value of 0 does not tell, nor does that of an array which does not follow xarray.
     """
     is_xarrays = array._v2_fill_value and "_ARRAY_DIMENSIONS" in array.attrs
-    if not (is_xarrays or _ATTRIBUTES & array.attrs.keys()):
+    if not (is_xarrays or array.attrs.keys() & PACKING_ATTRIBUTES):
         return False
     try:
         packing = packing_of(array)

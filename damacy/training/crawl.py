@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import Node, no_node, node_uri
+from damacy.catalog.nodes import Node, no_node, node_uri, stated_packing
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
 from damacy.errors import DamacyError, NotFound, raised_again
@@ -191,6 +191,7 @@ class _Builder:
             attrs=entry.attrs,
             _axes=axes_of(node, entry.attrs, metadata.shape, self._pyramids),
             _v2_fill_value=metadata.fill_value.item() if has_fill else None,
+            _stated_packing=stated_packing(node, entry.attrs),
             _storage_options=self._options,
             _group_fault=None if self._pyramids.level_at(node.uri) else fault,
             _attrs_denial=as_open_error(denial) if denial else None,

@@ -59,7 +59,10 @@ class Layout:
         for picker in self._pickers.values():
             _check_unpacked(picker, sources)
         self.positions = positions_in(sources, frame)
-        self._kinds, self._kind_numbers = self._sort_into_kinds()
+        pickers = self._pickers.values()
+        decoded = {name for each in pickers if each.field.decode_cf for name in each.arrays}
+        self._packings = {s[n].uri: s[n]._stated_packing for s in sources for n in decoded}
+        self._kinds, self._kind_numbers = self._sort_into_kinds(decoded)
         dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
 
         free = free_axes(self._kinds, frame, window)
@@ -139,7 +142,8 @@ class Layout:
             self._crops_per_sample *= 2
         uris = [self._uris[number] for number in self._used[:arrays].tolist()]
         crops = Crops(*(column[:rows] for column in crops))
-        return Request(uris, crops, (count,), count * self._sample_bytes, mixed_ranks=True)
+        nbytes = count * self._sample_bytes
+        return Request(uris, crops, (count,), nbytes, mixed_ranks=True, packings=self._packings)
 
     @property
     def starts(self) -> dict[str, list[int]]:
@@ -164,10 +168,9 @@ class Layout:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
 
-    def _sort_into_kinds(self) -> tuple[list[Kind], list[int]]:
+    def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[Kind], list[int]]:
         """The kinds, and the number of each source's."""
         pickers = self._pickers.values()
-        decoded = {name for each in pickers if each.field.decode_cf for name in each.arrays}
         known: dict[Hashable, int] = {}
         kinds: list[Kind] = []
         numbers = []

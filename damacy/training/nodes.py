@@ -42,6 +42,7 @@ class Array:
     attrs: Mapping[str, Any]
     _axes: Axes
     _v2_fill_value: int | float | None  # xarray keeps _FillValue there
+    _stated_packing: str
     _storage_options: StorageOptions
     _group_fault: DamacyError | None = None
     _attrs_denial: DamacyError | None = None  # where that cannot be told from their absence

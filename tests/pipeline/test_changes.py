@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import zarr
 from changing import (
     CORNER,
     TILE,
@@ -176,6 +177,37 @@ def test_array_made_anew_is_not_read_with_the_old_metadata(tmp_path, shape, chun
         write(tmp_path / "a", volume(shape, dtype), chunks, [LITTLE])
         with pytest.raises(damacy.StorageError, match="make a new loader or pipeline"):
             read(CPU, pipeline, tmp_path / "a", TILES[1:2])
+
+
+def write_packed(folder, zarr_format, scale):
+    values = (np.arange(16) / scale).astype("i2")
+    options = {"zarr_format": zarr_format, "attributes": {"scale_factor": scale}, "fill_value": -1}
+    return zarr.create_array(folder, data=values, chunks=(4,), overwrite=True, **options)
+
+
+def decoding_loader(source):
+    sampler, fields = damacy.Tiles(source, (4,)), {"image": damacy.Field(decode_cf=True)}
+    return damacy.Loader(sampler, 1, fields=fields, device="cpu", output="numpy")
+
+
+def decoded(loader):
+    return [value for batch in loader for value in batch["image"].flat]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_array_packed_anew_is_not_decoded_with_the_old_packing(tmp_path, zarr_format):
+    array = write_packed(tmp_path, zarr_format, 0.5)
+    opened = damacy.open(tmp_path)
+    array.attrs["units"] = "K"
+    keep_times(tmp_path)
+    with decoding_loader(opened) as running, decoding_loader(opened) as unused:
+        assert decoded(running) == list(range(16))
+        write_packed(tmp_path, zarr_format, 0.125)
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            decoded(running)
+        for loader in running, unused:
+            with pytest.raises(damacy.StorageError, match="another scale_factor"):
+                decoded(loader)
 
 
 def test_array_may_grow_and_gain_attributes(tmp_path):
