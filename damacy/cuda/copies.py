@@ -11,14 +11,14 @@ import functools
 from typing import Any
 
 from damacy.cuda import driver
-from damacy.cuda.readers import Readers
+from damacy.cuda.readers import Readers, own_streams
 from damacy.dlpack import LEGACY_STREAM
 
 
 def copy_torch(torch: Any, tensor: Any) -> Any:
     device = tensor.device
-    gpu, stream = _lasting_stream(device.index)
-    with gpu, torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, device)):
+    gpu, _ = _lasting_stream(device.index)
+    with gpu, torch.cuda.stream(_wrapped_for_torch(torch, device.index)):
         # Not `empty_like`, which in deterministic mode fills the memory before we have waited.
         storage = torch.UntypedStorage(tensor.nbytes, device=device)
         copy = tensor.new_empty(0).set_(storage, 0, tensor.shape)
@@ -42,6 +42,14 @@ def _fill(index: int, target: int, source: int, nbytes: int) -> None:
     readers.hold_back(stream, [readers.identify(LEGACY_STREAM)])
     stream.copy(target, source, nbytes)
     stream.synchronize()
+
+
+@functools.cache
+def _wrapped_for_torch(torch: Any, index: int) -> Any:
+    """Once, since `Readers` searches for each new wrapper."""
+    _, stream = _lasting_stream(index)
+    own_streams.add(stream.handle)
+    return torch.cuda.ExternalStream(stream.handle, index)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from damacy.cuda.stream_waits import wait_for_streams
 from damacy.dlpack import LEGACY_STREAM, PER_THREAD_STREAM
 
 _taking = threading.Lock()
+own_streams: set[int] = set()  # that we have wrapped for a framework, and that read no batch
 
 
 class Export(NamedTuple):
@@ -39,7 +40,8 @@ class Readers:
     def __init__(self, context: driver.Context) -> None:
         self._context = context
         self._torch_streams: frozenset[int] = frozenset()
-        _cupy_streams.alive(context.index)  # the first search, before batches flow
+        _cupy_streams(context.index)  # the first searches, before batches flow
+        _wrapped_streams()
 
     def identify(self, stream: int) -> Export:
         """On the reader's thread, while its stream is sure to exist."""
@@ -48,7 +50,7 @@ class Readers:
             self._torch_streams = _torch_pool(cuda.Stream, gpu)
         if stream in (LEGACY_STREAM, PER_THREAD_STREAM) or stream in self._torch_streams:
             return Export()
-        for each in _cupy_streams.alive(gpu):
+        for each in _cupy_streams(gpu):
             if each.ptr == stream:
                 return Export(cupy_stream=each)
         if device := _jax_device(gpu, stream):
@@ -59,10 +61,11 @@ class Readers:
         """Make `writer` wait for all that the program has queued. The context must be current."""
         for device in {each.jax_device for each in exports if each.jax_device}:
             _wait_for_jax(writer, device)
-        of_cupy = _cupy_streams.alive(self._context.index)
+        of_cupy = _cupy_streams(self._context.index)
         # The legacy stream stands for all that are not "non-blocking", the per-thread ones too.
         streams = {LEGACY_STREAM, *self._torch_streams, *(stream.ptr for stream in of_cupy)}
-        if not (all(each.is_known for each in exports) and wait_for_streams(writer, streams)):
+        are_known = all(each.is_known for each in exports) and _wrapped_streams() <= streams
+        if not (are_known and wait_for_streams(writer, streams)):
             # An unknown stream may have been destroyed, and one being captured takes no events.
             wait_for_everything(self._context)
 
@@ -92,30 +95,44 @@ def _torch_pool(stream_class: Any, gpu: int) -> frozenset[int]:
     return frozenset().union(*map(of_priority, range(highest, lowest + 1)))
 
 
-class _CupyStreams:
-    """CuPy keeps no list of its streams, but each of them refers to their class."""
+class _Instances:
+    """Of a class that keeps no list of them. Each of them refers to the class."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str, name: str) -> None:
+        self._module, self._name = module, name
         self._found: list[weakref.ref[Any]] = []
         self._other_references = 0
 
-    def alive(self, gpu: int) -> list[Any]:
-        kind = getattr(sys.modules.get("cupy.cuda"), "Stream", None)  # it may be half imported
+    def alive(self) -> list[Any]:
+        kind = getattr(sys.modules.get(self._module), self._name, None)  # it may be half imported
         if kind is None:
             return []
-        streams = [stream for each in self._found if (stream := each())]
-        # A search takes tens of milliseconds, so it waits until the count shows a new stream.
-        if sys.getrefcount(kind) - len(streams) != self._other_references:
+        found = [instance for each in self._found if (instance := each())]
+        # A search takes tens of milliseconds, so it waits until the count shows a new one.
+        if sys.getrefcount(kind) - len(found) != self._other_references:
             references = sys.getrefcount(kind)
-            streams = [each for each in gc.get_referrers(kind) if type(each) is kind]
-            self._found = [weakref.ref(each) for each in streams]
-            self._other_references = references - len(streams)
-        # One that is still being made has no device yet, and one from another library has -1.
-        on_gpu = [each for each in streams if getattr(each, "device_id", None) in (gpu, -1)]
-        return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
+            found = [each for each in gc.get_referrers(kind) if type(each) is kind]
+            self._found = [weakref.ref(each) for each in found]
+            self._other_references = references - len(found)
+        return found
 
 
-_cupy_streams = _CupyStreams()
+_CUPY_STREAMS = _Instances("cupy.cuda", "Stream")
+_CUPY_WRAPPERS = _Instances("cupy.cuda", "ExternalStream")
+_TORCH_WRAPPERS = _Instances("torch.cuda", "ExternalStream")
+
+
+def _cupy_streams(gpu: int) -> list[Any]:
+    # One that is still being made has no device yet, and one from another library has -1.
+    on_gpu = [s for s in _CUPY_STREAMS.alive() if getattr(s, "device_id", None) in (gpu, -1)]
+    return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
+
+
+def _wrapped_streams() -> set[int]:
+    """Those of other libraries, on which the program can run torch or CuPy."""
+    handles = {each.cuda_stream for each in _TORCH_WRAPPERS.alive()}
+    handles |= {getattr(each, "ptr", 0) for each in _CUPY_WRAPPERS.alive()}
+    return {handle for handle in handles if handle > PER_THREAD_STREAM} - own_streams
 
 
 def _jax_device(gpu: int, stream: int) -> Any:

@@ -125,6 +125,21 @@ def test_reader_on_a_stream_that_is_destroyed_at_once(uri, owner):
         assert numbers_in(results) == list(range(ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
+@pytest.mark.parametrize("output", ["torch", "cupy"])
+def test_dropped_while_another_librarys_stream_has_yet_to_read(uri, output):
+    import cupy
+
+    handle, results = cupy.cuda.runtime.streamCreateWithFlags(1), []
+    stream = (torch if output == "torch" else cupy).cuda.ExternalStream(handle)
+    with rows_from("loader", uri, output) as rows:
+        for row in rows:
+            with torch.cuda.stream(stream) if output == "torch" else stream:
+                hold_up(handle)
+                results.append(row + 0)
+        assert numbers_in(results) == list(range(ROWS))
+
+
 @pytest.mark.parametrize(("front", "keeps"), [("pipeline", 0), ("loader", 0), ("loader", 1)])
 def test_dropped_while_jax_has_yet_to_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
