@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
 from damacy.sample import Sample
+from damacy.training.cf import is_packed
 from damacy.training.draws import Draws, RandomDraws, TileDraws
 from damacy.training.field import Field, arrays_of
 from damacy.training.frame import Frame
@@ -66,7 +67,9 @@ def bind(
         draws = RandomDraws(stated, layout, options)
     sampling = digest((draws.settings, window, *layout.room))
     locations = digest([sorted(array.uri for array in source.values()) for source in sources])
-    return Binding(layout, draws, Identity(sampling, locations), options)
+    is_mask_packed = mask is not None and any(is_packed(source[mask]) for source in sources)
+    has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)
+    return Binding(layout, draws, Identity(sampling, locations, has_moved), options)
 
 
 def _arrays_in(fields: Mapping[str, Field]) -> list[str]:

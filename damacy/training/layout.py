@@ -65,7 +65,7 @@ class Layout:
         self._kinds, self._kind_numbers = self._sort_into_kinds(decoded)
         dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
 
-        free = free_axes(self._kinds, frame, window)
+        self.free_axes = free = free_axes(self._kinds, frame, window)
         self.window = [1 if axis in free else extent for axis, extent in enumerate(window)]
         for use in self._kinds[0].uses:
             frame.check_cropped(use.array, self.window, {*use.picker.select, *use.picker.offsets})

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from damacy.errors import InvalidArgument
+from damacy.log import log
 from damacy.training.epochs import Place
 from damacy.training.field import is_integer
 
@@ -18,6 +19,7 @@ _VERSION = 2  # 1 had no `order`
 class Identity(NamedTuple):
     sampling: str  # a digest of all that decides the samples
     locations: str  # of the arrays' URIs
+    differs_in_version_1: bool = False  # which drew other samples, so its digest was another
 
 
 def digest(value: object) -> str:
@@ -40,7 +42,8 @@ def digest(value: object) -> str:
 
 def saved(place: Place, identity: Identity, order: str | None) -> dict[str, Any]:
     """`order` is a digest of the list of samples that the position counts in, if it is a list."""
-    return {"version": _VERSION, **place._asdict(), **identity._asdict(), "order": order}
+    digests = {"sampling": identity.sampling, "locations": identity.locations, "order": order}
+    return {"version": _VERSION, **place._asdict(), **digests}
 
 
 def restored(
@@ -56,7 +59,9 @@ def restored(
     if not 1 <= state["version"] <= _VERSION:
         raise refusal(f"has version {state['version']}, not {_VERSION}; upgrade damacy")
     order = state.get("order")
-    if state.get("sampling") != identity.sampling and not (order and order == order_now()):
+    is_same = state.get("sampling") == identity.sampling or (order and order == order_now())
+    is_migrated = not is_same and state["version"] == 1 and identity.differs_in_version_1
+    if not (is_same or is_migrated):
         raise refusal(
             "is from another data set or sampler: the arrays' number or shapes, the seed, n or"
             " another setting differs; restore those, or start an epoch with set_epoch"
@@ -68,6 +73,16 @@ def restored(
         )
     epoch, position, finished = state.get("epoch"), state.get("position"), state.get("finished")
     counts = all(is_integer(count) and count >= 0 for count in (epoch, position))  # type: ignore[operator]
-    if not (counts and isinstance(finished, bool)) or state["position"] > (total or 2**62):
+    most = total if total and not is_migrated else 2**62
+    if not (counts and isinstance(finished, bool)) or state["position"] > most:
         raise refusal("is damaged: its epoch or position is not valid; use an earlier checkpoint")
-    return Place(int(state["epoch"]), int(state["position"]), finished), order
+    place = Place(int(state["epoch"]), int(state["position"]), finished)
+    return _migrated(place, total) if is_migrated else place, order
+
+
+def _migrated(place: Place, total: int | None) -> Place:
+    log.warning(
+        "the state is from a release that misplaced this sampler's crops; going on at its epoch and"
+        " position, with samples that are placed right"
+    )
+    return Place(place.epoch, total, True) if total and place.position >= total else place

@@ -373,3 +373,20 @@ def test_an_array_that_only_later_sources_have_is_named(tmp_path, caplog):
     uri = save(tmp_path, WORLD)
     loader_for(Tiles([{"image": uri}, {"image": uri, "label": uri}], {}))
     assert "the batches lack 'label'" in caplog.text
+
+
+def test_a_version_1_state_of_shifted_arrays_goes_on_at_its_place(tmp_path):
+    """That release ignored the shift, and so had other bounds, digests and numbers of tiles."""
+    label = ome_image(tmp_path / "label", WORLD, translation=[0, 4, 8])
+    source = {"image": ome_image(tmp_path / "image", WORLD), "label": label}
+    state = {"version": 1, "epoch": 3, "finished": False, "locations": ""}
+    with loader_for(RandomCrops(source, (4, 4, 4), 24), 4) as loader:
+        stored = state | {"position": 8, "sampling": "3d912c5be7c6adb6"}
+        loader.load_state_dict(stored, moved=True)
+        assert ([batch.index[0] for batch in loader], loader.epoch) == ([8, 12, 16, 20], 3)
+        for other, moved in (stored | {"version": 2}, True), (stored, False):
+            with pytest.raises(damacy.InvalidArgument, match="another data set"):
+                loader.load_state_dict(other, moved=moved)
+    with loader_for(Tiles(source, (12, 4, 4)), 4) as loader:
+        loader.load_state_dict(state | {"position": 24, "sampling": "703892acd679dad4"}, moved=True)
+        assert (len(list(loader)), loader.epoch) == (4, 4)
