@@ -25,12 +25,15 @@ def spare_bytes() -> float:
 
 
 def has_room_for_threads(count: int) -> bool:
+    fits = spare_bytes() >= RESERVED_BYTES + count * (STACK_BYTES + ARENA_BYTES)
+    return fits and can_start_threads(count)
+
+
+def can_start_threads(count: int) -> bool:
     """Starts that many and ends them, since a container does not show every limit on threads.
 
     They run no Python, so that a busy interpreter does not slow this down.
     """
-    if spare_bytes() < RESERVED_BYTES + count * (STACK_BYTES + ARENA_BYTES):
-        return False
     libc, semaphore = ctypes.PyDLL(None), (ctypes.c_long * 8)()
     libc.sem_init(semaphore, 0, 0)
     started: list[ctypes.c_ulong] = []

@@ -20,6 +20,7 @@ from damacy.agent.errors import AgentClosed, AgentError, AgentForked
 from damacy.agent.thread_limits import (
     RESERVED_BYTES,
     STACK_BYTES,
+    can_start_threads,
     has_room_for_threads,
     spare_bytes,
 )
@@ -30,8 +31,8 @@ Result = TypeVar("Result")
 # Under a limit on memory, a pool needs this much more to spare for each thread that it has. So the
 # first to grow leaves some room for the others.
 _SHARE_BYTES = 32 << 20
-_SPARE_THREADS = 16  # that a library leaves to our pools
-_GROW_AGAIN_S = 1.0
+_SPARE_THREADS = 16  # that a pool or a library leaves to the other pools
+_UNCHECKED_THREADS = 4  # of a pool; after those, it checks for room once in `_SPARE_THREADS`
 
 
 class ThreadRefused(AgentError):
@@ -88,6 +89,15 @@ def library_threads(count: int) -> Iterator[None]:
         yield
 
 
+def _pool_may_grow(count: int) -> bool:
+    if spare_bytes() < RESERVED_BYTES + count * _SHARE_BYTES:
+        return False
+    if count % _SPARE_THREADS != _UNCHECKED_THREADS:
+        return True
+    with _process.starting_threads:
+        return can_start_threads(2 * _SPARE_THREADS)
+
+
 def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
     """Whether all had ended by `deadline`, a `time.monotonic()` value.
 
@@ -119,7 +129,7 @@ class Workers:
         self._changed = threading.Condition(self._lock)
         self._stopped = False
         self._process = _process
-        self._grow_at = 0.0
+        self._most_threads = count
 
     def submit(
         self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -129,7 +139,7 @@ class Workers:
         with self._lock:
             if self._stopped:
                 raise AgentClosed(f"the {self._name} threads have stopped")
-            if len(self._threads) < min(self.count, len(self._unfinished) + 1):
+            if len(self._threads) < min(self._most_threads, len(self._unfinished) + 1):
                 self._grow()
             self._unfinished.add(future)
             self._jobs.append((future, partial(job, *args, **kwargs)))
@@ -163,12 +173,12 @@ class Workers:
         start = partial(start_thread, f"{self._name}-{count}", self._work, self._cpus)
         if not count:
             self._threads.append(start())
-        elif time.monotonic() > self._grow_at:
-            with contextlib.suppress(ThreadRefused):
-                if spare_bytes() >= RESERVED_BYTES + count * _SHARE_BYTES:
-                    self._threads.append(start())
-                    return
-            self._grow_at = time.monotonic() + _GROW_AGAIN_S
+            return
+        with contextlib.suppress(ThreadRefused):
+            if _pool_may_grow(count):
+                self._threads.append(start())
+                return
+        self._most_threads = count
 
     def _work(self) -> None:
         while self._run_next():

@@ -31,6 +31,17 @@ _marks = random.Random()
 _started_in: dict[str, int] = {}  # the process, by plugin
 
 
+def _skip_inherited_exit_handlers() -> None:
+    """In a forked child. That of the AWS library joins the parent's threads, and crashes."""
+    if _started_in:
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # handlers run last to first, and are given the status
+        libc.on_exit(libc.fcloseall, None)
+
+
+os.register_at_fork(after_in_child=_skip_inherited_exit_handlers)
+
+
 class _Buffer(NamedTuple):
     pages: mmap.mmap
     address: int

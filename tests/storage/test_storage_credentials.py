@@ -194,7 +194,7 @@ def test_headers_go_to_their_server_alone(open_store):
     assert not any("x-token" in each.headers for each in other.proxy.requests)
 
 
-@pytest.mark.parametrize("kind", ["s3-nixl", "azure", "http"])
+@pytest.mark.parametrize("kind", ["s3-nixl", "azure", "http", "http with headers"])
 def test_private_certificate_authority(open_store, tmp_path, kind):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=loopback"
     request += " -keyout key -out certificate -addext subjectAltName=IP:127.0.0.1"
@@ -202,8 +202,10 @@ def test_private_certificate_authority(open_store, tmp_path, kind):
     subprocess.run([program("openssl", ""), *request.split()], cwd=tmp_path, check=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
-    place = open_store(kind, tls=tls)
+    place = open_store(kind.split()[0], tls=tls)
     uri, options = place.put("blob", CONTENT), place.options
+    if kind == "http with headers":  # which urllib3 reads
+        options = {place.proxy.url: {"headers": {"X-Key": "dummy"}}}
     assert place.mover in read_with(place, uri, ca_bundle=tmp_path / "certificate", **options)
     with pytest.raises(TransferError, match="certificate is not trusted; set ca_bundle"):
         read_with(place, uri, **options)

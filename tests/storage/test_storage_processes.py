@@ -3,6 +3,7 @@
 import hashlib
 
 import pytest
+from loopback_http import RangeServer
 from pipeline_helpers import run_script, store, volume, write
 from stores import CUOBJ_LIBRARY
 
@@ -54,6 +55,35 @@ def test_forked_child_reads_or_says_why_not(open_store, tmp_path, kind):
         assert ['"spawn"' in each for each in of_child] == [True, True]
     else:
         assert of_child == [before, before]
+
+
+def test_child_exits_cleanly_while_its_parent_reads_with_nixl(tmp_path, obj_plugin):
+    script = """
+        import ast, contextlib, ctypes, os, signal, sys
+        from damacy.agent import Agent, Settings
+        from damacy.agent.errors import AgentForked
+        from damacy.plugins import select_backend
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(sys.argv[3])
+        agent = Agent(select_backend, Settings(storage_options=ast.literal_eval(sys.argv[2])))
+        blob, region = agent.stat(sys.argv[1]), agent.register(bytearray(9))
+        agent.gather([blob], [(0, 0, 9, 0)] * 200, region).wait()
+        if not os.fork():
+            signal.alarm(60)
+            with contextlib.suppress(AgentForked):
+                agent.gather([blob], [(0, 0, 9, 0)], region).wait()
+            # Threads that come and go free the stacks that the parent's have left.
+            with Agent(select_backend, agent.settings) as own:
+                own.gather([blob], [(0, 0, 9, 0)] * 200, own.register(bytearray(9))).wait()
+                print(own.stat(blob.uri).size)
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    store(tmp_path, {"bucket/blob": bytes(9)})
+    with RangeServer(tmp_path) as server:
+        options = {"endpoint_url": server.url, "access_key_id": "a", "secret_access_key": "b"}
+        assert printed_by(script, "s3://bucket/blob", options, CUOBJ_LIBRARY) == ["9", "7"]
+        assert any(request.by_nixl for request in server.requests)
 
 
 def test_child_of_a_program_that_used_obstore_itself(open_store):

@@ -1,5 +1,6 @@
 """Replies that web servers, CDNs and clouds document: encodings, redirects, waits and denials."""
 
+import base64
 import gzip
 import threading
 import time
@@ -196,6 +197,22 @@ def test_headers_follow_a_redirect_only_on_their_server(server, tmp_path, name, 
         check_crops(CPU, uri, server.values, WHOLE, storage_options=options)
     assert {each.headers.get(name) for each in front.requests} == {"dummy"}
     assert {each.headers.get(name) for each in server.requests} == {None}
+
+
+def test_both_clients_go_through_the_proxy(server, tmp_path, monkeypatch):
+    def forward(request, reply):
+        return server.usual_reply(request._replace(path=urlsplit(request.path).path))
+
+    with RangeServer(tmp_path, forward) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:a%40b@"))
+        check_crops(CPU, f"{server.url}/bucket/array", server.values, WHOLE)
+        assert not server.requests
+        logins = {each.headers["proxy-authorization"] for each in proxy.requests}
+        assert logins == {f"Basic {base64.b64encode(b'me:a@b').decode()}"}
+        proxy.requests.clear()
+        monkeypatch.setenv("no_proxy", "127.0.0.0/8")
+        check_crops(CPU, f"{server.url}/bucket/array", server.values, WHOLE)
+        assert not proxy.requests
 
 
 def test_endless_redirect_is_refused(server):
