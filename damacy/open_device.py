@@ -6,6 +6,7 @@ import importlib.util
 import os
 import warnings
 
+from damacy.agent.workers import ThreadRefused
 from damacy.budget import Budget, divide_budget
 from damacy.config import Config, wants_gds
 from damacy.cuda import context
@@ -42,6 +43,8 @@ def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
             f"cannot allocate host memory ({error}); lower {_what_takes_memory(config)}",
             "create",
         ) from error
+    except ThreadRefused as error:
+        raise OutOfMemory(str(error), "create") from error
     except DamacyError as error:
         error.what = "create"
         raise

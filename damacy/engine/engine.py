@@ -29,7 +29,7 @@ from damacy.agent import Agent, AgentClosed, BackendUnavailable
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import Cache
 from damacy.agent.memory import Pool
-from damacy.agent.workers import Workers, join_threads, start_thread, usable_cores
+from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread, usable_cores
 from damacy.agent_settings import agent_settings
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.requests import Requests
@@ -133,6 +133,9 @@ class Engine:
             self._bundler.add(request)
         except AgentClosed:
             raise
+        except ThreadRefused as error:
+            self._deliver(typed(error))
+            raise typed(error) from error
         except BaseException as error:  # from a signal's handler; results would be out of step
             self._deliver(interrupted(error))
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import errno
 import inspect
 import os
 import signal
@@ -13,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.errors import PoolStarved
+from damacy.errors import OutOfMemory, PoolStarved
 
 if TYPE_CHECKING:
     from damacy.device import Device
@@ -30,8 +31,12 @@ def stopped_on_failure(device: Device) -> Iterator[None]:
     """Around the making of an engine: until it has a `closer`, nothing else ends the device."""
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         device.stop()
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise OutOfMemory(
+                f"cannot allocate host memory ({error}); raise `ulimit -v`", "create"
+            ) from error
         raise
 
 

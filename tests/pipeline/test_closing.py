@@ -50,3 +50,28 @@ def test_ctrl_c_while_a_pipeline_is_closed_or_dropped(tmp_path):
     """
     finished = run_script(script, tmp_path)
     assert (finished.stdout.split(), finished.stderr) == (["1", "1"], "")
+
+
+def test_a_tight_address_limit_gives_a_typed_error_at_every_stage(tmp_path):
+    write(tmp_path, volume(), (8, 16))
+    script = """
+        import os, resource, sys, psutil, damacy
+        import damacy.cpu.device, damacy.engine.engine, damacy.feed, damacy.plugins.posix
+
+        config = damacy.Config(
+            samples_per_batch=1, sample_shape=(8, 8), device="cpu", max_gpu_memory_bytes=1 << 24
+        )
+        for room in *range(0, 60 << 20, 12 << 20), 8 << 30:
+            if not os.fork():
+                limit = psutil.Process().memory_info().vms + room
+                resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+                try:
+                    with damacy.Pipeline(config) as pipeline:
+                        pipeline.push([damacy.Sample(sys.argv[1], [(0, 8), (0, 8)])])
+                        print(type(pipeline.pop()).__name__, flush=True)
+                except Exception as error:
+                    print(type(error).__name__, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert run_script(script, tmp_path).stdout.split() == ["OutOfMemory"] * 5 + ["Batch"]
