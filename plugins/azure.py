@@ -63,9 +63,10 @@ class AzureConnector(Connector):
                 f" {_CONNECTION_VARIABLE} or AZURE_STORAGE_ACCOUNT_URL, or write"
                 " abfss://container@account.dfs.core.windows.net"
             )
-        # A blob URL is how public data is linked to.
-        keyless_link = self.url.startswith("https:") and not (account.key or account.sas)
-        anonymous = keyless_link if options.anonymous is None else options.anonymous
+        # Public data is named by a blob URL, or, as for adlfs, by its account alone.
+        looks_public = self.url.startswith("https:") or (options.account_name and not _has_login())
+        is_public = bool(looks_public) and not (account.key or account.sas)
+        anonymous = is_public if options.anonymous is None else options.anonymous
         ca_bundle = options.ca_bundle or variable("AZURE_CA_BUNDLE")
         config = {
             "account_name": account.name,
@@ -171,6 +172,12 @@ def _account_of(
         parts = urlsplit(url)  # an emulator has the account in the path
         name = name or parts.path.strip("/") or parts.netloc.partition(".")[0]
     return _Account(name, url, key, sas)
+
+
+def _has_login() -> bool:
+    """A virtual machine's managed identity leaves no such sign."""
+    has_identity = variable("AZURE_CLIENT_ID", "IDENTITY_ENDPOINT", "MSI_ENDPOINT")
+    return bool(has_identity) or _has_command_line_login()
 
 
 def _has_command_line_login() -> bool:

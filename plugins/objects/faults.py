@@ -29,7 +29,13 @@ _CAUSES = {
 # Azure answers ResourceNotFound to an anonymous reader of a private container.
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound", "FilesystemNotFound", "ResourceNotFound"}
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
-_DENIAL_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "UserProjectMissing"}
+_DENIAL_CODES = {
+    "ExpiredToken",
+    "InvalidToken",
+    "TokenRefreshRequired",
+    "UserProjectMissing",
+    "PublicAccessNotPermitted",
+}
 # With the status 400. The second is for a bucket in a region that an account must opt in to.
 _REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
 # Refusals of the credentials themselves, whatever the key.

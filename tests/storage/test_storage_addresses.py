@@ -116,6 +116,19 @@ def test_azure_account_name_picks_the_host_and_keeps_other_keys_away(monkeypatch
         StorageOptions({"account_name": "host.example/"})
 
 
+def test_azure_account_name_alone_is_public_unless_there_is_a_login(monkeypatch):
+    """No request is made."""
+
+    def is_anonymous(**more):
+        options = StorageOptions({"account_name": "open", **more}).of("")
+        return AzureConnector("az://data", options).access().config["skip_signature"]
+
+    assert is_anonymous()
+    assert not is_anonymous(anonymous=False)
+    monkeypatch.setenv("AZURE_CLIENT_ID", "dummy")
+    assert not is_anonymous()
+
+
 def test_azure_account_name_signs_requests(open_store):
     place = open_store("azure")
     account = {"account_name": ACCOUNT, "account_url": f"{place.proxy.url}/{ACCOUNT}"}
