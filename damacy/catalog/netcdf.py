@@ -1,10 +1,11 @@
-"""Tells netCDF-C's shuffle of size 0 from numcodecs', which is written the same.
+"""What netCDF-C writes in its own way: the names of dimensions, and a shuffle of size 0.
 
-netCDF-C shuffles by the size of the type; numcodecs does not shuffle at all.
+By that it means the size of the type, and numcodecs means no shuffle at all.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,15 @@ from damacy.formats.data_type import parse_typestr
 
 _NETCDF_FIELDS = ["zarr_format", "shape", "dtype", "chunks", "fill_value", "order", "compressor"]
 _MAX_GROUPS_ABOVE = 16
+
+
+def netcdf_dimensions(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[str]:
+    """In its mode "noxarray", and for variables in subgroups, it names them only here."""
+    for holder in attributes, document:
+        own = as_object(holder.get("_nczarr_array") or holder.get("_NCZARR_ARRAY"))
+        if isinstance(paths := own.get("dimension_references") or own.get("dimrefs"), list):
+            return [str(path).rpartition("/")[2] for path in paths]
+    return []
 
 
 def settle_shuffle(requests: Requests, uri: str, document: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ _BY_START = {
     (b"\x93NUMPY",): f"it is a NumPy array, {_CONVERT}",
 }
 _START_BYTES = 256
+_ICECHUNK_FOLDERS = 16  # more than a repository has
 
 
 def format_of_folder(requests: Requests, uri: str) -> str | None:
@@ -39,6 +40,10 @@ def format_of_folder(requests: Requests, uri: str) -> str | None:
         if isinstance(blob, Blob):
             return f"it looks like {description}"
     return None
+
+
+def is_icechunk(requests: Requests, uri: str) -> bool:
+    return {"snapshots", "manifests"} <= set(requests.children(uri, _ICECHUNK_FOLDERS))
 
 
 def format_of_file(requests: Requests, uri: str) -> str | None:

@@ -13,6 +13,7 @@ from damacy.catalog.nodes import Node, no_node, node_uri, stated_packing
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
 from damacy.errors import DamacyError, NotFound, raised_again
+from damacy.log import log
 from damacy.plugins import select_backend
 from damacy.plugins.options import StorageOptions as CheckedOptions
 from damacy.stats import Recorder
@@ -131,7 +132,22 @@ class _Builder:
             elif "_ARRAY_DIMENSIONS" in entry.attrs:
                 lost = f"{self._root}/{path} holds .zattrs, but no .zarray; complete the copy"
                 self._add(path, NotFound(lost, "open"), is_array=True)
+        self._warn_of_lost_arrays()
         return self._groups[""]
+
+    def _warn_of_lost_arrays(self) -> None:
+        """Folders that are no members, but hold attributes, or chunks as version 3 names them."""
+        for path, entry in self._tree.items():
+            if not isinstance(entry, Entry) or entry.node or path in self._groups:
+                continue
+            folder, _, name = path.rpartition("/")
+            if (parent := self._groups.get(folder)) is None or name in parent._members:
+                continue
+            if entry.attributes.content is not None or entry.leads.get("c") is Lead.LISTED:
+                log.warning(
+                    "%r is left out: it looks like an array, but has no zarr.json or .zarray",
+                    _joined(self._root, path),
+                )
 
     def _add(self, path: str, member: Member, is_array: bool = False) -> None:
         folder, _, name = path.rpartition("/")

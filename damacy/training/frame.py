@@ -54,8 +54,10 @@ class Frame:
                 self._axes |= {array: axes for array, _ in pairs}
                 if name in self.members and not _fits(shapes, axes):
                     self._only_first |= {array for array, _ in pairs}
+        arrays = [array for source in sources for array in source.values()]
         if not self.names:
-            self._follow_names([array for source in sources for array in source.values()])
+            self._follow_names(arrays)
+        self._check_partly_named(arrays)
 
     def axis(self, key: object, option: str) -> int:
         if isinstance(key, str) and (number := self._number(key)) is not None:
@@ -170,6 +172,21 @@ class Frame:
                     raise RankMismatch(
                         f"{array.uri} has {name!r} in another place than the other arrays, and"
                         f" {self.reference.uri} has no axis names to go by; name its axes",
+                        "create",
+                    )
+
+    def _check_partly_named(self, arrays: Sequence[Array]) -> None:
+        """They are lined up as if they had no names, which the names must not contradict."""
+        partly_named = [array for array in arrays if array._axes.some_dims]
+        places: dict[str, tuple[int, Array]] = {}
+        for array in [*partly_named, *arrays] if partly_named else ():
+            names = array._axes.some_dims or array.dims or ()
+            for name, axis in zip(names, self.axes_of(array), strict=False):
+                if name and places.setdefault(name, (axis, array))[0] != axis:
+                    raise RankMismatch(
+                        f"{places[name][1].uri} and {array.uri} have the axis {name!r} in different"
+                        " places, and not all their axes have names to line them up by; give each"
+                        " axis a name of its own",
                         "create",
                     )
 

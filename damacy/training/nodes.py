@@ -26,6 +26,7 @@ class Axes(NamedTuple):
     channels: tuple[str | None, ...] | None = None
     channel_axis: int | None = None
     placement: Placement | None = None
+    some_dims: tuple[str | None, ...] = ()  # in place of `dims`, if not every axis has a name
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

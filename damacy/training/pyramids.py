@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+from damacy.catalog.netcdf import netcdf_dimensions
 from damacy.catalog.nodes import Node
 from damacy.training.nodes import Axes
 from damacy.training.ome import Ome, Pyramid
@@ -64,21 +65,23 @@ def axes_of(
 ) -> Axes:
     level, rank = pyramids.level_at(node.uri), len(shape)
     namings: list[Any] = [node.document.get("dimension_names"), attrs.get("_ARRAY_DIMENSIONS")]
+    namings.append(netcdf_dimensions(node.document, attrs) or None)
     if level:
         namings = [level.pyramid.axis_names(), *namings, level.pyramid.implied_axis_names()]
     dims = next((tuple(names) for names in namings if _names_each(names, rank)), None)
+    some_dims = () if dims else next(filter(None, (_some_names(n, rank) for n in namings)), ())
     axis = None
     if level and len(level.pyramid.axis_names()) == rank:
         axis = level.pyramid.channel_axis()
     if axis is None and dims:
         axis = next((i for i, name in enumerate(dims) if name.lower() in _CHANNEL_NAMES), None)
     if level is None:
-        return Axes(dims, channel_axis=axis)
+        return Axes(dims, channel_axis=axis, some_dims=some_dims)
     labels, channels = level.image.channels, None
     if axis is not None and any(labels) and len(labels) == shape[axis]:
         # macOS stores an accent apart from its letter, and people type them as one.
         channels = tuple(None if each is None else normalize("NFC", str(each)) for each in labels)
-    return Axes(dims, channels, axis, _placement(level, rank, pyramids))
+    return Axes(dims, channels, axis, _placement(level, rank, pyramids), some_dims)
 
 
 def _placement(level: Level, rank: int, pyramids: Pyramids) -> Placement | None:
@@ -91,3 +94,11 @@ def _placement(level: Level, rank: int, pyramids: Pyramids) -> Placement | None:
 def _names_each(names: Any, rank: int) -> bool:
     is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
     return is_text and len(set(names)) == len(names) == rank
+
+
+def _some_names(names: Any, rank: int) -> tuple[str | None, ...]:
+    """Those that name one axis each, from a list with gaps or repeats."""
+    if not (isinstance(names, list) and len(names) == rank):
+        return ()
+    kept = [n if n and isinstance(n, str) and names.count(n) == 1 else None for n in names]
+    return tuple(kept) if any(kept) else ()

@@ -246,3 +246,22 @@ def test_bad_input(tmp_path):
         finished = call_damacy("verify", tmp_path, "--storage-options", options)
         assert finished.returncode == 2
         assert "hush" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "verdict"),
+    [
+        ({"more/b.zarr.zip": b"PK"}, "not checked"),
+        ({"b/snapshots/1CEC": b"", "b/manifests/7XQ0": b""}, "not checked"),
+        ({"b/.zattrs": b'{"_ARRAY_DIMENSIONS": ["x"]}'}, "FAULT"),
+    ],
+    ids=["zip", "icechunk", "attributes"],
+)
+def test_array_that_is_no_member_is_not_passed_over(tmp_path, files, verdict):
+    write(tmp_path / "a", volume((8, 8)), (8, 8))
+    store(tmp_path, {"code.zip": b"PK"})
+    assert call_damacy("verify", tmp_path).returncode == 0
+    store(tmp_path, files)
+    finished = call_damacy("verify", tmp_path)
+    assert finished.returncode == 1
+    assert f"{verdict}: {tmp_path}/" in finished.stdout

@@ -390,3 +390,15 @@ def test_a_version_1_state_of_shifted_arrays_goes_on_at_its_place(tmp_path):
     with loader_for(Tiles(source, (12, 4, 4)), 4) as loader:
         loader.load_state_dict(state | {"position": 24, "sampling": "703892acd679dad4"}, moved=True)
         assert (len(list(loader)), loader.epoch) == (4, 4)
+
+
+@pytest.mark.parametrize("names", [[None, "y", "x"], ["t", "y", "x"]], ids=str)
+def test_array_with_only_some_axis_names_is_not_read_against_them(tmp_path, names):
+    cube, paths = WORLD[:, :, :20], {name: tmp_path / name for name in "abc"}
+    for name, its_names in zip("abc", [names, [None, "y", "x"], [None, "x", "y"]], strict=True):
+        zarr.create_array(paths[name], data=cube, dimension_names=its_names)
+    batch = only_batch(RandomCrops({"a": paths["a"], "b": paths["b"]}, (2, 4, 4), 8))
+    np.testing.assert_array_equal(batch["a"], batch["b"])
+    for sources in {"a": paths["a"], "c": paths["c"]}, [paths["a"], paths["c"]]:
+        with pytest.raises(damacy.RankMismatch, match="in different places"):
+            only_batch(RandomCrops(sources, (2, 4, 4), 8))

@@ -189,3 +189,15 @@ def test_other_formats_are_named(root, store, key, content, name):
 def test_array_of_no_axes_is_read(root, zarr_format, value):
     write_group(root, zarr_format).create_array("a", data=np.array(value))
     np.testing.assert_array_equal(damacy.open(root)["a"].read(), np.array(value), strict=True)
+
+
+@both_formats
+def test_array_that_lost_its_metadata_is_named_in_a_warning(root, zarr_format, caplog):
+    group = write_group(root, zarr_format)
+    for name in "kept", "lost":
+        group.create_array(name, data=np.ones((2, 2)))
+    (root / "lost" / (".zarray" if zarr_format == 2 else "zarr.json")).unlink()
+    write_files(root, {"notes/today.txt": b""})
+    assert list(damacy.open(root)) == ["kept"]
+    (warning,) = caplog.messages
+    assert "data/lost' is left out" in warning

@@ -56,3 +56,13 @@ def test_pipeline_and_demo_read_it_too(tmp_path):
 def test_shuffle_of_size_0_by_an_unknown_writer_is_refused(tmp_path):
     with pytest.raises(damacy.DecodeError, match="set it to 4 if netCDF-C did"):
         damacy.open(write_variable(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("document", "key", "field"),
+    [(".zattrs", "_nczarr_array", "dimension_references"), (".zarray", "_NCZARR_ARRAY", "dimrefs")],
+)
+def test_variable_in_a_subgroup_has_its_dimensions(tmp_path, document, key, field):
+    path = write_variable(tmp_path, attrs={}, sort=False) / document
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: {field: ["/y", "/g/x"]}}))
+    assert damacy.open(tmp_path)["g/v"].dims == ("y", "x")

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import scheme_of
+from damacy.catalog.documents import read_optional
 from damacy.catalog.nodes import Node, has_listings, read_node, walk
+from damacy.catalog.other_formats import is_icechunk
 from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis.declared import Role, check_role, declared_members
 from damacy.errors import DamacyError, NotFound
@@ -17,6 +19,7 @@ from damacy.errors import DamacyError, NotFound
 Members = dict[str, Node | Exception]  # by path from the root, which is ""
 
 MAX_FOLDERS = 1_000_000
+_ZIPPED_ZARR = ".zarr.zip", ".ozx"
 _INDEX = "(?:0|[1-9][0-9]{0,18})"
 _INDEX_NAME, _CHUNK_NAME = re.compile(_INDEX), re.compile(rf"(?:c\.)?{_INDEX}(?:\.{_INDEX})*")
 _FIRST_CHUNKS = [prefix + ".".join("0" * rank) for rank in range(1, 9) for prefix in ("", "c.")]
@@ -33,7 +36,7 @@ def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node |
     unlisted = [node for path, node in listed if not path]  # faults of the root's own listing
     members |= {path: node for path, node in listed if path}
     if members and not unlisted:
-        members |= dict(_chunks_without_metadata(requests, root, members))
+        members |= dict(_besides_members(requests, root, members))
     problems = _add_declared(requests, root, members, has_listings(root) or bool(listed))
     return [node for node in (*members.values(), *problems, *unlisted) if not _is_group(node)]
 
@@ -91,10 +94,13 @@ def _add_declared(
     return problems
 
 
-def _chunks_without_metadata(
+def _besides_members(
     requests: Requests, root: str, members: Members
 ) -> Iterator[tuple[str, Exception]]:
-    """A folder with a member below it is no array, even if it is named as chunks are."""
+    """Arrays without their metadata, and those stored in ways that cannot be checked.
+
+    A folder with a member below it is no array, even if it is named as chunks are.
+    """
     above = {path[:end] for path in members for end, c in enumerate(path) if c == "/"} | {""}
     waiting = deque([""])
     while waiting:
@@ -102,13 +108,28 @@ def _chunks_without_metadata(
         if path in members and not _is_group(members[path]):
             continue
         try:
-            if path not in members and path not in above and (key := _some_chunk(requests, uri)):
-                problem = f"{uri} holds chunks, such as {key}, but no zarr.json or .zarray"
-                yield path, NotFound(f"{problem}; complete the copy")
+            if path not in members and path not in above and (problem := _problem(requests, uri)):
+                yield path, problem
             else:
+                for name in () if scheme_of(uri) else sorted(_files(requests, uri)):
+                    if name.endswith(_ZIPPED_ZARR):
+                        yield _joined(path, name), NotChecked(f"{uri}/{name} is zipped; unpack it")
                 waiting += [_joined(path, name) for name in requests.children(uri, MAX_FOLDERS)]
-        except (AgentError, OSError) as error:
+        except (AgentError, DamacyError, OSError) as error:
             yield path, error
+
+
+def _problem(requests: Requests, uri: str) -> Exception | None:
+    """Of a folder that is no member, and holds none."""
+    if is_icechunk(requests, uri):
+        return NotChecked(f"{uri} is an Icechunk repository; copy its arrays to a Zarr store")
+    if key := _some_chunk(requests, uri):
+        return NotFound(
+            f"{uri} holds chunks, such as {key}, but no zarr.json or .zarray; complete the copy"
+        )
+    if "_ARRAY_DIMENSIONS" in (read_optional(requests, f"{uri}/.zattrs").content or {}):
+        return NotFound(f"{uri} holds .zattrs, but no .zarray; complete the copy")
+    return None
 
 
 def _some_chunk(requests: Requests, uri: str) -> str | None:
