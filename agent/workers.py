@@ -57,6 +57,8 @@ def _note_fork() -> None:
 
 _process = _Process()
 os.register_at_fork(after_in_child=_note_fork)
+# Freeing a Thread runs a callback that would swallow a Ctrl-C. So the next of ours frees these.
+_ended: list[threading.Thread] = []
 
 
 def usable_cores() -> int:
@@ -67,6 +69,7 @@ def start_thread(name: str, run: Callable[[], None], cpus: frozenset[int]) -> th
     """A daemon thread, kept on `cpus` unless that is empty."""
 
     def main() -> None:
+        _ended.clear()
         if cpus:
             os.sched_setaffinity(0, cpus)
         run()
@@ -99,14 +102,11 @@ def _pool_may_grow(count: int) -> bool:
 
 
 def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
-    """Whether all had ended by `deadline`, a `time.monotonic()` value.
-
-    A list loses those that have. Freeing a thread runs Python that would swallow a Ctrl-C, so it
-    must not be left to whichever thread drops the list.
-    """
+    """Whether all had ended by `deadline`, in `time.monotonic()`. A list loses those that have."""
     waited_for = threads if isinstance(threads, list) else list(threads)
     for thread in waited_for[:]:
         thread.join(max(0.0, deadline - time.monotonic()))
+    _ended.extend(waited_for)
     waited_for[:] = [thread for thread in waited_for if thread.is_alive()]
     return not waited_for
 

@@ -8,12 +8,14 @@ import inspect
 import os
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.workers import join_threads
 from damacy.errors import OutOfMemory, PoolStarved
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ def _close(engine: Engine, pid: int) -> None:
         return
     # The garbage collector runs on any thread, and close() waits for these.
     if not threading.current_thread().name.startswith("damacy-"):
-        closing.join(_LONGEST_CLOSE_S)
+        join_threads([closing], time.monotonic() + _LONGEST_CLOSE_S)
 
 
 def clear_callers(error: Exception) -> None:

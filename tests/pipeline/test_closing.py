@@ -52,6 +52,33 @@ def test_ctrl_c_while_a_pipeline_is_closed_or_dropped(tmp_path):
     assert (finished.stdout.split(), finished.stderr) == (["1", "1"], "")
 
 
+def test_no_thread_is_freed_where_its_callback_would_swallow_ctrl_c(tmp_path):
+    write(tmp_path, volume(), (8, 16))
+    script = """
+        import gc, sys, damacy
+
+        def note(frame, event, argument):
+            if event == "call" and frame.f_code.co_qualname.endswith("<locals>._remove"):
+                print(frame.f_back)
+
+        def use():
+            config = damacy.Config(samples_per_batch=1, sample_shape=(5, 7), device="cpu")
+            with damacy.Pipeline(config) as pipeline:
+                pipeline.push([damacy.Sample(sys.argv[1], [(0, 5), (0, 7)])])
+                pipeline.pop()
+            tiles = damacy.Tiles(sys.argv[1], (5, 7))
+            next(iter(damacy.Loader(tiles, 1, device="cpu", output="numpy")))
+            gc.collect()
+
+        use()
+        sys.setprofile(note)
+        use()
+        sys.setprofile(None)
+    """
+    finished = run_script(script, tmp_path)
+    assert (finished.stdout, finished.stderr) == ("", "")
+
+
 def test_a_tight_address_limit_gives_a_typed_error_at_every_stage(tmp_path):
     write(tmp_path, volume(), (8, 16))
     script = """
