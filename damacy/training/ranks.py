@@ -20,8 +20,23 @@ def find_rank() -> tuple[int, int]:
     if jax and hasattr(jax.distributed, "is_initialized") and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
     variables = os.environ
-    if "RANK" in variables or variables.get("WORLD_SIZE", "1") != "1":
+    if "RANK" in variables:
         return _from_variables("RANK", "WORLD_SIZE")
+    rank, size = _from_mpi_or_slurm()
+    # Job scripts export WORLD_SIZE for torch, and leave the rank to the launcher.
+    if variables.get("WORLD_SIZE", "1") not in ("1", str(size)) and not _is_started_by_lightning():
+        return _from_variables("RANK", "WORLD_SIZE")
+    return rank, size
+
+
+def _is_started_by_lightning() -> bool:
+    """Until `fit` starts the process group, its copies of a script see what the first one saw."""
+    has_lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+    return has_lightning and os.environ.keys() >= {"NODE_RANK", "LOCAL_RANK"}
+
+
+def _from_mpi_or_slurm() -> tuple[int, int]:
+    variables = os.environ
     for mpi in "OMPI_COMM_WORLD", "MV2_COMM_WORLD":
         if f"{mpi}_RANK" in variables:
             return _from_variables(f"{mpi}_RANK", f"{mpi}_SIZE")
