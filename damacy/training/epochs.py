@@ -33,6 +33,10 @@ class Tally:
         """Its batch comes again. Not so later, or `next(iter(loader))` would never get on."""
         return self.is_look and not self.looks
 
+    def note_error(self) -> None:
+        """A first batch counts also if it fails, or every later pass would stop at it."""
+        self.batches = self.batches or 1
+
 
 class Epochs:
     """A pass is ended when its tally is no longer `latest`."""

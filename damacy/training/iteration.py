@@ -40,11 +40,13 @@ class Iteration:
         try:
             held = self._wait()
         except DamacyError:
+            self.tally.note_error()
             raise
         except BaseException:  # Ctrl-C, or from another signal's handler
             self.reader.close()  # its results may be out of step; the next pass opens another
             raise
         if not held and (error := self.steps.error):
+            self.tally.note_error()
             self.draws.reported(error)
             raise error
         return held

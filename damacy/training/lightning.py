@@ -1,27 +1,52 @@
-"""Notices when Lightning takes batches one ahead, as it does from a loader without a length.
+"""Notices what Lightning does not tell a loader, so that only the call stack shows it.
 
-It takes the first before it calls `set_epoch`, and saves the loader's state while a batch is
-still waiting for its step. It tells a loader of neither, so only the call stack shows it.
+From a loader without a length, it takes batches one ahead: the first before it calls `set_epoch`,
+and it saves the loader's state while a batch is still waiting for its step. And it does not load
+the state from a checkpoint of an epoch's end.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+_SETUP = "_FitLoop.setup_data"
 
 
 class Prefetch(NamedTuple):
-    epoch: int | None  # that Lightning is about to name, if it has not done so yet
+    epoch: int | None = None  # that Lightning is about to name, if it has not done so yet
+    has_loaded_state: bool = False
+
+    def epoch_to_set(self, present: int) -> int | None:
+        """A loaded state holds, unless Lightning is past its epoch."""
+        is_behind = self.epoch is not None and self.epoch <= present
+        return None if self.has_loaded_state and is_behind else self.epoch
 
 
 def find_prefetch() -> Prefetch | None:
     """For the caller that asks for a pass's first batch."""
-    found, frame = None, inspect.currentframe()
-    while frame:
-        name = frame.f_code.co_qualname
-        if name == "_PrefetchDataFetcher.__iter__":
-            found = Prefetch(None)
-        elif found and name == "_FitLoop.setup_data":
-            return Prefetch(frame.f_locals["self"].epoch_progress.current.processed)
+    if _caller("_PrefetchDataFetcher.__iter__") is None:
+        return None
+    if (loop := _caller(_SETUP)) is None:
+        return Prefetch()
+    return Prefetch(loop.epoch_progress.current.processed, loop.restarting)
+
+
+def find_unloaded_state(loader: object) -> dict[str, Any] | None:
+    """For a loader whose samples come from an iterator, which goes on from epoch to epoch."""
+    if (loop := _caller(_SETUP)) is None or loop.trainer.reload_dataloaders_every_n_epochs:
+        return None
+    if not (states := loop._combined_loader_states_to_load) or loop._combined_loader is None:
+        return None
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+    pairs = zip(stateful, states, strict=False)
+    state = next((state for each, state in pairs if each is loader), None)
+    return state if state and not state.get("finished") else None
+
+
+def _caller(method: str) -> Any:
+    """The object whose `method` has led to this call, or None."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_qualname != method:
         frame = frame.f_back
-    return found
+    return frame.f_locals["self"] if frame else None

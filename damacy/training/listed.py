@@ -59,6 +59,10 @@ class ListedDraws(Draws):
         self._numbers: dict[str, int] = {}
         self._transposed: dict[str, Array] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A generator cannot be pickled, and the next pass makes another anyway."""
+        return vars(self) | ({"_iterator": iter(())} if self.restarts else {})
+
     @property
     def total(self) -> int | None:  # type: ignore[override]
         return len(self._samples) if isinstance(self._samples, Sized) else None
@@ -165,8 +169,9 @@ class ListedDraws(Draws):
         if (total is not None and position > total) or (order and order != self.order_now()):
             raise InvalidArgument(
                 "the list of samples is not as it was in the epoch that is being resumed, so"
-                " samples would be lost or come twice; shuffle or fill it from a seed that"
-                " depends on the epoch alone, or go on to the next epoch with set_epoch"
+                " samples would be lost or come twice; fill it anew for each epoch, and shuffle it"
+                " from a seed that depends on the epoch alone, or go on to the next epoch with"
+                " set_epoch"
             )
 
     def _order_of(self, samples: Iterable[Sample]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -20,7 +21,7 @@ from damacy.training.epochs import Epochs
 from damacy.training.field import Field
 from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.iteration import Iteration
-from damacy.training.lightning import find_prefetch
+from damacy.training.lightning import find_prefetch, find_unloaded_state
 from damacy.training.ranks import Schedule, find_rank
 from damacy.training.samplers import RandomCrops, Tiles, checked_count
 from damacy.training.state import restored, saved
@@ -173,12 +174,15 @@ class Loader:
 
     def __iter__(self) -> Iterator[FieldBatch]:
         """The pass begins with its first batch: Lightning makes iterators that it never uses."""
+        if not self._draws.restarts and (state := find_unloaded_state(self)):
+            with contextlib.suppress(InvalidArgument):  # the run goes on with other data
+                self.load_state_dict(state)
         self._iterators_made += 1
         return self._batches(self._iterators_made)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A loader that has not started can go to a spawned process."""
-        return vars(self) | {"_lock": None}
+        """The copy, as in a spawned process, starts a reader of its own."""
+        return vars(self) | dict.fromkeys(["_lock", "_reader", "_lender", "_pid"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -211,8 +215,8 @@ class Loader:
             if number != self._newest_started:
                 raise InvalidArgument(_ENDED)
             reader, schedule, draws = self._open("pop"), self._schedule(), self._draws
-            if prefetch and prefetch.epoch is not None and prefetch.epoch > self.epoch:
-                self.set_epoch(prefetch.epoch)
+            if prefetch and (coming := prefetch.epoch_to_set(self.epoch)) is not None:
+                self.set_epoch(coming)
             tally = self._epochs.begin()
             epoch, position, finished = tally.start
             if not finished:

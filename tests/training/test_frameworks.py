@@ -110,6 +110,7 @@ class RowsByEpoch:
         ("crops", {"max_epochs": 3, "limit_train_batches": 2}),
         ("no length", {"max_epochs": 3}),
         ("generator", {"max_steps": 6}),
+        ("generator", {"max_epochs": 3, "limit_train_batches": 2}),
     ],
     ids=str,
 )
@@ -136,6 +137,23 @@ def test_lightning_resumes_from_each_checkpoint_with_the_same_samples(
     assert len(checkpoints) >= 3
     for checkpoint in checkpoints:
         assert fit(checkpoint=checkpoint) == whole[int(checkpoint.stem[-1]) :], checkpoint.name
+
+
+def test_lightning_fits_a_loader_without_a_length_that_was_used_before(uri):
+    with loader_for(RowsByEpoch(uri), 3, sources=uri, **FLOATS) as loader:
+        next(iter(loader))
+        for _ in range(2):
+            new_trainer(max_epochs=2).fit(model := new_model(), loader)
+            assert model.seen["train"] == [[0, 1, 2], [3, 4, 5], [10, 11, 12], [13, 14, 15]]
+
+
+def test_the_copies_of_a_script_that_lightning_starts_see_one_length(uri, monkeypatch):
+    import lightning  # noqa: F401
+
+    loader = loader_for(RandomCrops(uri, (1, 4), n=8), 2)
+    for name, value in {"WORLD_SIZE": "2", "NODE_RANK": "0", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert len(loader) == 4
 
 
 def test_a_batch_keeps_its_attributes_and_added_entries(uri):

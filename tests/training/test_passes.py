@@ -353,3 +353,34 @@ def test_a_pass_sees_chunks_that_were_written_since_the_last(tmp_path):
 
 def test_a_loader_that_has_not_started_can_be_pickled(crops):
     assert places(pickle.loads(pickle.dumps(loader_for(crops)))) == places(loader_for(crops))
+
+
+class FirstRows:
+    def __init__(self, uri):
+        self.uri = uri
+
+    def __iter__(self):
+        return (row(self.uri, n) for n in range(99))
+
+
+def test_a_loader_can_be_pickled_after_a_look(stored):
+    with loader_for(FirstRows(stored[0]), sources=stored[0]) as loader:
+        next(iter(loader))
+        with pickle.loads(pickle.dumps(loader)) as copy:
+            assert rows_of(copy) == rows_of(loader) == list(range(99))
+
+
+def test_an_error_in_the_first_batch_does_not_hold_the_loader_in_its_epoch(tmp_path):
+    uri, _ = numbered(tmp_path, (4, 4), chunks=(4, 4))
+    (tmp_path / "c/0/0").write_bytes(b"damaged")
+    loader = loader_for(RandomCrops(uri, (2, 2), n=24))
+
+    def epoch_of_failed_pass():
+        with pytest.raises(damacy.DecodeError):
+            next(iter(loader))
+        return loader.epoch
+
+    assert [epoch_of_failed_pass() for _ in range(3)] == [0, 1, 2]
+    loader.load_state_dict(state := loader.state_dict() | {"position": 8})
+    assert [epoch_of_failed_pass() for _ in range(3)] == [2, 2, 2]
+    assert loader.state_dict() == state
