@@ -40,7 +40,7 @@ class Readers:
     def __init__(self, context: driver.Context) -> None:
         self._context = context
         self._torch_streams: frozenset[int] = frozenset()
-        _cupy_streams(context.index)  # the first searches, before batches flow
+        _cupy_streams.alive(context.index)  # the first searches, before batches flow
         _wrapped_streams()
 
     def identify(self, stream: int) -> Export:
@@ -50,7 +50,7 @@ class Readers:
             self._torch_streams = _torch_pool(cuda.Stream, gpu)
         if stream in (LEGACY_STREAM, PER_THREAD_STREAM) or stream in self._torch_streams:
             return Export()
-        for each in _cupy_streams(gpu):
+        for each in _cupy_streams.alive(gpu):
             if each.ptr == stream:
                 return Export(cupy_stream=each)
         if device := _jax_device(gpu, stream):
@@ -61,7 +61,7 @@ class Readers:
         """Make `writer` wait for all that the program has queued. The context must be current."""
         for device in {each.jax_device for each in exports if each.jax_device}:
             _wait_for_jax(writer, device)
-        of_cupy = _cupy_streams(self._context.index)
+        of_cupy = _cupy_streams.alive(self._context.index)
         # The legacy stream stands for all that are not "non-blocking", the per-thread ones too.
         streams = {LEGACY_STREAM, *self._torch_streams, *(stream.ptr for stream in of_cupy)}
         are_known = all(each.is_known for each in exports) and _wrapped_streams() <= streams
@@ -95,44 +95,60 @@ def _torch_pool(stream_class: Any, gpu: int) -> frozenset[int]:
     return frozenset().union(*map(of_priority, range(highest, lowest + 1)))
 
 
-class _Instances:
-    """Of a class that keeps no list of them. Each of them refers to the class."""
+class _CupyStreams:
+    """CuPy keeps no list of its streams, but each of them refers to their class."""
 
-    def __init__(self, module: str, name: str) -> None:
-        self._module, self._name = module, name
+    def __init__(self) -> None:
         self._found: list[weakref.ref[Any]] = []
         self._other_references = 0
 
-    def alive(self) -> list[Any]:
-        kind = getattr(sys.modules.get(self._module), self._name, None)  # it may be half imported
+    def alive(self, gpu: int) -> list[Any]:
+        kind = getattr(sys.modules.get("cupy.cuda"), "Stream", None)  # it may be half imported
         if kind is None:
             return []
-        found = [instance for each in self._found if (instance := each())]
-        # A search takes tens of milliseconds, so it waits until the count shows a new one.
-        if sys.getrefcount(kind) - len(found) != self._other_references:
+        streams = [stream for each in self._found if (stream := each())]
+        # A search takes tens of milliseconds, so it waits until the count shows a new stream.
+        if sys.getrefcount(kind) - len(streams) != self._other_references:
             references = sys.getrefcount(kind)
-            found = [each for each in gc.get_referrers(kind) if type(each) is kind]
-            self._found = [weakref.ref(each) for each in found]
-            self._other_references = references - len(found)
-        return found
+            streams = _instances_of(kind)
+            self._found = [weakref.ref(each) for each in streams]
+            self._other_references = references - len(streams)
+        # One that is still being made has no device yet, and one from another library has -1.
+        on_gpu = [each for each in streams if getattr(each, "device_id", None) in (gpu, -1)]
+        return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
 
 
-_CUPY_STREAMS = _Instances("cupy.cuda", "Stream")
-_CUPY_WRAPPERS = _Instances("cupy.cuda", "ExternalStream")
-_TORCH_WRAPPERS = _Instances("torch.cuda", "ExternalStream")
+class _ExternalStreams:
+    """The same for a framework's wrappers of other libraries' streams.
+
+    It keeps only their handles: a weak reference to one of torch's outlives it, and crashes.
+    """
+
+    def __init__(self, module: str, attribute: str) -> None:
+        self._module, self._attribute = module, attribute
+        self._handles: set[int] = set()
+        self._references = 0
+
+    def handles(self) -> set[int]:
+        kind = getattr(sys.modules.get(self._module), "ExternalStream", None)
+        if kind and (references := sys.getrefcount(kind)) != self._references:
+            found = {getattr(each, self._attribute, 0) for each in _instances_of(kind)}
+            self._handles = {handle for handle in found if handle > PER_THREAD_STREAM}
+            self._references = references
+        return self._handles
 
 
-def _cupy_streams(gpu: int) -> list[Any]:
-    # One that is still being made has no device yet, and one from another library has -1.
-    on_gpu = [s for s in _CUPY_STREAMS.alive() if getattr(s, "device_id", None) in (gpu, -1)]
-    return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
+def _instances_of(kind: type) -> list[Any]:
+    return [each for each in gc.get_referrers(kind) if type(each) is kind]
+
+
+_cupy_streams = _CupyStreams()
+_of_torch = _ExternalStreams("torch.cuda", "cuda_stream")
+_of_cupy = _ExternalStreams("cupy.cuda", "ptr")
 
 
 def _wrapped_streams() -> set[int]:
-    """Those of other libraries, on which the program can run torch or CuPy."""
-    handles = {each.cuda_stream for each in _TORCH_WRAPPERS.alive()}
-    handles |= {getattr(each, "ptr", 0) for each in _CUPY_WRAPPERS.alive()}
-    return {handle for handle in handles if handle > PER_THREAD_STREAM} - own_streams
+    return (_of_torch.handles() | _of_cupy.handles()) - own_streams
 
 
 def _jax_device(gpu: int, stream: int) -> Any:

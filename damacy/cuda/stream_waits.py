@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, brief, c_int, call_c, ints
+from damacy.agent.compiled import Ints, c_int, call_c, compiled, ints
 from damacy.cuda import driver
 
 _UNTIMED_EVENT = 2
@@ -27,9 +27,9 @@ def wait_for_streams(waiter: driver.Stream, streams: Iterable[int]) -> bool:
         driver.call("cuEventDestroy_v2", event)
 
 
-@brief
+@compiled
 def _queue_waits(calls: Ints, waiter: int, event: int, streams: Ints) -> bool:
-    """Compiled, since torch has 128 streams, and a slot is not filled until this is done."""
+    """Compiled, since torch has 128 streams, which take a few tenths of a millisecond."""
     ask, record, wait = calls
     capturing = np.zeros(1, np.int32)
     answer = np.int64(capturing.ctypes.data)
