@@ -41,6 +41,7 @@ _ENDPOINT_VARIABLES = (
 )
 _HOST_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _SHORTEST_BUCKET_NAME = 3  # on AWS
+_MAX_REPLY_BYTES = 1 << 16
 _PAYER = {"x-amz-request-payer": "requester"}
 _OBJ_ENVIRONMENT = {
     # OBJ's own retries do not rewind the buffer, and so deliver shifted bytes as a success.
@@ -199,13 +200,14 @@ class _S3Connector(Connector):
             ) from None
 
     def _ask_for_region(self) -> str | None:
-        """S3 names it in a header of any reply, which obstore does not show."""
+        """S3 names it in a header, which obstore does not show; others only in the refusal."""
         assert self._latest and self._latest.address
         store = Urllib3Store(self._latest.address, self._latest.ca_bundle, self.options)
         try:
-            region = store.header("", "x-amz-bucket-region")
-        except Fault:
-            return None
+            if not (region := store.header("", "x-amz-bucket-region")):
+                store.query({"list-type": "2", "max-keys": "1"}, _MAX_REPLY_BYTES)
+        except Fault as fault:
+            region = fault.region
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None
 
 

@@ -20,6 +20,7 @@ BAD_KEY = "its key has a part that is '..', or a control character"
 
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})( [A-Za-z -]+)?")
 _CODE = re.compile(r"<Code>(\w{1,64})</Code>")
+_REGION = re.compile(r"<Region>([a-z0-9-]+)</Region>|The ([a-z]+-[a-z0-9-]+) location constraint")
 _CAUSE = re.compile(r'\b(?:message|error): "([^"\\]+)"|(TimedOut|IncompleteMessage|IncompleteBody)')
 _CAUSES = {
     "TimedOut": STALLED,
@@ -73,6 +74,7 @@ class Fault(Exception):
         self.kind = kind
         self.status = status
         self.code = ""  # of an XML reply
+        self.region = ""  # that it names as the bucket's
         self.retry_after_s = 0.0  # that the server asks for
 
     @property
@@ -82,7 +84,8 @@ class Fault(Exception):
 
     @property
     def is_throttling(self) -> bool:
-        return self.status in (429, 503)
+        """Whether the reply may have said when to come back."""
+        return self.kind is Kind.TRANSIENT and bool(self.status)
 
 
 def classify(error: Exception, secrets: Sequence[str]) -> Fault:
@@ -121,6 +124,8 @@ def refusal(status: int, phrase: str, body: str, of_the_object: bool = True) -> 
     words = "the server answered", str(status), phrase.strip(), code and f"({code})"
     fault = Fault(_kind_of(status, code, of_the_object), " ".join(filter(None, words)), status)
     fault.code = code
+    if region := _REGION.search(body):
+        fault.region = region[1] or region[2]
     return fault
 
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from loopback_http import RangeServer, refusal
+from loopback_http import RangeServer, Reply, refusal
 from pipeline_helpers import store
 from stores import ACCOUNT, ACCOUNT_KEY
 
@@ -43,6 +43,24 @@ def test_region_is_found_after_a_400(server, code):
     def alter(request, reply):
         if "/ap-east-1/" not in request.headers["authorization"]:
             return refusal(400, code, {"x-amz-bucket-region": "ap-east-1"})
+        return None
+
+    server.alter = alter
+    read("s3://bucket/blob", endpoint_url=server.url, region="eu-west-1", **KEYS)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "AuthorizationHeaderMalformed</Code><Region>ap-east-1</Region>",
+        "IllegalLocationConstraintException</Code><Message>The ap-east-1 location constraint is"
+        " incompatible for the region specific endpoint this request was sent to.</Message>",
+    ],
+)
+def test_region_is_found_in_the_text_of_a_refusal(server, said):
+    def alter(request, reply):
+        if "/ap-east-1/" not in request.headers["authorization"]:
+            return Reply(400, {}, f"<Error><Code>{said}</Error>".encode())
         return None
 
     server.alter = alter

@@ -243,8 +243,9 @@ def throttle(server, status, retry_after):
     [
         (429, {"retry-after": "1"}),
         (503, {"retry-after": formatdate(1, usegmt=True), "date": formatdate(0, usegmt=True)}),
+        (502, {"retry-after": "1"}),
     ],
-    ids=["seconds", "date"],
+    ids=["seconds", "date", "gateway"],
 )
 def test_retry_after_holds_all_requests_back(server, bucket, status, headers):
     root, options = bucket
