@@ -65,6 +65,7 @@ class Array:
         self.document = document  # that holds its metadata
         self._read_in: int | None = read_in  # a round, as changes.py counts them
         self.metadata = metadata
+        self.dimension_names: object = None  # as its document has them
         self.direct = direct  # its backend reads into GPU memory
         self.dtype = Dtype.coerce(metadata.dtype)
         self.chunk_bytes = chunk_bytes(metadata)

@@ -127,6 +127,7 @@ class Catalog:
             on_device = False
         backend = self._requests.agent.backend(uri)
         direct = MemoryKind.GPU in backend.memory
-        return Array(
-            uri, node.document_blob, metadata, backend.request_bytes, not on_device, direct, now
-        )
+        request_bytes = backend.request_bytes
+        array = Array(uri, node.document_blob, metadata, request_bytes, not on_device, direct, now)
+        array.dimension_names = node.document.get("dimension_names")
+        return array

@@ -68,10 +68,13 @@ def _compare(requests: Requests, array: Array) -> None:
         raise _removed(array)
     old, new = array.metadata, None if node.is_group else node.array()
     is_same = new and storage_format(new) == storage_format(old)
+    names = node.document.get("dimension_names")
+    if names and array.dimension_names not in (None, names):
+        is_same = False
     if not (new and is_same and all(map(operator.ge, new.shape, old.shape))):
         raise StorageError(
             f"{array.uri} changed while in use: it has shrunk, or has another type, chunk shape,"
-            " fill value or codec; make a new loader or pipeline"
+            " fill value, codec or order of axes; make a new loader or pipeline"
         )
     array.document = node.document_blob
 

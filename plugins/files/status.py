@@ -33,6 +33,8 @@ STATX_WORDS = 32
 Identity = tuple[int, int, int, int, int]  # a size, and then a Version
 _NO_FILE = -1, 0, 0, 0, 0
 _CURRENT_FOLDER, _EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel takes the times of files
+_MOST_SKEW_NS = 60 * 10**9  # by which a file server's clock is taken to be ahead
 _SHORT_BYTES = 1 << 20
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait forever
 _FILE_TYPE, _REGULAR = 0o170000, stat.S_IFREG
@@ -58,16 +60,19 @@ def _string_starts(text: int, count: int) -> Ints:
 @inlined
 def identity(folder: int, path: int, flags: int, room: Ints) -> Identity:
     """Of a regular file. Anything else has a size of -1."""
-    now = call_named("time", (0,))
+    call_named("clock_gettime", (_COARSE_CLOCK, as_int(room.ctypes.data)))
+    now = room[0] * 10**9 + room[1]
     failed = c_int(
         call_named("statx", (folder, path, flags, _BASIC_STATS, as_int(room.ctypes.data)))
     )
     if failed or room[3] >> 32 & _FILE_TYPE != _REGULAR:
         return _NO_FILE
     written = room[14] * 10**9 + (room[15] & 0xFFFFFFFF)
-    seconds, nanoseconds = room[12], room[13] & 0xFFFFFFFF
-    is_weak = not nanoseconds and now - seconds < SAME_SECOND_S
-    return room[5], written, seconds * 10**9 + nanoseconds, room[4], as_int(is_weak)
+    touched = room[12] * 10**9 + (room[13] & 0xFFFFFFFF)
+    # Until the file system's clock has moved on, another write would get the same times.
+    tick = 1 if touched % 10**9 else SAME_SECOND_S * 10**9
+    is_weak = -_MOST_SKEW_NS < now - touched < tick
+    return room[5], written, touched, room[4], as_int(is_weak)
 
 
 @inlined

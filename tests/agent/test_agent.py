@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -157,6 +158,19 @@ def test_transfer_names_the_files_that_may_have_changed(file):
         region, before = agent.register(np.zeros(20, np.uint8)), agent.stat(file)
         shutil.copy2(file, f"{file}.new")
         os.replace(f"{file}.new", file)
+        while agent.stat(file).version.is_weak:
+            time.sleep(0.01)
         transfer = agent.gather([agent.stat(file), before], [(0, 0, 5, 0), (1, 0, 5, 5)], region)
         transfer.wait()
         assert transfer.doubted == {1}
+
+
+def test_no_change_passes_within_one_tick_of_the_clock(file):
+    with Agent(select_backend) as agent, open(file, "r+b", buffering=0) as writer:
+        region = agent.register(np.zeros(1, np.uint8))
+        for _ in range(200):
+            writer.write(b"a")
+            blob = agent.stat(file)
+            writer.write(b"b")
+            transfer = agent.gather([blob], [(0, 0, 1, 0)], region)
+            assert transfer.failures() or transfer.doubted

@@ -210,6 +210,15 @@ def test_array_packed_anew_is_not_decoded_with_the_old_packing(tmp_path, zarr_fo
                 decoded(loader)
 
 
+def test_array_made_anew_with_its_axes_exchanged_is_not_read(tmp_path):
+    values = write(tmp_path, volume((32, 32)), TILE, dimension_names=["y", "x"])
+    with tiles_pipeline() as pipeline:
+        assert gives(CPU, pipeline, tmp_path, values, TILES[:1])
+        write(tmp_path, values.T, TILE, dimension_names=["x", "y"])
+        with pytest.raises(damacy.StorageError, match="order of axes"):
+            read(CPU, pipeline, tmp_path, TILES[1:2])
+
+
 def test_array_may_grow_and_gain_attributes(tmp_path):
     values = volume((64, 32))
     write(tmp_path, values[:32], TILE)
