@@ -107,7 +107,12 @@ class Bucket:
         def send(store: Any) -> tuple[dict[str, Entry], bool]:
             stream = obstore.list(store, prefix or None, chunk_size=PAGE_KEYS)
             found = itertools.chain.from_iterable(itertools.islice(stream, pages))
-            entries = {each["path"]: _entry(each) for each in found}
+            try:
+                entries = {each["path"]: _entry(each) for each in found}
+            except Exception as error:
+                if classify(error, ()).is_throttling:
+                    self._learn_wait(prefix)
+                raise
             return entries, len(entries) < pages * PAGE_KEYS
 
         return self.session.request(send, Via.OBSTORE_ONLY)
@@ -120,6 +125,11 @@ class Bucket:
             lambda store: obstore.list_with_delimiter(store, prefix or None), Via.OBSTORE_ONLY
         )
         return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
+
+    def _learn_wait(self, prefix: str) -> None:
+        """Raises the refusal of a listing again, with the Retry-After that obstore hides."""
+        if self.connector.has_s3_listings and (store := self.session.client().urllib3):
+            read_page(store, {"list-type": "2", "max-keys": "1", "prefix": prefix})
 
     def _page_of_folders(self, query: Mapping[str, str]) -> Page:
         return self.session.request(lambda store: read_page(store, query), Via.URLLIB3_IF_ABLE)

@@ -257,6 +257,15 @@ def test_retry_after_holds_all_requests_back(server, bucket, status, headers):
     assert len(refused) <= 4 + 1  # those in flight, and one that learns the wait
 
 
+def test_retry_after_holds_a_listing_back(server):
+    with agent_with({"endpoint_url": server.url, "anonymous": True}) as agent:
+        refused = throttle(server, 503, {"retry-after": "1"})
+        uris = [f"s3://bucket/{name}" for name in ("blob", *"abcdefgh")]
+        blob, *absent = agent.backend(uris[0]).stat(uris)
+    assert blob.size == 100 and absent == [None] * 8
+    assert len(refused) == 2  # obstore's, and the one that learns the wait
+
+
 def test_wait_past_the_deadline_is_an_outage_at_once(server):
     server.alter = lambda request, reply: refusal(429, "SlowDown", {"retry-after": "3600"})
     with agent_with({}) as agent:
