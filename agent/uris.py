@@ -11,6 +11,7 @@ from damacy.agent.errors import BackendUnavailable, TransferError
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # What pathlib, a stray space or fsspec's chaining make of a URL.
 _BROKEN_URL = re.compile(r"\s*(?:\w+::)*(https?|s3a?|gc?s|az|abfss?):/", re.IGNORECASE)
+_ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 _FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*))?(?P<path>/.*)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -44,6 +45,13 @@ def normalize(uri: str | os.PathLike[str], cwd: str | None = None) -> str:
     text = os.path.expanduser(text)
     path = text if text.startswith("/") else os.path.join(cwd or os.getcwd(), text)
     return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+
+
+def uri_below(uri: str, path: str) -> str:
+    """`path` is of names as they are stored, which in a web address may need escapes."""
+    if uri.startswith(("http://", "https://")):
+        path = path.translate(_ESCAPES)
+    return f"{uri}/{path}" if path else uri
 
 
 def _normal_url(text: str) -> str:

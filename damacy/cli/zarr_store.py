@@ -12,6 +12,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from damacy.agent.uris import uri_below
 from damacy.catalog.documents import read_optional
 from damacy.catalog.netcdf import settle_shuffle
 from damacy.catalog.requests import Requests
@@ -33,7 +34,7 @@ class _ReadOnlyStore(Store):
         return None if content is None else prototype.buffer.from_bytes(content)
 
     def _content(self, key: str, span: slice) -> bytes | None:
-        requests, uri = self._requests, f"{self._uri}/{key}"
+        requests, uri = self._requests, uri_below(self._uri, key)
         if key == ".zattrs":  # they have no say in the voxels, and an absent one may be denied
             return None
         if key == ".zarray" and (document := read_optional(requests, uri).content):
@@ -48,7 +49,9 @@ class _ReadOnlyStore(Store):
         return [await self.get(key, prototype, span) for key, span in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return bool(await asyncio.to_thread(self._requests.fetch, f"{self._uri}/{key}", slice(1)))
+        return bool(
+            await asyncio.to_thread(self._requests.fetch, uri_below(self._uri, key), slice(1))
+        )
 
     def __eq__(self, other: object) -> bool:
         return self is other

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.uris import normalize
+from damacy.agent.uris import normalize, uri_below
 from damacy.catalog.nodes import Node, no_node, node_uri, stated_packing
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
@@ -70,7 +70,7 @@ def _open(
     for root, tree in trees.items():
         for path, entry in tree.items():
             if isinstance(entry, Entry) and not entry.is_array:
-                pyramids.add(_joined(root, path), entry.attrs)
+                pyramids.add(uri_below(root, path), entry.attrs)
     inner = [root for root, tree in trees.items() if _may_lie_in_an_image(tree[""])]
     faults = read_ancestors(reader, inner, pyramids)
     arrays = [
@@ -89,10 +89,6 @@ def _open(
 def _may_lie_in_an_image(top: Entry | Unreadable | None) -> bool:
     """As a level, or as a folder on the way to one."""
     return isinstance(top, Entry) and (top.is_array or not Ome(top.attrs).declared)
-
-
-def _joined(root: str, path: str) -> str:
-    return f"{root}/{path}" if path else root
 
 
 class _Builder:
@@ -146,7 +142,7 @@ class _Builder:
             if entry.attributes.content is not None or entry.leads.get("c") is Lead.LISTED:
                 log.warning(
                     "%r is left out: it looks like an array, but has no zarr.json or .zarray",
-                    _joined(self._root, path),
+                    uri_below(self._root, path),
                 )
 
     def _add(self, path: str, member: Member, is_array: bool = False) -> None:
@@ -170,7 +166,7 @@ class _Builder:
 
     def _group(self, path: str, entry: Entry | None) -> Group:
         """With no `entry`, it is known only as a part of a member's path."""
-        group = Group(_joined(self._root, path), entry.attrs if entry else {})
+        group = Group(uri_below(self._root, path), entry.attrs if entry else {})
         if entry is None:
             group._unlisted = Unlisted(self._options, None, {})
         elif entry.listing_fault:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from damacy.agent.uris import uri_below
 from damacy.errors import DamacyError, DecodeError, NotFound, raised_again
 from damacy.training.ome import Ome, Paths, is_inner_path
 from damacy.training.placement import Placement
@@ -198,7 +199,7 @@ class Unlisted:
         from damacy.training.crawl import look_up
 
         if path not in self.asked and is_inner_path(path):
-            self.asked[path] = look_up(f"{uri}/{path}", self.options)
+            self.asked[path] = look_up(uri_below(uri, path), self.options)
         return self.asked.get(path)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+from damacy.agent.uris import uri_below
 from damacy.catalog.netcdf import netcdf_dimensions
 from damacy.catalog.nodes import Node
 from damacy.training.nodes import Axes
@@ -34,9 +35,9 @@ class Pyramids:
         for pyramid in image.pyramids:
             self._images[uri] = image
             for path in pyramid.levels.valid:
-                known = self._levels.get(f"{uri}/{path}")
+                known = self._levels.get(uri_below(uri, path))
                 if known is None or len(path) < len(known.path):  # the nearest group counts
-                    self._levels[f"{uri}/{path}"] = Level(uri, image, pyramid, path)
+                    self._levels[uri_below(uri, path)] = Level(uri, image, pyramid, path)
 
     def add_link(self, uri: str, target: str) -> None:
         if level := self._levels.get(target):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from damacy.agent import AgentError, TransferError
 from damacy.agent.errors import AccessDenied
+from damacy.agent.uris import uri_below
 from damacy.catalog.documents import Document, read_optional
 from damacy.catalog.nodes import (
     Node,
@@ -82,7 +83,7 @@ class _Place(NamedTuple):
 
     @property
     def uri(self) -> str:
-        return f"{self.root}/{self.path}" if self.path else self.root
+        return uri_below(self.root, self.path)
 
 
 def as_open_error(error: Exception) -> DamacyError:

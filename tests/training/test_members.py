@@ -201,3 +201,15 @@ def test_array_that_lost_its_metadata_is_named_in_a_warning(root, zarr_format, c
     assert list(damacy.open(root)) == ["kept"]
     (warning,) = caplog.messages
     assert "data/lost' is left out" in warning
+
+
+@all_stores
+def test_names_that_a_web_address_must_escape(root, store):
+    names = ["a%20b", "a b", "q?x", "h#1", "100%"]
+    group = zarr.create_group(root)
+    for number, name in enumerate(names):
+        group.create_array(name, data=np.full(4, number + 1))
+    zarr.consolidate_metadata(root)
+    with opener(store, root) as open_:
+        opened = open_()
+        assert [opened[name].read()[0] for name in names] == [1, 2, 3, 4, 5]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from damacy.agent import AgentError, Blob
-from damacy.agent.uris import scheme_of
+from damacy.agent.uris import scheme_of, uri_below
 from damacy.catalog.documents import read_optional
 from damacy.catalog.nodes import Node, has_listings, read_node, walk
 from damacy.catalog.other_formats import is_icechunk
@@ -81,7 +81,7 @@ def _add_declared(
             path = _joined(parent, name)
             try:
                 node = members.get(path) or read_node(
-                    requests, _joined(root, path), is_guess=role is Role.OPTIONAL
+                    requests, uri_below(root, path), is_guess=role is Role.OPTIONAL
                 )
                 if path not in members and node:
                     members[path] = node
@@ -104,7 +104,7 @@ def _besides_members(
     above = {path[:end] for path in members for end, c in enumerate(path) if c == "/"} | {""}
     waiting = deque([""])
     while waiting:
-        uri = _joined(root, path := waiting.popleft())
+        uri = uri_below(root, path := waiting.popleft())
         if path in members and not _is_group(members[path]):
             continue
         try:
@@ -136,7 +136,7 @@ def _some_chunk(requests: Requests, uri: str) -> str | None:
     """The key of a file in the folder that is named as a chunk is."""
     waiting = [""]
     while waiting:
-        folder = _joined(uri, path := waiting.pop())
+        folder = uri_below(uri, path := waiting.pop())
         if name := next(filter(_CHUNK_NAME.fullmatch, _files(requests, folder)), None):
             return _joined(path, name)
         for name in reversed(requests.children(folder, MAX_FOLDERS)):
