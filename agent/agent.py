@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
+from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
 from damacy.agent.transfer import Part, Transfer
@@ -35,9 +36,6 @@ class Agent:
         select_backend: Callable[[str, Settings], type[Backend]],
         settings: Settings | None = None,
     ) -> None:
-        from damacy.agent import ranges  # loads Numba, which `import damacy` should not wait for
-
-        self._compiled = ranges
         self.settings = settings or Settings()
         self._select_backend = select_backend
         self._backends: dict[str, Backend] = {}  # by scheme
@@ -104,7 +102,7 @@ class Agent:
         It is fastest with the rows of a blob next to each other.
         """
         self._check_registered(region)
-        table, rows = self._compiled.prepare_ranges(
+        table, rows = prepare_ranges(
             _as_table(ranges, 4), len(blobs), region.nbytes, self.settings.max_read_bytes
         )
         parts = []
@@ -125,7 +123,7 @@ class Agent:
                 first = job.first_row
                 name, nbytes = (
                     blobs[its_table[first, BLOB]].uri,
-                    self._compiled.total_length(its_table[first:stop]),
+                    total_length(its_table[first:stop]),
                 )
                 parts.append(Part(job, its_rows[first:], name, nbytes))
         transfer = Transfer(parts, len(table), self.settings.timeout_s)

@@ -1,5 +1,6 @@
 """Streams random crops of Zarr arrays into GPU training batches."""
 
+from damacy import fresh_build  # noqa: F401  # first, since the rest loads compiled code
 from damacy.agent.workers import usable_cores as max_concurrency
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config, LatencyModel, NumaStrategy

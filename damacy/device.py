@@ -11,7 +11,7 @@ from damacy.budget import Budget
 from damacy.errors import DamacyError
 
 if TYPE_CHECKING:
-    from damacy.agent.compiled import Ints2
+    from damacy.agent.arrays import Ints2
     from damacy.formats.metadata import Bytes
     from damacy.plan.tables import Fault, Limits, Work
 

@@ -10,19 +10,18 @@ from itertools import islice
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, Text, as_int, brief, inlined, ints
+from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.planner import Request
 from damacy.errors import InvalidArgument, RankMismatch
+from damacy.plan.compiled import read_starts
 from damacy.plan.tables import Crops
 from damacy.replay.secrets import without_secrets
 from damacy.sample import Sample
 
 _FARTHEST = 2**62  # no array is this long
 _AT_A_TIME = 64  # samples; holding more would set off the garbage collector
-# In version 2 of marshal's format, a list, a tuple and a small int each start with a tag and a
-# 32-bit number: the length, or the value.
-_MARSHAL_VERSION, _ITEM_BYTES, _TUPLE, _INT = 2, 5, ord("("), ord("i")
+_MARSHAL_VERSION = 2  # which `read_starts` knows
 
 
 class Feed:
@@ -65,7 +64,7 @@ class Feed:
         if set(map(type, samples)) == {Sample}:
             # marshal is the fastest way from nested tuples to bytes.
             boxes = marshal.dumps([sample.aabb for sample in samples], _MARSHAL_VERSION)
-            if _read_starts(boxes, self._extent, self._starts, len(self.uris), len(samples)):
+            if read_starts(boxes, self._extent, self._starts, len(self.uris), len(samples)):
                 self.uris += [sample.uri for sample in samples]
                 return
         for sample in samples:
@@ -111,30 +110,3 @@ class Feed:
                 what,
             )
         return InvalidArgument(f"{box} has extent {extent}, not sample_shape {self._shape}", what)
-
-
-@inlined
-def _number(text: Text, at: int) -> int:
-    low = as_int(text[at + 1]) | as_int(text[at + 2]) << 8
-    return as_int(np.int32(low | as_int(text[at + 3]) << 16 | as_int(text[at + 4]) << 24))
-
-
-@brief
-def _read_starts(boxes: Text, extent: Ints, starts: Ints2, first: int, count: int) -> bool:
-    """From a marshalled list. False unless all its boxes have this extent, and small numbers."""
-    rank, at = len(extent), _ITEM_BYTES
-    if len(boxes) != _ITEM_BYTES * (1 + count * (1 + 3 * rank)):
-        return False
-    for row in range(first, first + count):
-        if boxes[at] != _TUPLE or _number(boxes, at) != rank:
-            return False
-        at += _ITEM_BYTES
-        for axis in range(rank):
-            start, stop = at + _ITEM_BYTES, at + 2 * _ITEM_BYTES
-            if boxes[at] != _TUPLE or boxes[start] != _INT or boxes[stop] != _INT:
-                return False
-            starts[row, axis] = _number(boxes, start)
-            if _number(boxes, stop) - starts[row, axis] != extent[axis]:
-                return False
-            at += 3 * _ITEM_BYTES
-    return True

@@ -10,12 +10,9 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Transfer
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.group.declared import Collection
 from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.session import Session
@@ -28,8 +25,8 @@ from damacy.config import Config
 from damacy.device import Device
 from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
-from damacy.plan.supply import Way
-from damacy.plan.tables import Chunks, Plan
+from damacy.plan.compiled import unmerged_reads, whole_chunks
+from damacy.plan.tables import Chunks
 from damacy.plugins.options import StorageOptions
 from damacy.plugins.seats import Seat
 from damacy.rank_group import terms_of
@@ -74,7 +71,7 @@ class Sharing:
 
     def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
         """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
-        reads, wholes, arrays = _reads(
+        reads, wholes, arrays = unmerged_reads(
             batch.plan, batch.supply.way, rows.start, rows.stop, start, len(batch.blobs)
         )
         known = list(map(self._collection, batch.arrays))
@@ -92,7 +89,7 @@ class Sharing:
     ) -> Transfer:
         """Of blosc chunks. Else each rank would still ask storage once for each chunk."""
         collections = [None if array.direct else self._collection(array) for array, _ in files]
-        return self._open().gather(blobs, collections, reads, _wholes(chunks, rows), region)
+        return self._open().gather(blobs, collections, reads, whole_chunks(chunks, rows), region)
 
     def discard_damaged(self, batch: PlannedBatch) -> None:
         for row in batch.damaged_rows:
@@ -137,34 +134,3 @@ class Sharing:
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         self._seat.session().declare(collection)
         return collection
-
-
-@brief
-def _wholes(chunks: Chunks, rows: Ints) -> Ints2:
-    wholes = np.empty((len(rows), 2), np.int64)
-    for place, row in enumerate(rows):
-        wholes[place, 0], wholes[place, 1] = chunks[row].offset, chunks[row].nbytes
-    return wholes
-
-
-@brief
-def _reads(
-    plan: Plan, way: Ints, first: int, stop: int, start: int, files: int
-) -> tuple[Ints2, Ints2, Ints]:
-    """A read for each range, unmerged; the chunk that each is part of; and each file's array."""
-    most = 0
-    for chunk in plan.chunks[first:stop]:
-        most += chunk.n_ranges
-    reads, chunks, count = np.empty((most, 4), np.int64), np.empty((most, 2), np.int64), 0
-    arrays = np.zeros(files, np.int64)
-    for row in range(first, stop):
-        chunk = plan.chunks[row]
-        if way[row] != Way.STAGING:
-            continue
-        for span in plan.ranges[chunk.first_range : chunk.first_range + chunk.n_ranges]:
-            read, arrays[chunk.file] = reads[count], chunk.array
-            read[BLOB], read[OFFSET], read[LENGTH] = chunk.file, span.offset, span.nbytes
-            read[TARGET] = start + span.staged
-            chunks[count, 0], chunks[count, 1] = chunk.offset, chunk.nbytes
-            count += 1
-    return reads[:count], chunks[:count], arrays

@@ -20,8 +20,9 @@ from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
 from damacy.agent.errors import NixlError
 from damacy.agent.nixl import bindings
 from damacy.plugins import cufile
+from damacy.plugins.compiled import read_ranges
 from damacy.plugins.files import status
-from damacy.plugins.files.capi import FileAgent, read_ranges
+from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.readers import Method, Readers
 from damacy.plugins.posix import Posix
 

@@ -21,17 +21,16 @@ from damacy.agent import (
     TransferError,
 )
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
+from damacy.agent.compiled import prepare_ranges
 from damacy.agent.errors import StoreDown
-from damacy.agent.group.checksums import copy_own
+from damacy.agent.group.compiled import copy_own, deal, request_table
 from damacy.agent.group.exports import file_label, split
 from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Kind, Message
-from damacy.agent.group.owners import deal, request_table
 from damacy.agent.group.pull import Wanted
 from damacy.agent.group.records import Member
 from damacy.agent.group.serving import ABSENT
 from damacy.agent.group.session import Session
 from damacy.agent.group.terms import PeerError
-from damacy.agent.ranges import prepare_ranges
 from damacy.agent.workers import Workers
 from damacy.plugins.files.status import blob_of
 from damacy.plugins.seats import open_seats

@@ -14,7 +14,7 @@ from damacy.agent.errors import NixlError, NixlStatus, TransferError
 from damacy.agent.workers import usable_cores
 from damacy.plugins.files import status
 from damacy.plugins.files.capi import FileAgent
-from damacy.plugins.files.queue import MAX_PIECE_ROWS, REQUEST_BYTES
+from damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES
 from damacy.plugins.files.readers import Method, Readers
 
 _log = logging.getLogger("damacy")

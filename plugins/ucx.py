@@ -16,27 +16,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from damacy.agent import Region
-from damacy.agent.capi import IN_PROGRESS, READ, NixlAgent, Segment, library
-from damacy.agent.compiled import (
-    Ints,
+from damacy.agent.arrays import (
     Ints2,
-    as_int,
-    brief,
     c_function,
-    c_int,
-    call_c,
-    call_named,
-    compiled,
 )
+from damacy.agent.capi import READ, NixlAgent, Segment, library
 from damacy.agent.errors import NixlError
 from damacy.agent.group.link import MAX_READS
 from damacy.agent.group.terms import GroupError, PeerError
 from damacy.agent.nixl import environment, load_plugin
+from damacy.plugins.compiled import LinkPoller
 
-_HANDLE, _STATUS = range(2)  # of a read
-_DONE, _NEW = 0, 2
-_SHORTEST_PAUSE_NS, _LONGEST_PAUSE_NS = 50_000, 8_000_000
-_POLLIN = 1
+HANDLE, STATUS = range(2)  # of a read
+DONE, NEW = 0, 2
 # With a progress thread, which answers reads over TCP, and sleeps for up to 0.1 s at a time.
 _CONFIG = struct.pack("??iiIQQ?", True, False, 0, 0, 0, 100_000, 0, False)
 # A connect that blocks would stall all peers for the sake of one that is cut off.
@@ -49,7 +41,7 @@ _NEEDS = {
 }
 
 
-class _Calls(NamedTuple):
+class LinkCalls(NamedTuple):
     """Handles, then the functions of the same names in the C API."""
 
     agent: int
@@ -68,7 +60,6 @@ class NixlLink:
     def __init__(self, backend: str, name: str) -> None:
         self._regions: list[Region] = []
         self._reads = np.zeros((MAX_READS, 2), np.int64)
-        self._words = np.zeros(4, np.int64)  # a pollfd, the pause as a timespec, and a result
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self._bell).atexit = False
         variables = {key: os.environ.get(key, value) for key, value in _SIGNALS.items()}
@@ -82,8 +73,9 @@ class NixlLink:
             raise GroupError(f"{error}. {_NEEDS[backend]}") from None
         handles = [nixl.handle, nixl.create("notif_map")]
         handles += [nixl.create("xfer_dlist", Segment.HOST) for _ in range(2)]
-        names = _Calls._fields[len(handles) :]
-        self._calls = _Calls(*handles, *(c_function(library(), f"nixl_capi_{n}") for n in names))
+        names = LinkCalls._fields[len(handles) :]
+        self._calls = LinkCalls(*handles, *(c_function(library(), f"nixl_capi_{n}") for n in names))
+        self._poller = LinkPoller(self._calls, self._reads, self._bell)
         # Not even the interpreter's exit may free memory that NIXL can still write to.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -133,27 +125,27 @@ class NixlLink:
 
     def read(self, peer: str, spans: Ints2, target: int) -> int:
         calls, handle = self._calls, ctypes.c_uint64()
-        number = _describe(calls, spans, target, self._reads)
+        number = self._poller.describe(spans, target)
         lists = calls.local, calls.remote
         # It fails for spans outside of what the peer has registered.
         self._call("create_xfer_req", READ, *lists, peer.encode(), ctypes.byref(handle), 0)
-        self._reads[number] = handle.value, _NEW
+        self._reads[number] = handle.value, NEW
         return number
 
     def wait(self, timeout_s: float) -> list[tuple[int, str]]:
         ended, timeout_ns = [], int(timeout_s * 1e9)
-        for number in _poll(self._calls, self._reads, self._bell, timeout_ns, self._words).tolist():
+        for number in self._poller.poll(timeout_ns).tolist():
             handle, status = self._reads[number].tolist()
-            self._reads[number, _HANDLE] = 0
+            self._reads[number, HANDLE] = 0
             with contextlib.suppress(PeerError):
                 self._call("release_xfer_req", handle)
                 self._nixl.call("destroy_xfer_req", handle)
-            problem = "" if status == _DONE else self._nixl.refusal(status).of("its memory")
+            problem = "" if status == DONE else self._nixl.refusal(status).of("its memory")
             ended.append((number, str(problem)))
         return ended
 
     def wake(self) -> None:
-        _ring(self._bell)
+        self._poller.ring()
 
     def close(self) -> None:
         """The agent ends before its memory goes, so that no peer's read finds it unmapped."""
@@ -173,47 +165,3 @@ def _take(memory: ctypes.c_void_p, size: int = -1) -> bytes:
     content = ctypes.string_at(memory, size)
     ctypes.PyDLL(None).free(memory)
     return content
-
-
-@brief
-def _ring(bell: int) -> None:
-    call_named("eventfd_write", (bell, 1))
-
-
-@brief
-def _describe(nixl: _Calls, spans: Ints2, target: int, reads: Ints2) -> int:
-    """Fills the lists of descriptors. Returns a free row of `reads`."""
-    call_c(nixl.xfer_dlist_clear, (nixl.local,))
-    call_c(nixl.xfer_dlist_clear, (nixl.remote,))
-    for span in spans:
-        call_c(nixl.xfer_dlist_add_desc, (nixl.local, target, span[1], 0))
-        call_c(nixl.xfer_dlist_add_desc, (nixl.remote, span[0], span[1], 0))
-        target += span[1]
-    return int(reads[:, _HANDLE].argmin())
-
-
-@compiled
-def _poll(nixl: _Calls, reads: Ints2, bell: int, timeout_ns: int, words: Ints) -> Ints:
-    """Returns the rows of the reads that have ended."""
-    ended, count = np.empty(len(reads), np.int64), 0
-    words[0], at = bell | _POLLIN << 32, as_int(words.ctypes.data)
-    waited, rung = 0, False
-    while True:
-        for number, read in enumerate(reads):
-            if read[_HANDLE] and read[_STATUS] == _NEW:
-                read[_STATUS] = c_int(call_c(nixl.post_xfer_req, (nixl.agent, read[_HANDLE], 0)))
-            elif read[_HANDLE]:
-                read[_STATUS] = c_int(call_c(nixl.get_xfer_status, (nixl.agent, read[_HANDLE])))
-            if read[_HANDLE] and read[_STATUS] != IN_PROGRESS:
-                ended[count] = number
-                count += 1
-        call_c(nixl.get_notifs, (nixl.agent, nixl.notifications, 0))
-        call_c(nixl.notif_map_size, (nixl.notifications, at + 24))
-        if count or words[3] or rung or waited >= timeout_ns:
-            if count or words[3] or rung:
-                words[2] = _SHORTEST_PAUSE_NS
-            call_named("eventfd_read", (bell, at + 24))
-            return ended[:count]
-        words[2] = min(max(words[2] + words[2] // 8, _SHORTEST_PAUSE_NS), _LONGEST_PAUSE_NS)
-        rung = c_int(call_named("ppoll", (at, 1, at + 8, 0))) > 0
-        waited += words[2]

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.agent.errors import NixlStatus, nixl_error
 from damacy.agent.group import messages
 from damacy.agent.group.link import MAX_READS, Link

@@ -10,10 +10,11 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob, Version
-from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.backend import Blob, Version
 from damacy.agent.errors import AgentClosed, TransferError
-from damacy.agent.group.messages import BYTES, MAX_WANTED_BYTES, NAME, START
+from damacy.agent.group.compiled import reads_end_to_end, shift_reads
+from damacy.agent.group.messages import MAX_WANTED_BYTES
 from damacy.agent.group.terms import NODE_SCHEME
 from damacy.agent.memory import Lease, Pool, allocate_host
 
@@ -67,9 +68,9 @@ class Exports:
         Also the labels of the files that may have changed.
         """
         blobs = list(map(self._blob, labels))
-        reads, nbytes = _end_to_end(wanted)
+        reads, nbytes = reads_end_to_end(wanted)
         lease = self._lease(nbytes)
-        addresses = _place(reads, lease.start, self.relay.region.address)
+        addresses = shift_reads(reads, lease.start, self.relay.region.address)
         transfer = self._agent.gather(blobs, reads, self.relay.region)
         if failures := transfer.failures():
             if transfer.done:  # else a read may still write to it
@@ -131,23 +132,3 @@ class Exports:
                 f"{uri} leads out of the exported folder; export the one that it leads to"
             )
         return named  # so that a link to nothing is an error, as it is in a local array
-
-
-@brief
-def _end_to_end(wanted: Ints2) -> tuple[Ints2, int]:
-    reads, total = np.empty((len(wanted), 4), np.int64), 0
-    for row, each in enumerate(wanted):
-        read = reads[row]
-        read[BLOB], read[OFFSET], read[LENGTH] = each[NAME], each[START], each[BYTES]
-        read[TARGET] = total
-        total += each[BYTES]
-    return reads, total
-
-
-@brief
-def _place(reads: Ints2, start: int, base: int) -> Ints:
-    addresses = np.empty(len(reads), np.int64)
-    for row, read in enumerate(reads):
-        read[TARGET] += start
-        addresses[row] = base + read[TARGET]
-    return addresses

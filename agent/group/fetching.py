@@ -13,18 +13,25 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET, Blob, Failures, Job
-from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.backend import BLOB, Blob, Failures, Job
+from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed
-from damacy.agent.group.checksums import copy_own, length_of
+from damacy.agent.group.compiled import (
+    copy_own,
+    deal,
+    length_of,
+    merged_reads,
+    owners_of,
+    request_table,
+    take_pieces,
+)
 from damacy.agent.group.declared import Collection, label_of
-from damacy.agent.group.messages import MAX_WANTED_BYTES, Kind, Message
-from damacy.agent.group.owners import NOBODY, deal, owners_of, request_table
+from damacy.agent.group.messages import MAX_WANTED_BYTES, NOBODY, Kind, Message
 from damacy.agent.group.pull import Pulled, Wanted
 from damacy.agent.group.session import Session
 from damacy.agent.group.terms import CACHE, NODE_SCHEME, GroupError
 from damacy.agent.memory import Region
-from damacy.agent.ranges import prepare_ranges, total_length
 from damacy.agent.transfer import Part, Transfer
 from damacy.agent.workers import Workers
 
@@ -73,7 +80,7 @@ class Fetcher:
         if not len(table):  # a chunk's file may be empty
             return Transfer([], 0, None)
         results = Counter[str](), bytearray(len(blobs))
-        order = _Order(blobs, collections, table, _take(pieces, rows), region, *results, [])
+        order = _Order(blobs, collections, table, take_pieces(pieces, rows), region, *results, [])
         # Each byte counts for its true mover, so none is left for the job's own.
         job = Job(
             0, self._workers.submit(self._fetch, order), "", *results, partial(_progress, order)
@@ -165,7 +172,7 @@ class Fetcher:
     def _from_storage(self, order: _Order, rows: Ints) -> tuple[Transfer, Ints]:
         blobs, agent = order.blobs, self._agent
         gap = agent.backend(blobs[order.ranges[rows[0], BLOB]].uri).request_bytes
-        reads, firsts = _merged(order.ranges, rows, gap, agent.settings.max_read_bytes)
+        reads, firsts = merged_reads(order.ranges, rows, gap, agent.settings.max_read_bytes)
         return agent.gather(blobs, reads, order.region), firsts
 
     def _await_storage(self, order: _Order) -> Failures:
@@ -201,30 +208,3 @@ def _wanted(order: _Order, rows: Ints) -> tuple[Wanted, list[Blob]]:
     collections = filter(None, (order.collections[number] for number in named.tolist()))
     request = Message(Kind.CHUNKS, list(map(label_of, collections, blobs)), table)
     return Wanted(request, order.ranges, rows, order.region), blobs
-
-
-@brief
-def _take(pieces: Ints2, rows: Ints) -> Ints2:
-    taken = np.empty((len(rows), 2), np.int64)
-    for place, row in enumerate(rows):
-        taken[place, 0], taken[place, 1] = pieces[row, 0], pieces[row, 1]
-    return taken
-
-
-@brief
-def _merged(ranges: Ints2, rows: Ints, max_gap: int, longest: int) -> tuple[Ints2, Ints]:
-    """Neighbours that lie in the region as they do in their blob become one read."""
-    reads, firsts, count = np.empty((len(rows), 4), np.int64), np.empty(len(rows), np.int64), 0
-    for place, row in enumerate(rows):
-        each, last = ranges[row], reads[max(count - 1, 0)]
-        if count and rows[place - 1] == row - 1 and last[BLOB] == each[BLOB]:
-            ahead = each[OFFSET] - last[OFFSET]
-            in_step = ahead == each[TARGET] - last[TARGET]
-            if in_step and 0 <= ahead - last[LENGTH] <= max_gap and ahead + each[LENGTH] <= longest:
-                last[LENGTH] = ahead + each[LENGTH]
-                continue
-        for column in range(4):
-            reads[count, column] = each[column]
-        firsts[count] = row
-        count += 1
-    return reads[:count], firsts[:count]

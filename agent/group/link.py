@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Region
 
 MAX_READS = 256  # in flight

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent.compiled import Ints2, brief
+from damacy.agent.arrays import Ints2
+from damacy.agent.group.compiled import is_sound_request
 
 VERSION = 2
 MAX_ROWS = 1024
@@ -21,6 +22,7 @@ MAX_MESSAGE_BYTES = 8 << 20
 NAME, START, BYTES, PIECE_START, PIECE_BYTES = range(5)
 # Its answer says where each lies in the owner's memory. An address of 0 says that it does not.
 ADDRESS, CHECKSUM = range(2)
+NOBODY = -1  # in place of an owner
 
 _MAGIC = b"dmcy"
 _HEADER = struct.Struct("<4sHHqII")  # magic, version, kind, number, bytes of text, rows
@@ -81,23 +83,8 @@ def decode(data: bytes) -> Message:
     if type(texts) is not list or not set(map(type, texts)) <= {str}:
         raise ValueError("the message's texts are no list of strings")
     table = np.frombuffer(bytearray(data[stop:]), np.int64).reshape(rows, columns)
-    if kind in _REQUESTS and not _is_sound_request(table, len(texts)):
+    if kind in _REQUESTS and not is_sound_request(table, len(texts)):
         raise ValueError("the request has an impossible range, or wants too much")
     if kind == Kind.STAT and len(texts) > MAX_ROWS:
         raise ValueError("the request names too many files")
     return Message(kind, texts, table, number)
-
-
-@brief
-def _is_sound_request(table: Ints2, names: int) -> bool:
-    total = 0
-    for row in table:
-        for value in row:
-            if not 0 <= value < 1 << 60:
-                return False
-        total += row[BYTES]
-        if row[NAME] >= names or not row[BYTES] or total > MAX_WANTED_BYTES:
-            return False
-        if not 0 <= row[START] - row[PIECE_START] <= row[PIECE_BYTES] - row[BYTES]:
-            return False
-    return 0 < names <= len(table)

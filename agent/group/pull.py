@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from damacy.agent.compiled import Ints, Ints2
+from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.errors import AgentClosed
-from damacy.agent.group.checksums import spans_of, unpack
+from damacy.agent.group.checksums import unpack
+from damacy.agent.group.compiled import spans_of
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.messages import Kind, Message
 from damacy.agent.group.records import Member

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.agent.group.records import (
     DONE,
     JOINING,

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from damacy.agent.agent import Agent
-from damacy.agent.backend import BLOB, LENGTH, NO_VERSION, OFFSET, TARGET, Blob
-from damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, ROOM, Cache, Found
-from damacy.agent.compiled import Ints, Ints2, brief
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.backend import BLOB, NO_VERSION, Blob
+from damacy.agent.cache import CLAIMED_BY_ANOTHER, HIT, Cache, Found
 from damacy.agent.errors import AgentClosed, AgentError
+from damacy.agent.group.compiled import claimed_reads, fitting_names, held_addresses, wanted_pieces
 from damacy.agent.group.declared import Collection, Declared, Label, identity_of
-from damacy.agent.group.messages import NAME, PIECE_BYTES, PIECE_START, START
 from damacy.agent.group.terms import GroupError, Terms
 from damacy.agent.memory import allocate_host
 from damacy.agent.uris import scheme_of
@@ -63,12 +63,12 @@ class Stock:
 
     def peek(self, blobs: Sequence[Blob], wanted: Ints2) -> tuple[Ints, bool]:
         """What is here now, and whether `hold` would give more."""
-        return _addresses(wanted, self.cache.peek(blobs, _pieces(wanted, _sizes(blobs))))
+        return held_addresses(wanted, self.cache.peek(blobs, wanted_pieces(wanted, _sizes(blobs))))
 
     def vouch(self, texts: Sequence[str], wanted: Ints2) -> list[Blob]:
         """The blobs that a peer names, as far as it may have them. This looks them up."""
         blobs = [self._vouched.get(text, _UNKNOWN) for text in texts]
-        fits = _fitting(wanted, len(texts), self.cache.free_bytes).tolist()
+        fits = fitting_names(wanted, len(texts), self.cache.free_bytes).tolist()
         unknown = defaultdict(list)
         for number, text in enumerate(texts):
             if blobs[number] is _UNKNOWN and (label := self._allowed(text)) and fits[number]:
@@ -94,9 +94,9 @@ class Stock:
 
     def hold(self, blobs: Sequence[Blob], wanted: Ints2) -> Ints:
         """Read what is not yet here, as far as there is room."""
-        pieces = _pieces(wanted, _sizes(blobs))
+        pieces = wanted_pieces(wanted, _sizes(blobs))
         found = self.cache.look_up(blobs, pieces)
-        reads, rows = _claimed_reads(pieces, found, self.cache.region.address)
+        reads, rows = claimed_reads(pieces, found, self.cache.region.address)
         if len(reads):
             self._fill(blobs, reads, rows, found)
         with self._changed:
@@ -104,14 +104,14 @@ class Stock:
                 lambda: self._closed or not self.cache.is_being_written(found),
                 self._terms.patience_s,
             )
-        return _addresses(wanted, self.cache.peek(blobs, pieces))[0]
+        return held_addresses(wanted, self.cache.peek(blobs, pieces))[0]
 
     def discard(self, labels: Sequence[str], wanted: Ints2) -> None:
         """Everyone reads these pieces from storage from now on."""
         self.discard_own([self._vouched.get(text, _UNKNOWN) for text in labels], wanted)
 
     def discard_own(self, blobs: Sequence[Blob], wanted: Ints2) -> None:
-        found = self.cache.peek(blobs, _pieces(wanted, _sizes(blobs)))
+        found = self.cache.peek(blobs, wanted_pieces(wanted, _sizes(blobs)))
         self.cache.discard(found, range(len(wanted)), HIT)
 
     def close(self) -> None:
@@ -167,44 +167,3 @@ def _rows_of(blobs: set[int], reads: Ints2) -> list[int]:
 
 def _sizes(blobs: Sequence[Blob]) -> Ints:
     return np.array([blob.size for blob in blobs], np.int64)
-
-
-@brief
-def _pieces(wanted: Ints2, sizes: Ints) -> Ints2:
-    pieces = np.empty((len(wanted), 4), np.int64)
-    for row, each in enumerate(wanted):
-        piece = pieces[row]
-        piece[BLOB], piece[OFFSET], piece[LENGTH] = each[NAME], each[PIECE_START], each[PIECE_BYTES]
-        piece[ROOM] = piece[LENGTH] if piece[OFFSET] + piece[LENGTH] <= sizes[each[NAME]] else 0
-    return pieces
-
-
-@brief
-def _fitting(wanted: Ints2, names: int, free_bytes: int) -> Ints:
-    """Whether there is room for a piece of each name, and so reason to look it up."""
-    fits = np.zeros(names, np.int64)
-    for each in wanted:
-        fits[each[NAME]] |= each[PIECE_BYTES] <= free_bytes
-    return fits
-
-
-@brief
-def _claimed_reads(pieces: Ints2, found: Found, base: int) -> tuple[Ints2, Ints]:
-    reads, rows, count = np.empty((len(pieces), 4), np.int64), np.empty(len(pieces), np.int64), 0
-    for row, piece in enumerate(pieces):
-        if found.state[row] == CLAIMED:
-            read, rows[count] = reads[count], row
-            read[BLOB], read[OFFSET], read[LENGTH] = piece[BLOB], piece[OFFSET], piece[LENGTH]
-            read[TARGET] = found.address[row] - base
-            count += 1
-    return reads[:count], rows[:count]
-
-
-@brief
-def _addresses(wanted: Ints2, found: Found) -> tuple[Ints, bool]:
-    addresses, pending = np.zeros(len(wanted), np.int64), False
-    for row, each in enumerate(wanted):
-        if found.state[row] == HIT:
-            addresses[row] = found.address[row] + each[START] - each[PIECE_START]
-        pending |= found.state[row] == CLAIMED_BY_ANOTHER
-    return addresses, pending

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from damacy.agent import Blob, MemoryKind
-from damacy.agent.compiled import Flags
+from damacy.agent.arrays import Flags
 from damacy.catalog.arrays import Array, device_decodes
 from damacy.catalog.cache import Cache
 from damacy.catalog.changes import Changes
@@ -19,7 +19,7 @@ from damacy.catalog.nodes import read_array_node
 from damacy.catalog.requests import Requests
 from damacy.codec_library import codec_library
 from damacy.config import Config
-from damacy.plan.ranges import lacking_layouts
+from damacy.plan.compiled import lacking_layouts
 from damacy.plan.tables import Arrays, Chunks, Limits, Placements
 from damacy.stats import Recorder
 
@@ -76,7 +76,7 @@ class Catalog:
         files: Sequence[ChunkFile],
         direct: Flags,
     ) -> None:
-        rows, known = lacking_layouts.for_rows(len(placements))(arrays, chunks, placements, direct)
+        rows, known = lacking_layouts(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
             group = partial(self._sharing.gather_headers, keys, chunks) if self._sharing else None

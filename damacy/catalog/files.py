@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent import Blob
+from damacy.agent.arrays import address_of
 from damacy.agent.backend import NO_VERSION
-from damacy.agent.compiled import Ints2, address_of, brief
 from damacy.catalog.arrays import Array
 from damacy.catalog.documents import naming
 from damacy.catalog.requests import Requests
 from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
-from damacy.plan.tables import INDEX_LAYOUT, INDEX_NBYTES, INDEX_OFFSET
+from damacy.plan.compiled import index_without_layouts
+from damacy.plan.tables import INDEX_LAYOUT
 
 FileKey = tuple[Array, int]  # the number counts files in C order
 
@@ -120,15 +121,7 @@ def _shard(requests: Requests, array: Array, number: int, now: int) -> ChunkFile
         return _single_chunk(uri, None, now)
     blob, content = found
     with naming(uri):
-        return ChunkFile(blob, _with_no_layouts(format.parse(content, blob.size)), now)
-
-
-@brief
-def _with_no_layouts(entries: Ints2) -> Ints2:
-    index = np.zeros((len(entries), 3), np.int64)
-    for row in range(len(entries)):
-        index[row, INDEX_OFFSET], index[row, INDEX_NBYTES] = entries[row, 0], entries[row, 1]
-    return index
+        return ChunkFile(blob, index_without_layouts(format.parse(content, blob.size)), now)
 
 
 def _confirm_absent(requests: Requests, array: Array, numbers: list[int]) -> None:

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from damacy.agent import Region
-from damacy.agent.compiled import brief
 from damacy.agent.memory import Pool, allocate_host
 from damacy.agent.workers import Workers, usable_cores
 from damacy.budget import Budget
 from damacy.codec_library import codec_library
 from damacy.config import Config
-from damacy.cpu.assemble import Addresses, assemble_chunks
+from damacy.cpu import compiled
 from damacy.device import Device, Mark, Outcome, Run, Slot, StagedWave
 from damacy.dlpack import CPU
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.numa import choose_cpus
 from damacy.nvtx import traced
-from damacy.plan.tables import Codec, Fault, Limits, Sources, Space, Streams
+from damacy.plan.tables import Codec, Fault, Limits, Space
 from damacy.stats import Recorder
+
+if not TYPE_CHECKING and compiled.processor_has_avx2():
+    from damacy.cpu import compiled_avx2 as compiled  # the same sources, with wider vectors
 
 _STAGING_WAVES = 4
 _WAVE_INPUT_BYTES = 64 << 20  # larger waves gain nothing here
 _WAVE_DECODED_BYTES = 256 << 20
 _BYTES_PER_THREAD = 1 << 20  # less work than this is not worth waking another thread
 _PAGE = 4096
+
+
+class Addresses(NamedTuple):
+    staged: int
+    host_decoded: int
+    slot: int
+    cursor: int  # of the next chunk to take, shared by the threads
 
 
 def cpu_codecs() -> int:
@@ -112,7 +122,9 @@ class _CpuRun(Run):
         device, wave = self._device, self._wave
         step, work = wave.steps[number], wave.work
         sources = step.sources
-        stored, decoded, largest = _sizes(work.sources, work.streams, sources.start, sources.stop)
+        stored, decoded, largest = compiled.decoded_sizes(
+            work.sources, work.streams, sources.start, sources.stop
+        )
         threads = min(
             device.workers.count,
             len(sources),
@@ -128,7 +140,7 @@ class _CpuRun(Run):
             _ = self, slot, cursor
             scratch = device.scratch.lease(2 * max(-(-largest // 64) * 64, 64))
             started = time.perf_counter()
-            verdict = assemble_chunks(
+            verdict = compiled.assemble_chunks(
                 work, sources.stop, addresses, scratch.address, codec_library()
             )
             scratch.release()
@@ -157,15 +169,3 @@ class _CpuRun(Run):
             return 0
         start = int(work.blocks[on_host[0]])
         return dict(self._wave.host_decoded)[start].ctypes.data - start
-
-
-@brief
-def _sizes(sources: Sources, streams: Streams, first: int, stop: int) -> tuple[int, int, int]:
-    """Of these chunks: the bytes that are decoded, what they give, and the most that one gives."""
-    stored = decoded = largest = 0
-    for source in sources[first:stop]:
-        decoded += source.decoded_bytes
-        largest = max(largest, source.decoded_bytes)
-        for stream in streams[source.first_stream : source.first_stream + source.n_streams]:
-            stored += stream.source_bytes
-    return stored, decoded, largest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from damacy.agent import MemoryKind, Region
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.cuda import driver
 from damacy.cuda.kernels import Kernels
 from damacy.device import DirectStaging

@@ -1,5 +1,5 @@
 // With GPUDirect Storage the host never sees a stream, yet it checks each one's framing before
-// nvCOMP does (plan/frames.py). This copies just the bytes which those checks read to the host.
+// nvCOMP does (plan/compiled/frames.py). This copies just the bytes which those read to the host.
 
 struct Framed {
   i64 start, nbytes, is_blosc;

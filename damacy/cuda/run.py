@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Pool
 from damacy.cuda import columns, nvcomp, zstd
 from damacy.cuda.arena import Room
+from damacy.cuda.compiled import fill_columns, has_deflate, move_cached_on_host
 from damacy.cuda.decoders import Decoders
 from damacy.cuda.driver import Context, Event, PinnedMemory, Stream
 from damacy.cuda.kernels import Kernels
 from damacy.cuda.slot import CudaSlot
 from damacy.device import Outcome, Run, Slot, StagedWave
 from damacy.nvtx import traced
-from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, STREAMS_PER_CHUNK, Codec, Fault
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
 from damacy.plan.waves import MOVE_WAY
 from damacy.stats import Recorder
 
@@ -118,17 +119,15 @@ class CudaRun(Run):
         if not wave.moves:
             return 0
         table.data.cast("B")[:] = b"".join(each.data for each in wave.moves)
-        if cache and columns.has_deflate(wave.work.streams):
+        if cache and has_deflate(wave.work.streams):
             staging = self._queues.staging.region.address
-            columns.move_cached_on_host(table, cache.region.address, staging, wave.address)
+            move_cached_on_host(table, cache.region.address, staging, wave.address)
         return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
     def _plan_calls(self, table: Ints2) -> list[columns.Call]:
         wave, decoders, calls = self._wave, self._queues.decoders, []
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
-            rows = len(wave.work.streams) // STREAMS_PER_CHUNK
-            fill_columns = columns.fill_columns.for_rows(rows)
             groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
             sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:

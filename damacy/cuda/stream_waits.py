@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
-
-from damacy.agent.compiled import Ints, c_int, call_c, compiled, ints
+from damacy.agent.arrays import ints
 from damacy.cuda import driver
+from damacy.cuda.compiled import queue_waits
 
 _UNTIMED_EVENT = 2
 _CALLS = "cuStreamIsCapturing", "cuEventRecord", "cuStreamWaitEvent"
@@ -20,27 +19,8 @@ def wait_for_streams(waiter: driver.Stream, streams: Iterable[int]) -> bool:
     """
     event = driver.result_of("cuEventCreate", _UNTIMED_EVENT)
     try:
-        return _queue_waits(
-            ints(map(driver.address_of, _CALLS)), waiter.handle, event, ints(streams)
+        return queue_waits(
+            list(map(driver.address_of, _CALLS)), waiter.handle, event, ints(streams)
         )
     finally:
         driver.call("cuEventDestroy_v2", event)
-
-
-@compiled
-def _queue_waits(calls: Ints, waiter: int, event: int, streams: Ints) -> bool:
-    """Compiled, since torch has 128 streams, which take a few tenths of a millisecond."""
-    ask, record, wait = calls
-    capturing = np.zeros(1, np.int32)
-    answer = np.int64(capturing.ctypes.data)
-    for stream in streams:
-        if c_int(call_c(ask, (stream, answer))) or capturing[0]:
-            return False
-        if c_int(call_c(record, (event, stream))):
-            return False
-        # Another thread may have begun a capture in between.
-        if c_int(call_c(ask, (stream, answer))) or capturing[0]:
-            return False
-        if c_int(call_c(wait, (waiter, event, np.int64(0)))):
-            return False
-    return True

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, brief, ints
+from damacy.agent.arrays import Ints, ints
 from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
 from damacy.engine.slots import Slots
+from damacy.plan.compiled import relocate
 from damacy.plan.tables import Crops
 
 _BEFORE_FIRST_PLAN = 4  # batches that start one by one; the rest wait to learn a bundle's size
@@ -138,7 +139,7 @@ def _joined(requests: list[Request], stride: int) -> Request:
     crops = Crops(*map(_stacked, columns))
     sizes = [len(part) for each in requests for part in (each.crops.array, each.uris)]
     renumbered = ints(map(numbers.__getitem__, spelled))
-    _relocate(crops.array, crops.target, ints(sizes), renumbered, stride)
+    relocate(crops.array, crops.target, ints(sizes), renumbered, stride)
     first, last, count = requests[0], requests[-1], len(requests)
     nbytes = (count - 1) * stride + last.nbytes
     shape = count, *first.shape
@@ -151,14 +152,3 @@ def _stacked(parts: tuple[Ints, ...]) -> Ints:
         return parts[0]
     joined = bytearray().join([part.data for part in parts])
     return np.frombuffer(joined, np.int64).reshape(-1, *parts[0].shape[1:])
-
-
-@brief
-def _relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: int) -> None:
-    """`sizes` has each batch's number of crops, and then of URIs."""
-    first_crop = first_uri = 0
-    for batch in range(len(sizes) // 2):
-        for crop in range(first_crop, first_crop + sizes[2 * batch]):
-            array[crop] = renumbered[first_uri + array[crop]]
-            target[crop] += batch * stride
-        first_crop, first_uri = first_crop + sizes[2 * batch], first_uri + sizes[2 * batch + 1]

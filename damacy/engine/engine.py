@@ -46,7 +46,8 @@ from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument
 from damacy.log import log
-from damacy.plan.waves import lone_input_bytes, range_padding
+from damacy.plan.compiled import lone_input_bytes
+from damacy.plan.waves import range_padding
 from damacy.plugins import select_backend
 from damacy.replay.record import with_record
 from damacy.stats import Recorder, Setup

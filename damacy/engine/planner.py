@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent import Blob
+from damacy.agent.arrays import Ints, Ints3, ints
 from damacy.agent.cache import CLAIMED, HIT, Cache, Found
-from damacy.agent.compiled import Ints, Ints2, Ints3, brief, ints
 from damacy.agent.uris import normalize
 from damacy.catalog.arrays import Array, unravel
 from damacy.catalog.catalog import Catalog
@@ -24,21 +24,30 @@ from damacy.catalog.nodes import node_uri
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
 from damacy.nvtx import traced
-from damacy.plan.decoded_cache import decoded_pieces, use_cache
-from damacy.plan.place import count_placements, place
-from damacy.plan.ranges import choose_ranges, locate
-from damacy.plan.supply import Supply, choose_ways, stored_pieces
+from damacy.plan.compiled import (
+    absent_chunks,
+    choose_ranges,
+    choose_ways,
+    count_placements,
+    decoded_pieces,
+    first_lossy,
+    first_outside,
+    locate,
+    lone_input_bytes,
+    place,
+    stored_pieces,
+    use_cache,
+)
+from damacy.plan.supply import Supply
 from damacy.plan.tables import (
     ARRAY,
     GEOMETRY_ROWS,
-    SHAPE,
     STREAMS_PER_CHUNK,
     Chunks,
     Crops,
     Limits,
     Plan,
 )
-from damacy.plan.waves import lone_input_bytes
 from damacy.stats import Recorder
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
@@ -245,7 +254,7 @@ class Planner:
                 f"{array.uri} has chunks of {array.chunk_bytes} bytes, more than"
                 f" max_chunk_uncompressed_bytes={most}; raise it or omit it"
             )
-        crop = _first_lossy(crops.array, crops.dtype, ints(map(_DTYPE, arrays)), _DELIVERABLE)
+        crop = first_lossy(crops.array, crops.dtype, ints(map(_DTYPE, arrays)), _DELIVERABLE)
         if crop >= 0:
             array, output = arrays[crops.array[crop]], Dtype(crops.dtype[crop])
             raise DtypeMismatch(
@@ -262,29 +271,8 @@ def _cached_misfits(batch: PlannedBatch) -> list[int]:
 
 
 def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:
-    locate.for_rows(len(chunks))(chunks, ints(map(_ADDRESS, files)))
-    return _absent(chunks)
-
-
-@brief
-def _absent(chunks: Chunks) -> tuple[int, Ints]:
-    """How many are, and the files that would hold them."""
-    files, count, total = np.empty(len(chunks), np.int64), 0, 0
-    for chunk in chunks:
-        if chunk.nbytes < 0:
-            total += 1
-            if not count or files[count - 1] != chunk.file:
-                files[count] = chunk.file
-                count += 1
-    return total, files[:count]
-
-
-@brief
-def _first_lossy(array: Ints, outputs: Ints, sources: Ints, deliverable: Ints2) -> int:
-    for crop in range(len(array)):
-        if not deliverable[sources[array[crop]], outputs[crop]]:
-            return crop
-    return -1
+    locate(chunks, ints(map(_ADDRESS, files)))
+    return absent_chunks(chunks)
 
 
 def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
@@ -301,21 +289,8 @@ def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
     return np.frombuffer(bytearray().join(tables), np.int64).reshape(len(arrays), -1, rank)
 
 
-@brief
-def _first_outside(array: Ints, start: Ints2, extent: Ints2, geometry: Ints3) -> tuple[int, int]:
-    for crop in range(len(array)):
-        for axis in range(start.shape[1]):
-            if (
-                not 0
-                <= start[crop, axis]
-                <= geometry[array[crop], SHAPE, axis] - extent[crop, axis]
-            ):
-                return crop, axis
-    return -1, -1
-
-
 def _check_bounds(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> None:
-    crop, axis = _first_outside(crops.array, crops.start, crops.extent, geometry)
+    crop, axis = first_outside(crops.array, crops.start, crops.extent, geometry)
     if crop >= 0:
         array = arrays[crops.array[crop]]
         corner = zip(crops.start[crop].tolist(), crops.extent[crop].tolist(), strict=True)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from damacy.agent import TransferError
+from damacy.agent.arrays import Ints
 from damacy.agent.backend import BLOB, OFFSET
 from damacy.agent.cache import Cache
-from damacy.agent.compiled import Ints
 from damacy.agent.workers import Workers
 from damacy.codec_library import codec_library
 from damacy.device import Device, StagedWave, Step
@@ -23,8 +23,8 @@ from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.metadata import Bytes
 from damacy.log import log
 from damacy.nvtx import traced
-from damacy.plan.streams import Filling, add_chunks, first_bad_crc32c
-from damacy.plan.supply import Way, cached_bytes, framed_ranges
+from damacy.plan.compiled import add_chunks, cached_bytes, first_bad_crc32c, framed_ranges
+from damacy.plan.supply import Way
 from damacy.plan.tables import (
     ALIGN,
     AXIS,
@@ -36,6 +36,7 @@ from damacy.plan.tables import (
     Space,
     Work,
 )
+from damacy.plan.waves import Filling
 from damacy.stats import Recorder
 
 _TABLES = {  # as in Work
@@ -149,8 +150,8 @@ class Preparer:
             direct.reveal_framing(wave.lease.start, framed)
         self._check_crc32c(segment, out)
         first_source, first_part, host_start = (int(used[name]) for name in _STARTS)
-        add = add_chunks.for_rows(segment.batch.rows_among(rows.start, rows.stop))
-        bad, *sizes = add(out, plan, rows.start, rows.stop, self._device.limits, _ITEMSIZES)
+        limits, n_rows = self._device.limits, segment.batch.rows_among(rows.start, rows.stop)
+        bad, *sizes = add_chunks(out, plan, rows.start, rows.stop, limits, _ITEMSIZES, n_rows)
         if bad >= 0:
             raise damaged(segment, bad, Fault.BLOCK)
         stop_source, stop_part, host_stop = (int(used[name]) for name in _STARTS)

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from damacy.agent import Agent, Transfer
-from damacy.agent.compiled import Ints2
+from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Lease
 from damacy.device import Device, Step
 from damacy.engine.planner import PlannedBatch
 from damacy.nvtx import traced
+from damacy.plan.compiled import take_chunks
 from damacy.plan.tables import USAGE
-from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding, take_chunks
+from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding
 
 if TYPE_CHECKING:
     from damacy.sharing import Sharing
@@ -61,9 +62,9 @@ class Wave:
         """Start to fetch as many chunks from `first` on as fit. Returns the first one left."""
         if len(self.segments) == MAX_SEGMENTS:
             return first
-        take = take_chunks.for_rows(batch.rows_among(first, len(batch.plan.chunks)))
-        stop, *tables, moves = take(
-            batch.plan, batch.supply, first, self._limits, self._buffer, self.reserved
+        rows = batch.rows_among(first, len(batch.plan.chunks))
+        stop, *tables, moves = take_chunks(
+            batch.plan, batch.supply, first, self._limits, self._buffer, self.reserved, rows
         )
         if stop > first:
             transfers = [

@@ -1,5 +1,7 @@
 """From crops to tables. Everything here is arrays in, arrays out: no I/O and no device.
 
+tables.py defines the tables. The loops that fill them are in compiled/:
+
 place          which chunks the crops touch, and where each part goes in the batch
 decoded_cache  which of them are held decoded, and which will be
 ranges         which bytes of those chunks are needed

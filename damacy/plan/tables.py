@@ -1,4 +1,4 @@
-"""The tables of a plan and of a wave. The CUDA kernels get their structs from these definitions.
+"""The tables of a plan and of a wave. Compiled code and the CUDA kernels get their structs here.
 
 Every field is an int64. Offsets and strides count bytes.
 """
@@ -6,11 +6,11 @@ Every field is an int64. Offsets and strides count bytes.
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2, record, rows_of
+from damacy.agent.arrays import Ints, Ints2, Records, record
 
 _NO_ROWS = np.empty((0, 0), np.int64)
 
@@ -46,6 +46,7 @@ class Adjust(IntEnum):
 
 # `substitute` holds the bits of an output voxel; the three before it those of a float64.
 ADJUSTMENT = ("adjust", "scale", "offset", "missing", "substitute")
+MORE_MISSING = len(ADJUSTMENT)  # the first column with a further missing value
 MAX_MISSING_VALUES = 256  # of a crop; each costs a comparison for each voxel
 
 
@@ -81,6 +82,9 @@ class Codec(IntEnum):
     ZSTD = 1
     LZ4 = 2
     DEFLATE = 3
+
+
+CODECS = len(Codec)
 
 
 class Checksum(IntEnum):
@@ -230,23 +234,17 @@ USAGE = record(
 )
 
 DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables
-STREAM_TABLE_BYTES = STREAM.itemsize + 8 * DEVICE_COLUMNS
 STREAMS_PER_CHUNK = 4  # or ranges, that cost the host about as much time as a chunk
 ALIGN = 64  # of reads in the staged space, and of chunks in the others
 
-Array = Annotated[Any, ARRAY]
-Arrays = Annotated[Any, rows_of(ARRAY)]
-Chunk = Annotated[Any, CHUNK]
-Chunks = Annotated[Any, rows_of(CHUNK)]
-Source = Annotated[Any, SOURCE]
-Sources = Annotated[Any, rows_of(SOURCE)]
-Stream = Annotated[Any, STREAM]
-Streams = Annotated[Any, rows_of(STREAM)]
-Placement = Annotated[Any, PLACEMENT]
-Placements = Annotated[Any, rows_of(PLACEMENT)]
-Ranges = Annotated[Any, rows_of(RANGE)]
-Axes = Annotated[Any, rows_of(AXIS)]
-Usage = Annotated[Any, rows_of(USAGE)]  # one row
+Arrays = Records
+Chunks = Records
+Sources = Records
+Streams = Records
+Placements = Records
+Ranges = Records
+Axes = Records
+Usage = Records  # one row
 
 
 class Plan(NamedTuple):

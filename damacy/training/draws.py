@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2
+from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
 from damacy.training.chance import Floats, Weighted, below, uniforms
 from damacy.training.foreground import Foreground

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.agent.compiled import Ints, Ints2
+from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import InvalidArgument
 from damacy.log import log
 from damacy.training.chance import Floats, Weighted, below, uniforms

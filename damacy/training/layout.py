@@ -17,7 +17,8 @@ from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.cf import is_packed, packing_of
 from damacy.training.channels import align_channels
-from damacy.training.expand import BOX, SIDE, Tables, expand
+from damacy.training.compiled import expand
+from damacy.training.expand import BOX, SIDE, Tables
 from damacy.training.field import Field, is_scaled
 from damacy.training.frame import Frame
 from damacy.training.kinds import Kind, free_axes

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.agent.compiled import Ints
+from damacy.agent.arrays import Ints
 from damacy.agent.uris import normalize
 from damacy.catalog.nodes import node_uri
 from damacy.errors import InvalidArgument, RankMismatch

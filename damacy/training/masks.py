@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.agent.compiled import Ints
+from damacy.agent.arrays import Ints
 from damacy.errors import InvalidArgument
 from damacy.training.cf import is_packed, packing_of
 from damacy.training.layout import Layout

@@ -1,4 +1,4 @@
-"""A NIXL agent with one file backend, and a read through it that compiled code can make."""
+"""A NIXL agent with one file backend, and what compiled code needs to read through it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,13 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from damacy.agent import MemoryKind, Region
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from damacy.agent.capi import IN_PROGRESS, READ, NixlAgent, Segment, library
-from damacy.agent.compiled import (
-    Ints,
-    Ints2,
-    as_int,
+from damacy.agent.arrays import (
     c_function,
-    c_int,
-    call_c,
-    call_named,
-    compiled,
-    helper,
-    pointer,
 )
+from damacy.agent.capi import NixlAgent, Segment, library
 from damacy.agent.errors import Refusal
 
-_RANGES_PER_POLL = 64  # that the POSIX backend submits
 Span = tuple[int, int, int]  # address, bytes and device
 
 
@@ -94,49 +81,3 @@ class FileAgent(NixlAgent):
 
 def _span_of(region: Region) -> Span:
     return region.address, region.nbytes, region.device
-
-
-@helper
-def _complete(nixl: Session, request: int, n_ranges: int) -> int:
-    """Nothing moves without polling, and NIXL has no call that waits."""
-    status = c_int(call_c(nixl.post_xfer_req, (nixl.agent, request, 0)))
-    eager_polls, pause_us = n_ranges // _RANGES_PER_POLL + 4, 20
-    while status == IN_PROGRESS:
-        eager_polls -= 1
-        if eager_polls < 0:
-            call_named("usleep", (pause_us,))
-            pause_us = min(pause_us + pause_us // 4, 500)
-        status = c_int(call_c(nixl.get_xfer_status, (nixl.agent, request)))
-    return status
-
-
-@compiled
-def read_ranges(nixl: Session, ranges: Ints2, descriptors: Ints, base: int, device: int) -> bool:
-    """Read to `base`, and wait. Each run of rows of one blob takes the next of `descriptors`."""
-    call_c(nixl.reg_dlist_clear, (nixl.files,))
-    call_c(nixl.xfer_dlist_clear, (nixl.local,))
-    call_c(nixl.xfer_dlist_clear, (nixl.remote,))
-    run = -1
-    for number, row in enumerate(ranges):
-        if number == 0 or row[BLOB] != ranges[number - 1, BLOB]:
-            run += 1
-            call_c(nixl.reg_dlist_add_desc, (nixl.files, 0, 0, descriptors[run], 0, 0))
-        call_c(nixl.xfer_dlist_add_desc, (nixl.local, base + row[TARGET], row[LENGTH], device))
-        call_c(nixl.xfer_dlist_add_desc, (nixl.remote, row[OFFSET], row[LENGTH], descriptors[run]))
-    status = pointer(nixl.status, np.int64)
-    status[0] = c_int(call_c(nixl.register_mem, (nixl.agent, nixl.files, 0)))
-    if status[0]:
-        return False
-    request = np.zeros(1, np.int64)
-    words = nixl.agent, READ, nixl.local, nixl.remote, nixl.name, as_int(request.ctypes.data), 0
-    status[0] = c_int(call_c(nixl.create_xfer_req, words))
-    if not status[0]:
-        status[0] = _complete(nixl, request[0], len(ranges))
-    if not status[0]:  # else it may be in flight, and releasing it then corrupts the agent
-        call_c(nixl.release_xfer_req, (nixl.agent, request[0]))
-        call_c(nixl.destroy_xfer_req, (request[0],))
-    # After a failure too: cuFile keeps descriptors by number, for the whole process.
-    deregistered = c_int(call_c(nixl.deregister_mem, (nixl.agent, nixl.files, 0)))
-    if not status[0]:
-        status[0] = deregistered
-    return as_int(status[0]) == 0

@@ -17,13 +17,14 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
+from damacy.agent.arrays import Ints, address_of, ints
 from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
-from damacy.agent.compiled import Ints, address_of, ints
+from damacy.agent.compiled import total_length
 from damacy.agent.errors import Refusal
-from damacy.agent.ranges import total_length
 from damacy.agent.workers import join_threads, start_thread
-from damacy.plugins.files import queue
+from damacy.plugins.compiled import JobQueue, end_rows, rows_pending, wait_for_change, wake
 from damacy.plugins.files.capi import FileAgent
+from damacy.plugins.files.jobs import FILE_READS, REQUEST_BYTES
 from damacy.plugins.files.status import Paths
 
 _log = logging.getLogger("damacy")
@@ -63,28 +64,29 @@ class FileJob:
         self._stopped = stopped
         self._paths = Paths(list(map(_URI, blobs)))
         self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
-        self.words = words = np.zeros(queue.JOB_WORDS, np.int64)
-        words[queue.PENDING] = words[queue.ROWS] = len(ranges)
-        words[queue.RANGES] = address_of(ranges)
-        words[queue.PATHS] = address_of(self._paths.addresses)
-        words[queue.SIZES] = address_of(self._sizes)
-        words[queue.VERSIONS] = address_of(self._versions)
-        words[queue.DOUBTED] = address_of(self.doubted)
-        words[queue.BASE], words[queue.DEVICE] = region.address, region.device
-        self.address = address_of(words)
+        table = bytearray(FILE_READS.itemsize)
+        self.address = address_of(table)
+        self.fields = fields = np.frombuffer(table, FILE_READS)[0]
+        fields["pending"] = fields["rows"] = len(ranges)
+        fields["ranges"] = address_of(ranges)
+        fields["paths"] = address_of(self._paths.addresses)
+        fields["sizes"] = address_of(self._sizes)
+        fields["versions"] = address_of(self._versions)
+        fields["doubted"] = address_of(self.doubted)
+        fields["base"], fields["device"] = region.address, region.device
 
     def done(self) -> bool:
-        return not queue.rows_pending(self.address)
+        return not rows_pending(self.address)
 
     def result(self, timeout: float | None = None) -> Failures:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while pending := queue.rows_pending(self.address):
+        while pending := rows_pending(self.address):
             if self._stopped.is_set():
                 raise AgentClosed("the reading threads have stopped")
             left = deadline - time.monotonic()
             if left <= 0:
                 raise TimeoutError
-            queue.wait_for_change(self.address, pending, min(left, _STOP_CHECK_S))
+            wait_for_change(self.address, pending, min(left, _STOP_CHECK_S))
         return self.failures
 
 
@@ -100,10 +102,7 @@ class Readers:
         self._piece_files = open_files // most
         self._method = method
         self._cpus = cpus
-        self._words = np.zeros(queue.QUEUE_WORDS, np.int64)
-        self._words[[queue.ALLOWED, queue.FEWEST, queue.STARTED]] = self._count
-        self._words[queue.MOST] = most
-        self._queue: int = self._words.ctypes.data
+        self._queue = JobQueue(self._count, most)
         self._regions: list[Region] = []
         self._region_changes = 0
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
@@ -128,16 +127,16 @@ class Readers:
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region, mover: str) -> Job:
         job = FileJob(blobs, ranges, region, self._stopped)
         nbytes = total_length(ranges)
-        cost = nbytes + len(ranges) * queue.REQUEST_BYTES
+        cost = nbytes + len(ranges) * REQUEST_BYTES
         piece = min(max(cost // self._count + 1, _MIN_PIECE_BYTES), self._method.max_piece_bytes)
         with self._lock:
             if self._stopped.is_set():
                 raise AgentClosed("the reading threads have stopped")
-            job.words[queue.PIECE_BYTES] = piece
-            job.words[queue.REGION_CHANGES] = self._region_changes
+            job.fields["piece_bytes"] = piece
+            job.fields["region_changes"] = self._region_changes
             self._forget_ended()
             self._jobs[job.address] = job
-            queue.put(self._queue, job.address, nbytes <= _URGENT_BYTES)
+            self._queue.put(job.address, nbytes <= _URGENT_BYTES)
             wanted = max(len(self._jobs) + cost // piece, _STARTED_AT_ONCE)
             self._start_usual(min(self._count, wanted))
         return Job(0, job, mover, doubted=job.doubted, progress=partial(self._rows_up_to, job))
@@ -145,9 +144,9 @@ class Readers:
     def stop(self) -> None:
         with self._lock:
             self._stopped.set()
-            queue.stop(self._queue)
+            self._queue.stop()
             for address in self._jobs:
-                queue.wake(address)
+                wake(address)
 
     def join(self, deadline: float) -> bool:
         if ended := join_threads(self._threads, deadline):
@@ -159,7 +158,7 @@ class Readers:
         """Those that have not ended, of this job and of all that it may be queued behind."""
         with self._lock:
             ahead = takewhile(lambda each: each is not job, self._jobs.values())
-            return sum(int(each.words[queue.PENDING]) for each in (*ahead, job))
+            return sum(rows_pending(each.address) for each in (*ahead, job))
 
     def _start_usual(self, count: int) -> None:
         while self._usual < count:
@@ -168,36 +167,34 @@ class Readers:
 
     def _start_allowed(self) -> None:
         with self._lock:
-            if not self._stopped.is_set() and (more := queue.claim_readers(self._queue)):
+            if not self._stopped.is_set() and (more := self._queue.claim_readers()):
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
                 try:
                     self._start_usual(self._count)
                     for _ in range(more):
                         self._start_thread()
                 except RuntimeError:  # at a limit on threads, so those there are must all stay
-                    self._words[queue.FEWEST] = self._words[queue.MOST]
+                    self._queue.keep_all_readers()
 
     def _start_thread(self) -> None:
         self._threads.append(start_thread(f"io-{len(self._threads)}", self._work, self._cpus))
 
     def _forget_ended(self) -> None:
-        for address, job in list(self._jobs.items()):
-            if job.words[queue.PENDING] == 0:
+        for address in list(self._jobs):
+            if not rows_pending(address):
                 del self._jobs[address]
 
     def _work(self) -> None:
         agent = None
-        files, flags = np.empty(self._piece_files, np.int64), self._method.open_flags | os.O_CLOEXEC
-        piece = queue.take_piece(self._queue, len(files), False, False)
+        files, flags = self._piece_files, self._method.open_flags | os.O_CLOEXEC
+        piece = self._queue.take_piece(files, had_one=False)
         while piece[0]:
             problem = None
             try:
                 agent = agent or self._method.new_agent()
                 changes = self._region_changes
                 agent.register_only(self._regions.copy())
-                serving = self._queue, agent.session, changes, flags, files
-                job, first, last, failed = queue.serve(*serving, *piece)
-                piece = job, first, last
+                piece, failed = self._queue.serve(agent.session, changes, flags, files, piece)
                 if not failed:
                     self._start_allowed()
                     continue
@@ -208,7 +205,7 @@ class Readers:
                 agent.close()
                 agent = None
             self._settle(*piece, problem, refusal)
-            piece = queue.take_piece(self._queue, len(files), True, False)
+            piece = self._queue.take_piece(files, had_one=True)
         if agent:
             agent.close()
 
@@ -238,4 +235,4 @@ class Readers:
             elif refusal:
                 failures = {row: refusal.explained_by(error) for row, error in failures.items()}
         job.failures.update({first + row: error for row, error in failures.items()})
-        queue.end_rows(address, last - first)
+        end_rows(address, last - first)

@@ -20,7 +20,7 @@ def test_loads_every_module_with_compiled_code(monkeypatch):
         ".".join(path.relative_to(package.parent).with_suffix("").parts)
         for folder in (package, package / "agent", package / "plugins")  # rglob follows no link
         for path in folder.rglob("*.py")
-        if "damacy.agent.compiled import" in path.read_text()
+        if "damacy.agent.arrays import" in path.read_text()
     }
     assert {"damacy.training.expand", "damacy.plugins.ucx"} < compiling <= loaded
 

@@ -14,8 +14,8 @@ from storage.stores import program
 import damacy
 from damacy.agent.group import messages
 from damacy.agent.group.checksums import places_of
-from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Kind, Message
-from damacy.agent.group.owners import NOBODY, deal, owners_of
+from damacy.agent.group.compiled import deal, owners_of
+from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, NOBODY, Kind, Message
 from damacy.agent.group.records import Member
 
 PIECES = 40_000

@@ -8,7 +8,6 @@ import pytest
 
 from damacy.agent import Agent, Settings
 from damacy.plugins import select_backend
-from damacy.plugins.files import queue
 
 PIECE, PIECES = 1 << 20, 48
 
@@ -57,7 +56,7 @@ def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatc
         agent.read(path, ranges, region).wait()
         assert readers() - before > 2
         for _ in range(500):
-            agent.backend("/")._readers._words[queue.ALL_NEEDED_AT] -= 60  # a minute passes
+            agent.backend("/")._readers._queue.all_needed_at -= 60  # a minute passes
             agent.read(path, ranges, region).wait()
             if readers() - before == 2:
                 break

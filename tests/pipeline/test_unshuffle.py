@@ -1,11 +1,6 @@
-import numba
 import numpy as np
 import pytest
-
-from damacy.cpu.unshuffle import unshuffle_bits, unshuffle_bytes
-
-by_bytes = numba.njit(lambda a, b, c, d: unshuffle_bytes(a, b, c, d))
-by_bits = numba.njit(lambda a, b, c, d: unshuffle_bits(a, b, c, d))
+from damacy.cpu.compiled import unshuffle_bits, unshuffle_bytes
 
 
 @pytest.mark.parametrize("typesize", [1, 2, 3, 4, 8, 16])
@@ -14,7 +9,7 @@ def test_vector_steps_and_their_remainders(typesize, count):
     elements = np.random.default_rng(count).integers(0, 256, (count, typesize), np.uint8)
     bits = np.unpackbits(elements, axis=1, bitorder="little")
     by_bit = np.packbits(bits.T, axis=1, bitorder="little")
-    for unshuffle, rows in (by_bytes, elements.T.copy()), (by_bits, by_bit.copy()):
+    for unshuffle, rows in (unshuffle_bytes, elements.T.copy()), (unshuffle_bits, by_bit.copy()):
         out = np.zeros((count + 1, typesize), np.uint8)
         unshuffle(out.ctypes.data, rows.ctypes.data, typesize, count)
         np.testing.assert_array_equal(out[:-1], elements)

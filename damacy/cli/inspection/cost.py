@@ -25,9 +25,9 @@ from damacy.dtype import Dtype
 from damacy.engine.planner import Caches, PlannedBatch, Planner
 from damacy.feed import Feed
 from damacy.formats.metadata import ArrayMetadata, Compression
-from damacy.plan.ranges import choose_ranges
+from damacy.plan.compiled import choose_ranges, take_chunks
 from damacy.plan.tables import USAGE, Chunks, Limits, Route
-from damacy.plan.waves import Buffer, take_chunks
+from damacy.plan.waves import Buffer
 from damacy.sample import Sample
 from damacy.stats import Recorder
 
@@ -91,8 +91,8 @@ class Estimator:
     def _bytes_read(self, batch: PlannedBatch) -> int:
         """With the gaps that merged reads span."""
         buffer = Buffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
-        take = take_chunks.for_rows(len(batch.plan.chunks))
-        taken = take(batch.plan, batch.supply, 0, _LIMITS, buffer, np.zeros(1, USAGE))
+        usage, rows = np.zeros(1, USAGE), len(batch.plan.chunks)
+        taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, usage, rows)
         return int(taken[1][:, LENGTH].sum())
 
     def _as_decoded(self, batch: PlannedBatch) -> Chunks:

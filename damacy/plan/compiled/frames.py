@@ -4,34 +4,41 @@ nvCOMP is undefined on bad input, and verifies no checksums. So a stream reaches
 complete frame of the right size, with its checksum noted for a kernel of ours.
 """
 
-from __future__ import annotations
+from cython import bint, cfunc, declare, nogil, pointer
+from cython.cimports.damacy.agent.arrays import byte_at, i64, uint32_at
+from cython.cimports.damacy.plan.tables import Checksum, Stream
 
-from damacy.agent.compiled import byte_at, helper, inlined, uint32_at
-from damacy.plan.tables import Checksum, Stream
+_ZSTD_MAGIC = declare(i64, 0xFD2FB528)
+_ZSTD_MAX_BLOCK = declare(i64, 128 << 10)
+_RAW_BLOCK = declare(i64, 0)
+_RLE_BLOCK = declare(i64, 1)
+_COMPRESSED_BLOCK = declare(i64, 2)
+_GZIP_HEADER_CRC = declare(i64, 2)
+_GZIP_EXTRA = declare(i64, 4)
+_GZIP_NAME = declare(i64, 8)
+_GZIP_COMMENT = declare(i64, 16)
 
-_ZSTD_MAGIC = 0xFD2FB528
-_ZSTD_MAX_BLOCK = 128 << 10
-_RAW_BLOCK, _RLE_BLOCK, _COMPRESSED_BLOCK = range(3)
-_GZIP_HEADER_CRC, _GZIP_EXTRA, _GZIP_NAME, _GZIP_COMMENT = 2, 4, 8, 16
 
-
-@inlined
-def _little_endian(address: int, count: int) -> int:
-    value = 0
+@cfunc
+@nogil
+def _little_endian(address: i64, count: i64) -> i64:
+    value: i64 = 0
     for i in range(count):
         value |= byte_at(address + i) << 8 * i
     return value
 
 
-@inlined
-def _trim(stream: Stream, head: int, tail: int) -> bool:
+@cfunc
+@nogil
+def _trim(stream: pointer[Stream], head: i64, tail: i64) -> bint:
     stream.source += head
     stream.source_bytes -= head + tail
-    return bool(stream.source_bytes > 0)
+    return stream.source_bytes > 0
 
 
-@helper
-def check_zstd(stream: Stream, staged: int) -> bool:
+@cfunc
+@nogil
+def check_zstd(stream: pointer[Stream], staged: i64) -> bint:
     """One frame (RFC 8878), with no dictionary, whose blocks end where the stream does."""
     at = staged + stream.source
     end = at + stream.source_bytes
@@ -50,8 +57,9 @@ def check_zstd(stream: Stream, staged: int) -> bool:
         return False
     at += size_bytes
 
-    least = most = 0  # bounds of the decoded size
-    last = False
+    least: i64 = 0  # bounds of the decoded size
+    most: i64 = 0
+    last: bint = False
     while not last:
         if at + 3 > end:
             return False
@@ -63,31 +71,42 @@ def check_zstd(stream: Stream, staged: int) -> bool:
         most += _ZSTD_MAX_BLOCK if kind == _COMPRESSED_BLOCK else size
         at += 3 + (1 if kind == _RLE_BLOCK else size)
     if descriptor & 4 and at + 4 <= end:
-        stream.checksum, stream.checksum_value = Checksum.XXH64.value, uint32_at(at)
-    return bool(at + (descriptor & 4) == end and least <= stream.target_bytes <= most)
+        stream.checksum, stream.checksum_value = Checksum.XXH64, uint32_at(at)
+    return at + (descriptor & 4) == end and least <= stream.target_bytes <= most
 
 
-@helper
-def check_sized_lz4(stream: Stream, staged: int) -> bool:
+@cfunc
+@nogil
+def check_sized_lz4(stream: pointer[Stream], staged: i64) -> bint:
     return _trim(stream, 4, 0) and uint32_at(staged + stream.source - 4) == stream.target_bytes
 
 
-@helper
-def check_zlib(stream: Stream, staged: int) -> bool:
+@cfunc
+@nogil
+def check_zlib(stream: pointer[Stream], staged: i64) -> bint:
     """Leaves the bare deflate stream (RFC 1950)."""
     at = staged + stream.source
     if not _trim(stream, 2, 4):
         return False
     method, flags = byte_at(at), byte_at(at + 1)
-    stream.checksum, stream.checksum_value = Checksum.ADLER32.value, 0
+    stream.checksum, stream.checksum_value = Checksum.ADLER32, 0
     for i in range(4):
         stream.checksum_value <<= 8
         stream.checksum_value |= byte_at(at + 2 + stream.source_bytes + i)
-    return method & 0x8F == 8 and (method << 8 | flags) % 31 == 0 and not flags & 0x20
+    return method & 0x8F == 8 and (method << 8 | flags) % 31 == 0 and flags & 0x20 == 0
 
 
-@helper
-def check_gzip(stream: Stream, staged: int) -> bool:
+@cfunc
+@nogil
+def _after_text(at: i64, end: i64) -> i64:
+    while at < end and byte_at(at):
+        at += 1
+    return at + 1
+
+
+@cfunc
+@nogil
+def check_gzip(stream: pointer[Stream], staged: i64) -> bint:
     """One member (RFC 1952), going by the size in its trailer. Leaves the bare deflate stream."""
     start = staged + stream.source
     trailer = start + stream.source_bytes - 8
@@ -98,10 +117,9 @@ def check_gzip(stream: Stream, staged: int) -> bool:
         return False
     if flags & _GZIP_EXTRA:
         at += 2 + _little_endian(at, 2)
-    for text in (_GZIP_NAME, _GZIP_COMMENT):
-        if flags & text:
-            while at < trailer and byte_at(at):
-                at += 1
-            at += 1
-    stream.checksum, stream.checksum_value = Checksum.CRC32.value, uint32_at(trailer)
+    if flags & _GZIP_NAME:
+        at = _after_text(at, trailer)
+    if flags & _GZIP_COMMENT:
+        at = _after_text(at, trailer)
+    stream.checksum, stream.checksum_value = Checksum.CRC32, uint32_at(trailer)
     return _trim(stream, at - start, 8)

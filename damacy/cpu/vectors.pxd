@@ -1,0 +1,13 @@
+# compiled/vectors.h says what these do. Their last arguments must be literal numbers.
+
+from libc.stdint cimport int64_t, uint32_t
+
+cdef extern from "vectors.h" nogil:
+    int64_t LANES
+    bint has_avx2()
+    void unshuffle_16_bytes(int64_t target, int64_t first_row, int64_t pitch, int typesize)
+    void unshuffle_128_bits(int64_t target, int64_t first_row, int64_t pitch, int typesize)
+    void cast_one(int64_t target, int64_t source, int size, bint is_signed)
+    void cast_lanes(int64_t target, int64_t source, int size, bint is_signed)
+    float float_of(uint32_t bits)
+    uint32_t bits_of(float value)

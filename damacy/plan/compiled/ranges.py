@@ -1,0 +1,379 @@
+"""Chooses the bytes to fetch: of raw and blosc chunks, only the blocks that crops touch."""
+
+import cython
+import numpy as np
+from cython import NULL, bint, cast, cfunc, declare, nogil, pointer, sizeof, void
+from cython import address as ref
+from cython.cimports.damacy.agent.arrays import (
+    FEW_ROWS,
+    Flags,
+    Ints,
+    Ints2,
+    i64,
+    ints_at,
+    new_ints,
+    round_up,
+    u8,
+)
+from cython.cimports.damacy.formats.metadata import Compression
+from cython.cimports.damacy.plan.blosc import BLOCK_BYTES, CODEC, HEADER_BYTES, KIND, SPLITS, STORED
+from cython.cimports.damacy.plan.tables import (
+    ALIGN,
+    DEVICE_COLUMNS,
+    INDEX_LAYOUT,
+    INDEX_NBYTES,
+    INDEX_OFFSET,
+    Array,
+    Axis,
+    Chunk,
+    Codec,
+    Limits,
+    Placement,
+    Range,
+    Route,
+    Source,
+    Stream,
+)
+from cython.cimports.libc.stdint import INT64_MAX
+from cython.cimports.libc.stdlib import free, realloc
+from cython.cimports.libc.string import memcpy
+
+from damacy.plan.tables import CHUNK, RANGE
+
+if not cython.compiled:
+    from .blosc import block_span, is_decodable, layout_field, max_streams
+    from .sorting import Keyed, sort_by_key
+    from .views import PlanView
+    from .waves import is_too_large
+
+
+_RAW_BLOCK_BYTES = declare(i64, 8 << 10)
+_USUAL_BLOSC_STREAM_BYTES = declare(i64, 32 << 10)
+
+
+@cfunc
+@nogil
+def _sort_by_offset(
+    chunks: pointer[Chunk], count: i64, spare: pointer[Chunk], room: pointer[Keyed]
+) -> void:
+    ordered: bint = True
+    highest: i64 = -1
+    for row in range(count):
+        ordered &= chunks[row].offset < 0 or chunks[row].offset >= highest
+        highest = max(highest, chunks[row].offset)
+    if ordered:
+        return
+    for row in range(count):
+        spare[row], room[row] = chunks[row], Keyed(chunks[row].offset, row)
+    order = sort_by_key(room, count)
+    for row in range(count):
+        chunks[row] = spare[order[row].row]
+
+
+def locate(chunks: Chunk[::1], indexes: Ints):
+    """Look each chunk up in its file's index, given by address; 0 is an absent file.
+
+    A file's chunks end up in the order of their offsets.
+    """
+    spare: Chunk[::1] = np.empty(len(chunks), CHUNK)
+    room: Ints2 = np.empty((2 * len(chunks), 2), np.int64)
+    if len(chunks) < FEW_ROWS:
+        _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
+    else:
+        with nogil:
+            _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
+
+
+@cfunc
+@nogil
+def _locate(chunks: Chunk[::1], indexes: Ints, spare: pointer[Chunk], room: pointer[Keyed]) -> void:
+    first: i64 = 0
+    for row in range(len(chunks)):
+        chunk = ref(chunks[row])
+        chunk.offset, chunk.nbytes, chunk.layout = -1, -1, 0
+        if indexes[chunk.file]:
+            entry = ints_at(indexes[chunk.file]) + 3 * chunk.inner
+            chunk.offset, chunk.nbytes = entry[INDEX_OFFSET], entry[INDEX_NBYTES]
+            chunk.layout = entry[INDEX_LAYOUT]
+        if row + 1 == len(chunks) or chunks[row + 1].file != chunk.file:
+            _sort_by_offset(ref(chunks[first]), row + 1 - first, spare, room)
+            first = row + 1
+
+
+def absent_chunks(chunks: Chunk[::1]):
+    """How many are, and the files that would hold them."""
+    files: Ints = new_ints(len(chunks))
+    count: i64 = 0
+    total: i64 = 0
+    for row in range(len(chunks)):
+        if chunks[row].nbytes < 0:
+            total += 1
+            if count == 0 or files[count - 1] != chunks[row].file:
+                files[count] = chunks[row].file
+                count += 1
+    return total, files.base[:count]
+
+
+@cfunc
+@nogil
+def _is_divisible(array: pointer[Array], compression: i64) -> bint:
+    """A checksum or a shuffle over the whole chunk needs all of it."""
+    whole: i64 = array.on_host or array.crc32c or array.shuffle_bytes
+    return array.compression == compression and whole == 0
+
+
+def lacking_layouts(
+    arrays: Array[::1], chunks: Chunk[::1], placements: Placement[::1], direct: Flags
+):
+    """The blosc chunks whose block table is worth a request, and how many have theirs already.
+
+    A chunk that goes `direct` to the GPU (this is by array) always needs it.
+    """
+    rows: Ints = np.empty(len(chunks), np.int64)
+    if len(placements) < FEW_ROWS:
+        count, known = _list_lacking(arrays, chunks, placements, direct, rows)
+    else:
+        with nogil:
+            count, known = _list_lacking(arrays, chunks, placements, direct, rows)
+    return rows.base[:count], known
+
+
+@cfunc
+@nogil
+def _list_lacking(
+    arrays: Array[::1], chunks: Chunk[::1], placements: Placement[::1], direct: Flags, rows: Ints
+) -> tuple[i64, i64]:
+    count: i64 = 0
+    known: i64 = 0
+    for row in range(len(chunks)):
+        chunk = ref(chunks[row])
+        array = ref(arrays[chunk.array])
+        if chunk.route == Route.CACHED:
+            continue
+        if chunk.layout:
+            known += 1
+        elif _is_divisible(array, Compression.BLOSC) and chunk.nbytes > 0:
+            wanted: i64 = 0
+            for i in range(chunk.n_placements):
+                wanted += placements[chunk.first_placement + i].size * array.itemsize
+            saves: bint = wanted < array.chunk_bytes and chunk.nbytes > 2 * array.request_bytes
+            if saves or direct[chunk.array]:
+                rows[count] = row
+                count += 1
+    return count, known
+
+
+def new_marks(plan: PlanView):
+    """Room for a mark on each block of any chunk."""
+    most: i64 = 0
+    for row in range(plan.n_arrays):
+        most = max(most, max_streams(plan.arrays[row].chunk_bytes))
+    return bytearray(most)
+
+
+@cfunc
+@nogil
+def mark_blocks(
+    plan: PlanView, chunk: pointer[Chunk], block_bytes: i64, marks: pointer[u8]
+) -> tuple[i64, i64]:
+    """Mark the blocks that crops touch, and give their span. The caller clears the marks."""
+    axes = plan.axes
+    first: i64 = INT64_MAX
+    stop: i64 = 0
+    for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
+        part = ref(plan.placements[row])
+        # Axes with steps no longer than a block touch every block along their way.
+        run_bytes: i64 = plan.arrays[chunk.array].itemsize
+        runs: i64 = 1
+        for i in range(part.first_axis, part.first_axis + part.n_axes):
+            if axes[i].source_stride <= block_bytes:
+                run_bytes += (axes[i].extent - 1) * axes[i].source_stride
+            else:
+                runs *= axes[i].extent
+        for run in range(runs):
+            start: i64 = part.source
+            rest: i64 = run
+            for i in range(part.first_axis, part.first_axis + part.n_axes):
+                if axes[i].source_stride > block_bytes:
+                    start += rest % axes[i].extent * axes[i].source_stride
+                    rest //= axes[i].extent
+            low, high = start // block_bytes, (start + run_bytes - 1) // block_bytes + 1
+            for block in range(low, high):
+                marks[block] = True
+            first, stop = min(first, low), max(stop, high)
+    return first, stop
+
+
+@cfunc
+@nogil
+def mark_blosc_blocks(
+    plan: PlanView, chunk: pointer[Chunk], block_bytes: i64, marks: pointer[u8]
+) -> tuple[i64, i64]:
+    """As `mark_blocks`, but a short last block is never marked alone.
+
+    Only a full block fails to decode where the header's type size or block size is damaged. The
+    short one would be unshuffled or placed wrongly, in a chunk that c-blosc refuses.
+    """
+    array = ref(plan.arrays[chunk.array])
+    first, stop = mark_blocks(plan, chunk, block_bytes, marks)
+    full_blocks = array.chunk_bytes // block_bytes
+    if first == full_blocks:
+        first -= 1
+        marks[first] = True
+    return first, stop
+
+
+@cfunc
+@nogil
+def _add_range(
+    chunk: pointer[Chunk], ranges: pointer[Range], start: i64, stop: i64, block: i64
+) -> void:
+    span = ref(ranges[chunk.first_range + chunk.n_ranges])
+    span.offset, span.nbytes, span.block = chunk.offset + start, stop - start, block
+    chunk.n_ranges += 1
+    chunk.fetched_bytes += stop - start
+
+
+@cfunc
+@nogil
+def _zstd_scratch(limits: pointer[Limits], decoded_bytes: i64, streams: i64) -> i64:
+    per_byte = decoded_bytes * limits.zstd_scratch_percent // 100
+    return per_byte + streams * limits.zstd_scratch_per_stream
+
+
+@cfunc
+@nogil
+def _choose_raw_runs(
+    plan: PlanView, chunk: pointer[Chunk], header_bytes: i64, marks: pointer[u8]
+) -> void:
+    array = ref(plan.arrays[chunk.array])
+    chunk.route, chunk.block_bytes = Route.RAW_RUNS, _RAW_BLOCK_BYTES
+    first, stop = mark_blocks(plan, chunk, _RAW_BLOCK_BYTES, marks)
+    chunk.n_blocks = stop - first
+    block: i64 = first
+    while block < stop:
+        run = block
+        while block < stop and marks[block]:
+            marks[block] = False
+            block += 1
+        if block > run:
+            start, end = run * _RAW_BLOCK_BYTES, min(block * _RAW_BLOCK_BYTES, array.chunk_bytes)
+            _add_range(chunk, plan.ranges, header_bytes + start, header_bytes + end, run)
+        block += 1
+
+
+@cfunc
+@nogil
+def _choose_blosc_blocks(
+    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], marks: pointer[u8]
+) -> void:
+    array = ref(plan.arrays[chunk.array])
+    block_bytes = layout_field(chunk.layout, BLOCK_BYTES)
+    chunk.route, chunk.block_bytes = Route.BLOSC_BLOCKS, block_bytes
+    first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
+    for block in range(first, stop):
+        if marks[block]:
+            marks[block] = False
+            start, end = block_span(chunk.layout, block)
+            _add_range(chunk, plan.ranges, start, end, block)
+            chunk.decoded_bytes += min(block_bytes, array.chunk_bytes - block * block_bytes)
+    chunk.n_blocks = stop - first
+    chunk.n_streams = chunk.n_ranges * layout_field(chunk.layout, SPLITS)
+    if layout_field(chunk.layout, CODEC) == Codec.ZSTD:
+        chunk.scratch_bytes = _zstd_scratch(limits, chunk.decoded_bytes, chunk.n_streams)
+
+
+@cfunc
+@nogil
+def _choose_whole(
+    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], on_host: bint
+) -> void:
+    array = ref(plan.arrays[chunk.array])
+    _add_range(chunk, plan.ranges, 0, chunk.nbytes, 0)
+    chunk.route = Route.HOST if on_host else Route.WHOLE
+    chunk.n_blocks, chunk.decoded_bytes = 1, array.chunk_bytes
+    if on_host:
+        return
+    chunk.n_streams = 1
+    if array.compression == Compression.ZSTD:
+        chunk.scratch_bytes = _zstd_scratch(limits, array.chunk_bytes, 1)
+    elif array.compression == Compression.BLOSC:  # its header is not known yet
+        # A stream takes 5 bytes of the frame or more.
+        chunk.n_blocks = chunk.n_streams = min(
+            max_streams(array.chunk_bytes), chunk.nbytes // 5 + 1
+        )
+        streams = array.chunk_bytes // _USUAL_BLOSC_STREAM_BYTES + 1
+        chunk.scratch_bytes = _zstd_scratch(limits, array.chunk_bytes, streams)
+
+
+@cfunc
+@nogil
+def _choose(
+    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], marks: pointer[u8]
+) -> void:
+    array = ref(plan.arrays[chunk.array])
+    if chunk.route == Route.CACHED:
+        chunk.n_blocks = 1
+    elif chunk.nbytes < 0:
+        chunk.route = Route.ABSENT
+    elif _is_divisible(array, Compression.NONE) and chunk.nbytes == array.chunk_bytes:
+        _choose_raw_runs(plan, chunk, 0, marks)
+    elif not chunk.layout:
+        _choose_whole(plan, chunk, limits, array.on_host != 0)
+    elif not is_decodable(chunk.layout, limits.codecs, limits.stream_bytes):
+        _choose_whole(plan, chunk, limits, True)
+    elif layout_field(chunk.layout, KIND) == STORED:
+        _choose_raw_runs(plan, chunk, HEADER_BYTES, marks)
+    else:
+        _choose_blosc_blocks(plan, chunk, limits, marks)
+
+    for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
+        chunk.n_axes += plan.placements[row].n_axes
+    chunk.decoded_bytes = round_up(chunk.decoded_bytes, ALIGN)
+    chunk.table_bytes = (
+        sizeof(Source)
+        + chunk.n_blocks * 8
+        + chunk.n_placements * sizeof(Placement)
+        + chunk.n_axes * sizeof(Axis)
+        + chunk.n_streams * (sizeof(Stream) + 8 * DEVICE_COLUMNS)
+    )
+
+
+def choose_ranges(arrays, chunks, placements, axes, device_limits, padding: i64):
+    """Set each chunk's route and needs.
+
+    Returns the ranges, their bytes, the bytes to decode them in, how many chunks have any, and
+    the first chunk that is too large for the device, or -1.
+    """
+    limits: Limits = device_limits._asdict()
+    plan = PlanView(arrays, chunks, np.empty(0, RANGE), placements, axes)
+    marks: Flags = new_marks(plan)
+    count: i64 = 0
+    total: i64 = 0
+    work: i64 = 0
+    to_load: i64 = 0
+    too_large: i64 = -1
+    plan.ranges = NULL  # they grow by `realloc`, since NumPy would need the GIL
+    try:
+        with nogil:
+            for row in range(plan.n_chunks):
+                if count + len(marks) > plan.n_ranges:
+                    plan.n_ranges = max(2 * plan.n_ranges, plan.n_chunks + len(marks))
+                    larger = realloc(plan.ranges, plan.n_ranges * sizeof(Range))
+                    if not larger:
+                        raise MemoryError
+                    plan.ranges = cast(pointer[Range], larger)
+                chunk = ref(plan.chunks[row])
+                chunk.first_range = count
+                _choose(plan, chunk, ref(limits), ref(marks[0]))
+                count += chunk.n_ranges
+                total += chunk.fetched_bytes
+                work += chunk.decoded_bytes + chunk.scratch_bytes
+                to_load += chunk.n_ranges > 0
+                if too_large < 0 and is_too_large(chunk, ref(limits), padding):
+                    too_large = row
+        ranges: Range[::1] = np.empty(count, RANGE)
+        memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))
+    finally:
+        free(plan.ranges)
+    return ranges.base, total, work, to_load, too_large

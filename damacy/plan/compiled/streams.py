@@ -1,0 +1,436 @@
+"""Turns fetched chunks into a device's work: streams to decode, and where each block ends up."""
+
+import cython
+import numpy as np
+from cython import address as ref
+from cython import bint, cast, cclass, cfunc, declare, final, nogil, pointer, void
+from cython.cimports.damacy.agent.arrays import (
+    FEW_ROWS,
+    Flags,
+    Ints,
+    call_c,
+    i32,
+    i64,
+    prefetch,
+    round_up,
+    u8,
+    u32,
+    uint32_at,
+)
+from cython.cimports.damacy.formats.metadata import Compression
+from cython.cimports.damacy.plan.blosc import (
+    BLOCK_BYTES,
+    CODEC,
+    HEADER_BYTES,
+    KIND,
+    LAYOUT_FIELDS,
+    SHUFFLE,
+    SPLITS,
+    STORED,
+    TYPESIZE,
+)
+from cython.cimports.damacy.plan.supply import Way
+from cython.cimports.damacy.plan.tables import (
+    ALIGN,
+    Axis,
+    Checksum,
+    Chunk,
+    Codec,
+    Limits,
+    Placement,
+    Range,
+    Route,
+    Shuffle,
+    Source,
+    Space,
+    Stream,
+    Usage,
+)
+
+if not cython.compiled:
+    from .blosc import block_span, is_decodable, layout_field, read_layout
+    from .frames import check_gzip, check_sized_lz4, check_zlib, check_zstd
+    from .ranges import mark_blosc_blocks, new_marks
+    from .views import PlanView, SupplyView
+
+
+_CRC32C_BYTES = declare(i64, 4)
+_AHEAD = declare(i64, 2)  # chunks
+
+
+@final
+@cclass
+class FillingView:
+    """See views.py."""
+
+    sources: pointer[Source]
+    blocks: pointer[i64]
+    placements: pointer[Placement]
+    axes: pointer[Axis]
+    streams: pointer[Stream]
+    used: pointer[Usage]
+    staged: i64
+    supply: SupplyView
+
+    def __init__(self, filling):
+        sources: Source[::1] = filling.work.sources
+        blocks: Ints = filling.work.blocks
+        placements: Placement[::1] = filling.work.placements
+        axes: Axis[::1] = filling.work.axes
+        streams: Stream[::1] = filling.work.streams
+        usage: Usage[::1] = filling.usage
+        self.sources, self.blocks, self.streams = ref(sources[0]), ref(blocks[0]), ref(streams[0])
+        self.placements, self.axes, self.used = ref(placements[0]), ref(axes[0]), ref(usage[0])
+        self.staged, self.supply = filling.staged, SupplyView(*filling.supply)
+
+
+@cfunc
+@nogil
+def _base(out: FillingView, plan: PlanView, row: i64, span: pointer[Range]) -> i64:
+    """The address that a range's offset in the wave counts from, when the host reads it."""
+    if out.supply.way[row] < Way.CACHED:
+        return out.staged
+    return out.supply.home[row] + span.offset - plan.chunks[row].offset - span.staged
+
+
+def first_bad_crc32c(filling, tables, first: i64, stop: i64, step: i64, extend: i64):
+    """Among every `step`-th chunk; -1 if all are sound. The host's codecs check their own."""
+    out, plan = FillingView(filling), PlanView(*tables)
+    row: i64 = first
+    with nogil:
+        while row < stop and _matches_crc32c(out, plan, row, extend):
+            row += step
+    return row if row < stop else -1
+
+
+@cfunc
+@nogil
+def _matches_crc32c(out: FillingView, plan: PlanView, row: i64, extend: i64) -> bint:
+    chunk = ref(plan.chunks[row])
+    if chunk.route != Route.WHOLE or not plan.arrays[chunk.array].crc32c:
+        return True
+    span = ref(plan.ranges[chunk.first_range])
+    start, nbytes = _base(out, plan, row, span) + span.staged, chunk.nbytes - _CRC32C_BYTES
+    return nbytes >= 0 and cast(u32, call_c(extend, 0, start, nbytes)) == uint32_at(start + nbytes)
+
+
+@cfunc
+@nogil
+def _new_stream(
+    out: FillingView, source: pointer[Source], codec: i64, start: i64, stored: i64, nbytes: i64
+) -> pointer[Stream]:
+    """The chunk's next stream. Its output follows that of the one before."""
+    stream = ref(out.streams[source.first_stream + source.n_streams])
+    stream.chunk, stream.codec = out.used.chunks, codec
+    stream.source, stream.source_bytes = start, stored
+    stream.target, stream.target_bytes = source.decoded_start + source.decoded_bytes, nbytes
+    stream.checksum, stream.checksum_value = Checksum.NONE, 0
+    stream.size_unread = 0
+    source.n_streams += 1
+    source.decoded_bytes += nbytes
+    return stream
+
+
+@cfunc
+@nogil
+def _set_blocks(
+    out: FillingView, source: pointer[Source], space: i64, block_bytes: i64, first: i64, stop: i64
+) -> void:
+    source.space, source.block_bytes = space, block_bytes
+    source.first_block, source.stop_block = first, stop
+    source.block_base = out.used.blocks - first
+    for block in range(first, stop):
+        out.blocks[source.block_base + block] = -1
+
+
+@cfunc
+@nogil
+def _set_one_block(out: FillingView, source: pointer[Source], space: i64, offset: i64) -> void:
+    _set_blocks(out, source, space, source.nbytes, 0, 1)
+    out.blocks[source.block_base] = offset
+
+
+@cfunc
+@nogil
+def _add_raw_runs(
+    out: FillingView, source: pointer[Source], plan: PlanView, chunk: pointer[Chunk]
+) -> void:
+    first, size = plan.ranges[chunk.first_range].block, chunk.block_bytes
+    _set_blocks(out, source, Space.STAGED, size, first, first + chunk.n_blocks)
+    for row in range(chunk.first_range, chunk.first_range + chunk.n_ranges):
+        run = ref(plan.ranges[row])
+        for i in range((run.nbytes + size - 1) // size):
+            out.blocks[source.block_base + run.block + i] = run.staged + i * size
+
+
+@cfunc
+@nogil
+def _start_blosc(
+    out: FillingView, source: pointer[Source], layout: i64, first: i64, stop: i64
+) -> void:
+    block_bytes = layout_field(layout, BLOCK_BYTES)
+    _set_blocks(out, source, Space.DECODED, block_bytes, first, stop)
+    source.shuffle = layout_field(layout, SHUFFLE)
+    source.typesize = layout_field(layout, TYPESIZE)
+
+
+@cfunc
+@nogil
+def _add_blosc_block(
+    out: FillingView, source: pointer[Source], layout: i64, block: i64, base: i64, at: i64
+) -> bint:
+    """A block is one stream or several, each after its stored size. False if it is damaged."""
+    start, stop = block_span(layout, block)
+    end = at + stop - start
+    nbytes = min(source.block_bytes, source.nbytes - block * source.block_bytes)
+    splits = layout_field(layout, SPLITS) if nbytes == source.block_bytes else 1
+    out.blocks[source.block_base + block] = source.decoded_start + source.decoded_bytes
+    for _ in range(splits):
+        if at + 4 > end:
+            return False
+        stored = uint32_at(base + at)
+        at += 4
+        if not 0 < stored <= end - at:
+            return False
+        codec = Codec.COPY if stored == nbytes // splits else layout_field(layout, CODEC)
+        stream = _new_stream(out, source, codec, at, stored, nbytes // splits)
+        if codec == Codec.ZSTD and not check_zstd(stream, base):
+            return False
+        if codec == Codec.DEFLATE and not check_zlib(stream, base):
+            return False
+        at += stored
+    return True
+
+
+@cfunc
+@nogil
+def _leaves_headers_to_device(
+    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits]
+) -> bint:
+    """Reading one on the host is a wait for memory, and a batch has tens of thousands."""
+    if not limits.safe_zstd:
+        return False
+    if chunk.route == Route.BLOSC_BLOCKS:
+        is_zstd: bint = layout_field(chunk.layout, CODEC) == Codec.ZSTD
+        return is_zstd and layout_field(chunk.layout, SPLITS) == 1
+    return plan.arrays[chunk.array].compression == Compression.ZSTD
+
+
+@cfunc
+@nogil
+def _add_blosc_blocks(
+    out: FillingView, source: pointer[Source], plan: PlanView, row: i64, unread: bint
+) -> bint:
+    chunk = ref(plan.chunks[row])
+    first = plan.ranges[chunk.first_range].block
+    _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
+    for i in range(chunk.n_ranges):
+        span = ref(plan.ranges[chunk.first_range + i])
+        nbytes = min(source.block_bytes, source.nbytes - span.block * source.block_bytes)
+        if unread and span.nbytes - 4 < nbytes:  # too short to be stored raw
+            start = source.decoded_start + source.decoded_bytes
+            out.blocks[source.block_base + span.block] = start
+            stream = _new_stream(out, source, Codec.ZSTD, span.staged + 4, span.nbytes - 4, nbytes)
+            stream.size_unread = 1
+            continue
+        base = _base(out, plan, row, span)
+        if not _add_blosc_block(out, source, chunk.layout, span.block, base, span.staged):
+            return False
+    return True
+
+
+@cfunc
+@nogil
+def _add_whole_blosc(
+    out: FillingView,
+    source: pointer[Source],
+    plan: PlanView,
+    chunk: pointer[Chunk],
+    layout: i64,
+    marks: pointer[u8],
+    base: i64,
+) -> bint:
+    start = plan.ranges[chunk.first_range].staged
+    if layout_field(layout, KIND) == STORED:
+        _set_one_block(out, source, Space.STAGED, start + HEADER_BYTES)
+        return True
+    block_bytes = layout_field(layout, BLOCK_BYTES)
+    first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
+    _start_blosc(out, source, layout, first, stop)
+    sound: bint = True
+    for block in range(first, stop):
+        if marks[block] and sound:
+            at = start + block_span(layout, block)[0]
+            sound = _add_blosc_block(out, source, layout, block, base, at)
+        marks[block] = False
+    return sound
+
+
+@cfunc
+@nogil
+def _add_single_stream(
+    out: FillingView,
+    source: pointer[Source],
+    compression: i64,
+    base: i64,
+    start: i64,
+    stored: i64,
+    limits: pointer[Limits],
+) -> bint:
+    if compression == Compression.NONE and source.shuffle == Shuffle.NONE:
+        _set_one_block(out, source, Space.STAGED, start)
+        return stored == source.nbytes
+    _set_one_block(out, source, Space.DECODED, source.decoded_start)
+    stream = _new_stream(out, source, Codec.COPY, start, stored, source.nbytes)
+    if compression == Compression.NONE:
+        return stored == source.nbytes
+    if compression == Compression.ZSTD:
+        stream.codec = Codec.ZSTD
+        return stored > 0 and (limits.safe_zstd != 0 or check_zstd(stream, base))
+    if compression == Compression.LZ4:
+        stream.codec = Codec.LZ4
+        return check_sized_lz4(stream, base)
+    stream.codec = Codec.DEFLATE
+    if compression == Compression.GZIP:
+        return check_gzip(stream, base)
+    return check_zlib(stream, base)
+
+
+@cfunc
+@nogil
+def _add_whole(
+    out: FillingView,
+    source: pointer[Source],
+    plan: PlanView,
+    row: i64,
+    limits: pointer[Limits],
+    marks: pointer[u8],
+    layout: i64,
+) -> bint:
+    """False if the chunk is irregular in any way. `layout` is room for one."""
+    chunk = ref(plan.chunks[row])
+    array, span = ref(plan.arrays[chunk.array]), ref(plan.ranges[chunk.first_range])
+    base, start = _base(out, plan, row, span), span.staged
+    stored = chunk.nbytes - (_CRC32C_BYTES if array.crc32c else 0)
+    if array.compression == Compression.BLOSC:
+        read_layout(base + start, stored, source.nbytes, layout)
+        if not is_decodable(layout, limits.codecs, limits.stream_bytes):
+            return False
+        return _add_whole_blosc(out, source, plan, chunk, layout, marks, base)
+    if array.shuffle_bytes > 1:
+        source.shuffle, source.typesize = Shuffle.BYTE, array.shuffle_bytes
+    return _add_single_stream(out, source, array.compression, base, start, stored, limits)
+
+
+@cfunc
+@nogil
+def _start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> void:
+    """Describe the chunk as absent, and copy its placements."""
+    used, array = out.used, ref(plan.arrays[chunk.array])
+    source = ref(out.sources[used.chunks])
+    source.dtype, source.itemsize, source.fill = array.dtype, array.itemsize, array.fill
+    source.big_endian, source.nbytes = array.big_endian, array.chunk_bytes
+    source.shuffle, source.typesize = Shuffle.NONE, 1
+    source.decoded_start, source.decoded_bytes = used.decoded_bytes, 0
+    source.first_stream, source.n_streams = used.streams, 0
+    source.first_placement, source.n_placements = used.placements, chunk.n_placements
+    _set_blocks(out, source, Space.FILL, source.nbytes, 0, 0)
+    for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
+        out.placements[used.placements] = plan.placements[row]
+        part = ref(out.placements[used.placements])
+        for axis in range(part.n_axes):
+            out.axes[used.axes + axis] = plan.axes[part.first_axis + axis]
+        part.chunk, part.first_axis = used.chunks, used.axes
+        used.axes += part.n_axes
+        used.placements += 1
+
+
+@cfunc
+@nogil
+def _prefetch_headers(out: FillingView, plan: PlanView, row: i64) -> void:
+    """Other cores wrote them, so each is a wait for memory."""
+    chunk = ref(plan.chunks[row])
+    if chunk.n_streams:
+        for i in range(chunk.n_ranges):
+            span = ref(plan.ranges[chunk.first_range + i])
+            prefetch(_base(out, plan, row, span) + span.staged)
+        prefetch(chunk.layout)
+
+
+@cfunc
+@nogil
+def _add_chunks(
+    out: FillingView,
+    plan: PlanView,
+    first: i64,
+    stop: i64,
+    limits: pointer[Limits],
+    marks: pointer[u8],
+    layout: i64,
+) -> i64:
+    """Returns the first that is damaged, or -1.
+
+    A whole chunk that is irregular is left to the host's codecs, which decode it or name its fault.
+    """
+    used = out.used
+    for row in range(first, stop):
+        chunk = ref(plan.chunks[row])
+        if row + _AHEAD < stop and not _leaves_headers_to_device(plan, chunk, limits):
+            _prefetch_headers(out, plan, row + _AHEAD)
+        _start_source(out, plan, chunk)
+        source = ref(out.sources[used.chunks])
+        on_host: bint = chunk.route == Route.HOST
+        if chunk.route == Route.CACHED:
+            source.big_endian = 0
+            _set_one_block(out, source, Space.CACHED, out.supply.decoded_home[row])
+        elif chunk.route == Route.RAW_RUNS:
+            _add_raw_runs(out, source, plan, chunk)
+        elif chunk.route == Route.BLOSC_BLOCKS:
+            if not _add_blosc_blocks(
+                out, source, plan, row, _leaves_headers_to_device(plan, chunk, limits)
+            ):
+                return row
+        elif chunk.route == Route.WHOLE:
+            on_host = not _add_whole(out, source, plan, row, limits, marks, layout)
+        if on_host:
+            source.shuffle, source.n_streams, source.decoded_bytes = Shuffle.NONE, 0, 0
+            _set_one_block(out, source, Space.HOST_DECODED, used.host_bytes)
+            used.host_bytes += round_up(source.nbytes, ALIGN)
+        used.chunks += 1
+        used.blocks += source.stop_block - source.first_block
+        used.streams += source.n_streams
+        used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
+    return -1
+
+
+def add_chunks(filling, tables, first: i64, stop: i64, device_limits, itemsizes: Ints, rows: i64):
+    """Append chunks to the wave's tables. `rows` is a measure of the work.
+
+    Returns the first that is damaged or -1, the voxels of their largest placement, and the bytes
+    that all write.
+    """
+    out, plan = FillingView(filling), PlanView(*tables)
+    limits: Limits = device_limits._asdict()
+    marks: Flags = new_marks(plan)
+    room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
+    layout, before = cast(i64, ref(room[0])), out.used.placements
+    if rows < FEW_ROWS:
+        damaged = _add_chunks(out, plan, first, stop, ref(limits), ref(marks[0]), layout)
+        largest, nbytes = _output_sizes(out, before, itemsizes)
+    else:
+        with nogil:
+            damaged = _add_chunks(out, plan, first, stop, ref(limits), ref(marks[0]), layout)
+            largest, nbytes = _output_sizes(out, before, itemsizes)
+    return damaged, largest, nbytes
+
+
+@cfunc
+@nogil
+def _output_sizes(out: FillingView, first: i64, itemsizes: Ints) -> tuple[i64, i64]:
+    largest: i64 = 0
+    nbytes: i64 = 0
+    for row in range(first, out.used.placements):
+        part = ref(out.placements[row])
+        largest = max(largest, part.size)
+        nbytes += part.size * itemsizes[part.dtype]
+    return largest, nbytes

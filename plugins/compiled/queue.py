@@ -1,0 +1,272 @@
+"""The jobs that wait for a reader, and the loop that serves them.
+
+A job is a table of ranges. Readers take it in pieces, so that all of them end it together. They
+open a piece's files and close them again: no descriptor is cached, so their number is bounded.
+
+Copying from the page cache takes a core for each reader, while storage wants many requests at
+once. So each piece that had to wait allows one more reader, and each that did not, one fewer.
+Those that have not been allowed for a while end.
+"""
+
+import cython
+from cython import (
+    NULL,
+    bint,
+    cast,
+    ccall,
+    cclass,
+    cfunc,
+    declare,
+    final,
+    nogil,
+    p_char,
+    pointer,
+    struct,
+    void,
+)
+from cython import address as ref
+from cython.cimports.damacy.agent.arrays import (
+    Ints,
+    bytes_at,
+    fetch_and_add,
+    i64,
+    ints_at,
+    new_ints,
+)
+from cython.cimports.damacy.agent.backend import BLOB, LENGTH
+from cython.cimports.damacy.plugins.files.capi import Session
+from cython.cimports.damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES, FileReads
+from cython.cimports.damacy.plugins.system import (
+    RUSAGE_THREAD,
+    SYS_futex,
+    pthread_cond_broadcast,
+    pthread_cond_signal,
+    pthread_cond_t,
+    pthread_cond_wait,
+    pthread_mutex_lock,
+    pthread_mutex_t,
+    pthread_mutex_unlock,
+    syscall,
+)
+from cython.cimports.libc.limits import INT_MAX
+from cython.cimports.libc.time import time
+from cython.cimports.posix.fcntl import open as open_file
+from cython.cimports.posix.resource import getrusage, rusage
+from cython.cimports.posix.time import timespec
+from cython.cimports.posix.unistd import close
+
+if not cython.compiled:
+    from .file_status import identity_of_open
+    from .nixl_read import read_rows
+
+Piece = struct(job=i64, first=i64, last=i64)  # rows of the job at an address, which is 0 for none
+KnownVersion = struct(tag=i64, touched=i64, inode=i64, is_weak=i64)
+_SURPLUS_S = declare(i64, 10)
+_FUTEX_WAIT = declare(i64, 128)
+_FUTEX_WAKE = declare(i64, 129)
+
+
+@cfunc
+@nogil
+def _job_at(address: i64) -> pointer[FileReads]:
+    return cast(pointer[FileReads], address)
+
+
+def rows_pending(job: i64):
+    return fetch_and_add(ref(_job_at(job).pending), 0)
+
+
+def wait_for_change(job: i64, pending: i64, seconds: cython.double):
+    """Ends early if the job's `pending` is another number, or at a signal."""
+    timeout = declare(timespec)
+    timeout.tv_sec, timeout.tv_nsec = divmod(int(seconds * 1e9), 10**9)
+    with nogil:
+        syscall(SYS_futex, ref(_job_at(job).pending), _FUTEX_WAIT, pending, ref(timeout))
+
+
+@ccall
+@nogil
+def wake(job: i64) -> void:
+    syscall(SYS_futex, ref(_job_at(job).pending), _FUTEX_WAKE, INT_MAX)
+
+
+@ccall
+@nogil
+def end_rows(job: i64, count: i64) -> void:
+    """The job's memory may be gone after its last row."""
+    if fetch_and_add(ref(_job_at(job).pending), -count) == count:
+        wake(job)
+
+
+@final
+@cclass
+class JobQueue:
+    """Two lines of jobs, the urgent one first. Zeroed, a mutex or condition is ready for use."""
+
+    mutex: pthread_mutex_t
+    condition: pthread_cond_t
+    stopped: bint
+    heads: i64[2]
+    tails: i64[2]
+    # Numbers of readers. Those up to `fewest` start on demand, and `started` counts them anyway.
+    active: i64
+    allowed: i64
+    started: i64
+    fewest: i64
+    most: i64
+    all_needed_at = declare(i64, visibility="public")  # when all that are started were last allowed
+
+    def __init__(self, fewest: i64, most: i64):
+        self.allowed = self.started = self.fewest = fewest
+        self.most = most
+
+    def put(self, job: i64, urgent: bint):
+        line: i64 = 0 if urgent else 1
+        pthread_mutex_lock(ref(self.mutex))
+        if self.heads[line]:
+            _job_at(self.tails[line]).next_job = job
+        else:
+            self.heads[line] = job
+        self.tails[line] = job
+        pthread_mutex_unlock(ref(self.mutex))
+        pthread_cond_signal(ref(self.condition))
+
+    def stop(self):
+        pthread_mutex_lock(ref(self.mutex))
+        self.stopped = True
+        pthread_mutex_unlock(ref(self.mutex))
+        pthread_cond_broadcast(ref(self.condition))
+
+    def claim_readers(self):
+        """How many more are allowed than are started. The caller starts them."""
+        pthread_mutex_lock(ref(self.mutex))
+        more: i64 = max(self.allowed - self.started, 0)
+        self.started += more
+        pthread_mutex_unlock(ref(self.mutex))
+        return more
+
+    def keep_all_readers(self):
+        self.fewest = self.most
+
+    def take_piece(self, max_files: i64, had_one: bint):
+        """Wait for rows of a job. The job is 0 if this reader is to end."""
+        with nogil:
+            piece = self._take_piece(max_files, had_one, False)
+        return piece.job, piece.first, piece.last
+
+    def serve(self, session, region_changes: i64, flags: i64, max_files: i64, taken):
+        """Read this piece and further ones. Returns the one at which it stops, and if it failed.
+
+        It also stops for a change of the regions that the agent has missed, and when more readers
+        must be started.
+        """
+        nixl: Session = session._asdict()
+        files: Ints = new_ints(max_files)
+        blobs: Ints = new_ints(max_files)
+        piece = declare(Piece)
+        piece.job, piece.first, piece.last = taken
+        failed: bint = False
+        with nogil:
+            while piece.job and self.allowed <= self.started:
+                if _job_at(piece.job).region_changes > region_changes:
+                    break
+                waits = _waits_so_far()
+                if not _read_piece(ref(nixl), piece, flags, files, blobs):
+                    failed = True
+                    break
+                waited: bint = _waits_so_far() > waits
+                end_rows(piece.job, piece.last - piece.first)
+                piece = self._take_piece(max_files, True, waited)
+        return (piece.job, piece.first, piece.last), failed
+
+    @cfunc
+    @nogil
+    def _wants_reader(self) -> bint:
+        return (self.heads[0] != 0 or self.heads[1] != 0) and self.active < self.allowed
+
+    @cfunc
+    @nogil
+    def _take_piece(self, max_files: i64, had_one: bint, waited: bint) -> Piece:
+        pthread_mutex_lock(ref(self.mutex))
+        is_surplus: bint = False
+        if had_one:
+            self.active -= 1
+            self.allowed = min(max(self.allowed + (1 if waited else -1), self.fewest), self.most)
+            now: i64 = time(NULL)
+            if self.allowed >= self.started:
+                self.all_needed_at = now
+            is_surplus = now - self.all_needed_at > _SURPLUS_S
+            self.started -= is_surplus
+        while not (is_surplus or self.stopped or self._wants_reader()):
+            pthread_cond_wait(ref(self.condition), ref(self.mutex))
+        piece = Piece(0, 0, 0)
+        if not (is_surplus or self.stopped):
+            line: i64 = 0 if self.heads[0] else 1
+            job = _job_at(self.heads[line])
+            self.active += 1
+            piece = Piece(self.heads[line], job.next_row, _end_of_piece(job, max_files))
+            job.next_row = piece.last
+            if piece.last == job.rows:
+                self.heads[line] = job.next_job
+        more = self._wants_reader()
+        pthread_mutex_unlock(ref(self.mutex))
+        if more:  # each reader wakes the next, which spares the submitter, who holds the GIL
+            pthread_cond_signal(ref(self.condition))
+        return piece
+
+
+@cfunc
+@nogil
+def _range_of(job: pointer[FileReads], row: i64) -> pointer[i64]:
+    return ref(ints_at(job.ranges)[4 * row])
+
+
+@cfunc
+@nogil
+def _end_of_piece(job: pointer[FileReads], max_files: i64) -> i64:
+    first, left = job.next_row, job.piece_bytes
+    last: i64 = min(job.rows, first + MAX_PIECE_ROWS)
+    for row in range(first, last):
+        if row == first or _range_of(job, row)[BLOB] != _range_of(job, row - 1)[BLOB]:
+            max_files -= 1
+        if left <= 0 or max_files < 0:
+            return row
+        left -= _range_of(job, row)[LENGTH] + REQUEST_BYTES
+    return last
+
+
+@cfunc
+@nogil
+def _waits_so_far() -> i64:
+    usage = declare(rusage)
+    getrusage(RUSAGE_THREAD, ref(usage))
+    return usage.ru_nvcsw
+
+
+@cfunc
+@nogil
+def _read_piece(nixl: pointer[Session], piece: Piece, flags: i64, files: Ints, blobs: Ints) -> bint:
+    """False also if a file is for certain not the one that the ranges were planned for."""
+    job = _job_at(piece.job)
+    count: i64 = 0
+    sound: bint = True
+    for row in range(piece.first, piece.last):
+        blob = _range_of(job, row)[BLOB]
+        if count == 0 or blob != blobs[count - 1]:
+            blobs[count] = blob
+            files[count] = open_file(cast(p_char, ints_at(job.paths)[blob]), flags)
+            if files[count] < 0:
+                sound = False
+                break
+            count += 1
+    if sound:
+        ranges, rows = _range_of(job, piece.first), piece.last - piece.first
+        sound = read_rows(nixl, ranges, rows, files, job.base, job.device)
+    for number in range(count):
+        blob, found = blobs[number], identity_of_open(files[number])
+        known = cast(pointer[KnownVersion], job.versions)[blob]
+        sound &= found.size == ints_at(job.sizes)[blob] and found.written == known.tag
+        if found.touched != known.touched or found.inode != known.inode or known.is_weak:
+            bytes_at(job.doubted)[blob] = 1
+        close(files[number])
+    return sound
