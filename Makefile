@@ -16,9 +16,7 @@ demo: install
 bench: install-bench
 	$(VENV)/bin/damacy bench $(ARGS)
 
-# Compiled first, or each of the test processes would do it.
 test: install-test servers
-	$(python) .ci/import_all.py
 	$(python) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: install-lint

@@ -147,11 +147,11 @@ class Build(build_ext):
         mark = f"Built from sources {hashlib.sha256(inputs.encode()).hexdigest()}"
         target = Path(self.get_ext_fullpath(module.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        for earlier in target, Path(self.get_ext_filename(module.name)):
+            if earlier.exists() and mark.encode() in earlier.read_bytes():
+                self.copy_file(str(earlier), str(target))
+                return
         target.unlink(missing_ok=True)  # so that file times decide nothing
-        in_place = Path(self.get_ext_filename(module.name))
-        if in_place.exists() and mark.encode() in in_place.read_bytes():
-            shutil.copy(in_place, target)
-            return
 
         self.check_compiler()
         work = Path(self.build_temp, module.name)

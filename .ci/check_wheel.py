@@ -4,11 +4,12 @@ Usage: check_wheel.py WHEEL SOURCE, where SOURCE is the clean tree that it was b
 """
 
 import os
+import platform
 import sys
 import zipfile
 from pathlib import Path, PurePath
 
-REQUIRED = ("damacy/agent/*.py", "damacy/plugins/*.py", "*.cu")
+REQUIRED = ("damacy/agent/*.py", "damacy/plugins/*.py", "*.cu", "*.abi3.so")
 
 
 def main(wheel: str, source: str) -> None:
@@ -18,8 +19,11 @@ def main(wheel: str, source: str) -> None:
         Path(folder, name).relative_to(source)
         for folder, _, names in os.walk(Path(source, "damacy"), followlinks=True)
         for name in names
-        if not name.endswith(".pyc")
+        if not name.endswith((".pyc", ".pxd")) and Path(folder).name != "compiled"
     }
+    expected |= {path.with_suffix(".abi3.so") for path in expected if path.name == "compiled.pyi"}
+    if platform.machine() == "x86_64":
+        expected.add(Path("damacy/cpu/compiled_avx2.abi3.so"))
     faults = [
         *(f"has {path}, which is no part of the package" for path in sorted(packed - expected)),
         *(f"lacks {path}" for path in sorted(expected - packed)),

@@ -1,4 +1,4 @@
-"""Imports every module of damacy, which compiles all that Numba has to."""
+"""Imports every module of damacy, to show that none lacks a file or a dependency."""
 
 import importlib
 import pkgutil

@@ -46,7 +46,8 @@ def pip_install(*arguments: str) -> None:
 
 
 def main() -> None:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = settings["project"]
     extras = project["optional-dependencies"]
     parser = argparse.ArgumentParser(description=__doc__)
     choice = parser.add_mutually_exclusive_group()
@@ -62,7 +63,11 @@ def main() -> None:
     others = [each for each in project["dependencies"] if each != nixl]
     pip_install(*others, *(extras[gpu] if gpu else []))
     pip_install("--no-deps", nixl.replace("nixl", f"nixl-{gpu or 'cu12'}", 1))
-    pip_install("--no-deps", *([arguments.wheel] if arguments.wheel else ["--editable", str(ROOT)]))
+    if arguments.wheel:
+        pip_install("--no-deps", arguments.wheel)
+    else:
+        pip_install(*settings["build-system"]["requires"])  # a checkout builds again after an edit
+        pip_install("--no-deps", "--no-build-isolation", "--editable", str(ROOT))
 
 
 if __name__ == "__main__":

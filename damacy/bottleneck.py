@@ -27,10 +27,9 @@ _SMALLER = "see `damacy inspect` for whether smaller chunks would help"
 _STALLS = {
     "samples": "The iterable is blocked, or the last batch is partial.",
     "metadata": "Storage has not answered; check it with `damacy doctor URI`.",
-    "planning": "The first run after an install compiles code, which takes a minute or two.",
+    "planning": "Its crops touch very many chunks, or storage is slow to give their indexes.",
     "storage": "It has not answered; check it with `damacy doctor URI`.",
-    "decoding": "The first run after an install compiles code; else the chunks are very large, or"
-    " the device is stuck.",
+    "decoding": "The chunks are very large, or the device is stuck.",
     "slots": "All are held: release batches, and drop the tensors made from them.",
 }
 

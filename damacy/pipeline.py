@@ -74,7 +74,7 @@ class Pipeline:
         batch_bytes = size * math.prod(shape) * ITEMSIZES[self._dtype]
         device = open_device(config, batch_bytes, self._recorder)
         with stopped_on_failure(device):
-            # Imported here, because they load compiled code, and compile it on a first run.
+            # Imported here, so that `import damacy` does not wait for them.
             from damacy.engine.engine import Engine
             from damacy.feed import Feed
 

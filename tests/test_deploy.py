@@ -90,20 +90,21 @@ def test_dockerfile():
 
     commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
     assert {each.cmd.lower() for each in commands} <= set(dockerfile.all_cmds())
-    copied = {path for each in commands if each.cmd.upper() == "COPY" for path in each.value[:-1]}
+    copies = [each for each in commands if each.cmd.upper() == "COPY" and not each.flags]
+    copied = {path for each in copies for path in each.value[:-1]}
     assert all((ROOT / path).exists() for path in copied)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     linked = {path.name for path in (ROOT / "damacy").iterdir() if path.is_symlink()}
-    assert copied >= {"pyproject.toml", project["readme"], "damacy", *linked}
+    assert copied >= {"pyproject.toml", "setup.py", project["readme"], "damacy", *linked}
     assert copied >= {f"deploy/{script.name}" for script in DEPLOY.glob("*.py")}
     defaults = dict(each.value[0].split("=") for each in commands if each.cmd.upper() == "ARG")
     assert defaults["EXTRA"] in project["optional-dependencies"]
     steps = [each.value[0] for each in commands if each.cmd.upper() == "RUN"]
     output_of([tool("shellcheck"), "--shell=sh", "-"], input="\n".join(steps))
-    assert steps[-1] == "damacy precompile"
+    assert steps[-1].endswith("damacy precompile")
 
     def torch_step(**arguments):
-        script = f'pip() {{ echo "$@"; }}; ({steps[0]}) || echo refused'
+        script = f'pip() {{ echo "$@"; }}; ({steps[1]}) || echo refused'
         return output_of(["sh", "-c", script], defaults | arguments)
 
     assert (torch_step(), torch_step(EXTRA="cu12")) == ("", "refused\n")

@@ -38,9 +38,9 @@ _ADDRESS_VARIABLE = re.compile(r"(AWS|AZURE|NIXL|STORAGE)_.*(ENDPOINT|URL|HOST).
 # In the order in which a pipeline loads them, since that decides which NIXL it gets.
 PROBES = (
     Probe("damacy", machine.program),
-    Probe("Numba", machine.compiled_code, "set NUMBA_CACHE_DIR to a local folder", patience=20),
     Probe(_DRIVER, gpu.gpu_driver, _DRIVER_STUCK),
     Probe("CuPy", gpu.cupy, _DRIVER_STUCK, after=_DRIVER),
+    Probe("kernels", machine.kernel_cache, _STORAGE_STUCK, after=_DRIVER),
     Probe("nvCOMP", gpu.nvcomp_library, _DRIVER_STUCK, after=_DRIVER),
     Probe("torch", framework.torch_build, _TORCH_STUCK, lambda case: False, 2, after=_DRIVER),
     Probe("NIXL", transfer.nixl, "check NIXL_PLUGIN_DIR"),

@@ -130,7 +130,7 @@ def _demonstrate(name: str, count: int, endpoint: str, folder: Path) -> None:
     with spinner("Writing an array"):
         data = write_data(folder, depth=32)
     cache_bytes = data.stored_bytes * 4 // (3 * count)
-    with spinner(f"Reading it with {count} ranks (the first run compiles, which takes a while)"):
+    with spinner(f"Reading it with {count} ranks"):
         epochs = run_ranks(Trial(str(data.path), data, count, cache_bytes, name, endpoint))
     print_line(
         f"{count} ranks, each with a cache of {bytes_text(cache_bytes)}, read"

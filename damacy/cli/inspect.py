@@ -22,7 +22,7 @@ from damacy.formats.limits import MAX_RANK
 MAX_FOLDERS = 10_000
 
 _SIDE = re.compile(r"0*[1-9][0-9]{0,18}")
-_LOADING = "Loading the planner (the first run compiles it, which takes a while)"
+_LOADING = "Loading the planner"
 
 
 def inspect(

@@ -1,46 +1,53 @@
-"""damacy precompile: compile now what a first run would, as when an image is built."""
+"""damacy precompile: compile the GPU's kernels now, as when an image is built."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from typing import Annotated
 
-import damacy
+import typer
+
 from damacy.cli.terminal import CommandError, print_line, spinner
 
-_LEFT_OUT = {"damacy.__main__", "damacy.cli"}  # which hold no compiled code
+_ARCHITECTURE = re.compile(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])")
 
 
-def precompile() -> None:
-    """Compile all code for the CPU, so that no later run has to. It needs no GPU and no data.
+def precompile(
+    architectures: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Such as sm_90 or 9.0 for an H100. By default, those of this machine's GPUs.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Compile the GPU's kernels, so that no later run has to. It needs no GPU and no data.
 
-    For an image, run it as the user and with the NUMBA_CACHE_DIR that the image runs with.
+    For an image, run it as the user and with the XDG_CACHE_HOME that the image runs with.
     """
-    with spinner("Compiling, which takes a few minutes the first time"):
-        place = cache_place()
-        if not place:
-            raise CommandError(
-                "compiled code cannot be kept; set NUMBA_CACHE_DIR to a writable folder"
-            )
-        for name in _modules(Path(damacy.__file__).parent, "damacy."):
-            importlib.import_module(name)  # each compiles as it loads
-    print_line(f"Compiled code is kept in {place}")
+    from damacy.cuda import context, image_cache
+    from damacy.cuda.programs import compile_programs
+
+    wanted = set(map(_number_of, architectures)) if architectures else context.architectures()
+    if not wanted:
+        print_line("There is no GPU here, and the CPU needs nothing compiled.")
+        print_line("For another machine, name its GPU's architecture: damacy precompile sm_90")
+        return
+    if not image_cache.is_writable():
+        raise CommandError(
+            f"kernels cannot be kept in {image_cache.folder()}; set XDG_CACHE_HOME to a writable"
+            " folder"
+        )
+    for sm in sorted(wanted):
+        with spinner(f"Compiling for sm_{sm}"):
+            compile_programs(sm, own_zstd=True)
+    print_line(f"The kernels are kept in {image_cache.folder()}")
 
 
-def cache_place() -> str | None:
-    """Where Numba keeps compiled code, in words."""
-    from damacy.plugins.files.capi import read_ranges
-
-    if not (folder := read_ranges.stats.cache_path):  # type: ignore[attr-defined]
-        return None
-    return "the package" if folder.endswith("__pycache__") else str(Path(folder).parent)
-
-
-def _modules(folder: Path, prefix: str) -> Iterator[str]:
-    for module in pkgutil.iter_modules([str(folder)], prefix):
-        if module.name not in _LEFT_OUT:
-            yield module.name
-            if module.ispkg:
-                yield from _modules(folder / module.name.removeprefix(prefix), f"{module.name}.")
+def _number_of(architecture: str) -> int:
+    if not (match := _ARCHITECTURE.fullmatch(architecture.strip().lower())):
+        raise CommandError(
+            f"{architecture} is no GPU architecture; give one such as sm_90, or what"
+            " `nvidia-smi --query-gpu=compute_cap --format=csv` shows"
+        )
+    return int(match[1] + match[2])

@@ -19,7 +19,7 @@ from damacy.agent import AgentError
 from damacy.errors import DamacyError, printable
 from damacy.log import log
 
-STARTING = "Starting the pipeline (the first run compiles it, which takes a while)"
+STARTING = "Starting the pipeline (a GPU's first run compiles its kernels)"
 
 
 class CommandError(Exception):

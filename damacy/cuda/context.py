@@ -52,8 +52,17 @@ def primary(index: int) -> Context:
 
 
 def architecture(context: Context) -> int:
-    major = result_of("cuDeviceGetAttribute", _CAPABILITY_MAJOR, context.index)
-    return 10 * major + result_of("cuDeviceGetAttribute", _CAPABILITY_MINOR, context.index)
+    return _architecture_of(context.index)
+
+
+def architectures() -> set[int]:
+    """Of all visible GPUs."""
+    return set(map(_architecture_of, range(gpu_count())))
+
+
+def _architecture_of(index: int) -> int:
+    major = result_of("cuDeviceGetAttribute", _CAPABILITY_MAJOR, index)
+    return 10 * major + result_of("cuDeviceGetAttribute", _CAPABILITY_MINOR, index)
 
 
 def pci_address(context: Context) -> str:

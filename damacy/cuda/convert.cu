@@ -1,4 +1,4 @@
-// Casts one voxel, by the same rules as cpu/convert.py.
+// Casts one voxel, by the same rules as cpu/compiled/convert.py.
 
 __device__ __forceinline__ float from_half(u16 bits) {
 #ifdef __CUDA_ARCH__

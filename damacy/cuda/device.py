@@ -13,10 +13,11 @@ from damacy.budget import Budget
 from damacy.config import Config
 from damacy.cuda import driver
 from damacy.cuda.arena import PADDING, Arena
-from damacy.cuda.context import pci_address
+from damacy.cuda.context import architecture, pci_address
 from damacy.cuda.decoders import Decoders
 from damacy.cuda.direct import GpuStaging
 from damacy.cuda.kernels import Kernels
+from damacy.cuda.programs import compile_programs
 from damacy.cuda.readers import Readers
 from damacy.cuda.run import CudaRun, Queues, input_bytes
 from damacy.cuda.slot import CudaSlot
@@ -52,6 +53,7 @@ class CudaDevice(Device):
         self.label, self.budget = context.index, budget
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
+        compile_programs(architecture(context), config.zstd_decoder == "damacy")
         kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
         self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
 

@@ -1,4 +1,4 @@
-"""What a Pipeline and a Loader's reader share, in front of their engine. It compiles nothing."""
+"""What a Pipeline and a Loader's reader share, in front of their engine."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ MAX_CROPS, MAX_CHUNKS = 4096, 512
 # A reader of version 1 would skip these keys of a crop, and replay another batch.
 _SINCE_VERSION_2 = {"more_missing", "other_sign"}
 _PACKAGES = (
-    *("numpy", "numba", "numcodecs", "zarr", "obstore", "torch", "nixl-cu12", "nixl-cu13"),
+    *("numpy", "numcodecs", "zarr", "obstore", "torch", "nixl-cu12", "nixl-cu13"),
     *("cupy-cuda12x", "cupy-cuda13x", "nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13"),
 )
 

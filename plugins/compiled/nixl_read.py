@@ -14,8 +14,10 @@ _RANGES_PER_POLL = declare(i64, 64)  # that the POSIX backend submits
 def read_ranges(session, ranges: Ints2, descriptors: Ints, base: i64, device: i64):
     """Read to `base`, and wait. Each run of rows of one blob takes the next of `descriptors`."""
     nixl: Session = session._asdict()
+    done: bint
     with nogil:
-        return read_rows(ref(nixl), ref(ranges[0, 0]), len(ranges), descriptors, base, device)
+        done = read_rows(ref(nixl), ref(ranges[0, 0]), len(ranges), descriptors, base, device)
+    return done  # noqa: RET504  # it takes the GIL to return
 
 
 @cfunc

@@ -1,31 +1,42 @@
-import importlib
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-
+import pytest
 from cli_support import call_damacy, error_of
 
-import damacy
+from damacy.cuda import context, kernels
+from damacy.cuda.zstd import program
 
-precompile = importlib.import_module("damacy.cli.precompile")  # the package has a function too
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """What NVRTC is asked for. test_kernels.py runs the real one."""
+    asked = set()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(kernels, "compile_for", lambda sm: asked.add(("assemble", sm)))
+    monkeypatch.setattr(program, "compile_for", lambda sm, tuning: asked.add(("zstd", sm)))
+    return asked
 
 
-def test_loads_every_module_with_compiled_code(monkeypatch):
-    loaded = set()
-    monkeypatch.setattr(precompile, "importlib", SimpleNamespace(import_module=loaded.add))
+def test_compiles_both_programs_for_each_named_architecture(compiled, tmp_path):
+    finished = call_damacy("precompile", "sm_90", "8.6", "120")
+    assert (finished.returncode, str(tmp_path) in finished.stdout) == (0, True)
+    assert compiled == {(name, sm) for name in ("assemble", "zstd") for sm in (86, 90, 120)}
+
+
+def test_compiles_for_the_gpus_here_by_default(emulator, compiled):
+    assert call_damacy("precompile").returncode == 0
+    assert {sm for _, sm in compiled} == {context.architecture(context.primary(0))}
+
+
+def test_without_a_gpu_it_succeeds_and_says_how_to_name_one(compiled, monkeypatch):
+    monkeypatch.setattr(context, "gpu_count", lambda: 0)
     finished = call_damacy("precompile")
-    assert (finished.returncode, "is kept in" in finished.stdout) == (0, True)
-    package = Path(damacy.__file__).parent
-    compiling = {
-        ".".join(path.relative_to(package.parent).with_suffix("").parts)
-        for folder in (package, package / "agent", package / "plugins")  # rglob follows no link
-        for path in folder.rglob("*.py")
-        if "damacy.agent.arrays import" in path.read_text()
-    }
-    assert {"damacy.training.expand", "damacy.plugins.ucx"} < compiling <= loaded
+    assert (finished.returncode, "precompile sm_90" in finished.stdout) == (0, True)
+    assert not compiled
 
 
-def test_fails_where_nothing_can_be_kept(monkeypatch):
-    uncached = SimpleNamespace(read_ranges=SimpleNamespace(stats=SimpleNamespace(cache_path=None)))
-    monkeypatch.setitem(sys.modules, "damacy.plugins.files.capi", uncached)
-    assert "set NUMBA_CACHE_DIR" in error_of(call_damacy("precompile"))
+def test_refuses_what_is_no_architecture(compiled):
+    assert "H100 is no GPU architecture" in error_of(call_damacy("precompile", "H100"))
+
+
+def test_fails_where_nothing_can_be_kept(compiled, monkeypatch, tmp_path):
+    (tmp_path / "damacy").touch()
+    assert "set XDG_CACHE_HOME" in error_of(call_damacy("precompile", "sm_90"))

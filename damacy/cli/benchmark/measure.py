@@ -50,7 +50,7 @@ class Failure:
 
 
 def probe_device(choice: DeviceChoice) -> tuple[Device, str]:
-    """The device that damacy picks, and its name. This also fills the compilers' caches."""
+    """The device that damacy picks, and its name. This also fills the cache of kernels."""
     config = damacy.Config(samples_per_batch=1, sample_shape=(1,), device=choice)
     with damacy.Pipeline(config) as pipeline:
         device: Device = pipeline.device if isinstance(pipeline.device, int) else "cpu"

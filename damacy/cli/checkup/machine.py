@@ -1,8 +1,7 @@
-"""The host: its limits, its RDMA devices, and the place for compiled code."""
+"""The host: its limits, its RDMA devices, and the place for compiled kernels."""
 
 from __future__ import annotations
 
-import importlib
 import os
 import platform
 import resource
@@ -11,8 +10,8 @@ from pathlib import Path
 
 from damacy.agent.workers import usable_cores
 from damacy.cli.checkup.check import Case, Check, Level
-from damacy.cli.precompile import cache_place
 from damacy.cli.terminal import bytes_text, counted
+from damacy.cuda import image_cache
 from damacy.version import __version__
 
 RDMA_CLASS, RDMA_NODES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
@@ -33,17 +32,12 @@ def program(case: Case) -> Iterator[Check]:
     )
 
 
-def compiled_code(case: Case) -> Iterator[Check]:
-    """Before the probes that need it, since a first run compiles for a minute."""
-    import numba
-
-    for module in "damacy.engine.engine", "damacy.plugins.posix":
-        importlib.import_module(module)
-    if place := cache_place():
-        yield Check("Numba", Level.OK, f"{numba.__version__}; compiled code is kept in {place}")
+def kernel_cache(case: Case) -> Iterator[Check]:
+    if image_cache.is_writable():
+        yield Check("kernels", Level.OK, f"kept in {image_cache.folder()}")
     else:
-        detail = "compiled code cannot be kept, so each start compiles for about a minute"
-        yield Check("Numba", Level.WARNING, detail, "set NUMBA_CACHE_DIR to a writable folder")
+        detail = f"{image_cache.folder()} is not writable, so each start compiles those it lacks"
+        yield Check("kernels", Level.WARNING, detail, "set XDG_CACHE_HOME to a writable folder")
 
 
 def open_files(case: Case) -> Iterator[Check]:

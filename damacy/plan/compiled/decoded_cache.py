@@ -3,7 +3,7 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import declare
+from cython import bint, declare
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT, ROOM
 from cython.cimports.damacy.formats.metadata import Compression
@@ -29,7 +29,7 @@ def decoded_pieces(arrays: Array[::1], chunks: Chunk[::1], device_limits):
             continue
         array = ref(arrays[chunk.array])
         decoded = 0 if array.compression == Compression.NONE else array.chunk_bytes
-        fits = (
+        fits: bint = (
             chunk.nbytes < limits.lone_input_bytes
             and decoded <= limits.lone_decoded_bytes
             and chunk.nbytes + decoded < limits.lone_total_bytes

@@ -3,7 +3,7 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, pointer, sizeof, void
+from cython import bint, cast, cfunc, declare, double, nogil, pointer, sizeof, void
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, Ints3, double_of, i64, new_ints
 from cython.cimports.damacy.plan.tables import (
     CHUNK_SHAPE,
@@ -34,9 +34,9 @@ _ARRAY = declare(i64, 2)
 def count_placements(table, geometry: Ints3):
     """A float, since it is asked before anything has bounded it."""
     crops = CropsView(table)
-    total = 0.0
+    total: double = 0
     for crop in range(len(crops.array)):
-        count = 1.0
+        count: double = 1
         for axis in range(crops.start.shape[1]):
             start, size = crops.start[crop, axis], geometry[crops.array[crop], CHUNK_SHAPE, axis]
             spanned = (start + crops.extent[crop, axis] - 1) // size - start // size + 1

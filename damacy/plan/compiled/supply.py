@@ -85,7 +85,7 @@ def framed_ranges(tables, supply, first: i64, stop: i64, safe_zstd: bint):
     count: i64 = 0
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
-        unread = safe_zstd and plan.arrays[chunk.array].compression == Compression.ZSTD
+        unread: bint = safe_zstd and plan.arrays[chunk.array].compression == Compression.ZSTD
         if way[row] == Way.DIRECT and chunk.route != Route.RAW_RUNS and not unread:
             for i in range(chunk.n_ranges):
                 span = ref(plan.ranges[chunk.first_range + i])
