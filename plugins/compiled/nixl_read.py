@@ -17,7 +17,7 @@ def read_ranges(session, ranges: Ints2, descriptors: Ints, base: i64, device: i6
     done: bint
     with nogil:
         done = read_rows(ref(nixl), ref(ranges[0, 0]), len(ranges), descriptors, base, device)
-    return done  # noqa: RET504  # it takes the GIL to return
+    return done  # it takes the GIL to return
 
 
 @cfunc
