@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from damacy.agent import Agent, Blob, Transfer
 from damacy.agent.arrays import Ints, Ints2, address_of, ints
+from damacy.agent.backend import TARGET
 from damacy.agent.memory import Pool, allocate_host
 from damacy.catalog.files import ChunkFile
 from damacy.plan.compiled import (

@@ -10,6 +10,7 @@ from format_helpers import BFLOAT16, LITTLE, NUMPY_TYPES
 from pipeline_helpers import CPU, drain, pipeline_for, read_whole, write
 
 import damacy
+from damacy.cpu import compiled
 
 TYPES = [*map(np.dtype, NUMPY_TYPES), BFLOAT16]
 FLOATS = [dtype for dtype in TYPES if dtype.kind not in "iub"]
@@ -83,6 +84,12 @@ def test_cast(device, sources, output):
             numbers = expected == expected
             assert ((row == row) == numbers).all(), source
         assert row[numbers].tobytes() == expected[numbers].tobytes(), source
+
+
+@pytest.mark.parametrize("output", TYPES, ids=str)
+def test_cast_on_a_processor_without_avx2(sources, output, monkeypatch):
+    monkeypatch.setattr("damacy.cpu.device.compiled", compiled)
+    test_cast(CPU, sources, output)
 
 
 @pytest.mark.parametrize(
