@@ -27,7 +27,7 @@ from cython.cimports.libc.math import NAN, fabs
 
 Integer = fused_type(i8, i16, i32, i64, u8, u16, u32, u64)
 Float = fused_type(f32, double)
-Wide = fused_type(i64, f32, double)
+Number = fused_type(i8, i16, i32, i64, f32, double)
 _EXACT_IN_DOUBLE = declare(i64, 1 << 53)
 
 
@@ -86,37 +86,30 @@ def _odd_double(bits: i64, is_signed: bint) -> double:
 
 @cfunc
 @nogil
-def _widen(out: pointer[Wide], values: pointer[Integer], count: i64) -> void:
+def _assign(out: pointer[Number], values: pointer[Integer], count: i64) -> void:
     for i in range(count):
         out[i] = values[i]
 
 
 @cfunc
 @nogil
-def _narrow(out: pointer[Integer], values: pointer[i64], count: i64) -> void:
-    for i in range(count):
-        out[i] = values[i]
-
-
-@cfunc
-@nogil
-def _from_integers(out: pointer[Wide], source: i64, dtype: i64, count: i64) -> void:
+def _from_integers(out: pointer[Number], source: i64, dtype: i64, count: i64) -> void:
     if dtype == Dtype.U16:
-        _widen(out, cast(pointer[u16], source), count)
+        _assign(out, cast(pointer[u16], source), count)
     elif dtype == Dtype.U8:
-        _widen(out, cast(pointer[u8], source), count)
+        _assign(out, cast(pointer[u8], source), count)
     elif dtype == Dtype.I16:
-        _widen(out, cast(pointer[i16], source), count)
+        _assign(out, cast(pointer[i16], source), count)
     elif dtype == Dtype.I8:
-        _widen(out, cast(pointer[i8], source), count)
+        _assign(out, cast(pointer[i8], source), count)
     elif dtype == Dtype.U32:
-        _widen(out, cast(pointer[u32], source), count)
+        _assign(out, cast(pointer[u32], source), count)
     elif dtype == Dtype.I32:
-        _widen(out, cast(pointer[i32], source), count)
+        _assign(out, cast(pointer[i32], source), count)
     elif dtype == Dtype.U64:
-        _widen(out, cast(pointer[u64], source), count)
+        _assign(out, cast(pointer[u64], source), count)
     elif dtype == Dtype.I64:
-        _widen(out, cast(pointer[i64], source), count)
+        _assign(out, cast(pointer[i64], source), count)
     else:
         for i in range(count):
             out[i] = byte_at(source + i) != 0
@@ -186,17 +179,14 @@ def convert(target: i64, output: i64, source: i64, dtype: i64, count: i64, spare
         _to_odd_float32(spare, source, dtype, count)
         for i in range(count):
             cast(pointer[u16], target)[i] = _to_half(cast(pointer[u32], spare)[i])
+    elif itemsize_of(output) == 1:
+        _from_integers(cast(pointer[i8], target), source, dtype, count)
+    elif itemsize_of(output) == 2:
+        _from_integers(cast(pointer[i16], target), source, dtype, count)
+    elif itemsize_of(output) == 4:
+        _from_integers(cast(pointer[i32], target), source, dtype, count)
     else:
-        wide, itemsize = ints_at(spare), itemsize_of(output)
-        _from_integers(wide, source, dtype, count)
-        if itemsize == 1:
-            _narrow(cast(pointer[i8], target), wide, count)
-        elif itemsize == 2:
-            _narrow(cast(pointer[i16], target), wide, count)
-        elif itemsize == 4:
-            _narrow(cast(pointer[i32], target), wide, count)
-        else:
-            copy_bytes(target, spare, 8 * count)
+        _from_integers(ints_at(target), source, dtype, count)
 
 
 @cfunc

@@ -15,12 +15,14 @@ _QUARTETS = declare(i64, 0x00000000F0F0F0F0)
 def unshuffle_bytes(target: i64, planes: i64, typesize: i64, count: i64) -> void:
     """From one row for each byte of the `count` elements."""
     whole: i64 = count - count % 16 if typesize in (2, 4, 8) else 0
-    for i in range(0, whole, 16):
-        if typesize == 2:
+    if typesize == 2:
+        for i in range(0, whole, 16):
             unshuffle_16_bytes(target + 2 * i, planes + i, count, 2)
-        elif typesize == 4:
+    elif typesize == 4:
+        for i in range(0, whole, 16):
             unshuffle_16_bytes(target + 4 * i, planes + i, count, 4)
-        else:
+    else:
+        for i in range(0, whole, 16):
             unshuffle_16_bytes(target + 8 * i, planes + i, count, 8)
     for i in range(whole, count):
         for plane in range(typesize):
@@ -48,12 +50,14 @@ def unshuffle_bits(target: i64, rows: i64, typesize: i64, count: i64) -> void:
     """From one row for each bit. `count` is a multiple of 8."""
     row_bytes: i64 = count // 8
     whole: i64 = row_bytes - row_bytes % 16 if typesize in (1, 2, 4) else 0
-    for i in range(0, whole, 16):
-        if typesize == 1:
+    if typesize == 1:
+        for i in range(0, whole, 16):
             unshuffle_128_bits(target + 8 * i, rows + i, row_bytes, 1)
-        elif typesize == 2:
+    elif typesize == 2:
+        for i in range(0, whole, 16):
             unshuffle_128_bits(target + 16 * i, rows + i, row_bytes, 2)
-        else:
+    else:
+        for i in range(0, whole, 16):
             unshuffle_128_bits(target + 32 * i, rows + i, row_bytes, 4)
     for i in range(whole, row_bytes):
         for plane in range(typesize):
