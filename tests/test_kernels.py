@@ -1,11 +1,13 @@
 """Every kernel compiles, which needs NVRTC but no GPU."""
 
 import importlib.util
+import sys
+import threading
 
 import pytest
 from pipeline_helpers import unavailable
 
-from damacy.cuda import image_cache, kernels
+from damacy.cuda import image_cache, kernels, programs
 from damacy.cuda.zstd import program
 
 
@@ -27,3 +29,28 @@ def test_kernels_compile_for_the_oldest_gpu(module, tmp_path, monkeypatch):
     assert image_cache.load(cached.name) == image
     cached.write_bytes(cached.read_bytes()[:-1])
     assert image_cache.load(cached.name) is None
+
+
+@pytest.mark.parametrize("on_a_terminal", [True, False])
+def test_programs_compile_side_by_side_and_a_terminal_is_told(on_a_terminal, monkeypatch, capsys):
+    both = threading.Barrier(2, timeout=30)
+    asked = threading.Event()
+
+    def compile_for(*arguments):
+        both.wait()
+        assert asked.wait(30)
+
+    monkeypatch.setattr(kernels, "compile_for", compile_for)
+    monkeypatch.setattr(program, "compile_for", compile_for)
+    monkeypatch.setattr(programs, "_QUIET_S", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: asked.set() or on_a_terminal)
+    programs.compile_programs(90, own_zstd=True)
+    assert ("kernels for sm_90" in capsys.readouterr().err) == on_a_terminal
+
+
+def test_a_job_with_nvcomps_zstd_does_not_compile_ours(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(kernels, "compile_for", lambda sm: compiled.append("assemble"))
+    monkeypatch.setattr(program, "compile_for", lambda sm, tuning: compiled.append("zstd"))
+    programs.compile_programs(90, own_zstd=False)
+    assert compiled == ["assemble"]

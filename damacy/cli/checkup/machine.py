@@ -11,7 +11,7 @@ from pathlib import Path
 from damacy.agent.workers import usable_cores
 from damacy.cli.checkup.check import Case, Check, Level
 from damacy.cli.terminal import bytes_text, counted
-from damacy.cuda import image_cache
+from damacy.cuda import context, image_cache
 from damacy.version import __version__
 
 RDMA_CLASS, RDMA_NODES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
@@ -33,7 +33,9 @@ def program(case: Case) -> Iterator[Check]:
 
 
 def kernel_cache(case: Case) -> Iterator[Check]:
-    if image_cache.is_writable():
+    if not context.gpu_count():
+        yield Check("kernels", Level.UNUSED, "only a GPU needs them")
+    elif image_cache.is_writable():
         yield Check("kernels", Level.OK, f"kept in {image_cache.folder()}")
     else:
         detail = f"{image_cache.folder()} is not writable, so each start compiles those it lacks"
