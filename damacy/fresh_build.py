@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import json
+import os
 import subprocess
 import sys
 import zlib
@@ -22,6 +23,11 @@ def is_fresh(root: Path) -> bool:
 
 
 def build(root: Path) -> None:
+    if not os.access(root, os.W_OK):
+        raise ImportError(
+            f"the compiled code in {root} is out of date, and that folder is read-only; as its"
+            " owner, run `python setup.py build_ext --inplace` there"
+        )
     (root / "build").mkdir(exist_ok=True)
     with (root / "build/lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job start together
