@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from damacy.agent import Settings
 from damacy.config import Config
-from damacy.plugins.options import transfer_timeout
+from damacy.plugins.objects.options import transfer_timeout
 
 
 def agent_settings(config: Config) -> Settings:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from damacy.dtype import Dtype
-from damacy.plugins.options import StorageOptions
+from damacy.plugins.objects.options import StorageOptions
 from damacy.rank_group import RankGroup
 
 MAX_RANK = 31

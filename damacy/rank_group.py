@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from damacy.agent import AgentError
-from damacy.agent.group.terms import TRANSPORTS, GroupError, Terms
+from damacy.agent.group.settings import TRANSPORTS, GroupError, Terms
 from damacy.agent.uris import normalize
 
 Location = str | os.PathLike[str]

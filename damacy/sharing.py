@@ -13,10 +13,10 @@ from functools import partial
 from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Transfer
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.arrays import Ints, Ints2
-from damacy.agent.group.declared import Collection
 from damacy.agent.group.fetching import Fetcher
+from damacy.agent.group.labels import Collection
 from damacy.agent.group.session import Session
-from damacy.agent.group.terms import NODE_SCHEME
+from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.uris import scheme_of
 from damacy.agent_settings import agent_settings
 from damacy.catalog.arrays import Array, storage_format
@@ -27,8 +27,8 @@ from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.compiled import unmerged_reads, whole_chunks
 from damacy.plan.tables import Chunks
-from damacy.plugins.options import StorageOptions
-from damacy.plugins.seats import Seat
+from damacy.plugins.cluster.handles import Seat
+from damacy.plugins.objects.options import StorageOptions
 from damacy.rank_group import terms_of
 
 _log = logging.getLogger("damacy")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
-from damacy.agent.group.terms import CACHE, TRANSPORTS
+from damacy.agent.group.settings import CACHE, TRANSPORTS
 
 FEW_BATCHES = 32  # so many may be read ahead before the first is out, which leaves little to time
 

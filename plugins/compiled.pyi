@@ -1,6 +1,6 @@
 from damacy.agent.arrays import Ints, Ints2
+from damacy.plugins.cluster.ucx import LinkCalls
 from damacy.plugins.files.capi import Session
-from damacy.plugins.ucx import LinkCalls
 
 _Identity = tuple[int, int, int, int, int]
 _Piece = tuple[int, int, int]

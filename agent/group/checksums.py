@@ -12,7 +12,7 @@ import importlib
 
 from damacy.agent.arrays import Ints, Ints2, c_function
 from damacy.agent.group.compiled import copy_checked, summed_places
-from damacy.agent.group.terms import GroupError
+from damacy.agent.group.settings import GroupError
 
 
 @functools.cache

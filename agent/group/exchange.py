@@ -23,9 +23,9 @@ from damacy.agent.group.link import MAX_READS, Link
 from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Kind, Message
 from damacy.agent.group.records import Member
 from damacy.agent.group.roster import View
-from damacy.agent.group.terms import PeerError, Terms
+from damacy.agent.group.settings import PeerError, Terms
 from damacy.agent.memory import Lease, Pool, allocate_host
-from damacy.agent.nixl import ucx_warning_timeout_s
+from damacy.agent.nixl.library import ucx_warning_timeout_s
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")

@@ -15,7 +15,7 @@ from damacy.agent.backend import Blob, Version
 from damacy.agent.errors import AgentClosed, TransferError
 from damacy.agent.group.compiled import reads_end_to_end, shift_reads
 from damacy.agent.group.messages import MAX_WANTED_BYTES
-from damacy.agent.group.terms import NODE_SCHEME
+from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.memory import Lease, Pool, allocate_host
 
 _RELAY_BYTES = 16 * MAX_WANTED_BYTES

@@ -26,11 +26,11 @@ from damacy.agent.group.compiled import (
     request_table,
     take_pieces,
 )
-from damacy.agent.group.declared import Collection, label_of
+from damacy.agent.group.labels import Collection, label_of
 from damacy.agent.group.messages import MAX_WANTED_BYTES, NOBODY, Kind, Message
 from damacy.agent.group.pull import Pulled, Wanted
 from damacy.agent.group.session import Session
-from damacy.agent.group.terms import CACHE, NODE_SCHEME, GroupError
+from damacy.agent.group.settings import CACHE, NODE_SCHEME, GroupError
 from damacy.agent.memory import Region
 from damacy.agent.transfer import Part, Transfer
 from damacy.agent.workers import Workers

@@ -25,7 +25,7 @@ from damacy.agent.group.records import (
     Store,
 )
 from damacy.agent.group.roster import Roster, View
-from damacy.agent.group.terms import GroupError, StoreUnreachable, Terms
+from damacy.agent.group.settings import GroupError, StoreUnreachable, Terms
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")

@@ -13,7 +13,7 @@ from damacy.agent.group.compiled import spans_of
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.messages import Kind, Message
 from damacy.agent.group.records import Member
-from damacy.agent.group.terms import GroupError, PeerError
+from damacy.agent.group.settings import GroupError, PeerError
 from damacy.agent.memory import Lease, Region
 from damacy.agent.workers import Workers
 

@@ -16,9 +16,9 @@ from damacy.agent.group.checksums import places_of
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
 from damacy.agent.group.messages import MAX_MESSAGE_BYTES, Kind, Message, encode
+from damacy.agent.group.owned_chunks import Stock
 from damacy.agent.group.records import Member
-from damacy.agent.group.stock import Stock
-from damacy.agent.group.terms import GroupError
+from damacy.agent.group.settings import GroupError
 from damacy.agent.workers import Workers
 
 _log = logging.getLogger("damacy")

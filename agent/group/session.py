@@ -13,16 +13,16 @@ from concurrent.futures import Future
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
 from damacy.agent.group.checksums import crc32c
-from damacy.agent.group.declared import Collection, Declared
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
+from damacy.agent.group.labels import Collection, Declared
 from damacy.agent.group.link import Link
 from damacy.agent.group.membership import Membership
+from damacy.agent.group.owned_chunks import Stock
 from damacy.agent.group.pull import Pull, Pulled, Wanted
 from damacy.agent.group.records import Keys, Member, Store
 from damacy.agent.group.serving import Server
-from damacy.agent.group.stock import Stock
-from damacy.agent.group.terms import Terms
+from damacy.agent.group.settings import Terms
 
 _log = logging.getLogger("damacy")
 

@@ -64,7 +64,7 @@ def group(
 
 
 def _members(name: str, endpoints: str | None) -> list[dict[str, Any]]:
-    from damacy.plugins.etcd import Etcd
+    from damacy.plugins.cluster.etcd import Etcd
 
     keys = Keys(find_namespace(), name)
     entries, _ = Etcd(find_endpoints(endpoints)).snapshot(keys.of_all_jobs)

@@ -15,7 +15,7 @@ from damacy.cli.storage import StorageOption, open_requests, parse_storage_optio
 from damacy.cli.terminal import STARTING, CommandError, bytes_text, counted, print_line, spinner
 from damacy.cuda import context
 from damacy.errors import DamacyError
-from damacy.plugins.options import StorageOptions
+from damacy.plugins.objects.options import StorageOptions
 from damacy.replay.reading import Record, parse_record
 from damacy.replay.record import FOLDER_VARIABLE, versions
 from damacy.replay.secrets import ADDRESS_OPTIONS, HARMLESS_OPTIONS
@@ -84,7 +84,7 @@ def _recorded_options(record: Record) -> Mapping[str, Any]:
     """A record may be anyone's, and so never chooses the server that is sent credentials."""
     recorded = record.storage_options
     for uri in (each for each in record.arrays if scheme_of(each).startswith("abfs")):
-        from damacy.plugins.azure import names_other_server  # loads obstore
+        from damacy.plugins.objects.azure import names_other_server  # loads obstore
 
         if names_other_server(uri):
             raise CommandError(

@@ -14,7 +14,7 @@ from damacy.agent import Agent, Settings
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
 from damacy.plugins import select_backend
-from damacy.plugins.options import StorageOptions
+from damacy.plugins.objects.options import StorageOptions
 from damacy.stats import Recorder
 
 CONCURRENCY = 32

@@ -15,7 +15,7 @@ from damacy.config import LatencyModel
 from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.log import log
 from damacy.plugins import select_backend
-from damacy.plugins.options import StorageOptions as CheckedOptions
+from damacy.plugins.objects.options import StorageOptions as CheckedOptions
 from damacy.stats import Recorder
 from damacy.training.ancestors import follow_links, read_ancestors
 from damacy.training.nodes import Array, Group, Member, StorageOptions, Unlisted

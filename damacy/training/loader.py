@@ -28,7 +28,7 @@ from damacy.training.state import restored, saved
 
 if TYPE_CHECKING:
     from damacy.engine.reader import Reader
-    from damacy.plugins.seats import Seat
+    from damacy.plugins.cluster.handles import Seat
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
 _ENDED = (

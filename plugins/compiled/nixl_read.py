@@ -4,7 +4,7 @@ from cython import address as ref
 from cython import bint, cast, cfunc, declare, nogil, pointer
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, call_c, call_c_int, i64, ints_at
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from cython.cimports.damacy.agent.capi import IN_PROGRESS, READ
+from cython.cimports.damacy.agent.nixl.capi import IN_PROGRESS, READ
 from cython.cimports.damacy.plugins.files.capi import Session
 from cython.cimports.posix.unistd import usleep
 

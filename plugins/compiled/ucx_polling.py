@@ -3,9 +3,9 @@
 from cython import NULL, bint, cast, cclass, declare, final, nogil
 from cython import address as ref
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, call_c, call_c_int, i64, new_ints, u64
-from cython.cimports.damacy.agent.capi import IN_PROGRESS
+from cython.cimports.damacy.agent.nixl.capi import IN_PROGRESS
+from cython.cimports.damacy.plugins.cluster.ucx import HANDLE, NEW, STATUS, LinkCalls
 from cython.cimports.damacy.plugins.system import POLLIN, eventfd_read, eventfd_write, pollfd, ppoll
-from cython.cimports.damacy.plugins.ucx import HANDLE, NEW, STATUS, LinkCalls
 from cython.cimports.posix.time import timespec
 
 _SHORTEST_PAUSE_NS = declare(i64, 50_000)

@@ -10,8 +10,8 @@ from damacy.agent import MemoryKind, Region
 from damacy.agent.arrays import (
     c_function,
 )
-from damacy.agent.capi import NixlAgent, Segment, library
 from damacy.agent.errors import Refusal
+from damacy.agent.nixl.capi import NixlAgent, Segment, library
 
 Span = tuple[int, int, int]  # address, bytes and device
 

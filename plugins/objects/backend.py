@@ -44,8 +44,8 @@ from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.delivery import OBSTORE, Delivery, Read
 from damacy.plugins.objects.faults import Fault, Kind
 from damacy.plugins.objects.nixl_route import NixlRoute
+from damacy.plugins.objects.options import Options, StorageOptions
 from damacy.plugins.objects.sizes import Sizes
-from damacy.plugins.options import Options, StorageOptions
 
 _log = logging.getLogger("damacy")
 

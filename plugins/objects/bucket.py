@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import obstore
 
 from damacy.agent.backend import SAME_SECOND_S, Blob, Version
+from damacy.plugins.objects.bucket_client import Session
 from damacy.plugins.objects.clients import Via
 from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.content_encoding import compressions, decoded
 from damacy.plugins.objects.faults import Fault, Kind, classify
 from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
-from damacy.plugins.objects.session import Session
 
 PAGE_KEYS = 1000  # of a listing
 Entry = tuple[int, Version]  # with the size

@@ -9,8 +9,8 @@ from typing import Any
 
 from damacy.plugins.objects.connector import Access
 from damacy.plugins.objects.obstore_runtime import check_obstore_runs, obstore_runs
+from damacy.plugins.objects.options import Options
 from damacy.plugins.objects.urllib3_store import Urllib3Store
-from damacy.plugins.options import Options
 
 
 class Via(Enum):

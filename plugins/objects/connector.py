@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 from urllib.parse import quote, urlsplit
 
-from damacy.plugins.options import Options
+from damacy.plugins.objects.options import Options
 
 # From a method, a key and a query: the URL to ask, and the headers that only its server may see.
 Address = Callable[[str, str, str], tuple[str, Mapping[str, str]]]

@@ -17,7 +17,7 @@ from damacy.agent.workers import ThreadRefused, start_thread
 from damacy.plugins.objects.bucket import Bucket
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.delivery import Read
-from damacy.plugins.objects.lane import Lane, Request
+from damacy.plugins.objects.nixl_client import Lane, Request
 
 _log = logging.getLogger("damacy")
 

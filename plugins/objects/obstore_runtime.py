@@ -14,7 +14,7 @@ import time
 from obstore.store import MemoryStore
 
 from damacy.agent.errors import AgentForked
-from damacy.agent.nixl import environment
+from damacy.agent.nixl.library import environment
 from damacy.agent.workers import ThreadRefused, library_threads, start_thread, usable_cores
 
 _PATIENCE_S = 5.0

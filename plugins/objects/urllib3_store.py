@@ -38,7 +38,7 @@ from damacy.plugins.objects.faults import (
     Kind,
     refusal,
 )
-from damacy.plugins.options import MAX_REQUESTS, Options
+from damacy.plugins.objects.options import MAX_REQUESTS, Options
 
 _USER_AGENT = "damacy"
 _REDIRECTS = 301, 302, 303, 307, 308

@@ -13,7 +13,8 @@ from pipeline_helpers import run_script
 
 from damacy.agent import Agent, AgentClosed, Settings, TransferError, TransferTimeout
 from damacy.agent.memory import Pool, allocate_host
-from damacy.plugins import posix, select_backend
+from damacy.plugins import select_backend
+from damacy.plugins.files import posix
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
 

@@ -21,7 +21,7 @@ from damacy.cli.checkup.check import Case, Level, Probe
 from damacy.cli.checkup.runner import run_probes
 from damacy.cli.etcd_server import local_etcd
 from damacy.cuda import context
-from damacy.plugins import cufile, gds
+from damacy.plugins.files import cufile, gds
 from damacy.training.outputs import can_use_gpu
 
 doctor = importlib.import_module("damacy.cli.doctor")  # the package has a function of this name

@@ -5,7 +5,7 @@ import importlib
 import botocore.session  # noqa: F401
 import ranks  # noqa: F401
 
-from damacy.agent import capi
+from damacy.agent.nixl import capi
 
 MODULES = """engine.engine cpu.device feed sharing plugins.node plugins.posix plugins.s3
     training.binding training.crawl training.steps"""

@@ -18,7 +18,7 @@ import psutil
 from pipeline_helpers import CPU, GPU, MiB, crops_of, drain, pipeline_for
 
 import damacy
-from damacy.plugins import seats
+from damacy.plugins.cluster import handles as seats
 
 CHUNK = 64, 64
 # A test that waits for a deadline shortens it. The others must not meet one on a busy machine.

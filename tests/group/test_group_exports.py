@@ -15,8 +15,8 @@ from ranks import CHUNK, PATIENT, eventually, here, join, leave, members, on_all
 
 import damacy
 from damacy.agent.group import messages
-from damacy.agent.group.declared import Collection, label_of
 from damacy.agent.group.exports import file_label
+from damacy.agent.group.labels import Collection, label_of
 from damacy.agent.group.messages import Kind, Message
 from damacy.plugins.files.status import look_up
 

@@ -38,7 +38,7 @@ def test_etcdctl_shows_the_agents(form, etcd, name, array):
 
 
 def fetched_by_nixl_itself(agent):
-    from damacy.agent.nixl import bindings
+    from damacy.agent.nixl.library import bindings
 
     nixl = bindings()
     other = nixl.nixlAgent("onlooker", nixl.nixlAgentConfig(False))

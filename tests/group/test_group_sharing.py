@@ -261,7 +261,7 @@ def fork_and_close():
 
 
 def close_all():
-    from damacy.plugins import seats
+    from damacy.plugins.cluster import handles as seats
 
     here.pipeline.close()
     seats._end_at_exit()

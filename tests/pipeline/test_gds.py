@@ -25,7 +25,7 @@ from pipeline_helpers import (
 
 import damacy
 from damacy.agent import MemoryKind
-from damacy.plugins.posix import Posix
+from damacy.plugins.files.posix import Posix
 
 DIRECT = {
     "raw": [LITTLE],

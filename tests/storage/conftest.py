@@ -7,9 +7,9 @@ from loopback_http import FaultProxy
 from pipeline_helpers import unavailable
 from stores import CUOBJ_LIBRARY, Folder, Objects, azure_store, azurite, connection_string
 
-from damacy.agent.nixl import NixlError
+from damacy.agent.nixl.library import NixlError
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.objects.lane import Lane
+from damacy.plugins.objects.nixl_client import Lane
 
 REMOTE = "s3-nixl", "s3-obstore", "azure", "http", "gcs"
 

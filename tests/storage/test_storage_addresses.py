@@ -11,9 +11,9 @@ from stores import ACCOUNT, ACCOUNT_KEY
 
 from damacy.agent import Agent, BackendUnavailable, Settings, TransferError
 from damacy.plugins import select_backend
-from damacy.plugins.azure import AzureConnector
-from damacy.plugins.options import StorageOptions
-from damacy.plugins.s3 import _S3Connector
+from damacy.plugins.objects.azure import AzureConnector
+from damacy.plugins.objects.options import StorageOptions
+from damacy.plugins.objects.s3 import _S3Connector
 
 CONTENT = np.random.default_rng(0).bytes(4000)
 KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}

@@ -5,9 +5,9 @@ import pytest
 from loopback_http import _Proxying
 from stores import ACCOUNT_KEY
 
-from damacy.plugins.azure import AzureConnector
+from damacy.plugins.objects.azure import AzureConnector
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.options import Options
+from damacy.plugins.objects.options import Options
 
 CONTENT = np.random.default_rng(0).bytes(6000)
 

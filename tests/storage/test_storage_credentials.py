@@ -15,7 +15,7 @@ from stores import ACCOUNT, ACCOUNT_KEY, connection_string, program, sign
 
 from damacy.agent import BackendUnavailable, Blob, TransferError
 from damacy.agent.backend import NO_VERSION
-from damacy.plugins.objects import session
+from damacy.plugins.objects import bucket_client as session
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 4000, np.uint8)
 

@@ -9,7 +9,7 @@ import damacy
 from damacy.agent import BackendUnavailable, Settings
 from damacy.agent.uris import normalize
 from damacy.plugins import select_backend
-from damacy.plugins.options import StorageOptions, transfer_timeout
+from damacy.plugins.objects.options import StorageOptions, transfer_timeout
 
 SECRET = "hunter2/abc"
 KEYS = {"access_key_id": "id", "secret_access_key": SECRET}

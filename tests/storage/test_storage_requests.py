@@ -26,10 +26,11 @@ from stores import program
 
 import damacy
 from damacy.agent import BackendUnavailable
-from damacy.agent.nixl import NixlError
+from damacy.agent.nixl.library import NixlError
 from damacy.cli.benchmark import s3_server as servers
 from damacy.cli.benchmark import workloads
-from damacy.plugins.objects import bucket, lane, nixl_route
+from damacy.plugins.objects import bucket, nixl_route
+from damacy.plugins.objects import nixl_client as lane
 
 
 @pytest.mark.usefixtures("obj_plugin")

@@ -8,9 +8,9 @@ from pipeline_helpers import run_script, store
 from stores import CUOBJ_LIBRARY
 
 from damacy.agent import BackendUnavailable
-from damacy.agent.capi import NixlAgent, Segment
 from damacy.agent.errors import NixlError, NixlStatus, nixl_error
-from damacy.agent.nixl import bindings, ucx_warning_timeout_s
+from damacy.agent.nixl.capi import NixlAgent, Segment
+from damacy.agent.nixl.library import bindings, ucx_warning_timeout_s
 
 FAILING_READS = """
     import contextlib, ctypes, os, sys

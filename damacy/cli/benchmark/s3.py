@@ -30,7 +30,7 @@ from damacy.cli.terminal import (
     print_line,
     spinner,
 )
-from damacy.plugins.options import MAX_REQUESTS
+from damacy.plugins.objects.options import MAX_REQUESTS
 
 _FIGURES = "samples/s", "cores", "requests\na sample", "KiB\na sample", "crops\nchecked"
 

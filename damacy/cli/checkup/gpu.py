@@ -17,7 +17,8 @@ from damacy.cli.checkup.runner import last_logged
 from damacy.cli.terminal import bytes_text
 from damacy.cuda import context, driver
 from damacy.errors import DamacyError
-from damacy.plugins import cufile, select_backend
+from damacy.plugins import select_backend
+from damacy.plugins.files import cufile
 
 DRIVER_MODULE, UDEV = Path("/proc/driver/nvidia"), Path("/run/udev/data")
 _EMPTY_KERNEL = 'extern "C" __global__ void probe() {}'
@@ -133,7 +134,7 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
 
 
 def gds_settings(case: Case) -> Iterator[Check]:
-    from damacy.plugins import gds
+    from damacy.plugins.files import gds
 
     bad, has_module = Level.FAILED if case.gds else Level.UNUSED, gds.KERNEL_MODULE.exists()
     if gds.mode() == gds.DMA:

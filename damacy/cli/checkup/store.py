@@ -15,7 +15,7 @@ from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
-from damacy.plugins.options import StorageOptions
+from damacy.plugins.objects.options import StorageOptions
 from damacy.replay.secrets import without_secrets
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
@@ -33,7 +33,7 @@ _PROBE_BYTES = 4096
 
 def credentials(case: Case) -> Iterator[Check]:
     from damacy.plugins.objects.backend import ObjectStore
-    from damacy.plugins.objects.session import Session
+    from damacy.plugins.objects.bucket_client import Session
 
     settings = Settings(storage_options=case.storage_options)
     for uri in _stores(case):

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from damacy.agent import Agent, AgentError, BackendUnavailable
-from damacy.agent.capi import NixlAgent, library
 from damacy.agent.errors import NixlError, NixlStatus
-from damacy.agent.nixl import bindings, load_plugin, plugin_path, start_failure
+from damacy.agent.nixl.capi import NixlAgent, library
+from damacy.agent.nixl.library import bindings, load_plugin, plugin_path, start_failure
 from damacy.cli.checkup.check import Case, Check, Level, failure
 from damacy.cli.checkup.runner import last_logged
-from damacy.plugins import cufile, select_backend
+from damacy.plugins import select_backend
+from damacy.plugins.files import cufile
 
 ETCD_VARIABLE = "NIXL_ETCD_ENDPOINTS"
 _LEASE_S = 5
@@ -74,7 +75,7 @@ def etcd(case: Case) -> Iterator[Check]:
     """Each endpoint alone, since a group takes any that answers. It leaves nothing behind."""
     if not has_group(case):
         return
-    from damacy.plugins.etcd import Etcd
+    from damacy.plugins.cluster.etcd import Etcd
     from damacy.rank_group import find_endpoints, find_namespace
 
     try:

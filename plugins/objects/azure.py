@@ -14,7 +14,7 @@ from obstore.store import AzureStore
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, NixlAccess, address_under, variable
-from damacy.plugins.options import Options
+from damacy.plugins.objects.options import Options
 
 BLOB_HOST = re.compile(r"https://[a-z0-9]+\.(?:blob|dfs)\.core\.windows\.net", re.IGNORECASE)
 # Azure itself, or an emulator on this machine: no cache can answer in their place.

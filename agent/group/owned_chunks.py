@@ -15,8 +15,8 @@ from damacy.agent.backend import BLOB, NO_VERSION, Blob
 from damacy.agent.cache import CLAIMED_BY_ANOTHER, HIT, Cache, Found
 from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.compiled import claimed_reads, fitting_names, held_addresses, wanted_pieces
-from damacy.agent.group.declared import Collection, Declared, Label, identity_of
-from damacy.agent.group.terms import GroupError, Terms
+from damacy.agent.group.labels import Collection, Declared, Label, identity_of
+from damacy.agent.group.settings import GroupError, Terms
 from damacy.agent.memory import allocate_host
 from damacy.agent.uris import scheme_of
 

@@ -28,8 +28,8 @@ from damacy.plugins.objects.connector import (
     variable,
 )
 from damacy.plugins.objects.faults import Fault
+from damacy.plugins.objects.options import Options
 from damacy.plugins.objects.urllib3_store import Urllib3Store
-from damacy.plugins.options import Options
 
 _log = logging.getLogger("damacy")
 

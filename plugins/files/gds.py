@@ -18,13 +18,12 @@ import numpy as np
 from damacy.agent import BackendUnavailable, Blob, MemoryKind, Region, Settings, TransferError
 from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
 from damacy.agent.errors import NixlError
-from damacy.agent.nixl import bindings
-from damacy.plugins import cufile
+from damacy.agent.nixl.library import bindings
 from damacy.plugins.compiled import read_ranges
-from damacy.plugins.files import status
+from damacy.plugins.files import cufile, status
 from damacy.plugins.files.capi import FileAgent
+from damacy.plugins.files.posix import Posix
 from damacy.plugins.files.readers import Method, Readers
-from damacy.plugins.posix import Posix
 
 _log = logging.getLogger("damacy")
 

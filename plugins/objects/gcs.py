@@ -15,7 +15,7 @@ from obstore.store import GCSStore
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, address_under, variable
-from damacy.plugins.options import Options
+from damacy.plugins.objects.options import Options
 
 _log = logging.getLogger("damacy")
 

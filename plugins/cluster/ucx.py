@@ -20,11 +20,11 @@ from damacy.agent.arrays import (
     Ints2,
     c_function,
 )
-from damacy.agent.capi import READ, NixlAgent, Segment, library
 from damacy.agent.errors import NixlError
 from damacy.agent.group.link import MAX_READS
-from damacy.agent.group.terms import GroupError, PeerError
-from damacy.agent.nixl import environment, load_plugin
+from damacy.agent.group.settings import GroupError, PeerError
+from damacy.agent.nixl.capi import READ, NixlAgent, Segment, library
+from damacy.agent.nixl.library import environment, load_plugin
 from damacy.plugins.compiled import LinkPoller
 
 HANDLE, STATUS = range(2)  # of a read

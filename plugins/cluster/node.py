@@ -30,10 +30,10 @@ from damacy.agent.group.pull import Wanted
 from damacy.agent.group.records import Member
 from damacy.agent.group.serving import ABSENT
 from damacy.agent.group.session import Session
-from damacy.agent.group.terms import PeerError
+from damacy.agent.group.settings import PeerError
 from damacy.agent.workers import Workers
+from damacy.plugins.cluster.handles import open_seats
 from damacy.plugins.files.status import blob_of
-from damacy.plugins.seats import open_seats
 
 Result = TypeVar("Result")
 

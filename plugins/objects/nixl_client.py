@@ -17,8 +17,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from damacy.agent import BackendUnavailable, Region
-from damacy.agent.capi import IN_PROGRESS, READ, NixlAgent, Segment, function
 from damacy.agent.errors import NixlError, Refusal
+from damacy.agent.nixl.capi import IN_PROGRESS, READ, NixlAgent, Segment, function
 from damacy.agent.workers import library_threads
 from damacy.plugins.objects.connector import NixlAccess
 from damacy.plugins.objects.delivery import Read

@@ -9,11 +9,11 @@ from urllib.parse import quote, unquote
 
 from obstore.store import HTTPStore
 
-from damacy.plugins.azure import BLOB_HOST, AzureConnector
+from damacy.plugins.objects.azure import BLOB_HOST, AzureConnector
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector
 from damacy.plugins.objects.faults import Fault, Kind
-from damacy.plugins.options import Options
+from damacy.plugins.objects.options import Options
 
 # To a server, each of these may mean something else than its escape does.
 _RESERVED = "/:@!$&'()*+,;=[]"

@@ -21,7 +21,7 @@ from etcd3gw.exceptions import Etcd3Exception
 from urllib3.exceptions import ReadTimeoutError, SSLError
 
 from damacy.agent.group.records import Entry
-from damacy.agent.group.terms import GroupError, StoreUnreachable
+from damacy.agent.group.settings import GroupError, StoreUnreachable
 
 _DEFAULT_PORT = 2379
 _TIMEOUT_S = 3.0

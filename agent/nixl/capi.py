@@ -15,7 +15,7 @@ from enum import IntEnum
 from typing import Any
 
 from damacy.agent.errors import BackendUnavailable, NixlError, NixlStatus, Refusal, nixl_error
-from damacy.agent.nixl import c_api_path, environment, load_plugin, start_failure
+from damacy.agent.nixl.library import c_api_path, environment, load_plugin, start_failure
 
 READ, IN_PROGRESS = 0, 1
 

@@ -18,11 +18,11 @@ from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.group.records import DONE, READING
 from damacy.agent.group.session import Session
-from damacy.agent.group.terms import GroupError, Terms
+from damacy.agent.group.settings import GroupError, Terms
 from damacy.agent.workers import start_thread
 from damacy.plugins import select_backend
-from damacy.plugins.etcd import Etcd
-from damacy.plugins.ucx import NixlLink
+from damacy.plugins.cluster.etcd import Etcd
+from damacy.plugins.cluster.ucx import NixlLink
 
 _log = logging.getLogger("damacy")
 

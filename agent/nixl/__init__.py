@@ -1,0 +1,1 @@
+"""NIXL itself: finding its libraries, starting its plugins, and calling its C API."""

@@ -1,0 +1,1 @@
+"""What joins ranks: etcd to find them, UCX to link them, and the node:// backend."""
