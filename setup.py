@@ -24,7 +24,15 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-PACKAGES = ["plan", "cpu", "plugins", "agent.group", "agent", "cuda", "training"]  # slowest first
+PACKAGES = [
+    "plan",
+    "devices.cpu",
+    "plugins",
+    "agent.group",
+    "agent",
+    "devices.cuda",
+    "training",
+]  # slowest first
 DIRECTIVES = {
     "language_level": 3,
     "infer_types": True,  # `total = 0` is a 64-bit integer
@@ -61,7 +69,7 @@ class Compiled(Extension):
             sources=[],
             include_dirs=[str(self.folder)],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
-            extra_compile_args=[*FLAGS, *["-O3"] * (package == "cpu"), *flags],
+            extra_compile_args=[*FLAGS, *["-O3"] * (package == "devices.cpu"), *flags],
             libraries=["m", "pthread"],
             py_limited_api=True,
         )
@@ -185,8 +193,10 @@ class Build(build_ext):
 
 
 modules = [Compiled(package) for package in PACKAGES]
-if platform.machine() == "x86_64":  # a wheel must run on any, so damacy/cpu/device.py chooses
-    modules.insert(1, Compiled("cpu", "compiled_avx2", ("-mavx2",)))
+if (
+    platform.machine() == "x86_64"
+):  # a wheel must run on any, so damacy/devices/cpu/device.py chooses
+    modules.insert(1, Compiled("devices.cpu", "compiled_avx2", ("-mavx2",)))
 setup(
     ext_modules=modules,
     cmdclass={"build_ext": Build},

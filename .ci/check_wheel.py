@@ -23,7 +23,7 @@ def main(wheel: str, source: str) -> None:
     }
     expected |= {path.with_suffix(".abi3.so") for path in expected if path.name == "compiled.pyi"}
     if platform.machine() == "x86_64":
-        expected.add(Path("damacy/cpu/compiled_avx2.abi3.so"))
+        expected.add(Path("damacy/devices/cpu/compiled_avx2.abi3.so"))
     faults = [
         *(f"has {path}, which is no part of the package" for path in sorted(packed - expected)),
         *(f"lacks {path}" for path in sorted(expected - packed)),

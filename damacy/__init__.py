@@ -4,6 +4,18 @@ from damacy import fresh_build  # noqa: F401  # first, since the rest loads comp
 from damacy.agent.workers import usable_cores as max_concurrency
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config, LatencyModel, NumaStrategy
+from damacy.diagnostics.log import (
+    LOG_DEBUG,
+    LOG_ERROR,
+    LOG_FATAL,
+    LOG_INFO,
+    LOG_TRACE,
+    LOG_WARN,
+    set_log_level,
+    set_log_quiet,
+)
+from damacy.diagnostics.stats import Metric, Stats
+from damacy.distributed.rank_group import RankGroup
 from damacy.dtype import Dtype
 from damacy.errors import (
     BudgetExceeded,
@@ -21,20 +33,8 @@ from damacy.errors import (
     StorageError,
     TryAgain,
 )
-from damacy.log import (
-    LOG_DEBUG,
-    LOG_ERROR,
-    LOG_FATAL,
-    LOG_INFO,
-    LOG_TRACE,
-    LOG_WARN,
-    set_log_level,
-    set_log_quiet,
-)
 from damacy.pipeline import Pipeline
-from damacy.rank_group import RankGroup
 from damacy.sample import Sample
-from damacy.stats import Metric, Stats
 from damacy.training.field import Field
 from damacy.training.field_batch import FieldBatch
 from damacy.training.loader import Loader

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
-from damacy import dlpack
-from damacy.cuda import dead_context
-from damacy.device import Mark, Slot
+from damacy.devices import dlpack
+from damacy.devices.cuda import dead_context
+from damacy.devices.interface import Mark, Slot
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.errors import NativeCudaError
 

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from damacy.distributed.rank_group import RankGroup
 from damacy.dtype import Dtype
 from damacy.plugins.objects.options import StorageOptions
-from damacy.rank_group import RankGroup
 
 MAX_RANK = 31
 _UNLIMITED = 2**63 - 1

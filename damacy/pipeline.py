@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Literal, Self
 from damacy.agent import AgentClosed
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
-from damacy.cuda.dead_context import explain_if_dead
+from damacy.devices.choice import open_device
+from damacy.devices.cuda.dead_context import explain_if_dead
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.replay.record import keep_record
+from damacy.diagnostics.stats import Recorder, Stats
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.front import clear_callers, closer, holdup, starved, stopped_on_failure
 from damacy.engine.results import Failed, Finished, interrupted
 from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
-from damacy.nvtx import traced
-from damacy.open_device import open_device
-from damacy.replay.record import keep_record
 from damacy.sample import Sample
-from damacy.stats import Recorder, Stats
 
 if TYPE_CHECKING:
     from damacy.engine.engine import Engine
@@ -76,7 +76,7 @@ class Pipeline:
         with stopped_on_failure(device):
             # Imported here, so that `import damacy` does not wait for them.
             from damacy.engine.engine import Engine
-            from damacy.feed import Feed
+            from damacy.engine.feed import Feed
 
             self._feed = Feed(size, shape, self._dtype)
             self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)

@@ -8,7 +8,7 @@ import pytest
 from pipeline_helpers import CPU, EMULATED, GPU, unavailable
 
 import damacy
-from damacy.cuda import context, driver
+from damacy.devices.cuda import context, driver
 
 GPU_PARAMETER = pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")
 
@@ -31,7 +31,7 @@ def emulated_libraries():
     from emulator.driver import Driver
     from emulator.nvcomp import Nvcomp
 
-    from damacy.cuda import nvcomp
+    from damacy.devices.cuda import nvcomp
 
     if context.gpu_count():
         pytest.skip("the real driver must never be handed the emulator's handles")
@@ -48,8 +48,8 @@ def emulated_libraries():
 @pytest.fixture
 def emulator(emulated_libraries, monkeypatch):
     """For this test, GPU 0 is the emulated one."""
-    from damacy.cuda import kernels, nvcomp
-    from damacy.cuda.zstd import program
+    from damacy.devices.cuda import kernels, nvcomp
+    from damacy.devices.cuda.zstd import program
 
     fake, decoder = emulated_libraries
     monkeypatch.setattr(driver, "_libraries", lambda: (fake, fake))

@@ -57,7 +57,7 @@ def test_an_edited_constant_reaches_compiled_code_at_the_next_import(checkout):
 
 @in_a_checkout
 def test_a_missing_compiler_gets_a_message_that_says_what_to_install(checkout):
-    (checkout / "damacy/cuda/compiled.abi3.so").unlink()
+    (checkout / "damacy/devices/cuda/compiled.abi3.so").unlink()
     finished = python_in(checkout, "import damacy", CC="no-such-compiler")
     assert finished.returncode == 1
     assert "there is no no-such-compiler" in finished.stderr

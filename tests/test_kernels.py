@@ -7,8 +7,8 @@ import threading
 import pytest
 from pipeline_helpers import unavailable
 
-from damacy.cuda import image_cache, kernels, programs
-from damacy.cuda.zstd import program
+from damacy.devices.cuda import image_cache, kernels, programs
+from damacy.devices.cuda.zstd import program
 
 
 @pytest.mark.parametrize("module", [kernels, program], ids=["assemble", "zstd"])

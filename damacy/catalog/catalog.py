@@ -17,14 +17,14 @@ from damacy.catalog.files import ChunkFile, FileKey
 from damacy.catalog.layouts import LayoutReader
 from damacy.catalog.nodes import read_array_node
 from damacy.catalog.requests import Requests
-from damacy.codec_library import codec_library
 from damacy.config import Config
+from damacy.diagnostics.stats import Recorder
+from damacy.formats.codec_library import codec_library
 from damacy.plan.compiled import lacking_layouts
 from damacy.plan.tables import Arrays, Chunks, Limits, Placements
-from damacy.stats import Recorder
 
 if TYPE_CHECKING:
-    from damacy.sharing import Sharing
+    from damacy.engine.sharing import Sharing
 
 _MAX_ARRAYS = 65536
 _MAX_FILES = 1 << 20

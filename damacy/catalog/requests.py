@@ -16,7 +16,7 @@ from damacy.agent import Agent, AgentClosed, Blob, TransferError
 from damacy.agent.uris import scheme_of
 from damacy.agent.workers import Workers
 from damacy.config import LatencyModel
-from damacy.stats import Recorder
+from damacy.diagnostics.stats import Recorder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

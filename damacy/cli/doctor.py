@@ -18,7 +18,7 @@ from damacy.cli.options import check_seconds, parse_device
 from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import console, counted, plain, print_line
 from damacy.config import wants_gds
-from damacy.replay.secrets import scrubbed
+from damacy.diagnostics.replay.secrets import scrubbed
 
 REPORT_VERSION = 1
 

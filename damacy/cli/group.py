@@ -21,7 +21,7 @@ from rich.table import Table
 from damacy.agent.group.records import FORMAT, LAYOUT, STATE, Keys, Member
 from damacy.cli.etcd_server import find_server, local_etcd, without_etcd_settings
 from damacy.cli.terminal import CommandError, bytes_text, console, plain, print_line, spinner
-from damacy.rank_group import check_name, find_endpoints, find_namespace
+from damacy.distributed.rank_group import check_name, find_endpoints, find_namespace
 
 _GRACE_S = 5
 

@@ -95,7 +95,7 @@ def _box(corner: Corner) -> tuple[slice, ...]:
 @contextlib.contextmanager
 def _started(trial: Trial) -> Iterator[list[Connection]]:
     context, pipes, processes = multiprocessing.get_context("forkserver"), [], []
-    context.set_forkserver_preload(["damacy.engine.engine", "damacy.sharing"])  # loads once
+    context.set_forkserver_preload(["damacy.engine.engine", "damacy.engine.sharing"])  # loads once
     try:
         for rank in range(trial.ranks):
             ours, theirs = context.Pipe()

@@ -25,8 +25,8 @@ def precompile(
 
     For an image, run it as the user and with the XDG_CACHE_HOME that the image runs with.
     """
-    from damacy.cuda import context, image_cache
-    from damacy.cuda.programs import compile_programs
+    from damacy.devices.cuda import context, image_cache
+    from damacy.devices.cuda.programs import compile_programs
 
     wanted = set(map(_number_of, architectures)) if architectures else context.architectures()
     if not wanted:

@@ -13,12 +13,12 @@ from damacy.agent.uris import scheme_of
 from damacy.cli.options import DeviceChoice, parse_device
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options, read_json
 from damacy.cli.terminal import STARTING, CommandError, bytes_text, counted, print_line, spinner
-from damacy.cuda import context
+from damacy.devices.cuda import context
+from damacy.diagnostics.replay.reading import Record, parse_record
+from damacy.diagnostics.replay.record import FOLDER_VARIABLE, versions
+from damacy.diagnostics.replay.secrets import ADDRESS_OPTIONS, HARMLESS_OPTIONS
 from damacy.errors import DamacyError
 from damacy.plugins.objects.options import StorageOptions
-from damacy.replay.reading import Record, parse_record
-from damacy.replay.record import FOLDER_VARIABLE, versions
-from damacy.replay.secrets import ADDRESS_OPTIONS, HARMLESS_OPTIONS
 
 if TYPE_CHECKING:
     from damacy.cli.diagnosis.rerun import Rerun

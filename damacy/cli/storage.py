@@ -13,9 +13,9 @@ import typer
 from damacy.agent import Agent, Settings
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
+from damacy.diagnostics.stats import Recorder
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
-from damacy.stats import Recorder
 
 CONCURRENCY = 32
 _MAX_OPTIONS_BYTES = 1 << 20

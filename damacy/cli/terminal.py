@@ -16,8 +16,8 @@ from rich.status import Status
 from rich.text import Text
 
 from damacy.agent import AgentError
+from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, printable
-from damacy.log import log
 
 STARTING = "Starting the pipeline (a GPU's first run compiles its kernels)"
 

@@ -13,7 +13,7 @@ from damacy.engine.wave import Segment
 from damacy.errors import DamacyError, StorageError
 
 if TYPE_CHECKING:
-    from damacy.sharing import Sharing
+    from damacy.engine.sharing import Sharing
 
 _IS_DOUBTED = attrgetter("is_doubted")
 

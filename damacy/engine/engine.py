@@ -30,11 +30,13 @@ from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import Cache
 from damacy.agent.memory import Pool
 from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread, usable_cores
-from damacy.agent_settings import agent_settings
 from damacy.catalog.catalog import Catalog
 from damacy.catalog.requests import Requests
 from damacy.config import Config
-from damacy.device import Device, Outcome, Run, Slot
+from damacy.devices.interface import Device, Outcome, Run, Slot
+from damacy.diagnostics.log import log
+from damacy.diagnostics.replay.record import with_record
+from damacy.diagnostics.stats import Recorder, Setup
 from damacy.engine.bundles import Bundler
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
@@ -45,12 +47,10 @@ from damacy.engine.results import Failed, Finished, interrupted, typed
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument
-from damacy.log import log
 from damacy.plan.compiled import lone_input_bytes
 from damacy.plan.waves import range_padding
 from damacy.plugins import select_backend
-from damacy.replay.record import with_record
-from damacy.stats import Recorder, Setup
+from damacy.store.agent_settings import agent_settings
 
 Item = TypeVar("Item")
 
@@ -90,7 +90,7 @@ class Engine:
         self._agent = _start_agent(config, device)
         self._sharing = None
         if config.group:
-            from damacy.sharing import Sharing  # loads etcd's client, and more compiled code
+            from damacy.engine.sharing import Sharing  # loads etcd's client, and more compiled code
 
             self._sharing = Sharing(config, self._agent, device)
         self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them

@@ -19,7 +19,7 @@ from damacy.agent.workers import join_threads
 from damacy.errors import OutOfMemory, PoolStarved
 
 if TYPE_CHECKING:
-    from damacy.device import Device
+    from damacy.devices.interface import Device
     from damacy.engine.engine import Engine
     from damacy.engine.slots import Slots
 

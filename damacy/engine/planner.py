@@ -21,9 +21,10 @@ from damacy.catalog.catalog import Catalog
 from damacy.catalog.files import ChunkFile, FileKey
 from damacy.catalog.layouts import misfits
 from damacy.catalog.nodes import node_uri
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
-from damacy.nvtx import traced
 from damacy.plan.compiled import (
     absent_chunks,
     choose_ranges,
@@ -48,7 +49,6 @@ from damacy.plan.tables import (
     Limits,
     Plan,
 )
-from damacy.stats import Recorder
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
 _SPELLINGS = 65536  # of URIs, kept with their normal form

@@ -13,16 +13,17 @@ from damacy.agent.arrays import Ints
 from damacy.agent.backend import BLOB, OFFSET
 from damacy.agent.cache import Cache
 from damacy.agent.workers import Workers
-from damacy.codec_library import codec_library
-from damacy.device import Device, StagedWave, Step
+from damacy.devices.interface import Device, StagedWave, Step
+from damacy.diagnostics.log import log
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.stats import Recorder
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.engine.doubts import Doubts
 from damacy.engine.planner import PlannedBatch
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, DecodeError, StorageError, printable
+from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import Bytes
-from damacy.log import log
-from damacy.nvtx import traced
 from damacy.plan.compiled import add_chunks, cached_bytes, first_bad_crc32c, framed_ranges
 from damacy.plan.supply import Way
 from damacy.plan.tables import (
@@ -37,7 +38,6 @@ from damacy.plan.tables import (
     Work,
 )
 from damacy.plan.waves import Filling
-from damacy.stats import Recorder
 
 _TABLES = {  # as in Work
     "chunks": SOURCE,

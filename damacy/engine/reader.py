@@ -9,15 +9,15 @@ from queue import Empty, SimpleQueue
 
 from damacy.agent import AgentClosed
 from damacy.config import Config
-from damacy.cuda.dead_context import explain_if_dead
-from damacy.device import Slot
+from damacy.devices.choice import open_device
+from damacy.devices.cuda.dead_context import explain_if_dead
+from damacy.devices.interface import Slot
+from damacy.diagnostics.stats import Recorder
 from damacy.engine.engine import Engine
 from damacy.engine.front import closer, holdup, starved, stopped_on_failure
 from damacy.engine.planner import Request
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, ShutdownError, raised_again
-from damacy.open_device import open_device
-from damacy.stats import Recorder
 
 
 class Reader:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from damacy.agent import AgentError, BackendUnavailable
 from damacy.agent.errors import AgentForked, TransferError
 from damacy.agent.workers import ThreadRefused
-from damacy.device import Slot
+from damacy.devices.interface import Slot
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, ShutdownError, StorageError
 
 if TYPE_CHECKING:

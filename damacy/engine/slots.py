@@ -7,9 +7,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from damacy.agent import AgentClosed, Region
-from damacy.budget import Budget
-from damacy.device import Mark, Slot
-from damacy.finalizers import when_gone
+from damacy.devices.budget import Budget
+from damacy.devices.finalizers import when_gone
+from damacy.devices.interface import Mark, Slot
 
 
 class _Loan:

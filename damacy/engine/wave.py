@@ -14,15 +14,15 @@ import numpy as np
 from damacy.agent import Agent, Transfer
 from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Lease
-from damacy.device import Device, Step
+from damacy.devices.interface import Device, Step
+from damacy.diagnostics.nvtx import traced
 from damacy.engine.planner import PlannedBatch
-from damacy.nvtx import traced
 from damacy.plan.compiled import take_chunks
 from damacy.plan.tables import USAGE
 from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding
 
 if TYPE_CHECKING:
-    from damacy.sharing import Sharing
+    from damacy.engine.sharing import Sharing
 
 
 @dataclass

@@ -12,15 +12,15 @@ from damacy.agent.uris import normalize, uri_below
 from damacy.catalog.nodes import Node, no_node, node_uri, stated_packing
 from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
+from damacy.diagnostics.log import log
+from damacy.diagnostics.progress import Progress
+from damacy.diagnostics.stats import Recorder
 from damacy.errors import DamacyError, NotFound, raised_again
-from damacy.log import log
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
-from damacy.stats import Recorder
 from damacy.training.ancestors import follow_links, read_ancestors
 from damacy.training.nodes import Array, Group, Member, StorageOptions, Unlisted
 from damacy.training.ome import Ome
-from damacy.training.progress import Progress
 from damacy.training.pyramids import Pyramids, axes_of
 from damacy.training.trees import Entry, Lead, Tree, TreeReader, Unreadable, as_open_error
 

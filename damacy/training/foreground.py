@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
+from damacy.diagnostics.log import log
+from damacy.engine.whole_arrays import Box, read_boxes
 from damacy.errors import InvalidArgument
-from damacy.log import log
 from damacy.training.chance import Floats, Weighted, below, uniforms
 from damacy.training.layout import Layout
 from damacy.training.masks import Mask
 from damacy.training.nodes import StorageOptions, some_of
-from damacy.training.slabs import Box, read_boxes
 
 _VOXELS = 1 << 22  # kept of all masks together; of more, a random part is
 _LEAST_VOXELS = 1024  # kept of one mask

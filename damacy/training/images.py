@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, DecodeError, NotFound
-from damacy.log import log
 from damacy.training.nodes import Array, Group, some_of
 from damacy.training.ome import Ome, is_series_number
 

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.replay.record import keep_record
 from damacy.errors import DamacyError, PoolStarved
-from damacy.nvtx import traced
-from damacy.replay.record import keep_record
 from damacy.training.epochs import Place, Tally
 from damacy.training.field_batch import FieldBatch
 

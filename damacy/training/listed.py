@@ -13,8 +13,8 @@ import numpy as np
 from damacy.agent.arrays import Ints
 from damacy.agent.uris import normalize
 from damacy.catalog.nodes import node_uri
+from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument, RankMismatch
-from damacy.log import log
 from damacy.sample import Sample
 from damacy.training.draws import Drawn, Draws
 from damacy.training.layout import Layout

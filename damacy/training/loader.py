@@ -11,18 +11,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.config import Config
-from damacy.cuda.context import gpu_count
+from damacy.devices.cuda.context import gpu_count
+from damacy.diagnostics.log import log
+from damacy.diagnostics.stats import Stats
+from damacy.distributed.ranks import Schedule, find_rank
 from damacy.errors import InvalidArgument, ShutdownError
-from damacy.log import log
 from damacy.sample import Sample
-from damacy.stats import Stats
 from damacy.training import outputs
 from damacy.training.epochs import Epochs
 from damacy.training.field import Field
 from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
-from damacy.training.ranks import Schedule, find_rank
 from damacy.training.samplers import RandomCrops, Tiles, checked_count
 from damacy.training.state import restored, saved
 
@@ -245,7 +245,7 @@ class Loader:
         """A rank that was given to only one of the loader and the group holds for both."""
         if not (group := self._config.group):
             return None
-        from damacy.sharing import seat_for
+        from damacy.engine.sharing import seat_for
 
         if self._given_rank and group.rank is None and group.world_size is None:
             rank, world_size = self._given_rank
@@ -277,7 +277,7 @@ class Loader:
         from damacy.engine.reader import Reader
 
         if self._seat:
-            from damacy.sharing import join
+            from damacy.engine.sharing import join
 
             join(self._seat)
         config = self._config

@@ -86,7 +86,7 @@ class Array:
 
     def read(self) -> NDArray[Any]:
         """All of it, as stored. For coordinates and other small arrays."""
-        from damacy.training.slabs import read_array
+        from damacy.engine.whole_arrays import read_array
 
         return read_array(self, self._storage_options)
 

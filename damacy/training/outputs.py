@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from damacy.batch import Batch, BatchInfo
-from damacy.device import Slot
-from damacy.dlpack import host_view
+from damacy.devices.dlpack import host_view
+from damacy.devices.interface import Slot
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
 from damacy.errors import DtypeMismatch, InvalidArgument
 
@@ -87,7 +87,7 @@ class Lender:
             return tensor
         if not self._on_gpu:
             return tensor.clone()
-        from damacy.cuda.copies import copy_cupy, copy_torch  # loads compiled code
+        from damacy.devices.cuda.copies import copy_cupy, copy_torch  # loads compiled code
 
         return (copy_torch if self._output == "torch" else copy_cupy)(framework, tensor)
 

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
-from damacy.log import log
 from damacy.training.frame import Frame
 from damacy.training.nodes import Array
 from damacy.training.sources import Source

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, InvalidArgument, NotFound
-from damacy.log import log
 from damacy.training import opening
 from damacy.training.nodes import Array, Group, StorageOptions, some_of
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
-from damacy.log import log
 from damacy.training.epochs import Place
 from damacy.training.field import is_integer
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.device import Slot
+from damacy.devices.interface import Slot
+from damacy.diagnostics.log import log
+from damacy.distributed.ranks import Schedule
 from damacy.engine.front import clear_callers
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
-from damacy.log import log
 from damacy.training.draws import Drawn, Draws
 from damacy.training.field_batch import Skipped
 from damacy.training.layout import Layout
-from damacy.training.ranks import Schedule
 
 _MAX_STAND_INS = 32  # tried for one sample
 _MAX_REREADS = 3  # of a batch whose samples can each be read alone

@@ -25,11 +25,11 @@ from damacy.catalog.nodes import (
     read_node,
 )
 from damacy.catalog.requests import Requests
+from damacy.diagnostics.log import log
+from damacy.diagnostics.progress import Progress
 from damacy.engine.results import typed
 from damacy.errors import BudgetExceeded, DamacyError, raised_again
-from damacy.log import log
 from damacy.training.ome import SERIES_AHEAD, Ome, is_inner_path, is_series_number
-from damacy.training.progress import Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -20,7 +20,7 @@ from damacy.cli.checkup import framework, gpu, machine, store, transfer
 from damacy.cli.checkup.check import Case, Level, Probe
 from damacy.cli.checkup.runner import run_probes
 from damacy.cli.etcd_server import local_etcd
-from damacy.cuda import context
+from damacy.devices.cuda import context
 from damacy.plugins.files import cufile, gds
 from damacy.training.outputs import can_use_gpu
 

@@ -1,8 +1,8 @@
 import pytest
 from cli_support import call_damacy, error_of
 
-from damacy.cuda import context, kernels
-from damacy.cuda.zstd import program
+from damacy.devices.cuda import context, kernels
+from damacy.devices.cuda.zstd import program
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from pipeline_helpers import CPU, EMULATED, MiB, blosc, crops_of, pipeline_for, 
 
 import damacy
 from damacy.cli.diagnosis import reference, rerun
+from damacy.diagnostics.replay import record as recording
+from damacy.diagnostics.replay.reading import parse_record
 from damacy.dtype import NUMPY_DTYPES, Dtype
-from damacy.replay import record as recording
-from damacy.replay.reading import parse_record
 
 VERSION_1 = Path(__file__).with_name("record-v1.json")
 BOXES = [[(3, 19), (8, 40)], [(16, 32), (0, 32)]]
@@ -108,7 +108,7 @@ def test_no_file_without_a_folder_and_no_other_error_with_a_bad_one(tmp_path, mo
 
 
 def test_error_that_ends_the_engine_has_the_batch_in_flight(tmp_path, monkeypatch):
-    from damacy.cpu.device import CpuDevice
+    from damacy.devices.cpu.device import CpuDevice
 
     def fail(self, wave):
         raise MemoryError

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from damacy.cuda import kernels
-from damacy.cuda.zstd import program
+from damacy.devices.cuda import kernels
+from damacy.devices.cuda.zstd import program
 
 POISON = 0xCD
 OUT_OF_MEMORY = 2

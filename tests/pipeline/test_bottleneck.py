@@ -17,8 +17,8 @@ from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
 from storage.loopback_http import FaultProxy, RangeServer
 
 import damacy
-from damacy.bottleneck import report
-from damacy.stats import Recorder, Setup, Window
+from damacy.diagnostics.report import report
+from damacy.diagnostics.stats import Recorder, Setup, Window
 
 BOX = [(0, 16), (0, 16)]
 DELAY_S = 0.04

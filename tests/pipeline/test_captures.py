@@ -15,7 +15,7 @@ from format_helpers import LITTLE, ZSTD
 from pipeline_helpers import EMULATED, MiB, pipeline_for, write
 
 import damacy
-from damacy.cuda import context, driver
+from damacy.devices.cuda import context, driver
 
 pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports an error in a C callback
 
@@ -163,7 +163,7 @@ def test_jaxs_hidden_stream_is_waited_for(emulator, new_stream, uri, monkeypatch
     bridge = types.SimpleNamespace(backends_are_initialized=lambda: True)
     monkeypatch.setitem(sys.modules, "jax", jax)
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
-    monkeypatch.delattr("damacy.cuda.readers.wait_for_everything")
+    monkeypatch.delattr("damacy.devices.cuda.readers.wait_for_everything")
     with on_two_slots(uri) as pipeline:
         for batch in pipeline:
             with batch:

@@ -10,7 +10,7 @@ from format_helpers import BFLOAT16, LITTLE, NUMPY_TYPES
 from pipeline_helpers import CPU, drain, pipeline_for, read_whole, write
 
 import damacy
-from damacy.cpu import compiled
+from damacy.devices.cpu import compiled
 
 TYPES = [*map(np.dtype, NUMPY_TYPES), BFLOAT16]
 FLOATS = [dtype for dtype in TYPES if dtype.kind not in "iub"]
@@ -88,7 +88,7 @@ def test_cast(device, sources, output):
 
 @pytest.mark.parametrize("output", TYPES, ids=str)
 def test_cast_on_a_processor_without_avx2(sources, output, monkeypatch):
-    monkeypatch.setattr("damacy.cpu.device.compiled", compiled)
+    monkeypatch.setattr("damacy.devices.cpu.device.compiled", compiled)
     test_cast(CPU, sources, output)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import damacy
 from damacy import Config, Dtype, NumaStrategy, Sample
-from damacy.budget import divide_budget
+from damacy.devices.budget import divide_budget
 
 REQUIRED = {"samples_per_batch": 4, "sample_shape": (2, 3)}
 

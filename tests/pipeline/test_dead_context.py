@@ -21,7 +21,7 @@ from pipeline_helpers import (
 )
 
 import damacy
-from damacy.cuda import dead_context, driver
+from damacy.devices.cuda import dead_context, driver
 
 BOX = [(0, 16), (0, 16)]
 pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports finalizers and threads
@@ -204,8 +204,8 @@ EMULATED_SET_UP = """
     from dying_gpu import DyingDriver
     from emulator.driver import Driver
     from emulator.nvcomp import Nvcomp
-    from damacy.cuda import driver, kernels, nvcomp
-    from damacy.cuda.zstd import program
+    from damacy.devices.cuda import driver, kernels, nvcomp
+    from damacy.devices.cuda.zstd import program
     fake = Driver()
     gpu, decoder = DyingDriver(fake), Nvcomp(nvcomp._library(), fake)
     driver._libraries, nvcomp._library = lambda: (gpu, gpu), lambda: decoder
@@ -216,7 +216,7 @@ EMULATED_SET_UP = """
 """
 GPU_SET_UP = """
     import torch
-    from damacy.cuda import context, driver, kernels
+    from damacy.devices.cuda import context, driver, kernels
     OUTPUT, export, gpu = "torch", torch.from_dlpack, context.primary(0)
     source = 'extern "C" __global__ void stray(int* address) { *address = 1; }'
     with gpu:

@@ -7,8 +7,8 @@ from pipeline_helpers import EMULATED, pipeline_for
 from test_dead_context import endless, gpu, loader_for, nth_call, uri  # noqa: F401
 
 import damacy
+from damacy.diagnostics.replay.reading import parse_record
 from damacy.engine.bundles import Bundler
-from damacy.replay.reading import parse_record
 from damacy.training.outputs import Lender
 
 

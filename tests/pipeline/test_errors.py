@@ -22,7 +22,7 @@ from pipeline_helpers import (
 
 import damacy
 from damacy import Config, Pipeline, Sample, Status
-from damacy.cuda import context
+from damacy.devices.cuda import context
 
 BOX = [(0, 8), (0, 8)]
 

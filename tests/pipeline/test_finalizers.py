@@ -13,7 +13,7 @@ import torch
 from pipeline_helpers import CPU, EMULATED, MiB, pipeline_for, run_script, volume, write
 
 import damacy
-from damacy.finalizers import when_gone
+from damacy.devices.finalizers import when_gone
 
 BOX = [(0, 5), (0, 7)]
 
@@ -54,11 +54,11 @@ def test_steps_run_once_and_in_order(early):
 
 def test_nothing_runs_in_a_forked_child_or_at_exit():
     script = """
-        import os, functools, damacy.finalizers
+        import os, functools, damacy.devices.finalizers
         class Owner: pass
         owners = [Owner(), Owner()]
         for owner, text in zip(owners, [b"dropped ", b"left "]):
-            damacy.finalizers.when_gone(owner, functools.partial(os.write, 1, text))
+            damacy.devices.finalizers.when_gone(owner, functools.partial(os.write, 1, text))
         if child := os.fork():
             os.waitpid(child, 0)
         del owners[0]

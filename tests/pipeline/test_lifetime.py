@@ -12,7 +12,7 @@ from pipeline_helpers import CPU, EMULATED, GPU, MiB, pipeline_for, to_numpy, wr
 
 import damacy
 from damacy import Dtype, Sample
-from damacy.cuda import context, driver
+from damacy.devices.cuda import context, driver
 
 WIDTH = 1 << 18  # a batch of 1 MiB
 TWO_SLOTS = 5 * MiB

@@ -5,7 +5,7 @@ from collections import defaultdict
 from emulator.driver import build
 from pipeline_helpers import run_script, unavailable, volume, write
 
-from damacy.nvtx import traced
+from damacy.diagnostics.nvtx import traced
 
 PROFILER = r"""
 #include <cstdio>

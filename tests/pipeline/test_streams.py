@@ -145,7 +145,7 @@ def test_dropped_while_jax_has_yet_to_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
     if not can_use_gpu("jax"):
         pytest.skip("this JAX has no GPU backend")
-    monkeypatch.delattr("damacy.cuda.readers.wait_for_everything")  # right too, but slow
+    monkeypatch.delattr("damacy.devices.cuda.readers.wait_for_everything")  # right too, but slow
     square = jax.numpy.zeros((8192, 8192))
     slow = jax.jit(lambda a: (a @ a @ a @ a @ a @ a @ a @ a @ a)[0, 0])
     results, kept = [], []

@@ -19,7 +19,7 @@ from pipeline_helpers import store, unavailable
 
 from damacy.agent import Agent, MemoryKind, Region, Settings
 from damacy.cli.benchmark.s3_server import running
-from damacy.cuda import context, driver
+from damacy.devices.cuda import context, driver
 from damacy.plugins import select_backend
 
 SERVERS = Path(os.environ.get("DAMACY_TEST_SERVERS", Path(__file__).parents[2] / ".servers"))

@@ -43,7 +43,7 @@ TORCHRUN = """
         print("launch ended", flush=True)
 """
 SLOW_IMPORTS = ["torch._dynamo", "damacy.training.binding", "damacy.engine.reader"]
-SLOW_IMPORTS += ["damacy.cpu.device", "damacy.plugins.files.posix"]
+SLOW_IMPORTS += ["damacy.devices.cpu.device", "damacy.plugins.files.posix"]
 
 
 def torchrun(device, script, *launches, preloaded=()):

@@ -6,7 +6,7 @@ from training_data import loader_for, ome_image, save
 
 import damacy
 from damacy import Field, RandomCrops
-from damacy.training import slabs
+from damacy.engine import whole_arrays as slabs
 from damacy.training.binding import bind
 
 IMAGE = {"image": Field()}

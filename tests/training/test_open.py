@@ -8,7 +8,8 @@ import zarr
 from training_data import numbered, save, write_plate, write_weather
 
 import damacy
-from damacy.training import progress, slabs
+from damacy.diagnostics import progress
+from damacy.engine import whole_arrays as slabs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated")
 

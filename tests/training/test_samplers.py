@@ -9,9 +9,9 @@ from training_data import loader_for, numbered, places, save
 
 import damacy
 from damacy import Field, RandomCrops, Sample, Tiles
+from damacy.distributed.ranks import Schedule, find_rank
 from damacy.training import foreground
 from damacy.training.binding import bind
-from damacy.training.ranks import Schedule, find_rank
 
 
 @pytest.fixture(scope="module")

@@ -22,8 +22,8 @@ from zstd_frames import (
 )
 from zstd_mutate import check_mutations, run_sanitized
 
-from damacy.cuda import zstd
-from damacy.cuda.zstd import Status
+from damacy.devices.cuda import zstd
+from damacy.devices.cuda.zstd import Status
 
 KiB, MiB = 2**10, 2**20
 

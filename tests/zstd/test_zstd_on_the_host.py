@@ -7,9 +7,9 @@ import pytest
 from format_helpers import LITTLE, ZSTD, decode, v3_document
 from zstd_frames import mutations, reference
 
-from damacy.codec_library import codec_library
 from damacy.errors import DecodeError
 from damacy.formats import parse_array
+from damacy.formats.codec_library import codec_library
 
 
 def by_the_cpu_device(source, size):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from emulator.driver import build_zstd
 
-from damacy.cuda import context, driver, nvcomp, zstd
-from damacy.cuda.zstd import program
-from damacy.cuda.zstd.launches import launches
+from damacy.devices.cuda import context, driver, nvcomp, zstd
+from damacy.devices.cuda.zstd import program
+from damacy.devices.cuda.zstd.launches import launches
 
 POISON = 0xCD
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")

@@ -11,7 +11,7 @@ from emulator.driver import zstd_source
 from zstd_devices import SANITIZERS
 from zstd_frames import reference, sound_streams, unusual_frames
 
-from damacy.cuda.zstd.program import Tuning
+from damacy.devices.cuda.zstd.program import Tuning
 
 # Small batches and tiles, so that short inputs cross their edges.
 TUNING = Tuning(group_blocks=2, threads=64, rows=2)

@@ -13,7 +13,7 @@ from emulator.driver import build_zstd
 from zstd_devices import SANITIZERS, Host
 from zstd_frames import mutations, reference
 
-from damacy.cuda.zstd import Status
+from damacy.devices.cuda.zstd import Status
 
 
 def check_mutations(device, count, seed, per_call=500):

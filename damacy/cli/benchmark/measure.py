@@ -19,7 +19,7 @@ from damacy.cli.benchmark.workloads import Workload, WorkloadName
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
 from damacy.cli.options import DeviceChoice
-from damacy.stats import Metric, Stats
+from damacy.diagnostics.stats import Metric, Stats
 
 # Both exceed what a loader holds ready, so batches made before the clock starts weigh little.
 _WARM_UP_BATCHES = 5

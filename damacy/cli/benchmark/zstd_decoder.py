@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.cli.synthetic import make_volume
-from damacy.cuda import context, nvcomp, zstd
-from damacy.cuda.driver import Context, Memory, Stream, call
-from damacy.cuda.zstd import program
-from damacy.cuda.zstd.launches import launches
+from damacy.devices.cuda import context, nvcomp, zstd
+from damacy.devices.cuda.driver import Context, Memory, Stream, call
+from damacy.devices.cuda.zstd import program
+from damacy.devices.cuda.zstd.launches import launches
 from damacy.plan.tables import Codec
 
 TUNINGS = (

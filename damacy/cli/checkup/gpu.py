@@ -15,7 +15,7 @@ from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.checkup.check import Case, Check, Level
 from damacy.cli.checkup.runner import last_logged
 from damacy.cli.terminal import bytes_text
-from damacy.cuda import context, driver
+from damacy.devices.cuda import context, driver
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.files import cufile
@@ -94,7 +94,7 @@ def cupy(case: Case) -> Iterator[Check]:
         detail = f"{_listed(packages)} overwrite each other"
         yield Check("CuPy", Level.FAILED, detail, f"uninstall them all, and {_extra()}")
         return
-    from damacy.cuda.kernels import compile_source
+    from damacy.devices.cuda.kernels import compile_source
 
     try:
         with (gpu := context.primary(_index(case))):
@@ -119,7 +119,7 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
         detail = f"{_listed(packages)} needs a driver for CUDA 13"
         yield Check("nvCOMP", Level.FAILED, detail, f"uninstall it, and {_extra()}")
         return
-    from damacy.cuda import nvcomp
+    from damacy.devices.cuda import nvcomp
     from damacy.plan.tables import Codec
 
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from damacy.agent.workers import usable_cores
 from damacy.cli.checkup.check import Case, Check, Level
 from damacy.cli.terminal import bytes_text, counted
-from damacy.cuda import context, image_cache
+from damacy.devices.cuda import context, image_cache
 from damacy.version import __version__
 
 RDMA_CLASS, RDMA_NODES = Path("/sys/class/infiniband"), Path("/dev/infiniband")

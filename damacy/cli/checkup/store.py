@@ -13,10 +13,10 @@ from damacy.catalog.requests import Requests
 from damacy.cli.checkup.check import Case, Check, Level, failure
 from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
+from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
-from damacy.replay.secrets import without_secrets
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
     "s3://bucket": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),

@@ -75,8 +75,8 @@ def etcd(case: Case) -> Iterator[Check]:
     """Each endpoint alone, since a group takes any that answers. It leaves nothing behind."""
     if not has_group(case):
         return
+    from damacy.distributed.rank_group import find_endpoints, find_namespace
     from damacy.plugins.cluster.etcd import Etcd
-    from damacy.rank_group import find_endpoints, find_namespace
 
     try:
         endpoints = find_endpoints(None)

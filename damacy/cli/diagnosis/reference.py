@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from damacy.diagnostics.replay.reading import Crop
 from damacy.dtype import NUMPY_DTYPES
-from damacy.replay.reading import Crop
 
 
 def expected_voxels(array: Any, crop: Crop) -> NDArray[Any]:

@@ -21,14 +21,14 @@ from damacy.cli.diagnosis import chunks, reference
 from damacy.cli.diagnosis.chunks import Tally
 from damacy.cli.zarr_store import open_through
 from damacy.config import Config
-from damacy.cuda import context, driver
-from damacy.dlpack import host_view
+from damacy.devices.cuda import context, driver
+from damacy.devices.dlpack import host_view
+from damacy.diagnostics.replay.reading import Crop, Record
 from damacy.dtype import NUMPY_DTYPES
 from damacy.engine.planner import MAX_PLACEMENTS
 from damacy.engine.reader import Reader
 from damacy.errors import BudgetExceeded, DamacyError, OutOfMemory
 from damacy.formats.metadata import Bytes
-from damacy.replay.reading import Crop, Record
 
 _TIMEOUT_S = 600.0  # above storage's own deadlines
 _MAX_CACHE_BYTES = 256 << 20  # one batch takes a cache's way with this much

@@ -20,16 +20,16 @@ from damacy.catalog.requests import Requests
 from damacy.cli.crops import CropStream, Shape
 from damacy.cli.inspection.chunk_shape import chunks_touched
 from damacy.config import Config
-from damacy.cuda.device import MAX_STREAM_BYTES, gpu_codecs
+from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
+from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype
+from damacy.engine.feed import Feed
 from damacy.engine.planner import Caches, PlannedBatch, Planner
-from damacy.feed import Feed
 from damacy.formats.metadata import ArrayMetadata, Compression
 from damacy.plan.compiled import choose_ranges, take_chunks
 from damacy.plan.tables import USAGE, Chunks, Limits, Route
 from damacy.plan.waves import Buffer
 from damacy.sample import Sample
-from damacy.stats import Recorder
 
 _MAX_CROPS = 32
 _CHUNKS_TO_SAMPLE = 1024  # each may take a request

@@ -10,8 +10,8 @@ from damacy.cli.crops import Shape
 from damacy.cli.inspection.chunk_shape import amplification, suited_chunk_shape
 from damacy.cli.inspection.cost import Cost
 from damacy.cli.terminal import bytes_text, shape_text
-from damacy.cpu.device import cpu_codecs
-from damacy.cuda.device import MAX_STREAM_BYTES, gpu_codecs
+from damacy.devices.cpu.device import cpu_codecs
+from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.formats.metadata import ArrayMetadata
 

@@ -1,0 +1,1 @@
+"""Where batches are decoded and kept. `cpu/` and `cuda/` each implement `interface.py`."""

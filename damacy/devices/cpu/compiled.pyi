@@ -1,0 +1,16 @@
+from damacy.devices.cpu.device import Addresses
+from damacy.formats.codec_library import CodecLibrary
+from damacy.plan.tables import Sources, Streams, Work
+
+# compiled/assemble.py
+def assemble_chunks(
+    tables: Work, stop: int, addresses: Addresses, scratch: int, codec_library: CodecLibrary
+) -> tuple[int, int]: ...
+def decoded_sizes(
+    sources: Sources, streams: Streams, first: int, stop: int
+) -> tuple[int, int, int]: ...
+def processor_has_avx2() -> bool: ...
+
+# compiled/unshuffle.py
+def unshuffle_bytes(target: int, planes: int, typesize: int, count: int) -> None: ...
+def unshuffle_bits(target: int, rows: int, typesize: int, count: int) -> None: ...

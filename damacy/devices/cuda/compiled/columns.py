@@ -1,0 +1,103 @@
+"""Fills the columns that cuda/columns.py describes."""
+
+from cython import address as ref
+from cython import bint, cfunc, nogil, void
+from cython.cimports.damacy.agent.arrays import (
+    FEW_ROWS,
+    Ints,
+    Ints2,
+    copy_bytes,
+    i64,
+    new_ints,
+    new_table,
+)
+from cython.cimports.damacy.devices.cuda.columns import (
+    ACTUAL_BYTES,
+    SOURCE_BYTES,
+    SOURCES,
+    STATUSES,
+    STREAM_OF_ROW,
+    TARGET_BYTES,
+    TARGETS,
+)
+from cython.cimports.damacy.devices.cuda.decoders import DEFLATE_ALIGNMENT
+from cython.cimports.damacy.plan.supply import Way
+from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Codec, Stream
+from cython.cimports.damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
+
+
+def fill_columns(
+    streams: Stream[::1],
+    columns: Ints2,
+    on_host: i64,
+    staged: i64,
+    decoded: i64,
+    zstd_verifies: bint,
+):
+    """`on_host` and `staged` are the two addresses of the fetched bytes.
+
+    Returns for each codec its first row, its end, and the most and all bytes that it decodes.
+    """
+    groups: Ints2 = new_table(CODECS, 4)
+    counts: Ints = new_ints(CODECS + 1)
+    if len(streams) // STREAMS_PER_CHUNK < FEW_ROWS:
+        _fill(streams, columns, on_host, staged, decoded, zstd_verifies, groups, counts)
+    else:
+        with nogil:
+            _fill(streams, columns, on_host, staged, decoded, zstd_verifies, groups, counts)
+    return groups.base
+
+
+@cfunc
+@nogil
+def _fill(
+    streams: Stream[::1],
+    columns: Ints2,
+    on_host: i64,
+    staged: i64,
+    decoded: i64,
+    zstd_verifies: bint,
+    groups: Ints2,
+    counts: Ints,
+) -> void:
+    for number in range(len(streams)):
+        counts[streams[number].codec + 1] += 1
+    for codec in range(CODECS):
+        counts[codec + 1] += counts[codec]
+        groups[codec, 0] = groups[codec, 1] = counts[codec]
+    for number in range(len(streams)):
+        stream = ref(streams[number])
+        codec, source = stream.codec, stream.source
+        row = groups[codec, 1]
+        if codec == Codec.DEFLATE and source % DEFLATE_ALIGNMENT:
+            # Over its own header (2 bytes or more) or its trailer (4), both read already.
+            source = (source + 1) // DEFLATE_ALIGNMENT * DEFLATE_ALIGNMENT
+            copy_bytes(on_host + source, on_host + stream.source, stream.source_bytes)
+        columns[SOURCES, row], columns[SOURCE_BYTES, row] = staged + source, stream.source_bytes
+        columns[TARGETS, row] = decoded + stream.target
+        columns[TARGET_BYTES, row] = stream.target_bytes
+        # A stream that a decoder passes over must not look decoded.
+        columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
+        columns[STREAM_OF_ROW, row] = number
+        if codec == Codec.ZSTD and zstd_verifies:
+            stream.checksum = Checksum.NONE
+        groups[codec, 1] += 1
+        groups[codec, 2] = max(groups[codec, 2], stream.target_bytes)
+        groups[codec, 3] += stream.target_bytes
+
+
+def has_deflate(streams: Stream[::1]):
+    for number in range(len(streams)):  # noqa: SIM110
+        if streams[number].codec == Codec.DEFLATE:
+            return True
+    return False
+
+
+def move_cached_on_host(moves: Ints2, cache: i64, staging: i64, wave: i64):
+    """Deflate streams are aligned in the wave's buffer, so they must lie in it."""
+    with nogil:
+        for row in range(len(moves)):
+            move = ref(moves[row, 0])
+            if move[MOVE_WAY] == Way.CACHED:
+                copy_bytes(wave + move[MOVE_TARGET], cache + move[MOVE_SOURCE], move[MOVE_BYTES])
+                move[MOVE_WAY], move[MOVE_SOURCE] = Way.STAGING, wave - staging + move[MOVE_TARGET]

@@ -1,0 +1,166 @@
+"""The CUDA device: its memory, and the order in which waves may use it."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from queue import SimpleQueue
+
+from damacy.agent import MemoryKind, Region
+from damacy.agent.memory import Pool
+from damacy.agent.workers import join_threads, start_thread
+from damacy.config import Config
+from damacy.devices.budget import Budget
+from damacy.devices.cuda import driver
+from damacy.devices.cuda.arena import PADDING, Arena
+from damacy.devices.cuda.context import architecture, pci_address
+from damacy.devices.cuda.decoders import Decoders
+from damacy.devices.cuda.direct import GpuStaging
+from damacy.devices.cuda.kernels import Kernels
+from damacy.devices.cuda.programs import compile_programs
+from damacy.devices.cuda.readers import Readers
+from damacy.devices.cuda.run import CudaRun, Queues, input_bytes
+from damacy.devices.cuda.slot import CudaSlot
+from damacy.devices.interface import Device, Run, StagedWave
+from damacy.devices.numa import choose_cpus, running_on
+from damacy.diagnostics.stats import Recorder
+from damacy.errors import NativeCudaError
+from damacy.plan.tables import Codec, Limits
+
+# A GPU decodes a stream with one thread block, and a longer one sooner ends on a CPU core.
+MAX_STREAM_BYTES = 4 << 20
+
+_STAGING_WAVES = 4
+_WAVES_IN_FLIGHT = 64  # between their upload and their verdict
+_MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
+_DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
+_USUAL_RATIO = 1.7  # data that compresses so well fills a wave's input and the rest together
+_MAX_WAVE_INPUT_BYTES = 384 << 20
+_LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
+_PAGE = 4096
+
+
+def gpu_codecs(deflate: bool) -> int:
+    return 1 << Codec.COPY | 1 << Codec.ZSTD | 1 << Codec.LZ4 | deflate << Codec.DEFLATE
+
+
+class CudaDevice(Device):
+    """Construct it with `context` current."""
+
+    def __init__(
+        self, context: driver.Context, config: Config, budget: Budget, gds: bool, recorder: Recorder
+    ) -> None:
+        self.label, self.budget = context.index, budget
+        self.cpus = choose_cpus(config, pci_address(context))
+        self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
+        compile_programs(architecture(context), config.zstd_decoder == "damacy")
+        kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
+        self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
+
+        self._memory = driver.Memory(context, self._arena.nbytes + budget.cache_bytes)
+        if budget.cache_bytes:
+            start = self._memory.address + self._arena.nbytes
+            self.gpu_cache = Region(start, budget.cache_bytes, MemoryKind.GPU, self._memory)
+        readers = Readers(context)
+        self.slots = [CudaSlot(context, readers, budget.slot_bytes) for _ in range(budget.slots)]
+        self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
+        with running_on(self.cpus):  # pages lie where they are first touched
+            staging = driver.PinnedMemory(context, self.limits.lone_input_bytes)
+            verdicts = driver.PinnedMemory(context, _WAVES_IN_FLIGHT * _PAGE)
+            self._pinned = [staging, verdicts]
+            cache = None
+            if config.host_cache_bytes and not config.group:  # a group keeps its own
+                cache = driver.PinnedMemory(context, config.host_cache_bytes)
+                self._pinned.append(cache)
+        self.staging, self.host_cache = staging.region, cache.region if cache else None
+        if gds:
+            self.direct = GpuStaging(context, kernels, staging)
+            self.committed_bytes += self.direct.region.nbytes
+
+        self._queues = Queues(
+            context=context,
+            kernels=kernels,
+            decoders=decoders,
+            copy=driver.Stream(context, urgent=True),
+            compute=driver.Stream(context),
+            arena_address=self._memory.address,
+            staging=staging,
+            direct_address=self.direct.region.address if self.direct else 0,
+            host_cache=cache,
+            verdicts=Pool(verdicts.region, _WAVES_IN_FLIGHT),
+            recorder=recorder,
+        )
+        uploads = self._queues.uploads
+        self._recycler = start_thread("recycle", partial(_recycle, uploads), self.cpus)
+        self._waves = 0
+
+    def plan_run(self, wave: StagedWave) -> Run:
+        room = self._arena.room(self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes)
+        self._waves += 1
+        return CudaRun(self._queues, wave, room)
+
+    def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
+        return self._queues.compute.fatal_error(in_flight, suspect)
+
+    def stop(self) -> None:
+        self._queues.uploads.put(None)
+        self._queues.verdicts.close()
+
+    def close(self, deadline: float) -> None:
+        self.stop()
+        join_threads([self._recycler], deadline)
+        queues = self._queues
+        with contextlib.suppress(NativeCudaError), queues.context:  # a dead context runs nothing
+            queues.copy.synchronize()
+            queues.compute.synchronize()
+        while not queues.uploads.empty():  # they refer to the queues
+            queues.uploads.get()
+        self.slots.clear()
+        self.direct = None  # freed when the last read into it has ended
+        for memory in self._pinned:
+            memory.unpin()
+        self._memory.free()
+        queues.kernels.unload()
+        queues.decoders.unload()
+
+
+def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
+    """Storage refills a buffer as soon as it is uploaded, while the wave is still decoded."""
+    with contextlib.suppress(NativeCudaError):  # the stage that waits for the wave reports it
+        while run := uploads.get():
+            run.release_staging()
+
+
+def _size_waves(
+    config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
+) -> tuple[Arena, Limits]:
+    usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
+    large = 1 << 28
+    scratch_share = decoders.scratch_bytes(Codec.ZSTD, 1, large, large) / large
+    input_share = 1 / (2 + _USUAL_RATIO * (1 + scratch_share))
+    twin_share = max(waves * input_share, 0.5) if gds else 0
+    nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
+    lone_staging = min(nbytes, _LONE_STAGING_BYTES, usable - nbytes if gds else nbytes)
+    wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
+    stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
+    codecs = gpu_codecs(config.gpu_deflate)
+    min_scratch = 0
+    for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
+        if not decoders.takes(codec):
+            codecs &= ~(1 << codec)
+        min_scratch = max(min_scratch, decoders.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
+
+    limits = Limits(
+        input_bytes=wave_input,
+        work_bytes=nbytes - 2 * wave_input - PADDING,
+        chunks=config.max_chunks_per_wave or 1 << 20,
+        lone_input_bytes=max(waves * wave_input, lone_staging // _PAGE * _PAGE),
+        lone_decoded_bytes=nbytes - min_scratch - PADDING,
+        lone_total_bytes=nbytes - min_scratch - PADDING,
+        codecs=codecs,
+        stream_bytes=stream_bytes,
+        zstd_scratch_percent=int(100 * scratch_share) + 1,
+        zstd_scratch_per_stream=decoders.scratch_bytes(Codec.ZSTD, 1, 256, 256),
+        safe_zstd=bool(decoders.own_zstd),
+    )
+    return Arena(nbytes, wave_input, min_scratch), limits

@@ -1,0 +1,211 @@
+"""The few calls of the CUDA driver that we need, all of which CUDA 12.0 has.
+
+Not through CuPy, whose every call gives up the GIL: beside a busy training thread, getting it back
+takes 5 ms, and a wave makes dozens of calls. Here only the calls that wait give it up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from damacy.agent.memory import allocate_host, touch_pages
+from damacy.devices.cuda import dead_context
+from damacy.devices.finalizers import when_gone
+from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
+
+_LIBRARY = "libcuda.so.1"
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+_NON_BLOCKING_STREAM = 1
+_BLOCKING_SYNC_EVENT = 1
+_RELAXED_CAPTURE = 2
+_HIGHEST_PRIORITY = -100  # the driver clamps it
+_DEVICE_MAP = 2
+_PAGE = 4096
+
+
+@functools.cache
+def _libraries() -> tuple[Any, Any]:
+    try:
+        return ctypes.PyDLL(_LIBRARY), ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        raise InvalidArgument(
+            f'there is no NVIDIA driver ({error}); pass device="cpu" or device="auto"'
+        ) from None
+
+
+def address_of(name: str) -> int:
+    """For compiled code."""
+    return ctypes.cast(_libraries()[0][name], ctypes.c_void_p).value or 0
+
+
+def call(name: str, *arguments: Any, waits: bool = False) -> None:
+    words = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
+    status = getattr(_libraries()[waits], name)(*words)
+    if status:
+        problem = _describe(name, status)
+        if status == _OUT_OF_MEMORY:
+            raise OutOfMemory(f"{problem}; lower max_gpu_memory_bytes, or free some memory")
+        if status in dead_context.STICKY:
+            dead_context.note(problem)
+            raise dead_context.error() from None  # the clean-up after it fails too
+        raise NativeCudaError(problem)
+
+
+def _describe(name: str, status: int) -> str:
+    text = ctypes.c_char_p()
+    _libraries()[0].cuGetErrorName(status, ctypes.byref(text))
+    return f"{name} failed with CUDA error {status} ({(text.value or b'unknown').decode()})"
+
+
+def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
+    """For a call whose first parameter receives a handle, an address or a count."""
+    result = ctypes.c_uint64()
+    call(name, ctypes.byref(result), *arguments, waits=waits)
+    return result.value
+
+
+class _CaptureModes(threading.local):
+    def __init__(self) -> None:
+        self.earlier: list[ctypes.c_int] = []
+
+
+_capture_modes = _CaptureModes()
+
+
+class Context:
+    """A CUDA context. Within `with`, it is the calling thread's.
+
+    The thread is then in the relaxed capture mode, too. Else each of our waits and allocations
+    would ruin a CUDA graph that the program is capturing, on this thread or on any other.
+    """
+
+    def __init__(self, handle: int, index: int) -> None:
+        self.handle = handle
+        self.index = index
+        self.idle_events: list[int] = []  # a wave records a dozen, so they are used again
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self.handle)
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        _capture_modes.earlier.append(mode)
+
+    def __exit__(self, *exception: object) -> None:
+        mode = _capture_modes.earlier.pop()
+        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        result_of("cuCtxPopCurrent_v2")
+
+    def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """As `with self`, around the queueing of one stage's work. See debug_sync.py."""
+        return self
+
+    def on_release(
+        self, owner: object, name: str, handle: int, waits: bool = False
+    ) -> Callable[[], object]:
+        """Call `name(handle)` when `owner` goes, or earlier through the function returned."""
+        library, mode = _libraries()[0], ctypes.c_int(_RELAXED_CAPTURE)
+        exchange_modes = partial(library.cuThreadExchangeStreamCaptureMode, ctypes.byref(mode))
+        return when_gone(
+            owner,
+            partial(library.cuCtxPushCurrent_v2, ctypes.c_uint64(self.handle)),
+            exchange_modes,
+            partial(getattr(_libraries()[waits], name), ctypes.c_uint64(handle)),
+            exchange_modes,
+            partial(library.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_uint64())),
+        )
+
+
+class Memory:
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.address = result_of("cuMemAlloc_v2", nbytes, waits=True)
+        self.free = context.on_release(self, "cuMemFree_v2", self.address, waits=True)
+
+
+class PinnedMemory:
+    """Host memory that the GPU can copy from at full speed, and that kernels can address."""
+
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.region = region = allocate_host(-(-nbytes // _PAGE) * _PAGE)
+        touch_pages(region)
+        call("cuMemHostRegister_v2", region.address, region.nbytes, _DEVICE_MAP, waits=True)
+        self.unpin = context.on_release(region, "cuMemHostUnregister", region.address, waits=True)
+        self.device_address = result_of("cuMemHostGetDevicePointer_v2", region.address, 0)
+
+
+class Event:
+    def __init__(self, context: Context, stream: int) -> None:
+        """Recorded on `stream`."""
+        self._context = context  # with which the handle goes
+        try:
+            self.handle = context.idle_events.pop()
+        except IndexError:
+            self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
+            context.on_release(context, "cuEventDestroy_v2", self.handle)
+        when_gone(self, partial(context.idle_events.append, self.handle))
+        call("cuEventRecord", self.handle, stream)
+
+    def synchronize(self) -> None:
+        # Asked first, since a wait gives up the GIL even if the event has passed.
+        if _libraries()[0].cuEventQuery(ctypes.c_uint64(self.handle)):
+            call("cuEventSynchronize", self.handle, waits=True)
+
+    def seconds_since(self, start: Event) -> float:
+        ms = ctypes.c_float()
+        call("cuEventElapsedTime", ctypes.byref(ms), start.handle, self.handle)
+        return ms.value / 1e3
+
+
+class Stream:
+    def __init__(self, context: Context, urgent: bool = False) -> None:
+        self._context = context
+        priority = ctypes.c_int(_HIGHEST_PRIORITY if urgent else 0)
+        self.handle = result_of("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, priority)
+        context.on_release(self, "cuStreamDestroy_v2", self.handle)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def record(self) -> Event:
+        return Event(self._context, self.handle)
+
+    def wait(self, event: int) -> None:
+        call("cuStreamWaitEvent", self.handle, event, 0)
+
+    def synchronize(self) -> None:
+        call("cuStreamSynchronize", self.handle, waits=True)
+
+    def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
+        """The error to give if the context is dead. Without a reason, the driver is not asked."""
+        if not (suspect or dead_context.sightings):
+            return None
+        with contextlib.suppress(DamacyError), self._context:
+            status = _libraries()[0].cuStreamQuery(ctypes.c_uint64(self.handle))
+            if status in (0, _NOT_READY):
+                return None
+            dead_context.note(_describe("cuStreamQuery", status))
+        return dead_context.error(in_flight) if dead_context.sightings else None
+
+    def upload(self, target: int, source: int, nbytes: int, pinned: bool = True) -> None:
+        """Unless the source is pinned, this returns only when it has been read."""
+        call("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
+
+    def download(self, target: int, source: int, nbytes: int) -> None:
+        call("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.handle)
+
+    def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
+        """Every parameter of our kernels is 64 bits wide."""
+        values = (ctypes.c_int64 * len(words))(*words)
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+        call("cuLaunchKernel", kernel, *grid, 1, threads, 1, 1, 0, self.handle, pointers, None)

@@ -1,0 +1,24 @@
+"""Compiles the CUDA programs that a job needs, side by side. NVRTC gives up the GIL."""
+
+from __future__ import annotations
+
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from damacy.devices.cuda import kernels
+from damacy.devices.cuda.zstd import program
+
+_QUIET_S = 2.0  # reading them from the cache takes less
+
+
+def compile_programs(sm: int, own_zstd: bool) -> None:
+    """Afterwards each `compile_for` answers at once."""
+    pool = ThreadPoolExecutor(2, "damacy-nvrtc")
+    jobs = [pool.submit(kernels.compile_for, sm)]
+    if own_zstd:
+        jobs.append(pool.submit(program.compile_for, sm, program.DEFAULT_TUNING))
+    pool.shutdown(wait=False)
+    if wait(jobs, _QUIET_S).not_done and sys.stderr and sys.stderr.isatty():
+        print(f"damacy: compiling the GPU's kernels for sm_{sm}, once", file=sys.stderr, flush=True)
+    for job in jobs:
+        job.result()

@@ -1,0 +1,261 @@
+"""One wave on the GPU. Its steps are queued and linked by events; the host waits for none."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from damacy.agent.arrays import Ints2
+from damacy.agent.memory import Pool
+from damacy.devices.cuda import columns, nvcomp, zstd
+from damacy.devices.cuda.arena import Room
+from damacy.devices.cuda.compiled import fill_columns, has_deflate, move_cached_on_host
+from damacy.devices.cuda.decoders import Decoders
+from damacy.devices.cuda.driver import Context, Event, PinnedMemory, Stream
+from damacy.devices.cuda.kernels import Kernels
+from damacy.devices.cuda.slot import CudaSlot
+from damacy.devices.interface import Outcome, Run, Slot, StagedWave
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.stats import Recorder
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
+from damacy.plan.waves import MOVE_WAY
+
+_TILE = 16384  # voxels; as in assemble.cu
+_ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
+_GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the decoder
+_MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
+_MAX_GRID_ROWS = 65535
+_NO_FAULT = 2**63 - 1
+_NAMED_FAULTS: dict[int, Fault] = {  # nvCOMP's statuses start above these
+    zstd.Status.DICTIONARY: Fault.DICTIONARY,
+    zstd.Status.CHECKSUM: Fault.CHECKSUM,
+    zstd.Status.TARGET_TOO_SMALL: Fault.SIZE,
+}
+_STATUS_FAULTS = sum(_NAMED_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
+
+
+class _Addresses(NamedTuple):
+    """Of a Work's tables, on the GPU."""
+
+    sources: int
+    blocks: int
+    placements: int
+    axes: int
+    streams: int
+
+
+@dataclass
+class Queues:
+    """What a wave needs to queue its work."""
+
+    context: Context
+    kernels: Kernels
+    decoders: Decoders
+    copy: Stream
+    compute: Stream
+    arena_address: int
+    staging: PinnedMemory
+    direct_address: int
+    host_cache: PinnedMemory | None
+    verdicts: Pool
+    recorder: Recorder
+    last_decoded: Event | None = None
+    uploads: SimpleQueue[CudaRun | None] = field(default_factory=SimpleQueue)
+    recent: deque[tuple[Room, Event]] = field(default_factory=lambda: deque(maxlen=2))  # and ends
+
+
+def _tables_end(wave: StagedWave) -> int:
+    streams = wave.work.streams
+    return int(streams.ctypes.data + streams.nbytes)
+
+
+def _tail_words(wave: StagedWave) -> list[int]:
+    """After the tables: the decoders' columns, the steps' stops and verdicts, and the moves."""
+    steps, moves = len(wave.steps), sum(table.size for table in wave.moves)
+    return [DEVICE_COLUMNS * len(wave.work.streams), steps, steps, moves]
+
+
+def input_bytes(wave: StagedWave) -> int:
+    """The fetched bytes, the tables and their tail."""
+    return _tables_end(wave) - wave.address + 8 * sum(_tail_words(wave))
+
+
+class CudaRun(Run):
+    def __init__(self, queues: Queues, wave: StagedWave, room: Room) -> None:
+        self._room = room
+        self._queues = queues
+        self._wave = wave
+        self._input = queues.arena_address + room.input
+        self._decoded = queues.arena_address + room.decoded
+        self._host_decoded = queues.arena_address + room.host_decoded
+        self._times: list[tuple[str, Event, Event, int, int]] = []
+        self._tables = _Addresses(*map(self._on_device, wave.work))
+
+        start, tail = _tables_end(wave) - queues.staging.region.address, []
+        for words in _tail_words(wave):
+            tail.append(queues.staging.region.bytes(start, start + 8 * words).view(np.int64))
+            start += 8 * words
+        self._end = start + queues.staging.region.address - wave.address
+        self._columns, self._stops, self._verdicts, self._moves = (
+            self._tables.streams + wave.work.streams.nbytes + 8 * words
+            for words in itertools.accumulate(_tail_words(wave)[:-1], initial=0)
+        )
+        table, stops, verdicts, moves = tail
+        stops[:], verdicts[:] = [step.sources.stop for step in wave.steps], _NO_FAULT
+        self._n_moves = self._list_moves(moves.reshape(-1, 4))
+        self._calls = self._plan_calls(table.reshape(DEVICE_COLUMNS, -1))
+        self._read_back = queues.verdicts.lease(verdicts.nbytes)
+        self._read_back.bytes.view(np.int64)[:] = _NO_FAULT
+
+    def _list_moves(self, table: Ints2) -> int:
+        """How many there are; 0 where one copy of the buffer does the same."""
+        wave, cache = self._wave, self._queues.host_cache
+        if not wave.moves:
+            return 0
+        table.data.cast("B")[:] = b"".join(each.data for each in wave.moves)
+        if cache and has_deflate(wave.work.streams):
+            staging = self._queues.staging.region.address
+            move_cached_on_host(table, cache.region.address, staging, wave.address)
+        return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
+
+    def _plan_calls(self, table: Ints2) -> list[columns.Call]:
+        wave, decoders, calls = self._wave, self._queues.decoders, []
+        if len(wave.work.streams):
+            spaces = wave.address, self._input, self._decoded
+            groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
+            sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
+            for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
+                first, stop, longest, total = groups[codec].tolist()
+                call = columns.Call(codec, range(first, stop), longest, total)
+                calls += columns.split_call(call, decoders, sizes, scratch)
+        return calls
+
+    def start(self) -> None:
+        self._upload()
+        self._queues.uploads.put(self)
+        self._decode()
+
+    @traced("upload")
+    def _upload(self) -> None:
+        queues, copy = self._queues, self._queues.copy
+        # The wave before last used this end of the arena; the last one, only if either is large.
+        in_the_way = list(queues.recent)
+        if in_the_way and in_the_way[-1][0].free_bytes >= self._room.input_bytes:
+            in_the_way.pop()
+        skipped = self._tables.sources - self._input if self._n_moves else 0
+        with queues.context.stage("upload"):
+            for _, ended in in_the_way:
+                copy.wait(ended.handle)
+            start = copy.record()
+            copy.upload(self._input + skipped, self._wave.address + skipped, self._end - skipped)
+            if self._n_moves:
+                cache = queues.host_cache.device_address if queues.host_cache else 0
+                sources = queues.staging.device_address, queues.direct_address, cache
+                arguments = self._moves, self._n_moves, *sources, self._input
+                copy.launch(queues.kernels.gather, _GATHER_GRID, _GATHER_THREADS, *arguments)
+            self._uploaded = copy.record()
+        self._time("input_transfer", start, self._uploaded, self._end, self._end)
+
+    def release_staging(self) -> None:
+        """Wait for the upload. Nothing that comes after it reads the wave's host buffer."""
+        with self._queues.context:
+            self._uploaded.synchronize()
+        self._wave.release()
+
+    @traced("decode")
+    def _decode(self) -> None:
+        queues, wave = self._queues, self._wave
+        compute = queues.compute
+        with queues.context.stage("decode"):
+            compute.wait(self._uploaded.handle)
+            for offset, decoded in wave.host_decoded:
+                target = self._host_decoded + offset
+                compute.upload(target, decoded.ctypes.data, decoded.nbytes, pinned=False)
+            wave.host_decoded.clear()
+            if len(wave.work.streams):
+                self._decode_streams()
+
+    def _decode_streams(self) -> None:
+        queues, wave = self._queues, self._wave
+        compute, streams = queues.compute, wave.work.streams
+        addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
+        table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
+        scratch = queues.arena_address + self._room.scratch
+        start = compute.record()
+        if queues.decoders.own_zstd:
+            described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
+            grid, sizes = (-(-len(streams) // _CHECK_THREADS), 1), table.source_bytes
+            kernel = queues.kernels.read_sizes
+            compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
+        for codec, rows, longest, total in self._calls:
+            call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch)
+            queues.decoders.decompress(codec, call, compute)
+        decoded = compute.record()
+        compute.launch(
+            queues.kernels.check_streams,
+            (len(streams), 1),
+            _CHECK_THREADS,
+            self._tables.streams,
+            addresses[columns.STREAM_OF_ROW],
+            table.actual_bytes,
+            table.statuses,
+            _STATUS_FAULTS,
+            self._input,
+            self._decoded,
+            self._stops,
+            self._verdicts,
+        )
+        compute.download(self._read_back.address, self._verdicts, 8 * len(wave.steps))
+        self._time("decode", start, decoded, wave.fetched_bytes, wave.decoded_bytes)
+        self._time("post_decode", decoded, compute.record(), wave.decoded_bytes, wave.decoded_bytes)
+        if queues.last_decoded:
+            self._time("decode_gap", queues.last_decoded, start, 0, 0)
+        queues.last_decoded = decoded
+
+    @traced("assemble")
+    def assemble(self, number: int, slot: Slot) -> Outcome:
+        assert isinstance(slot, CudaSlot)
+        queues, step, tables = self._queues, self._wave.steps[number], self._tables
+        compute, parts = queues.compute, step.placements
+        is_last = number + 1 == len(self._wave.steps)
+        tiles = -(-step.largest_placement // _TILE)
+        grid = len(parts), max(1, min(tiles, _MAX_BLOCKS // len(parts), _MAX_GRID_ROWS))
+        arguments = (
+            tables.placements + parts.start * PLACEMENT.itemsize,
+            *(tables.axes, tables.sources, tables.blocks),
+            *(self._input, self._decoded, self._host_decoded, slot.address),
+        )
+        with queues.context.stage("assemble"):
+            slot.hold_back(compute)
+            start = compute.record()
+            compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
+            end = compute.record()
+        if is_last:
+            queues.recent.append((self._room, end))
+        self._time("assemble", start, end, step.output_bytes, step.output_bytes)
+        times, self._times = self._times, []
+
+        @traced("finish")
+        def outcome() -> tuple[int, Fault] | None:
+            with queues.context:
+                end.synchronize()
+                for name, first, last, *sizes in times:
+                    queues.recorder.stage(name, last.seconds_since(first), *sizes)
+            verdict = int(self._read_back.bytes.view(np.int64)[number])
+            if is_last:
+                self._read_back.release()
+            return None if verdict == _NO_FAULT else (verdict >> 8, Fault(verdict & 0xFF))
+
+        return outcome
+
+    def _time(self, stage: str, start: Event, end: Event, taken: int, given: int) -> None:
+        self._times.append((stage, start, end, taken, given))
+
+    def _on_device(self, table: NDArray[Any]) -> int:
+        return self._input + table.ctypes.data - self._wave.address

@@ -1,0 +1,88 @@
+"""The decoder's CUDA source, with the constants that it shares with the host."""
+
+from __future__ import annotations
+
+import functools
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from damacy.devices.cuda import kernels
+
+KERNELS = ("zstd_reset", "zstd_parse", "zstd_entropy", "zstd_execute", "zstd_dense")
+_FILES = (
+    "../checksums.cu",
+    "scratch.cu",
+    "bitstream.cu",
+    "frames.cu",
+    "fse.cu",
+    "huffman.cu",
+    "literals.cu",
+    "sequences.cu",
+    "repeat_offsets.cu",
+    "execution.cu",
+    "kernels.cu",
+)
+
+MAX_STREAM_BYTES = 2**31 - 2**20
+COUNTERS_BYTES, JOB_BYTES, BLOCK_BYTES = 32, 80, 80
+ROUND_SEQUENCES, ROUND_BYTES = 16, 64
+# A stream with more blocks than these allow it is decoded one block at a time.
+SPARE_BLOCKS, BYTES_PER_BLOCK = 4, 4096
+PARSE_THREADS = 32
+
+
+class Status(IntEnum):
+    """Of a stream. Most name the part of the format that is damaged."""
+
+    OK = 0
+    FRAME = 1
+    DICTIONARY = 2  # the frame needs one, and they are not supported
+    BLOCK = 3
+    LITERALS = 4
+    SEQUENCES = 5
+    OFFSET = 6
+    CONTENT_SIZE = 7
+    CHECKSUM = 8
+    TARGET_TOO_SMALL = 9
+    STREAM_TOO_LARGE = 10
+    SCRATCH_TOO_SMALL = 11  # the call understated its decoded bytes
+
+
+class Tuning(NamedTuple):
+    group_blocks: int = 8  # that share a warp in the entropy stages
+    threads: int = 256  # that execute a stream; also the sequences in a batch
+    rows: int = 8  # bytes of a tile for each thread
+    resident_threads: int = 1024  # on a multiprocessor during execution; this bounds the registers
+
+
+DEFAULT_TUNING = Tuning()
+
+
+def source(tuning: Tuning = DEFAULT_TUNING) -> str:
+    constants = {name.upper(): value for name, value in tuning._asdict().items()} | {
+        "MAX_STREAM_BYTES": MAX_STREAM_BYTES,
+        "COUNTERS_BYTES": COUNTERS_BYTES,
+        "JOB_BYTES": JOB_BYTES,
+        "BLOCK_BYTES": BLOCK_BYTES,
+        "ROUND_SEQUENCES": ROUND_SEQUENCES,
+        "ROUND_BYTES": ROUND_BYTES,
+        "SPARE_BLOCKS": SPARE_BLOCKS,
+        "BYTES_PER_BLOCK": BYTES_PER_BLOCK,
+        "PARSE_THREADS": PARSE_THREADS,
+    }
+    statuses = ", ".join(f"{status.name} = {status.value}" for status in Status)
+    lines = [
+        "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned;",
+        "using u64 = unsigned long long; using i64 = long long;",
+        f"namespace Status {{ enum {{ {statuses} }}; }}",
+        *(f"constexpr u32 {name} = {value};" for name, value in constants.items()),
+    ]
+    for name in _FILES:
+        lines += [f'#line 1 "{name}"', (Path(__file__).parent / name).read_text()]
+    return "\n".join(lines)
+
+
+@functools.cache
+def compile_for(sm: int, tuning: Tuning = DEFAULT_TUNING) -> bytes:
+    return kernels.compile_source(source(tuning), sm)

@@ -1,0 +1,127 @@
+"""What the engine asks of a device. `cpu/` and `cuda/` each provide one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from damacy.agent import Region
+from damacy.devices.budget import Budget
+from damacy.errors import DamacyError
+
+if TYPE_CHECKING:
+    from damacy.agent.arrays import Ints2
+    from damacy.formats.metadata import Bytes
+    from damacy.plan.tables import Fault, Limits, Work
+
+
+class Step(NamedTuple):
+    """The part of a wave that goes into one batch."""
+
+    sources: range
+    placements: range
+    largest_placement: int  # voxels
+    output_bytes: int
+
+
+class StagedWave(NamedTuple):
+    """A wave in the device's staging memory, ready to run."""
+
+    address: int
+    fetched_bytes: int
+    work: Work
+    steps: list[Step]
+    moves: list[Ints2]  # see plan/waves.py
+    decoded_bytes: int
+    host_bytes: int
+    host_decoded: list[tuple[int, Bytes]]  # with their offsets in that space
+    release: Callable[[], None]  # the device calls it when it has done with the staging memory
+
+
+class Mark(NamedTuple):
+    """A point in the user's GPU work: a CUDA event, or the present end of a stream."""
+
+    kind: Literal["event", "stream"]
+    handle: int
+    owner: object = None
+
+
+class Slot(ABC):
+    """The memory of one batch, or of a bundle. It is freed when the last reference to it goes."""
+
+    address: int
+    ready_stream: int
+    dlpack_device: tuple[int, int]
+
+    @abstractmethod
+    def note_export(self, address: int, stream: int) -> None:
+        """The batch at `address` goes to a reader, who has named this stream."""
+
+    @abstractmethod
+    def wait_for(self, address: int, mark: Mark) -> None:
+        """The readers of the batch at `address` are done at `mark`, whatever their streams."""
+
+    @abstractmethod
+    def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
+        """Of these bytes, in new memory. It is complete on return."""
+
+
+# Waits for the end of a step. Gives the first of its chunks that is damaged, if any.
+Outcome = Callable[[], "tuple[int, Fault] | None"]
+
+
+class Run(ABC):
+    """One wave on a device. Steps run in the order of their calls, across waves too."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Start what can be done before a slot is free. The waves before must have all started."""
+
+    @abstractmethod
+    def assemble(self, number: int, slot: Slot) -> Outcome:
+        """Start a step, after the slot's last readers. When the last is done, so is the wave."""
+
+
+class DirectStaging(ABC):
+    """The staging region's twin in GPU memory, which storage fills without the host."""
+
+    region: Region
+
+    @abstractmethod
+    def reveal_framing(self, wave_start: int, ranges: Ints2) -> None:
+        """Copy the headers within these ranges (see plan/supply.py) to the host's twin."""
+
+    @abstractmethod
+    def reveal(self, start: int, nbytes: int) -> None:
+        """Copy these bytes to the host's twin."""
+
+
+class Device(ABC):
+    label: int | Literal["cpu"]
+    budget: Budget
+    limits: Limits
+    staging: Region  # host memory that waves are fetched into
+    staging_waves: int
+    direct: DirectStaging | None = None
+    host_cache: Region | None = None  # for stored bytes
+    gpu_cache: Region | None = None  # for decoded chunks, in the device's own memory
+    slots: list[Slot]
+    cpus: frozenset[int]  # near the device; empty for any
+    committed_bytes: int
+
+    @abstractmethod
+    def plan_run(self, wave: StagedWave) -> Run:
+        """The host's part. Runs start in the order in which they were planned."""
+
+    def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
+        """If the device has died, which spoils finished batches too. Cheap unless `suspect`."""
+        return None
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Wake all who wait."""
+
+    @abstractmethod
+    def close(self, deadline: float) -> None:
+        """Free everything but the slots that users still hold. No step may be running."""

@@ -1,0 +1,1 @@
+"""What tells how a run goes: stats and their report, logs, NVTX ranges and replay records."""

@@ -1,0 +1,257 @@
+"""What a pipeline has done, and how long it took."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
+
+from damacy.agent.group.settings import CACHE, TRANSPORTS
+
+FEW_BATCHES = 32  # so many may be read ahead before the first is out, which leaves little to time
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One stage: its total and its shortest time over `count` runs."""
+
+    name: str
+    ms: float = 0.0
+    best_ms: float = 0.0
+    input_bytes: int = 0
+    output_bytes: int = 0
+    count: int = 0
+
+
+class Setup(NamedTuple):
+    """What the table's advice depends on. It is no Config, which may hold secrets."""
+
+    samples: Literal["pushed", "iterable", "sampler"] = "pushed"  # the last two: a Loader
+    on_gpu: bool = False
+    host_cache_bytes: int = 0
+    gpu_cache_bytes: int = 0
+    metadata_io_concurrency: int = 0
+    pop_timeout_s: float = math.inf
+
+
+class Window(NamedTuple):
+    """A span of time, and each stage's seconds within it.
+
+    It ends with the latest batch, or with a wait for the next one that has had no answer.
+    """
+
+    seconds: float = 0.0
+    batches: int = 0
+    busy: Mapping[str, float] = {}  # "waiting" is the loop's time in asking for batches
+    is_warm: bool = False  # it starts at the first batch
+    at_reset: Mapping[str, int] = {}  # the counters after the latest reset, if there was one
+    unanswered: float = 0.0  # seconds of that last wait
+    holdup: str = ""  # the table's row that it waits for
+    setup: Setup = Setup()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot. Stages overlap, so their times add up to more than the time that has passed.
+
+    `print` shows it as a table, with the bottleneck and the setting that would help.
+    """
+
+    plan: Metric
+    io: Metric
+    input_transfer: Metric
+    decode: Metric
+    post_decode: Metric
+    decode_gap: Metric
+    assemble: Metric
+    bind_wait: Metric
+    pop_wait: Metric
+    host_decode: Metric
+    batches_emitted: int
+    waves_emitted: int
+    chunks_planned: int
+    chunks_to_load: int
+    chunks_absent: int  # that are not stored, and so read as the fill value
+    chunks_dispatched: int
+    chunks_host_decoded: int
+    reads_issued: int
+    worker_steps: int
+    gpu_bytes_committed: int
+    array_meta_hits: int
+    array_meta_misses: int
+    shard_index_hits: int
+    shard_index_misses: int
+    chunk_layout_hits: int
+    chunk_layout_misses: int
+    host_cache_hits: int  # in chunks
+    host_cache_misses: int
+    gpu_cache_hits: int
+    gpu_cache_misses: int
+    bytes_from_storage: int  # of chunks as they are stored, for this rank's batches
+    bytes_from_cache: int
+    bytes_from_peers: int
+    metadata_backend_read_jobs: int
+    metadata_backend_read_active: int
+    metadata_backend_read_max_active: int
+    metadata_latency_ops: int
+    metadata_latency_stat_ops: int
+    metadata_latency_submit_ops: int
+    metadata_latency_active: int
+    metadata_latency_max_active: int
+    metadata_latency_total_sleep_ns: int
+    metadata_latency_max_sleep_ns: int
+    bytes_by_backend: dict[str, int]  # chunk bytes, by what moved them
+
+    _window = Window()  # not a field, so that `asdict` and `==` see the counts alone
+
+    def __str__(self) -> str:
+        from damacy.diagnostics.report import report  # rich is slow to import
+
+        return report(self, self._window)
+
+
+_STAGES = [each.name for each in fields(Stats) if each.type == "Metric"]
+_COUNTERS = [each.name for each in fields(Stats) if each.type == "int"]
+_ORIGINS = {CACHE: "bytes_from_cache", **dict.fromkeys(TRANSPORTS, "bytes_from_peers")}
+_KEPT_ON_RESET = ("_hits", "_misses", "_read_active", "_latency_active", "gpu_bytes_committed")
+
+
+class Recorder:
+    """Collects Stats from every thread."""
+
+    def __init__(self) -> None:
+        self.setup = Setup()
+        self.asked_at = 0.0  # while the loop waits for a batch: since when, by `perf_counter`
+        self._lock = threading.RLock()  # a signal's handler may print the stats
+        self._metrics: dict[str, tuple[float, float, int, int, int]] = {}  # as in Metric
+        self._counters = dict.fromkeys(_COUNTERS, 0)
+        self._at_reset: dict[str, int] = {}
+        self._moved = Counter[str]()
+        self._running_since: dict[str, float] = {}
+        self._waited = self._waited_until = 0.0
+        self._start: tuple[float, dict[str, float]] = 0.0, {}  # a time, and `_busy` then
+        self._first_batch = self._start
+        self._given_up: Window | None = None
+
+    def begin(self, name: str) -> float:
+        """The time now. From here until its `stage`, a wait counts in the table."""
+        now = self._running_since[name] = time.perf_counter()
+        return now
+
+    def stage(self, name: str, seconds: float, input_bytes: int = 0, output_bytes: int = 0) -> None:
+        """Besides the stages of Stats, there are those that only its table shows."""
+        ms = seconds * 1e3
+        with self._lock:
+            total, best, taken, given, count = self._metrics.get(name) or self._first_run(ms)
+            sizes = taken + input_bytes, given + output_bytes
+            self._metrics[name] = total + ms, min(best, ms), *sizes, count + 1
+            self._running_since.pop(name, None)
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._counters[name] += amount
+
+    def emitted(self, asked_at: float) -> None:
+        """A batch goes to the user."""
+        with self._lock:
+            now = time.perf_counter()
+            self._waited += now - max(asked_at, self._waited_until)  # threads may wait together
+            self._waited_until, self._given_up = now, None
+            if not self._counters["batches_emitted"]:
+                self._first_batch = now, self._busy(now)
+            self._counters["batches_emitted"] += 1
+
+    def gave_up(self, asked_at: float, holdup: str) -> None:
+        """The loop stops waiting, without a batch. The table stays as it is now until the next."""
+        with self._lock:
+            now = time.perf_counter()
+            self._given_up = self._window_while_waiting(asked_at, now, holdup)
+            self._waited += now - max(asked_at, self._waited_until)
+            self._waited_until = now
+
+    @property
+    def batches_emitted(self) -> int:
+        return self._counters["batches_emitted"]
+
+    def moved(self, bytes_by_backend: Mapping[str, int]) -> None:
+        with self._lock:
+            for name, nbytes in bytes_by_backend.items():
+                self._moved[name] += nbytes
+                self._counters[_ORIGINS.get(name, "bytes_from_storage")] += nbytes
+
+    def peak(self, name: str, value: int) -> None:
+        with self._lock:
+            self._counters[name] = max(self._counters[name], value)
+
+    def active(self, gauge: str, change: int) -> None:
+        """Move the counter `<gauge>_active`, and keep its peak and the time that it is above 0."""
+        with self._lock:
+            now = self._counters[f"{gauge}_active"] = self._counters[f"{gauge}_active"] + change
+            if now == change:
+                self.begin(gauge)
+            elif not now:
+                self.stage(gauge, time.perf_counter() - self._running_since[gauge])
+        self.peak(f"{gauge}_max_active", now)
+
+    def snapshot(self, holdup: str = "") -> Stats:
+        """`holdup` is what a waiting loop waits for, if that lies outside the engine."""
+        with self._lock:
+            metrics = {name: Metric(name, *self._metrics.get(name, ())) for name in _STAGES}
+            values: dict[str, Any] = {**metrics, **self._counters}
+            stats = Stats(**values, bytes_by_backend=dict(self._moved))
+            if asked_at := self.asked_at:
+                window = self._window_while_waiting(asked_at, time.perf_counter(), holdup)
+            else:
+                window = self._given_up or self._window(self._waited_until)
+            object.__setattr__(stats, "_window", window)
+            return stats
+
+    def reset(self) -> None:
+        with self._lock:
+            self._metrics.clear()
+            self._moved.clear()
+            now = time.perf_counter()
+            self._waited_until, self._given_up = now, None
+            self._start = now, self._busy(now)
+            for name in _COUNTERS:
+                if not name.endswith(_KEPT_ON_RESET):
+                    self._counters[name] = 0
+            self._at_reset = self._counters.copy()
+
+    def _first_run(self, ms: float) -> tuple[float, float, int, int, int]:
+        if not self._start[0]:
+            self._start = time.perf_counter() - ms / 1e3, {}
+        return 0.0, ms, 0, 0, 0
+
+    def _busy(self, end: float) -> dict[str, float]:
+        busy = {name: metric[0] / 1e3 for name, metric in self._metrics.items()}
+        for name, since in self._running_since.copy().items():  # `begin` takes no lock
+            busy[name] = busy.get(name, 0.0) + max(0.0, end - since)
+        return busy | {"waiting": self._waited}
+
+    def _window(self, end: float) -> Window:
+        batches = self._counters["batches_emitted"]
+        is_warm = batches > FEW_BATCHES
+        start, before = self._first_batch if is_warm else self._start
+        busy = {name: total - before.get(name, 0.0) for name, total in self._busy(end).items()}
+        seconds = max(0.0, end - start) if start else 0.0
+        return Window(seconds, batches - is_warm, busy, is_warm, self._at_reset, setup=self.setup)
+
+    def _window_while_waiting(self, asked_at: float, now: float, holdup: str) -> Window:
+        window, wait = self._window(now), now - max(asked_at, self._waited_until)
+        running = self._running_since
+        if not holdup and "io_wait" in running:  # of an earlier batch than the one being planned
+            holdup = "storage"
+        elif not holdup and "plan_wait" in running:
+            holdup = "metadata" if "metadata_backend_read" in running else "planning"
+        return window._replace(
+            seconds=max(window.seconds, wait),
+            busy={**window.busy, "waiting": window.busy["waiting"] + wait},
+            unanswered=now - asked_at,
+            holdup=holdup or "decoding",
+        )

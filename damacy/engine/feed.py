@@ -1,0 +1,112 @@
+"""Pulls samples from the user's iterables, and packs them into requests."""
+
+from __future__ import annotations
+
+import marshal
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from damacy.agent.arrays import Ints, Ints2, ints
+from damacy.diagnostics.replay.secrets import without_secrets
+from damacy.dtype import ITEMSIZES, Dtype
+from damacy.engine.planner import Request
+from damacy.errors import InvalidArgument, RankMismatch
+from damacy.plan.compiled import read_starts
+from damacy.plan.tables import Crops
+from damacy.sample import Sample
+
+_FARTHEST = 2**62  # no array is this long
+_AT_A_TIME = 64  # samples; holding more would set off the garbage collector
+_MARSHAL_VERSION = 2  # which `read_starts` knows
+
+
+class Feed:
+    """Any thread may add to `iterators`. The rest is for one thread at a time."""
+
+    def __init__(self, batch_size: int, sample_shape: tuple[int, ...], dtype: Dtype) -> None:
+        self.iterators: deque[Iterator[Sample]] = deque()
+        self.uris: list[str] = []  # of the next batch's samples
+        self._starts = np.empty((batch_size, len(sample_shape)), np.int64)
+        self._batch_size = batch_size
+        self._shape = sample_shape
+        self._dtype = dtype
+        itemsize = ITEMSIZES[dtype]
+        self._sample_bytes = math.prod(sample_shape) * itemsize
+        self._strides = [
+            itemsize * math.prod(sample_shape[n:]) for n in range(1, len(sample_shape) + 1)
+        ]
+        self._extent = np.array(sample_shape, np.int64)
+        self._constants = self._constants_for(batch_size)
+
+    def fill(self, what: str) -> bool:
+        """Pull until the next batch is whole. An iterator that fails is dropped."""
+        while self.iterators and len(self.uris) < self._batch_size:
+            pulled: list[Sample] = []
+            wanted = min(self._batch_size - len(self.uris), _AT_A_TIME)
+            try:
+                try:
+                    pulled += islice(self.iterators[0], wanted)
+                finally:
+                    self.add(pulled, what)
+            except Exception:
+                self.iterators.popleft()
+                raise
+            if len(pulled) < wanted:
+                self.iterators.popleft()
+        return len(self.uris) == self._batch_size
+
+    def add(self, samples: list[Sample], what: str) -> None:
+        """Up to the first that is bad. Sound ones are checked together, which is much faster."""
+        if set(map(type, samples)) == {Sample}:
+            # marshal is the fastest way from nested tuples to bytes.
+            boxes = marshal.dumps([sample.aabb for sample in samples], _MARSHAL_VERSION)
+            if read_starts(boxes, self._extent, self._starts, len(self.uris), len(samples)):
+                self.uris += [sample.uri for sample in samples]
+                return
+        for sample in samples:
+            if (
+                not isinstance(sample, Sample)
+                or tuple(b - a for a, b in sample.aabb) != self._shape
+            ):
+                raise self._refusal(sample, what)
+            starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
+            self._starts[len(self.uris)] = starts
+            self.uris.append(sample.uri)
+
+    def drop_remainder(self) -> None:
+        self.uris = []
+
+    def take_request(self) -> Request:
+        """For the samples pulled so far, which are then forgotten."""
+        count, distinct = len(self.uris), list(dict.fromkeys(self.uris))
+        numbers = dict(zip(distinct, range(count), strict=False))
+        constants = self._constants if count == self._batch_size else self._constants_for(count)
+        crops = Crops(ints(map(numbers.__getitem__, self.uris)), self._starts[:count], *constants)
+        self.uris, self._starts = [], np.empty_like(self._starts)
+        return Request(distinct, crops, (count, *self._shape), count * self._sample_bytes)
+
+    def _constants_for(self, count: int) -> tuple[Ints2, Ints, Ints2, Ints]:
+        """The columns of Crops from `extent` to `dtype`."""
+        return (
+            np.full((count, len(self._shape)), self._shape, np.int64),
+            np.arange(count, dtype=np.int64) * self._sample_bytes,
+            np.full((count, len(self._shape)), self._strides, np.int64),
+            np.full(count, self._dtype, np.int64),
+        )
+
+    def _refusal(self, sample: object, what: str) -> Exception:
+        if not isinstance(sample, Sample):
+            return TypeError(f"push takes an iterable of Sample, and got {type(sample).__name__}")
+        extent = tuple(stop - start for start, stop in sample.aabb)
+        box = f"the box {list(sample.aabb)} of {without_secrets(sample.uri)}"
+        if len(extent) != len(self._shape):
+            return RankMismatch(
+                f"{box} has {len(extent)} axes, but sample_shape {self._shape} has"
+                f" {len(self._shape)}",
+                what,
+            )
+        return InvalidArgument(f"{box} has extent {extent}, not sample_shape {self._shape}", what)

@@ -1,0 +1,136 @@
+"""The engine's way to a rank group: it takes the place of storage for a wave's reads."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import re
+import time
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Transfer
+from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.group.fetching import Fetcher
+from damacy.agent.group.labels import Collection
+from damacy.agent.group.session import Session
+from damacy.agent.group.settings import NODE_SCHEME
+from damacy.agent.uris import scheme_of
+from damacy.catalog.arrays import Array, storage_format
+from damacy.catalog.files import FileKey
+from damacy.config import Config
+from damacy.devices.interface import Device
+from damacy.distributed.rank_group import terms_of
+from damacy.engine.planner import PlannedBatch
+from damacy.errors import InvalidArgument, OutOfMemory
+from damacy.plan.compiled import unmerged_reads, whole_chunks
+from damacy.plan.tables import Chunks
+from damacy.plugins.cluster.handles import Seat
+from damacy.plugins.objects.options import StorageOptions
+from damacy.store.agent_settings import agent_settings
+
+_log = logging.getLogger("damacy")
+
+_CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
+
+
+def seat_for(config: Config) -> Seat:
+    assert config.group
+    settings = agent_settings(config)
+    return Seat(partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings)
+
+
+def join(seat: Seat) -> Session:
+    try:
+        return seat.session()
+    except AgentError as error:
+        raise InvalidArgument(str(error), "create") from None
+    except (OSError, OverflowError, MemoryError) as error:
+        raise OutOfMemory(
+            f"cannot allocate the group's cache ({error}); lower host_cache_bytes", "create"
+        ) from error
+
+
+class Sharing:
+    """If it cannot join, it closes the agent and the device."""
+
+    def __init__(self, config: Config, agent: Agent, device: Device) -> None:
+        self._seat = seat_for(config)
+        try:
+            self._fetcher: Fetcher | None = Fetcher(join(self._seat), agent)
+        except BaseException:
+            agent.close()
+            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
+            raise
+        self._staging = device.staging
+        self._collections = weakref.WeakKeyDictionary[Array, Collection | None]()
+        self._storage_options = agent.settings.storage_options
+        self._warned = False
+
+    def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
+        """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
+        reads, wholes, arrays = unmerged_reads(
+            batch.plan, batch.supply.way, rows.start, rows.stop, start, len(batch.blobs)
+        )
+        known = list(map(self._collection, batch.arrays))
+        collections = [known[number] for number in arrays.tolist()]
+        return reads, self._open().gather(batch.blobs, collections, reads, wholes, self._staging)
+
+    def gather_headers(
+        self,
+        files: Sequence[FileKey],
+        chunks: Chunks,
+        blobs: Sequence[Blob],
+        reads: Ints2,
+        rows: Ints,
+        region: Region,
+    ) -> Transfer:
+        """Of blosc chunks. Else each rank would still ask storage once for each chunk."""
+        collections = [None if array.direct else self._collection(array) for array, _ in files]
+        return self._open().gather(blobs, collections, reads, whole_chunks(chunks, rows), region)
+
+    def discard_damaged(self, batch: PlannedBatch) -> None:
+        for row in batch.damaged_rows:
+            chunk, collection = batch.plan.chunks[row], self._collection(batch.array_of(row))
+            piece = int(chunk["offset"]), int(chunk["nbytes"])
+            self._open().discard(batch.blobs[chunk["file"]], collection, *piece)
+
+    def close(self) -> None:
+        fetcher, self._fetcher = self._fetcher, None  # it holds the cache
+        if fetcher:
+            fetcher.stop()
+        self._seat.close()
+
+    def _open(self) -> Fetcher:
+        if fetcher := self._fetcher:
+            return fetcher
+        raise AgentClosed("this rank has left the group")
+
+    def _collection(self, array: Array) -> Collection | None:
+        if array not in self._collections:
+            self._collections[array] = self._declare(array) if self._can_share(array.uri) else None
+        return self._collections[array]
+
+    def _can_share(self, uri: str) -> bool:
+        """The cache is filled with the options of the first to join, which may lead elsewhere."""
+        if scheme_of(uri) in ("", NODE_SCHEME):
+            return True
+        theirs = self._seat.session().storage_options
+        if StorageOptions(theirs).of(uri) == StorageOptions(self._storage_options).of(uri):
+            return True
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "%r is read without the group, which this process joined with other options for"
+                " its store; give all its loaders and pipelines the same storage_options",
+                uri,
+            )
+        return False
+
+    def _declare(self, array: Array) -> Collection:
+        facts = array.metadata.shape, storage_format(array.metadata)
+        collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
+        self._seat.session().declare(collection)
+        return collection

@@ -1,0 +1,1 @@
+"""Finds arrays and groups in storage, and reads their metadata."""
