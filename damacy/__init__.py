@@ -35,12 +35,12 @@ from damacy.errors import (
 )
 from damacy.pipeline import Pipeline
 from damacy.sample import Sample
-from damacy.training.field import Field
+from damacy.store.members import Array, Group
+from damacy.store.opening import open as open  # not in __all__, where it would hide the builtin
 from damacy.training.field_batch import FieldBatch
+from damacy.training.fields.field import Field
 from damacy.training.loader import Loader
-from damacy.training.nodes import Array, Group
-from damacy.training.opening import open as open  # not in __all__, where it would hide the builtin
-from damacy.training.samplers import RandomCrops, Tiles
+from damacy.training.sampling.samplers import RandomCrops, Tiles
 from damacy.version import __version__
 
 __all__ = [

@@ -16,8 +16,6 @@ import typer
 
 import damacy
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import node_uri, read_array_node
-from damacy.catalog.requests import Requests
 from damacy.cli import synthetic
 from damacy.cli.consumer import consumer_on
 from damacy.cli.crops import CropStream, Shape, SpotCheck, choose_crop
@@ -34,6 +32,8 @@ from damacy.cli.terminal import (
     spinner,
 )
 from damacy.dtype import Dtype
+from damacy.store.nodes import node_uri, read_array_node
+from damacy.store.requests import Requests
 
 _EXAMPLE = synthetic.Layout(
     shape=(128, 256, 512), chunk=(32, 64, 64), shard=(128, 256, 256), compressor=synthetic.ZSTD

@@ -11,13 +11,13 @@ import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import Node, node_uri, read_node, walk
-from damacy.catalog.requests import Requests
 from damacy.cli.crops import Shape, choose_crop
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
 from damacy.errors import DamacyError
 from damacy.formats.limits import MAX_RANK
+from damacy.store.nodes import Node, node_uri, read_node, walk
+from damacy.store.requests import Requests
 
 MAX_FOLDERS = 10_000
 

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from damacy.agent import Agent, Settings
-from damacy.catalog.requests import Requests
 from damacy.config import LatencyModel
 from damacy.diagnostics.stats import Recorder
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
+from damacy.store.requests import Requests
 
 CONCURRENCY = 32
 _MAX_OPTIONS_BYTES = 1 << 20

@@ -11,15 +11,6 @@ import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.catalog.nodes import (
-    Node,
-    has_listings,
-    node_uri,
-    read_array_node,
-    read_attributes,
-    read_node,
-)
-from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis.members import NotChecked, arrays_under
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import (
@@ -32,6 +23,15 @@ from damacy.cli.terminal import (
     spinner,
 )
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
+from damacy.store.nodes import (
+    Node,
+    has_listings,
+    node_uri,
+    read_array_node,
+    read_attributes,
+    read_node,
+)
+from damacy.store.requests import Requests
 
 _MAX_READ_FAILURES = 32
 _PROGRESS_LINE_PERIOD_S = 10.0

@@ -13,9 +13,9 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from damacy.agent.uris import uri_below
-from damacy.catalog.documents import read_optional
-from damacy.catalog.netcdf import settle_shuffle
-from damacy.catalog.requests import Requests
+from damacy.store.documents import read_optional
+from damacy.store.netcdf import settle_shuffle
+from damacy.store.requests import Requests
 
 
 class _ReadOnlyStore(Store):

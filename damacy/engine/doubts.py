@@ -6,11 +6,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from damacy.agent import AgentClosed, AgentError
-from damacy.catalog.catalog import Catalog
 from damacy.engine.planner import PlannedBatch
 from damacy.engine.results import typed
 from damacy.engine.wave import Segment
 from damacy.errors import DamacyError, StorageError
+from damacy.store.catalog.catalog import Catalog
 
 if TYPE_CHECKING:
     from damacy.engine.sharing import Sharing

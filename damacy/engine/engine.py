@@ -30,8 +30,6 @@ from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import Cache
 from damacy.agent.memory import Pool
 from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread, usable_cores
-from damacy.catalog.catalog import Catalog
-from damacy.catalog.requests import Requests
 from damacy.config import Config
 from damacy.devices.interface import Device, Outcome, Run, Slot
 from damacy.diagnostics.log import log
@@ -51,6 +49,8 @@ from damacy.plan.compiled import lone_input_bytes
 from damacy.plan.waves import range_padding
 from damacy.plugins import select_backend
 from damacy.store.agent_settings import agent_settings
+from damacy.store.catalog.catalog import Catalog
+from damacy.store.requests import Requests
 
 Item = TypeVar("Item")
 

@@ -16,11 +16,6 @@ from damacy.agent import Blob
 from damacy.agent.arrays import Ints, Ints3, ints
 from damacy.agent.cache import CLAIMED, HIT, Cache, Found
 from damacy.agent.uris import normalize
-from damacy.catalog.arrays import Array, unravel
-from damacy.catalog.catalog import Catalog
-from damacy.catalog.files import ChunkFile, FileKey
-from damacy.catalog.layouts import misfits
-from damacy.catalog.nodes import node_uri
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype, can_deliver
@@ -49,6 +44,11 @@ from damacy.plan.tables import (
     Limits,
     Plan,
 )
+from damacy.store.catalog.arrays import Array, unravel
+from damacy.store.catalog.catalog import Catalog
+from damacy.store.catalog.files import ChunkFile, FileKey
+from damacy.store.catalog.layouts import misfits
+from damacy.store.nodes import node_uri
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
 _SPELLINGS = 65536  # of URIs, kept with their normal form

@@ -18,8 +18,6 @@ from damacy.agent.group.labels import Collection
 from damacy.agent.group.session import Session
 from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.uris import scheme_of
-from damacy.catalog.arrays import Array, storage_format
-from damacy.catalog.files import FileKey
 from damacy.config import Config
 from damacy.devices.interface import Device
 from damacy.distributed.rank_group import terms_of
@@ -30,6 +28,8 @@ from damacy.plan.tables import Chunks
 from damacy.plugins.cluster.handles import Seat
 from damacy.plugins.objects.options import StorageOptions
 from damacy.store.agent_settings import agent_settings
+from damacy.store.catalog.arrays import Array, storage_format
+from damacy.store.catalog.files import FileKey
 
 _log = logging.getLogger("damacy")
 

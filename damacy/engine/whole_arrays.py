@@ -20,7 +20,7 @@ from damacy.engine.planner import Request
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
 from damacy.plan.tables import Crops
-from damacy.training.nodes import Array, StorageOptions
+from damacy.store.members import Array, StorageOptions
 
 _SLAB_BYTES = 128 << 20
 _SLAB_CHUNKS = 1 << 18

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
+from damacy.formats.cf import is_packed
 from damacy.sample import Sample
-from damacy.training.cf import is_packed
-from damacy.training.draws import Draws, RandomDraws, TileDraws
-from damacy.training.field import Field, arrays_of
-from damacy.training.frame import Frame
-from damacy.training.layout import Layout
-from damacy.training.listed import ListedDraws
-from damacy.training.nodes import StorageOptions
-from damacy.training.recipe import Moves
-from damacy.training.samplers import RandomCrops, Tiles
-from damacy.training.sources import as_list, open_sources, storage_options_of
+from damacy.store.members import StorageOptions
+from damacy.training.fields.field import Field, arrays_of
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.layout import Layout
+from damacy.training.fields.recipe import Moves
+from damacy.training.fields.sources import as_list, open_sources, storage_options_of
+from damacy.training.sampling.draws import Draws, RandomDraws, TileDraws
+from damacy.training.sampling.listed import ListedDraws
+from damacy.training.sampling.samplers import RandomCrops, Tiles
 from damacy.training.state import Identity, digest
 
 

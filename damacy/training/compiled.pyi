@@ -1,6 +1,6 @@
 from damacy.agent.arrays import Ints, Ints2
 from damacy.plan.tables import Crops
-from damacy.training.expand import Tables
+from damacy.training.fields.expand import Tables
 
 def expand(
     tables: Tables,

@@ -15,9 +15,9 @@ from damacy.training.field_batch import FieldBatch
 if TYPE_CHECKING:
     from damacy.config import Config
     from damacy.engine.reader import Reader
-    from damacy.training.draws import Draws
-    from damacy.training.layout import Layout
+    from damacy.training.fields.layout import Layout
     from damacy.training.outputs import Lender
+    from damacy.training.sampling.draws import Draws
     from damacy.training.steps import Pass
 
 

@@ -19,11 +19,11 @@ from damacy.errors import InvalidArgument, ShutdownError
 from damacy.sample import Sample
 from damacy.training import outputs
 from damacy.training.epochs import Epochs
-from damacy.training.field import Field
 from damacy.training.field_batch import FieldBatch, register_with_jax
+from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
-from damacy.training.samplers import RandomCrops, Tiles, checked_count
+from damacy.training.sampling.samplers import RandomCrops, Tiles, checked_count
 from damacy.training.state import restored, saved
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Loader:
         self._given_rank = _checked_rank(rank, world_size)
         self._seat = self._seat_in_group()  # first, since sources may be on other ranks' nodes
         from damacy.training.binding import bind  # loads compiled code
-        from damacy.training.listed import ListedDraws
+        from damacy.training.sampling.listed import ListedDraws
 
         size, options = self._config.samples_per_batch, self._config.storage_options
         try:

@@ -21,7 +21,7 @@ from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
 from damacy.errors import DtypeMismatch, InvalidArgument
 
 if TYPE_CHECKING:
-    from damacy.training.layout import Output
+    from damacy.training.fields.layout import Output
 
 OUTPUTS = ("torch", "cupy", "jax", "numpy")
 

@@ -11,7 +11,7 @@ import numpy as np
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
 from damacy.training.epochs import Place
-from damacy.training.field import is_integer
+from damacy.training.fields.field import is_integer
 
 _VERSION = 2  # 1 had no `order`
 

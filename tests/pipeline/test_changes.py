@@ -21,7 +21,7 @@ from format_helpers import LITTLE
 from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
 
 import damacy
-from damacy.catalog import changes
+from damacy.store.catalog import changes
 
 CACHES = [{"host_cache_bytes": MiB}, {"gpu_cache_bytes": MiB}]
 

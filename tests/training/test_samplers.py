@@ -10,8 +10,8 @@ from training_data import loader_for, numbered, places, save
 import damacy
 from damacy import Field, RandomCrops, Sample, Tiles
 from damacy.distributed.ranks import Schedule, find_rank
-from damacy.training import foreground
 from damacy.training.binding import bind
+from damacy.training.sampling import foreground
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
-from damacy.catalog.nodes import Node, node_uri, read_array_node, read_node, walk
-from damacy.catalog.requests import Requests
 from damacy.cli.checkup.check import Case, Check, Level, failure
 from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
@@ -17,6 +15,8 @@ from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
+from damacy.store.nodes import Node, node_uri, read_array_node, read_node, walk
+from damacy.store.requests import Requests
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
     "s3://bucket": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),

@@ -14,13 +14,13 @@ import numpy as np
 from damacy.agent import AgentError, Blob, TransferError
 from damacy.agent.uris import scheme_of
 from damacy.agent.workers import Workers, usable_cores
-from damacy.catalog.arrays import Array, unravel
-from damacy.catalog.files import ChunkFile, load_files
-from damacy.catalog.nodes import Node
-from damacy.catalog.requests import Requests
 from damacy.cli.storage import CONCURRENCY
 from damacy.errors import DamacyError, DecodeError
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
+from damacy.store.catalog.arrays import Array, unravel
+from damacy.store.catalog.files import ChunkFile, load_files
+from damacy.store.nodes import Node
+from damacy.store.requests import Requests
 
 Wanted = tuple[int, Sequence[int] | None]  # a file's number, and rows of its index; None for all
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from damacy.catalog.nodes import Node, consolidated_paths, read_attributes, read_node
-from damacy.catalog.requests import Requests
 from damacy.errors import DecodeError, NotFound
-from damacy.training.ome import SERIES_AHEAD, Ome, is_inner_path
+from damacy.formats.ome import SERIES_AHEAD, Ome, is_inner_path
+from damacy.store.nodes import Node, consolidated_paths, read_attributes, read_node
+from damacy.store.requests import Requests
 
 
 class Role(Enum):

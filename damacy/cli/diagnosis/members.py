@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import scheme_of, uri_below
-from damacy.catalog.documents import read_optional
-from damacy.catalog.nodes import Node, has_listings, read_node, walk
-from damacy.catalog.other_formats import is_icechunk
-from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis.declared import Role, check_role, declared_members
 from damacy.errors import DamacyError, NotFound
+from damacy.store.documents import read_optional
+from damacy.store.nodes import Node, has_listings, read_node, walk
+from damacy.store.other_formats import is_icechunk
+from damacy.store.requests import Requests
 
 Members = dict[str, Node | Exception]  # by path from the root, which is ""
 

@@ -14,9 +14,6 @@ from numpy.typing import NDArray
 
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import normalize
-from damacy.catalog.arrays import Array
-from damacy.catalog.nodes import node_uri, read_array_node
-from damacy.catalog.requests import Requests
 from damacy.cli.diagnosis import chunks, reference
 from damacy.cli.diagnosis.chunks import Tally
 from damacy.cli.zarr_store import open_through
@@ -29,6 +26,9 @@ from damacy.engine.planner import MAX_PLACEMENTS
 from damacy.engine.reader import Reader
 from damacy.errors import BudgetExceeded, DamacyError, OutOfMemory
 from damacy.formats.metadata import Bytes
+from damacy.store.catalog.arrays import Array
+from damacy.store.nodes import node_uri, read_array_node
+from damacy.store.requests import Requests
 
 _TIMEOUT_S = 600.0  # above storage's own deadlines
 _MAX_CACHE_BYTES = 256 << 20  # one batch takes a cache's way with this much

@@ -13,10 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from damacy.agent.backend import LENGTH
-from damacy.catalog.catalog import Catalog
-from damacy.catalog.files import ChunkFile
-from damacy.catalog.layouts import LayoutReader
-from damacy.catalog.requests import Requests
 from damacy.cli.crops import CropStream, Shape
 from damacy.cli.inspection.chunk_shape import chunks_touched
 from damacy.config import Config
@@ -30,6 +26,10 @@ from damacy.plan.compiled import choose_ranges, take_chunks
 from damacy.plan.tables import USAGE, Chunks, Limits, Route
 from damacy.plan.waves import Buffer
 from damacy.sample import Sample
+from damacy.store.catalog.catalog import Catalog
+from damacy.store.catalog.files import ChunkFile
+from damacy.store.catalog.layouts import LayoutReader
+from damacy.store.requests import Requests
 
 _MAX_CROPS = 32
 _CHUNKS_TO_SAMPLE = 1024  # each may take a request

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from damacy.catalog.arrays import chunk_bytes, device_decodes
 from damacy.cli.crops import Shape
 from damacy.cli.inspection.chunk_shape import amplification, suited_chunk_shape
 from damacy.cli.inspection.cost import Cost
@@ -14,6 +13,7 @@ from damacy.devices.cpu.device import cpu_codecs
 from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.formats.metadata import ArrayMetadata
+from damacy.store.catalog.arrays import chunk_bytes, device_decodes
 
 Rows = Iterator[tuple[str, str]]
 

@@ -69,7 +69,7 @@ class Shuffle(Codec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, decoded, decoded)
         size = configuration.get("elementsize", 4)
-        # netCDF writes the number as a string. Its 0 is settled in catalog/netcdf.py.
+        # netCDF writes the number as a string. Its 0 is settled in store/netcdf.py.
         if size in ("1", "2", "4", "8"):
             size = int(size)
         self.element_size = parse_integer(size, "the elementsize of codec 'shuffle'")

@@ -4,7 +4,7 @@ from cython import address as ref
 from cython import bint, cclass, cfunc, double, final, nogil, pointer
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, bits_of_double, i64, new_ints
 from cython.cimports.damacy.plan.tables import Adjust
-from cython.cimports.damacy.training.expand import Box, Pad, Side
+from cython.cimports.damacy.training.fields.expand import Box, Pad, Side
 
 
 @final

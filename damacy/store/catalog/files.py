@@ -1,0 +1,151 @@
+"""An array's files, and where in each its chunks lie."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from damacy.agent import Blob
+from damacy.agent.arrays import address_of
+from damacy.agent.backend import NO_VERSION
+from damacy.errors import DecodeError, StorageError
+from damacy.formats.metadata import KeyEncoding
+from damacy.plan.compiled import index_without_layouts
+from damacy.plan.tables import INDEX_LAYOUT
+from damacy.store.catalog.arrays import Array
+from damacy.store.documents import naming
+from damacy.store.requests import Requests
+
+FileKey = tuple[Array, int]  # the number counts files in C order
+
+_ENTRY_BYTES = 900  # about what Python takes for a cached file, besides its tables
+_KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for separator in "/."]
+
+
+class ChunkFile:
+    """A shard, or the file of one chunk. `index` has a row per chunk, and none if it is absent."""
+
+    __slots__ = (
+        "address",
+        "blob",
+        "cached_as",
+        "checked_in",
+        "index",
+        "is_doubted",
+        "layouts",
+        "nbytes",
+        "seen_in",
+    )
+
+    def __init__(self, blob: Blob, index: NDArray[np.int64] | None, now: int = 0) -> None:
+        self.blob = blob
+        self.index = index
+        self.address = 0 if index is None else address_of(index)
+        self.layouts: list[bytearray] = []  # what the index's layout column points into
+        self.nbytes = _ENTRY_BYTES + (0 if index is None else index.nbytes)
+        self.seen_in = self.checked_in = now  # rounds, as changes.py counts them
+        self.is_doubted = False  # its layouts or cached chunks may be of another version
+        self.cached_as: Hashable = blob
+        if blob.version.is_weak and index is not None:
+            self.cached_as = blob, hash(index.tobytes())
+
+    def has_index_of(self, other: ChunkFile) -> bool:
+        if self.index is None or other.index is None:
+            return self.index is other.index
+        return np.array_equal(self.index[:, :INDEX_LAYOUT], other.index[:, :INDEX_LAYOUT])
+
+    def has_content_of(self, other: ChunkFile) -> bool:
+        """As far as anything tells. Beside an equal index, another inode alone is the mount's."""
+        ours, theirs = self.blob.version, other.blob.version
+        is_untouched = (ours.tag, ours.touched) == (theirs.tag, theirs.touched)
+        return is_untouched and self.blob.size == other.blob.size and self.has_index_of(other)
+
+
+def load_files(
+    requests: Requests, keys: Sequence[FileKey], now: int = 0, again: bool = False
+) -> list[ChunkFile | Exception]:
+    singles = [key for key in keys if not key[0].metadata.shard_index]
+    uris = [array.file_uri(number) for array, number in singles]
+    loaded = _shards(requests, keys, now)
+    for key, uri, found in zip(singles, uris, requests.stat_all(uris, again), strict=True):
+        loaded[key] = found if isinstance(found, Exception) else _single_chunk(uri, found, now)
+
+    absent = defaultdict(list)
+    for (array, number), file in loaded.items():
+        if isinstance(file, ChunkFile):
+            if file.index is None:
+                absent[array].append(number)
+            else:
+                array.keys_confirmed = True
+    doubts = requests.each(lambda item: _confirm_absent(requests, *item), list(absent.items()))
+    for (array, numbers), doubt in zip(absent.items(), doubts, strict=True):
+        if doubt:
+            loaded.update({(array, number): doubt for number in numbers})
+    return [loaded[key] for key in keys]
+
+
+def reload_files(
+    requests: Requests, wanted: Sequence[tuple[FileKey, Blob | None]], now: int
+) -> list[ChunkFile | Exception]:
+    """Each that is no shard comes with what a lookup has just found."""
+    shards = _shards(requests, [key for key, _ in wanted], now)
+    return [
+        shards.get((array, number)) or _single_chunk(array.file_uri(number), blob, now)
+        for (array, number), blob in wanted
+    ]
+
+
+def _single_chunk(uri: str, blob: Blob | None, now: int) -> ChunkFile:
+    if blob is None:
+        return ChunkFile(Blob(uri, 0, NO_VERSION), None, now)
+    return ChunkFile(blob, np.array([[0, blob.size, 0]], np.int64), now)
+
+
+def _shards(
+    requests: Requests, keys: Sequence[FileKey], now: int
+) -> dict[FileKey, ChunkFile | Exception]:
+    shards = [key for key in keys if key[0].metadata.shard_index]
+    loaded = requests.each(lambda key: _shard(requests, *key, now), shards)
+    return dict(zip(shards, loaded, strict=True))
+
+
+def _shard(requests: Requests, array: Array, number: int, now: int) -> ChunkFile:
+    uri, format = array.file_uri(number), array.metadata.shard_index
+    assert format
+    span = slice(format.nbytes) if format.at_start else slice(-format.nbytes, None)
+    found = requests.fetch(uri, span)
+    if found is None:
+        return _single_chunk(uri, None, now)
+    blob, content = found
+    with naming(uri):
+        return ChunkFile(blob, index_without_layouts(format.parse(content, blob.size)), now)
+
+
+def _confirm_absent(requests: Requests, array: Array, numbers: list[int]) -> None:
+    """Absent files read as fill, so rule out the other reasons for not finding them."""
+    declared = array.metadata.key_encoding
+    elsewhere = {}
+    for position in map(array.file_position, () if array.keys_confirmed else numbers):
+        for encoding in _KEY_ENCODINGS:
+            if (key := encoding.key(position)) != declared.key(position):
+                elsewhere[key] = declared.key(position)
+    document, *others = requests.stat(
+        [array.document.uri, *(f"{array.uri}/{key}" for key in elsewhere)]
+    )
+    if isinstance(document, Exception):
+        raise document
+    if document is None:
+        raise StorageError(f"{array.uri} was removed or unmounted while in use")
+    for (key, expected), found in zip(elsewhere.items(), others, strict=True):
+        if isinstance(found, Blob):
+            setting = (
+                "chunk_key_encoding" if array.metadata.zarr_format > 2 else "dimension_separator"
+            )
+            raise DecodeError(
+                f"{array.uri}: its files follow another key layout than its metadata declares:"
+                f" there is no {expected}, but there is {key}; correct {setting} in"
+                f" {array.document.uri}"
+            )

@@ -1,0 +1,221 @@
+"""Finds arrays and groups in a store."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from damacy.agent import AgentError, Blob, TransferError
+from damacy.agent.errors import AccessDenied
+from damacy.agent.uris import scheme_of
+from damacy.errors import BudgetExceeded, DamacyError, NotFound
+from damacy.formats import is_group, parse_array
+from damacy.formats.metadata import ArrayMetadata
+from damacy.store.documents import (
+    Document,
+    as_object,
+    may_mean_absent,
+    naming,
+    read_document,
+    read_optional,
+)
+from damacy.store.netcdf import settle_shuffle
+from damacy.store.other_formats import format_of_file, format_of_folder
+from damacy.store.requests import Requests
+
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
+# Notepad adds ".txt", and Explorer hides it.
+_MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON": "zarr.json"}
+_CHUNK_KEY = re.compile(r"(?<!/)(?:/(?:c|(?:c\.)?[0-9][0-9.]*)){1,32}$")
+_MAX_FOLDERS_FOR_A_HINT = 256
+_ARRAYS_IN_A_HINT = 12
+
+
+class NoListings(TransferError):
+    """The store cannot say what a folder holds."""
+
+
+@dataclass(frozen=True)
+class Node:
+    uri: str
+    document_uri: str
+    document: dict[str, Any]
+    document_blob: Blob
+
+    @property
+    def is_group(self) -> bool:
+        return self.document_uri.endswith(".zgroup") or is_group(self.document)
+
+    def array(self) -> ArrayMetadata:
+        with naming(self.document_uri):
+            return parse_array(self.document)
+
+
+def node_uri(uri: str) -> str:
+    """People also name a node by its metadata file."""
+    parent, _, name = uri.rpartition("/")
+    return parent if name in (*_DOCUMENTS, ".zattrs") else uri
+
+
+def read_node(requests: Requests, uri: str, *, is_guess: bool = False) -> Node | None:
+    """With `is_guess`, a store that denies absent keys may say in that way that there is none."""
+    denials: dict[str, AccessDenied] = {}
+    node = None
+    for name in _DOCUMENTS:
+        try:
+            found = read_document(requests, f"{uri}/{name}")
+        except AccessDenied as denial:
+            if denial.is_outage:
+                raise
+            denials[f"{uri}/{name}"] = denial
+            continue
+        except TransferError:
+            if isinstance(requests.stat([uri])[0], Blob):
+                raise _is_a_file(requests, uri) from None
+            raise
+        if found:
+            node = Node(uri, f"{uri}/{name}", found[1], found[0])
+            break
+    if denials:
+        denied, first = next(iter(denials.items()))
+        if not ((node or is_guess) and may_mean_absent(requests, denied, first)):
+            raise first
+    if node and node.document.get("zarr_format") == 2:
+        settle_shuffle(requests, uri, node.document)
+    return node
+
+
+def read_attributes(requests: Requests, node: Node) -> Document:
+    if node.document_uri.endswith("zarr.json"):
+        return Document(as_object(node.document.get("attributes")))
+    return read_optional(requests, f"{node.uri}/.zattrs")
+
+
+def stated_packing(node: Node, attributes: dict[str, Any]) -> str:
+    """All that says how an array's values are packed by the CF conventions, to compare it."""
+    fill = node.document.get("fill_value") if node.document.get("zarr_format") == 2 else None
+    return json.dumps([fill, *map(attributes.get, PACKING_ATTRIBUTES)])
+
+
+def consolidated_paths(requests: Requests, group: Node) -> list[str]:
+    """The members that it had when its metadata was consolidated. The copy's rest may be stale."""
+    if group.document_uri.endswith("zarr.json"):
+        inline = as_object(group.document.get("consolidated_metadata"))
+        return list(as_object(inline.get("metadata")))
+    copy = read_optional(requests, f"{group.uri}/.zmetadata").content or {}
+    keys = [key.rpartition("/") for key in as_object(copy.get("metadata"))]
+    return [path for path, _, name in keys if name in _DOCUMENTS]
+
+
+def has_listings(uri: str) -> bool:
+    """An Azure blob's URL may have them, which shows when it lists something."""
+    return scheme_of(uri) not in ("http", "https")
+
+
+def children(requests: Requests, uri: str, limit: int) -> list[str]:
+    """The folders in a folder. Raises where a lack of them may only be a lack of listings."""
+    names = requests.children(uri, limit)
+    if not names and not has_listings(uri):
+        raise NoListings(f"cannot list {uri}: a web server has no listings")
+    return names
+
+
+def read_array_node(requests: Requests, uri: str) -> Node:
+    node = read_node(requests, uri)
+    if node and not node.is_group:
+        return node
+    if node:
+        arrays = _arrays_in(requests, uri)
+        fix = f"add the path of an array in it: {arrays}" if arrays else "check the path"
+        raise NotFound(f"{uri} is a group, not an array; {fix}")
+    raise no_node(requests, uri)
+
+
+def no_node(requests: Requests, uri: str) -> NotFound:
+    """For a location that has no metadata file: says what is there instead."""
+    if arrays := _arrays_in(requests, uri):
+        return NotFound(
+            f"{uri} holds no zarr.json or .zarray; add the path of an array in it: {arrays}"
+        )
+    fix = (
+        _misnamed_document(requests, uri)
+        or _enclosing_array(requests, uri)
+        or format_of_folder(requests, uri)
+        or format_of_file(requests, uri)  # an object store has nothing under a file, and no error
+        or "check the path"
+    )
+    return NotFound(f"{uri} holds no zarr.json or .zarray; {fix}")
+
+
+def _is_a_file(requests: Requests, uri: str) -> NotFound:
+    fix = _enclosing_array(requests, uri) or format_of_file(requests, uri)
+    return NotFound(
+        f"{uri} is a file, and a Zarr array is a folder; {fix or 'unpack it if it is an archive'}"
+    )
+
+
+def _arrays_in(requests: Requests, uri: str) -> str:
+    below = walk(requests, uri, _MAX_FOLDERS_FOR_A_HINT)
+    arrays = (path for path, each in below if isinstance(each, Node) and not each.is_group)
+    names = list(itertools.islice(arrays, _ARRAYS_IN_A_HINT + 1))
+    return ", ".join(names[:_ARRAYS_IN_A_HINT]) + (", ..." if names[_ARRAYS_IN_A_HINT:] else "")
+
+
+def _misnamed_document(requests: Requests, uri: str) -> str | None:
+    found = requests.stat([f"{uri}/{name}" for name in _MISNAMED])
+    for (name, right), blob in zip(_MISNAMED.items(), found, strict=True):
+        if isinstance(blob, Blob):
+            return f"rename its {name} to {right}"
+    return None
+
+
+def _enclosing_array(requests: Requests, uri: str) -> str | None:
+    """For the path of a chunk, or of a folder of chunks. Only such parts of it are dropped."""
+    parent = _CHUNK_KEY.sub("", uri)
+    for part in uri[len(parent) :].split("/")[1:]:
+        with suppress(DamacyError, AgentError):
+            found = [requests.stat([f"{parent}/{name}"])[0] for name in _DOCUMENTS[:2]]
+            if any(isinstance(blob, Blob) for blob in found):
+                node = read_node(requests, parent)
+                if node and not node.is_group:
+                    return f"name the array that it lies in, {parent}"
+        parent += f"/{part}"
+    return None
+
+
+def walk(
+    requests: Requests, root: str, max_folders: int
+) -> Iterator[tuple[str, Node | DamacyError | TransferError]]:
+    """The nodes under `root`, breadth first, each with its path from there.
+
+    If there are more than `max_folders`, the last item is a BudgetExceeded.
+    """
+    folders, left = deque([""]), max_folders
+    while folders:
+        parent = folders.popleft()
+        try:
+            names = requests.children(f"{root}/{parent}".rstrip("/"), left + 1)
+        except TransferError as error:
+            yield parent.rstrip("/"), error
+            continue
+        for path in (parent + name for name in names[:left]):
+            try:
+                node = read_node(requests, f"{root}/{path}")
+            except (DamacyError, TransferError) as error:
+                yield path, error
+                continue
+            if node:
+                yield path, node
+            if not node or node.is_group:  # some writers leave out the groups' metadata
+                folders.append(f"{path}/")
+        left -= len(names)
+        if left < 0:
+            yield "", BudgetExceeded(f"what lies past {max_folders} folders; name a folder in it")
+            return

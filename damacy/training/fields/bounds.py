@@ -1,0 +1,48 @@
+"""The origins at which a sample has all its voxels, in a source or by padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from damacy.errors import InvalidArgument
+from damacy.training.fields.expand import Pad
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.selection import Use
+
+
+class Room(NamedTuple):
+    """Each has a value for every axis; in a Layout, for every source and axis."""
+
+    low: Any
+    high: Any  # the last origin; below `low` if there is none
+    length: Any
+    wraps: Any  # every field continues past the end, at the start
+
+
+def room_in(
+    uses: Sequence[Use], frame: Frame, window: Sequence[int | None], lengths: dict[int, int]
+) -> Room:
+    """`lengths` are those of the arrays that origins count on."""
+    rows = []
+    for axis, extent in enumerate(window):
+        moved = [(use.array, use.picks[axis]) for use in uses if use.follows(axis)]
+        length = moved[0][1].length if moved else 1
+        if extent and any(pick.is_placed for _, pick in moved):
+            length = lengths[axis]
+        low, high = 0, max(length - extent, 0) if extent and moved else 0
+        for array, pick in moved:
+            if extent and pick.length != length and not pick.is_placed:
+                other = next((a for a, each in moved if each.length == length), frame.reference)
+                raise InvalidArgument(
+                    f"{array.uri} has shape {array.shape} and {other.uri} has {other.shape}, so"
+                    f" their crops would not be aligned on {frame.label(axis)}; use arrays of one"
+                    " resolution, and name their axes if those differ",
+                    "create",
+                )
+            if pick.pad is Pad.NONE:
+                first, last = pick.reach
+                low, high = max(low, -first), min(high, pick.length - 1 - last)
+        wraps = bool(extent and moved) and all(pick.pad is Pad.WRAP for _, pick in moved)
+        rows.append((low, high, length, wraps))
+    return Room(*zip(*rows, strict=True))

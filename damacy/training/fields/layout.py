@@ -1,0 +1,274 @@
+"""Where each field lies in a batch, and where samples may lie in each source.
+
+Sources that are alike share their boxes, so a batch is made from a few tables in one call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
+from damacy.engine.planner import MAX_PLACEMENTS, Request
+from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
+from damacy.formats.cf import is_packed, packing_of
+from damacy.plan.tables import ADJUSTMENT, Crops
+from damacy.training.compiled import expand
+from damacy.training.fields.bounds import Room, room_in
+from damacy.training.fields.channels import align_channels
+from damacy.training.fields.expand import BOX, SIDE, Tables
+from damacy.training.fields.field import Field, is_scaled
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.kinds import Kind, free_axes
+from damacy.training.fields.positions import positions_in
+from damacy.training.fields.recipe import Box, FieldRecipe, Moves
+from damacy.training.fields.selection import Picker, Use
+from damacy.training.fields.sources import Source
+from damacy.training.fields.statistics import Statistics, statistics_of
+
+if TYPE_CHECKING:
+    from damacy.training.sampling.draws import Drawn
+
+_FIELD_ALIGNMENT = 256  # JAX copies what is less aligned
+
+
+class Output(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of a sample
+    dtype: Dtype
+    start: int  # in the batch
+
+
+class Layout:
+    """`origins_are_given` is true for the user's own samples."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        fields: Mapping[str, Field],
+        frame: Frame,
+        window: list[int | None],
+        moves: Moves,
+        batch_size: int,
+        origins_are_given: bool,
+    ) -> None:
+        self.sources, self.frame, self.moves = sources, frame, moves
+        self._pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
+        for picker in self._pickers.values():
+            _check_unpacked(picker, sources)
+        self.positions = positions_in(sources, frame)
+        pickers = self._pickers.values()
+        decoded = {name for each in pickers if each.field.decode_cf for name in each.arrays}
+        self._packings = {s[n].uri: s[n]._stated_packing for s in sources for n in decoded}
+        self._kinds, self._kind_numbers = self._sort_into_kinds(decoded)
+        dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
+
+        self.free_axes = free = free_axes(self._kinds, frame, window)
+        self.window = [1 if axis in free else extent for axis, extent in enumerate(window)]
+        for use in self._kinds[0].uses:
+            frame.check_cropped(use.array, self.window, {*use.picker.select, *use.picker.offsets})
+        align_channels([kind.uses for kind in self._kinds], self.window, origins_are_given)
+        self._windows = [kind.align(self.window) for kind in self._kinds]
+        rooms = [
+            room_in(kind.uses, frame, its_window, kind.lengths)
+            for kind, its_window in zip(self._kinds, self._windows, strict=True)
+        ]
+        kinds = self._kind_numbers
+        self.room = Room(*(np.array(column)[kinds] for column in zip(*rooms, strict=True)))
+        recipes = [self._recipes(self._kinds[0], dtypes, {})]
+        recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
+
+        self.outputs: list[Output] = []
+        self.nbytes = 0
+        sample_bytes = []
+        for name, dtype in dtypes.items():
+            shape = self._shape(name, [each[name] for each in recipes])
+            start = -(-self.nbytes // _FIELD_ALIGNMENT) * _FIELD_ALIGNMENT
+            self.outputs.append(Output(name, shape, dtype, start))
+            sample_bytes.append(math.prod(shape) * ITEMSIZES[dtype])
+            self.nbytes = start + batch_size * sample_bytes[-1]
+        self._sample_bytes = sum(sample_bytes)
+
+        uris: dict[str, int] = {}
+        array_of = [[uris.setdefault(s[n].uri, len(uris)) for n in frame.members] for s in sources]
+        self._uris = list(uris)
+        self._local, self._used = np.full(len(uris), -1), np.empty(len(uris), np.int64)
+        statistics = {
+            name: statistics_of(
+                picker, [r[name] for r in recipes], frame, self.room, origins_are_given
+            )
+            for name, picker in self._pickers.items()
+        }
+        self._channel_starts: dict[tuple[str, int], dict[int, int]] = {
+            (name, each.fixed_axis): {}
+            for name, each in statistics.items()
+            if each.fixed_axis is not None
+        }
+        boxes, ends = self._boxes(recipes, list(statistics.values()))
+        self._tables = Tables(
+            np.array([box.row for box in boxes], BOX),
+            np.array([side for box in boxes for side in box.sides], SIDE),
+            _missing_values(boxes),
+            np.column_stack([ends[:-1], ends[1:]])[kinds],
+            np.array(array_of),
+            np.ascontiguousarray(np.hstack([each.mean for each in statistics.values()])),
+            np.ascontiguousarray(np.hstack([each.std for each in statistics.values()])),
+            np.array([output.start for output in self.outputs]),
+            np.array(sample_bytes),
+        )
+        self._crops_per_sample = int(np.diff(ends).max())
+
+    def request(self, drawn: Drawn) -> Request:
+        self._check_channels(drawn)
+        count, rank = drawn.origin.shape
+        samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
+        more_missing = self._tables.missing.shape[1] - 1
+        while True:
+            room = min(count * self._crops_per_sample, MAX_PLACEMENTS)
+            array, target, dtype = np.empty((3, room), np.int64)
+            start, extent, stride, taken, step = np.empty((5, room, rank), np.int64)
+            adjustment = np.empty((room, len(ADJUSTMENT) + more_missing), np.int64)
+            crops = Crops(array, start, extent, target, stride, dtype, taken, step, adjustment)
+            rows, arrays = expand(self._tables, *samples, crops, self._local, self._used)
+            if rows <= room:
+                break
+            if room == MAX_PLACEMENTS:
+                raise BudgetExceeded(
+                    f"index lists and padding cut one batch into more than {room} pieces;"
+                    " use smaller batches, ranges in place of lists, or less padding"
+                )
+            self._crops_per_sample *= 2
+        uris = [self._uris[number] for number in self._used[:arrays].tolist()]
+        crops = Crops(*(column[:rows] for column in crops))
+        nbytes = count * self._sample_bytes
+        return Request(uris, crops, (count,), nbytes, mixed_ranks=True, packings=self._packings)
+
+    @property
+    def starts(self) -> dict[str, list[int]]:
+        """By URI, where the first voxel of each shifted array lies on the axes of origins."""
+        starts: dict[str, list[int]] = {}
+        for source, positions in zip(self.sources, self.positions, strict=True):
+            for (name, axis), position in positions.items():
+                if position.shift:
+                    starts.setdefault(source[name].uri, [0] * self.frame.rank)[axis] = (
+                        position.shift
+                    )
+        return starts
+
+    def kind_of(self, source: int) -> Kind:
+        return self._kinds[self._kind_numbers[source]]
+
+    def covered(self, source: int, axis: int) -> tuple[int, int]:
+        """The first voxel that a window can hold, and that after the last."""
+        low, high, length, wraps = (int(column[source, axis]) for column in self.room)
+        extent = self._windows[self._kind_numbers[source]][axis]
+        if not extent:
+            return 0, self.kind_of(source).lengths[axis]
+        return low, length if wraps else min(high + extent, length)
+
+    def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[Kind], list[int]]:
+        """The kinds, and the number of each source's."""
+        pickers = self._pickers.values()
+        known: dict[Hashable, int] = {}
+        kinds: list[Kind] = []
+        numbers = []
+        for source, positions in zip(self.sources, self.positions, strict=True):
+            packings = [packing_of(source[name]) for name in decoded]
+            key = Kind.key(source, positions, self.frame), *packings
+            numbers.append(known.setdefault(key, len(kinds)))
+            if numbers[-1] == len(kinds):
+                self._check_axes(source)
+                kinds.append(Kind(source, positions, pickers, self.frame))
+        return kinds, numbers
+
+    def _check_axes(self, source: Source) -> None:
+        for name in self.frame.members:
+            array, first = source[name], self.sources[0][name]
+            if set(self.frame.axes_of(array)) != set(self.frame.axes_of(first)):
+                raise RankMismatch(
+                    f"{array.uri} has the axes {array.dims or array.shape}, but {first.uri}"
+                    f" has {first.dims or first.shape}; give sources the same axes",
+                    "create",
+                )
+
+    def _dtype(self, picker: Picker) -> Dtype:
+        name, field = picker.name, picker.field
+        arrays = [kind.source[each] for kind in self._kinds for each in picker.arrays]
+        held = {Dtype.coerce(array.dtype): array for array in arrays}
+        if field.dtype is not None:
+            dtype = Dtype.coerce(field.dtype)
+            unfit = [array for own, array in held.items() if not can_deliver(own, dtype)]
+        else:
+            dtype = Dtype.F32 if is_scaled(field) else next(iter(held))
+            unfit = [] if is_scaled(field) else list(held.values())[1:]
+        if unfit:
+            raise DtypeMismatch(
+                f"{unfit[0].uri} holds {unfit[0].dtype}, but the field {name!r} is"
+                f" {NUMPY_DTYPES[dtype].name}; give its Field a dtype that holds all its arrays'"
+                " values exactly, or a float",
+                "create",
+            )
+        return dtype
+
+    def _recipes(
+        self, kind: Kind, dtypes: dict[str, Dtype], like: Mapping[str, FieldRecipe]
+    ) -> dict[str, FieldRecipe]:
+        uses: dict[str, list[Use]] = {name: [] for name in dtypes}
+        for use in kind.uses:
+            uses[use.picker.name].append(use)
+        return {n: FieldRecipe(uses[n], self.frame, dtypes[n], like.get(n)) for n in dtypes}
+
+    def _shape(self, name: str, recipes: Sequence[FieldRecipe]) -> tuple[int, ...]:
+        first = recipes[0]
+        for other in recipes:
+            if other.shape != first.shape:
+                raise self._pickers[name].refusal(
+                    f"has the shape {first.shape} for {first.arrays[0].uri}, and {other.shape} for"
+                    f" {other.arrays[0].uri}; give each axis that differs an extent in `shape`"
+                )
+        return first.shape
+
+    def _boxes(
+        self, recipes: Sequence[dict[str, FieldRecipe]], statistics: Sequence[Statistics]
+    ) -> tuple[list[Box], list[int]]:
+        """Those of all kinds of source, and the bounds between the kinds."""
+        boxes: list[Box] = []
+        ends = [0]
+        for of_kind in recipes:
+            column = 0
+            for number, (recipe, each) in enumerate(zip(of_kind.values(), statistics, strict=True)):
+                boxes += recipe.boxes(number, column, each.columns, self.moves)
+                column += each.mean.shape[1]
+            ends.append(len(boxes))
+        return boxes, ends
+
+    def _check_channels(self, drawn: Drawn) -> None:
+        """Statistics for the places of a crop hold only while those are the same channels."""
+        for (name, axis), firsts in self._channel_starts.items():
+            starts = zip(drawn.source.tolist(), drawn.origin[:, axis].tolist(), strict=True)
+            if any(firsts.setdefault(source, start) != start for source, start in starts):
+                raise self._pickers[name].refusal(
+                    "has a mean or std for each channel of a sample, but the samples start at"
+                    f" different places on {self.frame.label(axis)}; give a value for each channel"
+                    " of the arrays"
+                )
+
+
+def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:
+    """Statistics may be of stored values or of decoded ones, and only the user knows."""
+    if picker.field.decode_cf is None and is_scaled(picker.field):
+        arrays = (source[name] for source in sources for name in picker.arrays)
+        if packed := next(filter(is_packed, arrays), None):
+            raise picker.refusal(
+                f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
+                " conventions; pass decode_cf=True to apply them to the decoded values, or"
+                " decode_cf=False for the stored ones"
+            )
+
+
+def _missing_values(boxes: Sequence[Box]) -> Any:
+    width = max(1, *(len(box.missing) for box in boxes))
+    return np.array([box.missing + (math.nan,) * (width - len(box.missing)) for box in boxes])

@@ -1,0 +1,61 @@
+"""Fits a field's `mean` and `std` to the sources and their channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from damacy.errors import InvalidArgument
+from damacy.training.fields.bounds import Room
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.recipe import Columns, FieldRecipe
+from damacy.training.fields.selection import Picker
+
+
+class Statistics(NamedTuple):
+    mean: Any  # with a row for each source
+    std: Any
+    columns: Columns
+    fixed_axis: int | None  # on which all the given samples of a source must start alike
+
+
+def statistics_of(
+    picker: Picker,
+    recipes: Sequence[FieldRecipe],
+    frame: Frame,
+    room: Room,
+    origins_are_given: bool,
+) -> Statistics:
+    """`recipes` has the field's for each kind of source."""
+    given = {"mean": picker.field.mean, "std": picker.field.std}
+    tables = {
+        option: np.atleast_2d(float(option == "std") if value is None else value)
+        for option, value in given.items()
+    }
+    count, width = len(room.low), max(table.shape[1] for table in tables.values())
+    axis = recipes[0].moving_channel_axis
+    moves = axis is not None and (room.wraps | (room.high > room.low))[:, axis].any()
+    # Neighbouring slices or frames may stand in for channels; those go by their place.
+    is_stack = axis is not None and frame.is_time_or_space(axis)
+    stored = sorted({recipe.stored_channels for recipe in recipes})
+    by_place = not moves or is_stack or origins_are_given
+    columns, channels = Columns.BY_PLACE, [recipes[0].channels]
+    if width == 1:
+        columns = Columns.FOR_ALL
+    elif not by_place or (stored == [width] and (moves or channels != [width])):
+        columns, channels = Columns.BY_CHANNEL, stored
+    for option, table in tables.items():
+        rows, values = table.shape
+        if rows not in (1, count) or not (values == 1 or channels == [values]):
+            among = f", of which a sample takes {recipes[0].channels}" * (not by_place)
+            raise InvalidArgument(
+                f"{option} of the field {picker.name!r} has {rows} rows of {values}, for {count}"
+                f" sources and {' or '.join(map(str, channels))} channels{among}; give a value for"
+                " each channel (see channel_axis), a row for each source, or both",
+                "create",
+            )
+    mean, std = (np.broadcast_to(table, (count, width)) for table in tables.values())
+    is_fixed = columns is Columns.BY_PLACE and origins_are_given and not is_stack
+    return Statistics(mean, std, columns, axis if is_fixed else None)

@@ -1,0 +1,186 @@
+"""Which source and origin the sample at an index has. Whole batches at a time, as arrays."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from damacy.agent.arrays import Ints, Ints2
+from damacy.errors import BudgetExceeded, InvalidArgument
+from damacy.store.members import StorageOptions
+from damacy.training.fields.layout import Layout
+from damacy.training.sampling.foreground import Foreground
+from damacy.training.sampling.random import Floats, Weighted, below, uniforms
+from damacy.training.sampling.samplers import RandomCrops, Tiles
+
+_MAX_TILES = 2**53
+
+
+class Drawn(NamedTuple):
+    indices: Ints
+    source: Ints
+    origin: Ints2
+    flips: Any  # bool, by sample and axis
+    turns: Ints
+    # The same two, as `expand` takes them: axes are mirrored first, then exchanged.
+    mirrored: Ints
+    exchanged: Ints
+
+    @classmethod
+    def unmoved(cls, indices: Ints, source: Ints, origin: Ints2) -> Drawn:
+        none = np.zeros((3, len(indices)), np.int64)
+        return cls(indices, source, origin, np.zeros(origin.shape, bool), *none)
+
+    def rows(self, start: int, stop: int) -> Drawn:
+        return Drawn(*(column[start:stop] for column in self))
+
+
+class Draws(ABC):
+    total: int | None  # samples in an epoch, if that is known
+    settings: object  # all that the samples depend on, but for the sources and the epoch
+    equal_steps = False  # rather drop a few samples than leave a rank a step short
+    restarts = True  # else each pass goes on where the last one stopped
+    samples_ahead = 4096  # worth drawing in one go
+
+    def begin(self, epoch: int, position: int) -> None:  # noqa: B027
+        """A pass starts."""
+
+    def passed(self, position: int) -> None:  # noqa: B027
+        """The samples before it have been handed out."""
+
+    def reported(self, error: Exception) -> None:  # noqa: B027
+        """The loop has been given this error in place of a batch."""
+
+    def left(self, position: int, most: int) -> int:
+        return min((self.total or 0) - position, most)
+
+    @abstractmethod
+    def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
+        """Later attempts give the stand-ins for a sample that cannot be read."""
+
+
+def _check_room(layout: Layout) -> None:
+    if len(cramped := np.argwhere(layout.room.high < layout.room.low)):
+        source, axis = cramped[0]
+        array = layout.sources[source][layout.frame.members[0]]
+        is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
+        where = ", where it overlaps the source's other arrays" * is_shifted
+        raise InvalidArgument(
+            f"no sample fits on {layout.frame.label(axis)} of {array.uri}, of shape {array.shape}"
+            f"{where}; use a smaller shape or offsets, give each field a pad, or leave that source"
+            " out",
+            "create",
+        )
+
+
+class RandomDraws(Draws):
+    equal_steps = True
+
+    def __init__(self, crops: RandomCrops, layout: Layout, options: StorageOptions) -> None:
+        _check_room(layout)
+        room, frame = layout.room, layout.frame
+        self.total = crops.n
+        self._crops, self._moves, self._rank = crops, layout.moves, frame.rank
+        self._low = room.low
+        self._stop = np.where(room.wraps, room.length, room.high + 1)
+        self._window = np.array([extent or 1 for extent in layout.window])
+        given = None if crops.weights is None else np.asarray(crops.weights, np.float64)
+        volumes = (self._stop - self._low).prod(axis=1, dtype=np.float64)
+        self._sources = Weighted(volumes if given is None else given)
+
+        self._regions = np.ones_like(self._low)
+        if crops.crops_per_region > 1:
+            for region, source in zip(self._regions, layout.sources, strict=True):
+                reference = source[frame.members[0]]
+                region[frame.axes_of(reference)] = reference.chunks
+        self._foreground = None
+        if crops.foreground is not None:
+            self._foreground = Foreground(layout, crops.foreground, given, options)
+        self.settings = (
+            ("random", crops.n, crops.seed, given, *layout.moves),
+            (crops.crops_per_region, crops.mix, self._regions),
+            self._foreground and (float(crops.foreground_share), self._foreground.voxels),
+        )
+
+    def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
+        crops, rank = self._crops, self._rank
+        # Each stretch of `mix` samples takes turns among its own regions.
+        mix = crops.mix or 1
+        regions = mix // crops.crops_per_region
+        region = indices // mix * regions + indices % regions
+        shared = uniforms((crops.seed, epoch, attempt, "region"), region, 2 * rank + 5)
+        own = uniforms((crops.seed, epoch, attempt, "crop"), indices, 2 * rank + 1)
+
+        source = self._sources.choose(shared[:, 0])
+        origin = self._anywhere(source, shared[:, 3 : 3 + rank], own[:, :rank])
+        if self._foreground:
+            rows = np.flatnonzero(shared[:, 1] < crops.foreground_share)
+            source[rows], origin[rows] = self._on_foreground(shared[rows], own[rows, :rank])
+        return self._moved(Drawn.unmoved(indices, source, origin), own[:, rank:])
+
+    def _anywhere(self, source: Ints, shared: Floats, own: Floats) -> Ints2:
+        """The region around a uniform origin is chosen by its size, so its origins stay uniform."""
+        low, stop, size = self._low[source], self._stop[source], self._regions[source]
+        corner = (low + below(shared, stop - low)) // size * size
+        low, stop = np.maximum(low, corner), np.minimum(stop, corner + size)
+        origin: Ints2 = low + below(own, stop - low)
+        return origin
+
+    def _on_foreground(self, shared: Floats, own: Floats) -> tuple[Ints, Ints2]:
+        assert self._foreground
+        source, point, known = self._foreground.choose(
+            shared[:, [0, 2, -2, -1]], shared[:, 3 + self._rank : -2]
+        )
+        around = np.clip(
+            point - below(own, self._window), self._low[source], self._stop[source] - 1
+        )
+        elsewhere = self._anywhere(source, shared[:, 3 : 3 + self._rank], own)
+        return source, np.where(known, around, elsewhere)
+
+    def _moved(self, drawn: Drawn, chances: Floats) -> Drawn:
+        flip, turn = list(self._moves.flip), self._moves.turn
+        drawn.flips[:, flip] = chances[:, flip] < 0.5
+        drawn.mirrored[:] = drawn.flips @ (1 << np.arange(self._rank))
+        if turn:  # as np.rot90 does it
+            a, b = 1 << turn[0], 1 << turn[1]
+            drawn.turns[:] = below(chances[:, -1], 4)
+            drawn.mirrored[:] ^= np.array([0, b, a | b, a])[drawn.turns]
+            drawn.exchanged[:] = drawn.turns & 1
+        return drawn
+
+
+class TileDraws(Draws):
+    def __init__(self, tiles: Tiles, layout: Layout) -> None:
+        _check_room(layout)
+        window = np.array([extent or 1 for extent in layout.window])
+        if isinstance(tiles.overlap, int):
+            overlap = np.where(window > 1, tiles.overlap, 0)
+        else:
+            overlap = np.array([n or 0 for n in layout.frame.per_axis(tiles.overlap, "overlap")])
+        if (overlap >= window).any():
+            raise InvalidArgument(
+                f"overlap={tiles.overlap} leaves no step between tiles of {tiles.shape} on"
+                f" {layout.frame.label(int((overlap >= window).argmax()))}; give one for each axis",
+                "create",
+            )
+        self._step, self._low, self._high = window - overlap, layout.room.low, layout.room.high
+        self._grid = -((self._low - self._high) // self._step) + 1
+        if self._grid.prod(axis=1, dtype=np.float64).sum() > _MAX_TILES:
+            raise BudgetExceeded("there are more than 2**53 tiles; use larger ones", "create")
+        self._firsts = np.concatenate([[0], self._grid.prod(axis=1).cumsum()])
+        self.total = int(self._firsts[-1])
+        self.settings = "tiles", self._step
+
+    def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
+        tile = indices
+        if attempt:
+            tile = below(uniforms((attempt, "tile"), indices, 1)[:, 0], self.total)
+        source = self._firsts.searchsorted(tile, side="right") - 1
+        rest, grid = tile - self._firsts[source], self._grid[source]
+        place = np.empty_like(grid)
+        for axis in reversed(range(grid.shape[1])):
+            rest, place[:, axis] = np.divmod(rest, grid[:, axis])
+        origin = np.minimum(self._low[source] + place * self._step, self._high[source])
+        return Drawn.unmoved(indices, source, origin)

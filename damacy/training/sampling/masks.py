@@ -1,0 +1,122 @@
+"""Where a foreground mask lies in its source, and which of its voxels a crop can cover."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from damacy.agent.arrays import Ints
+from damacy.errors import InvalidArgument
+from damacy.formats.cf import is_packed, packing_of
+from damacy.training.fields.layout import Layout
+from damacy.training.fields.positions import REMEDY, Position
+
+_ROUNDING = 1e-6  # of a mask's voxel
+
+
+class Mask:
+    """The lists have an entry for each axis of the frame."""
+
+    def __init__(self, layout: Layout, source: int, name: str) -> None:
+        self.array = layout.sources[source][name]
+        self._layout, self._source, self._name = layout, source, name
+        self._kind, self._positions = layout.kind_of(source), layout.positions[source]
+        readers = [use.picker.field for use in self._kind.uses if use.name == name]
+        is_decoded = is_packed(self.array) and all(each.decode_cf is not False for each in readers)
+        self._packing = packing_of(self.array) if is_decoded else None
+        rank, lengths = layout.frame.rank, layout.room.length[source].tolist()
+        self.shape, self.strides = [1] * rank, [1] * rank
+        self.starts, self.steps = [0.0] * rank, [float(length) for length in lengths]
+        self.tells_places = [False] * rank
+        self._reach: dict[int, tuple[Ints, Ints]] = {}  # stretches of voxels, as starts and stops
+        for own, axis in enumerate(layout.frame.axes_of(self.array)):
+            length = self.shape[axis] = max(self.array.shape[own], 1)
+            self.strides[axis] = max(math.prod(self.array.shape[own + 1 :]), 1)
+            self.steps[axis] /= length  # with no position, it is stretched over the data
+            if position := self._position(axis):
+                if any(use.follows(axis) for use in self._kind.uses):
+                    self.starts[axis], self.steps[axis] = position.start, position.step
+            elif length == 1:
+                continue
+            elif own != self.array._channel_axis:
+                self._check_stretch(own, axis)
+            self.tells_places[axis] = True
+            self._limit(axis, own == self.array._channel_axis, position)
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self._reach)
+
+    def is_positive(self, stored: Any) -> Any:
+        return (self._packing.decode(stored) if self._packing else stored) > 0
+
+    def is_in_reach(self, voxels: Ints) -> Any:
+        """For each flat index."""
+        inside = np.full(len(voxels), True)
+        for axis, (starts, stops) in self._reach.items():
+            index = voxels // self.strides[axis] % self.shape[axis]
+            stretch = starts.searchsorted(index, side="right") - 1
+            inside &= (stretch >= 0) & (index < stops[stretch])
+        return inside
+
+    def _position(self, axis: int) -> Position | None:
+        position = self._positions.get((self._name, axis))
+        if position is None or (self.shape[axis] == 1 and not position.start):
+            return None
+        covers = position.covers(self.shape[axis], self._kind.lengths[axis])
+        if not (math.isfinite(position.start) and (position.is_stated or covers)):
+            frame = self._layout.frame
+            raise InvalidArgument(
+                f"by its OME-Zarr scale, the mask {self.array.uri} does not span its source on"
+                f" {frame.label(axis)}, and no translation says which part it covers; {REMEDY}",
+                "create",
+            )
+        return position
+
+    def _check_stretch(self, own: int, axis: int) -> None:
+        """The data has no placement, so a mask with a translation must be of the data's size."""
+        if not (placement := self.array.placement) or not placement.scale[own]:
+            return
+        scale, finest = placement.scale[own], (placement.finest_scale or placement.scale)[own]
+        position = Position(0.0, scale / (finest or scale))
+        length = self._kind.lengths[axis]
+        fits = self.shape[axis] == length or position.covers(self.shape[axis], length)
+        if abs(placement.translation[own]) >= abs(scale) / 2 and not fits:
+            raise InvalidArgument(
+                f"the mask {self.array.uri} has a translation, but the arrays of its source have no"
+                " OME-Zarr scale to place it by; give them one, or stretch the mask over them"
+                " with array.without_placement()",
+                "create",
+            )
+
+    def _limit(self, axis: int, is_channel: bool, position: Position | None) -> None:
+        uses = [use for use in self._kind.uses if axis in use.picks]
+        uses = [use for use in uses if not use.picks[axis].repeats]
+        own = [use for use in uses if use.array.uri == self.array.uri]
+        length, ends = self.shape[axis], []
+        if own and not any(use.follows(axis) for use in own):
+            indices = np.concatenate([use.picks[axis].indices for use in own])
+            ends.append([indices, indices + 1])
+        elif not uses or is_channel or any(use.channel_axis == axis for use in uses):
+            return  # its channels are not those of the data
+        elif any(use.follows(axis) for use in uses):
+            if not (position or self._layout.window[axis]):
+                return
+            window = np.array(self._layout.covered(self._source, axis))[:, None]
+            ends.append((window - self.starts[axis]) / self.steps[axis])
+        else:
+            for use in uses:
+                pick, at = use.picks[axis], self._positions.get((use.name, axis))
+                selected = np.array(pick.indices) + np.array([[0], [1]])
+                if position and at:
+                    ends.append((at.start + at.step * selected - position.start) / position.step)
+                else:
+                    ends.append(selected * (length / pick.length))
+        low, high = np.sort(np.hstack(ends), axis=0).clip(0, length)
+        order = low.argsort()
+        starts = np.floor(low[order] + _ROUNDING).astype(np.int64)
+        stops = np.maximum.accumulate(np.ceil(high[order] - _ROUNDING).astype(np.int64))
+        if starts[0] > 0 or stops[-1] < length or (starts[1:] > stops[:-1]).any():
+            self._reach[axis] = starts, stops

@@ -1,0 +1,111 @@
+"""The samplers, as users state them. A Loader opens their sources, and `draws.py` draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from damacy.training.fields.field import Axis, is_integer
+from damacy.training.fields.frame import Extents, checked_extents
+from damacy.training.fields.sources import as_list
+
+_MAX_COUNT = 2**53
+
+
+@dataclass(frozen=True, eq=False)
+class RandomCrops:
+    """`n` crops an epoch, over all ranks. Each is a pure function of seed, epoch and index."""
+
+    sources: Any = field(repr=False)
+    shape: Extents
+    n: int
+    _: KW_ONLY
+    seed: int = 0
+    weights: ArrayLike | None = field(default=None, repr=False)
+    foreground: str | None = None
+    foreground_share: float = 1.0
+    flip: Sequence[Axis] = ()
+    turn: Sequence[Axis] = ()
+    crops_per_region: int = 1
+    mix: int | None = None
+
+    def __post_init__(self) -> None:
+        sources = as_list(self.sources)
+        per_region = checked_count("crops_per_region", self.crops_per_region, 1)
+        mix = per_region if self.mix is None else checked_count("mix", self.mix, 1)
+        if mix % per_region:
+            raise ValueError(f"mix must be a multiple of crops_per_region={per_region}, not {mix}")
+        share = self.foreground_share
+        if not (isinstance(share, Real) and 0 <= float(share) <= 1):
+            raise ValueError(f"foreground_share must be from 0 to 1, not {share!r}")
+        if not isinstance(self.foreground, str | None):
+            raise ValueError("foreground must be the name of an array in each source")
+        _assign(
+            self,
+            sources=sources,
+            shape=checked_extents("shape", self.shape, 1),
+            n=checked_count("n", self.n, 1),
+            seed=checked_count("seed", self.seed, 0, 2**64 - 1),
+            weights=_weights(self.weights, len(sources)),
+            flip=_axes(self.flip),
+            turn=_axes(self.turn),
+            crops_per_region=per_region,
+            mix=mix,
+        )
+        if len(self.turn) not in (0, 2):
+            raise ValueError(f"turn must name the two axes of a plane, not {self.turn!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """Covers each source, in order. The last tile of an axis moves back to end at the edge."""
+
+    sources: Any = field(repr=False)
+    shape: Extents
+    overlap: int | Extents = 0
+
+    def __post_init__(self) -> None:
+        check: Any = checked_extents if isinstance(self.overlap, Iterable) else checked_count
+        _assign(
+            self,
+            sources=as_list(self.sources),
+            shape=checked_extents("shape", self.shape, 1),
+            overlap=check("overlap", self.overlap, 0),
+        )
+
+
+def checked_count(option: str, value: Any, least: int, most: int = _MAX_COUNT) -> int:
+    if isinstance(value, float) and value.is_integer():  # people write 1e6
+        value = int(value)
+    if not (is_integer(value) and least <= value <= most):
+        raise ValueError(f"{option} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def _assign(sampler: object, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(sampler, name, value)
+
+
+def _axes(value: Any) -> tuple[Axis, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _weights(value: Any, count: int) -> Any:
+    if value is None:
+        return None
+    try:
+        weights = np.asarray(value, np.float64).copy()
+    except (TypeError, ValueError):
+        weights = np.empty(0)
+    if weights.shape != (count,) or not ((weights >= 0).all() and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"weights must hold a number for each of the {count} sources, none negative and not"
+            f" all 0; not {value!r:.200}"
+        )
+    return weights
