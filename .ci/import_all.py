@@ -5,7 +5,7 @@ import pkgutil
 
 import damacy
 
-LEFT_OUT = {"damacy.__main__", "damacy.cli.benchmark.training"}  # one runs, and one needs torch
+LEFT_OUT = {"damacy.__main__", "benchmarks.training"}  # one runs, and one needs torch
 
 for module in pkgutil.walk_packages(damacy.__path__, "damacy."):
     if module.name not in LEFT_OUT:

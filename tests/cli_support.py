@@ -11,7 +11,7 @@ import pytest
 
 import damacy
 from damacy.cli import main
-from damacy.cli.benchmark.workloads import Size, workload_of
+from damacy.cli.bench.workloads import Size, workload_of
 
 COMMAND = [sys.executable, "-m", "damacy"]
 

@@ -108,7 +108,7 @@ def test_training(tmp_path):
 def test_distributed(tmp_path, monkeypatch):
     from storage.stores import program
 
-    from damacy.cli.etcd_server import local_etcd
+    from damacy.cli.group.etcd_server import local_etcd
 
     for name in list(os.environ):
         if name.startswith(("ETCD", "UCX_", "SLURM_", "RANK", "WORLD_SIZE")):

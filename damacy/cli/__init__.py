@@ -8,15 +8,15 @@ from typing import Annotated
 
 import typer
 
-from damacy.cli.bench import bench
+from damacy.cli.bench.command import bench
 from damacy.cli.demo import demo
-from damacy.cli.doctor import doctor
-from damacy.cli.group import group
-from damacy.cli.inspect import inspect
+from damacy.cli.doctor.command import doctor
+from damacy.cli.group.command import group
+from damacy.cli.inspect.command import inspect
 from damacy.cli.precompile import precompile
-from damacy.cli.replay import replay
+from damacy.cli.replay.command import replay
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error, printed_log
-from damacy.cli.verify import verify
+from damacy.cli.verify.command import verify
 from damacy.version import __version__
 
 COMMANDS = (demo, doctor, inspect, verify, replay, group, precompile, bench)

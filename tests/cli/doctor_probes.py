@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 
-from damacy.cli.checkup.check import Check, Level
+from damacy.cli.doctor.check import Check, Level
 
 
 def hang(case):

@@ -9,11 +9,11 @@ import pytest
 import zarr
 from cli_support import call_damacy, error_of, shrunk
 
-from damacy.cli.bench import bench
-from damacy.cli.benchmark import datasets
-from damacy.cli.benchmark.loaders import Loader
-from damacy.cli.benchmark.measure import measure
-from damacy.cli.benchmark.workloads import Size, WorkloadName, workload_of
+from damacy.cli.bench import datasets
+from damacy.cli.bench.command import bench
+from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.measure import measure
+from damacy.cli.bench.workloads import Size, WorkloadName, workload_of
 from damacy.cli.isolation import call_isolated
 from damacy.cli.terminal import EXPECTED_ERRORS, CommandError
 

@@ -16,15 +16,17 @@ from pipeline_helpers import store as store_files
 from pipeline_helpers import volume, write
 from storage.stores import program
 
-from damacy.cli.checkup import framework, gpu, machine, store, transfer
-from damacy.cli.checkup.check import Case, Level, Probe
-from damacy.cli.checkup.runner import run_probes
-from damacy.cli.etcd_server import local_etcd
+from damacy.cli.doctor import framework, gpu, machine, store, transfer
+from damacy.cli.doctor.check import Case, Level, Probe
+from damacy.cli.doctor.runner import run_probes
+from damacy.cli.group.etcd_server import local_etcd
 from damacy.devices.cuda import context
 from damacy.plugins.files import cufile, gds
 from damacy.training.outputs import can_use_gpu
 
-doctor = importlib.import_module("damacy.cli.doctor")  # the package has a function of this name
+doctor = importlib.import_module(
+    "damacy.cli.doctor.command"
+)  # the package has a function of this name
 CASE = Case(None, "auto", False, {}, 30.0)
 SECRET = "s3cr3tV4lue"
 

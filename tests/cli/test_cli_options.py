@@ -29,5 +29,5 @@ def test_deeply_nested_options_are_a_usage_error(tmp_path):
 
 def test_only_bench_needs_the_measuring_scripts():
     folder = Path(damacy.cli.__file__).parent
-    users = [path for path in folder.rglob("*.py") if "damacy.cli.benchmark" in path.read_text()]
+    users = [path for path in folder.rglob("*.py") if "damacy.cli.bench" in path.read_text()]
     assert {path.relative_to(folder).parts[0] for path in users} == {"bench.py", "benchmark"}

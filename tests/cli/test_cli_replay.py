@@ -13,7 +13,7 @@ from format_helpers import CRC32C, LITTLE, ZSTD
 from pipeline_helpers import CPU, EMULATED, MiB, blosc, crops_of, pipeline_for, volume, write
 
 import damacy
-from damacy.cli.diagnosis import reference, rerun
+from damacy.cli.replay import reference, rerun
 from damacy.diagnostics.replay import record as recording
 from damacy.diagnostics.replay.reading import parse_record
 from damacy.dtype import NUMPY_DTYPES, Dtype

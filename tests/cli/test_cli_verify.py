@@ -11,7 +11,7 @@ from format_helpers import CRC32C, LITTLE, ZSTD, v3_document
 from pipeline_helpers import store, volume, write
 from storage.loopback_http import RangeServer
 
-from damacy.cli.diagnosis import chunks, members
+from damacy.cli.verify import chunks, members
 
 
 @pytest.mark.parametrize("shards", [None, (32, 32)])
@@ -214,7 +214,7 @@ def test_warnings_cannot_forge_lines(tmp_path, monkeypatch):
         logging.getLogger("damacy").warning("about %s", "x\nFORGED")
         return True
 
-    monkeypatch.setattr(importlib.import_module("damacy.cli.verify"), "_verify_array", warn)
+    monkeypatch.setattr(importlib.import_module("damacy.cli.verify.command"), "_verify_array", warn)
     write(tmp_path, volume(), (16, 16))
     assert call_damacy("verify", tmp_path).stderr == "about x\\nFORGED\n"
 
@@ -235,7 +235,9 @@ def test_stops_when_storage_keeps_failing(tmp_path):
 
 
 def test_progress_shows_in_a_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("damacy.cli.verify"), "_PROGRESS_LINE_PERIOD_S", 0)
+    monkeypatch.setattr(
+        importlib.import_module("damacy.cli.verify.command"), "_PROGRESS_LINE_PERIOD_S", 0
+    )
     write(tmp_path, volume(), (16, 16))
     assert call_damacy("verify", tmp_path).stderr.endswith("6 of 6 chunks\n")
 

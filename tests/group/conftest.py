@@ -9,7 +9,7 @@ from pipeline_helpers import volume, write
 from ranks import CHUNK, Rank, eventually, join, members
 from storage.stores import program
 
-from damacy.cli.etcd_server import etcd_command, free_ports, without_etcd_settings
+from damacy.cli.group.etcd_server import etcd_command, free_ports, without_etcd_settings
 
 _names = itertools.count()
 

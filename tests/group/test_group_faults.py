@@ -29,7 +29,7 @@ from storage.stores import program
 
 import damacy
 from damacy.agent.group import pull
-from damacy.cli.etcd_server import etcd_command
+from damacy.cli.group.etcd_server import etcd_command
 
 HASTY = {"peer_timeout_s": 0.5}
 TRANSPORTS = pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp,self"}], ids=["shm", "tcp"])

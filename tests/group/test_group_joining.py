@@ -13,7 +13,7 @@ from pipeline_helpers import MiB, unavailable
 from ranks import eventually, join, logged, members, on_all, read, session
 
 import damacy
-from damacy.cli.etcd_server import free_ports
+from damacy.cli.group.etcd_server import free_ports
 
 HASTY = {"peer_timeout_s": 0.5}
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from benchmarks.latency import distant
+from benchmarks.s3_server import PUBLIC_BUCKET
 from format_helpers import LITTLE
 from pipeline_helpers import MiB, blosc, check_crops, random_boxes, volume, write
 from ranks import (
@@ -27,8 +29,6 @@ from ranks import (
 )
 
 import damacy
-from damacy.cli.benchmark.latency import distant
-from damacy.cli.benchmark.s3_server import PUBLIC_BUCKET
 
 
 def stored_bytes(path):

@@ -38,9 +38,8 @@ def write_arrays(folder):
 @contextmanager
 def faulty_s3(folder, arrays, port):
     """Yields the same voxels by their S3 and HTTP URIs, and the storage options."""
+    from benchmarks.s3_server import PUBLIC_BUCKET, S3Server, seaweedfs
     from storage.stores import CUOBJ_LIBRARY, program
-
-    from damacy.cli.benchmark.s3_server import PUBLIC_BUCKET, S3Server, seaweedfs
 
     for name in list(os.environ):
         if name.startswith("AWS_") or name.lower().endswith("_proxy"):
@@ -72,7 +71,7 @@ def faulty_s3(folder, arrays, port):
 def loopback_etcd(folder):
     from storage.stores import program
 
-    from damacy.cli.etcd_server import local_etcd
+    from damacy.cli.group.etcd_server import local_etcd
 
     for name in [name for name in os.environ if name.startswith(("ETCD", "UCX_"))]:
         del os.environ[name]

@@ -14,11 +14,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
+from benchmarks.s3_server import running
 from obstore.store import AzureStore
 from pipeline_helpers import store, unavailable
 
 from damacy.agent import Agent, MemoryKind, Region, Settings
-from damacy.cli.benchmark.s3_server import running
 from damacy.devices.cuda import context, driver
 from damacy.plugins import select_backend
 

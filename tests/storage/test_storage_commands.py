@@ -8,8 +8,8 @@ from loopback_http import RangeServer
 from pipeline_helpers import CPU, read_whole, volume, write
 
 import damacy
-from damacy.cli.checkup import store
-from damacy.cli.checkup.check import Case
+from damacy.cli.doctor import store
+from damacy.cli.doctor.check import Case
 
 
 def test_each_command_takes_storage_options(tmp_path):

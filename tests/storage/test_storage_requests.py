@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from benchmarks import s3_server as servers
 from cli_support import shrunk
 from format_helpers import LITTLE, assert_same_bits
 from loopback_http import RangeServer
@@ -27,8 +28,7 @@ from stores import program
 import damacy
 from damacy.agent import BackendUnavailable
 from damacy.agent.nixl.library import NixlError
-from damacy.cli.benchmark import s3_server as servers
-from damacy.cli.benchmark import workloads
+from damacy.cli.bench import workloads
 from damacy.plugins.objects import bucket, nixl_route
 from damacy.plugins.objects import nixl_client as lane
 
@@ -176,6 +176,6 @@ def test_benchmark_runs_and_checks_its_crops(s3_server, monkeypatch, capsys):
     arguments = "--device=cpu", "--seconds=0.1", "--latency-ms=1", "-l", "damacy"
     monkeypatch.setattr("sys.argv", ["s3", *arguments])
     with pytest.raises(SystemExit) as ended:
-        runpy.run_module("damacy.cli.benchmark.s3", run_name="__main__")
+        runpy.run_module("benchmarks.s3", run_name="__main__")
     assert not ended.value.code
     assert "Bytes of damacy by backend" in capsys.readouterr().out

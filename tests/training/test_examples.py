@@ -150,7 +150,7 @@ def test_benchmark(tmp_path):
     for name in "ab":
         numbered(tmp_path / name, (64, 64))
     options = "--crop 8,8 --batch-size 4 --device cpu --workers 2 --seconds 0.05"
-    command = [sys.executable, "-m", "damacy.cli.benchmark.training", tmp_path, *options.split()]
+    command = [sys.executable, "-m", "benchmarks.training", tmp_path, *options.split()]
     finished = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     ratios = re.findall(r"Loader / (\w+) +[\d.]+", finished.stdout)

@@ -1,0 +1,125 @@
+"""damacy bench: damacy beside tensorstore and zarr-python."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from damacy.cli.bench import datasets, report
+from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.measure import Failure, Result, measure, probe_device
+from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
+from damacy.cli.consumer import Device
+from damacy.cli.isolation import call_isolated
+from damacy.cli.options import DeviceOption, check_seconds, parse_device
+from damacy.cli.terminal import STARTING, CommandError, print_line, spinner
+
+_SECONDS = {Size.SMALL: 1.0, Size.FULL: 3.0}
+_NO_TENSORSTORE = "tensorstore is not installed; the extra `bench` has it: pip install tensorstore"
+
+
+def _some_of(names: Iterable[str]) -> str:
+    return f"One of {', '.join(names)}. May be repeated; all by default."
+
+
+def bench(
+    size: Annotated[
+        Size, typer.Option(help="small suits a laptop; full needs tens of GiB of memory.")
+    ] = Size.SMALL,
+    workload_names: Annotated[
+        list[WorkloadName] | None,
+        typer.Option("--workload", "-w", metavar="NAME", help=_some_of(WorkloadName)),
+    ] = None,
+    loaders: Annotated[
+        list[Loader] | None,
+        typer.Option("--loader", "-l", metavar="NAME", help=_some_of(Loader)),
+    ] = None,
+    device: DeviceOption = "auto",
+    seconds: Annotated[
+        float | None,
+        typer.Option(
+            callback=check_seconds,
+            help="How long to time each loader on each workload.",
+            show_default=", ".join(f"{value:g} for {key}" for key, value in _SECONDS.items()),
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Keep the data in this folder, and reuse what is there.",
+            show_default="a temporary folder",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Time damacy beside tensorstore and zarr-python, on the same crops of the same arrays."""
+    choice = parse_device(device)
+    seconds = seconds or _SECONDS[size]
+    workloads = [workload_of(name, size) for name in dict.fromkeys(workload_names or WorkloadName)]
+    loaders = _installed(loaders)
+    if data:
+        data = data.expanduser().absolute()
+        datasets.check_room(data, [each for each in workloads if datasets.is_missing(data, each)])
+    else:
+        largest = max(workloads, key=lambda each: each.decoded_bytes)
+        datasets.check_room(Path(tempfile.gettempdir()), [largest])
+
+    with spinner(STARTING):
+        chosen, device_name = call_isolated(probe_device, choice)
+    outcomes: list[Result | Failure] = []
+    for workload in workloads:
+        with _written(workload, data) as uris:
+            outcomes += [_run(loader, workload, uris, chosen, seconds) for loader in loaders]
+
+    run = report.Run(size, seconds, chosen, device_name, workloads, outcomes)
+    if as_json:
+        report.print_json(run)
+    else:
+        report.print_tables(run)
+    if failures := [each for each in outcomes if isinstance(each, Failure)]:
+        raise CommandError("; ".join(f"{f.loader} on {f.workload}: {f.error}" for f in failures))
+
+
+def _installed(asked: list[Loader] | None) -> list[Loader]:
+    loaders = list(dict.fromkeys(asked or Loader))
+    if Loader.TENSORSTORE in loaders and importlib.util.find_spec("tensorstore") is None:
+        if asked:
+            raise CommandError(_NO_TENSORSTORE)
+        print_line(_NO_TENSORSTORE, stderr=True)
+        loaders.remove(Loader.TENSORSTORE)
+    return loaders
+
+
+@contextmanager
+def _written(workload: Workload, data: Path | None) -> Iterator[list[str]]:
+    """The workload's arrays, in the page cache. Temporary ones last only for the context."""
+    if data is None:
+        with (
+            tempfile.TemporaryDirectory(prefix="damacy-bench-") as temporary,
+            _written(workload, Path(temporary)) as uris,
+        ):
+            yield uris
+        return
+    if datasets.is_missing(data, workload):
+        with spinner(f"Writing {workload.name}"):
+            call_isolated(datasets.write, data, workload)
+    else:
+        with spinner(f"Reusing {workload.name}"):
+            datasets.load_into_page_cache(data, workload)
+    yield [str(path) for path in datasets.array_paths(data, workload)]
+
+
+def _run(
+    loader: Loader, workload: Workload, uris: list[str], device: Device, seconds: float
+) -> Result | Failure:
+    try:
+        with spinner(f"Timing {loader} on {workload.name}"):
+            return call_isolated(measure, loader, workload, uris, device, seconds)
+    except CommandError as error:
+        return Failure(workload.name, loader, str(error))

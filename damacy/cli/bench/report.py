@@ -1,0 +1,95 @@
+"""The results of a run, as tables or as JSON."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from rich import box
+from rich.table import Column, Table
+
+from damacy.agent.workers import usable_cores
+from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.measure import Failure, Result
+from damacy.cli.bench.workloads import Size, Workload
+from damacy.cli.consumer import Device
+from damacy.cli.terminal import bytes_text, console, print_line
+from damacy.version import __version__
+
+
+@dataclass(frozen=True)
+class Run:
+    size: Size
+    seconds: float
+    device: Device
+    device_name: str
+    workloads: list[Workload]
+    outcomes: list[Result | Failure]
+
+    @property
+    def results(self) -> list[Result]:
+        return [each for each in self.outcomes if isinstance(each, Result)]
+
+
+def print_json(run: Run) -> None:
+    versions = {"python": platform.python_version(), "damacy": __version__}
+    for peer in (Loader.TENSORSTORE, Loader.ZARR):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[peer] = importlib.metadata.version(peer)
+    print(json.dumps({"versions": versions, "cores": usable_cores(), **asdict(run)}, indent=2))
+
+
+def print_tables(run: Run) -> None:
+    print_line(f"Size {run.size}: float32 batches on {run.device_name}, {usable_cores()} cores")
+    _print(_rates(run))
+    if staged := [result for result in run.results if result.stage_ms_per_batch]:
+        print_line("damacy's stages in ms per batch, summed over threads; stages overlap")
+        _print(_stages(staged))
+    if checked := sum(result.crops_checked for result in run.results):
+        print_line(f"Behind these rates, {checked} crops were checked: all equal zarr-python's.")
+
+
+def _rates(run: Run) -> Table:
+    on_gpu = run.device != "cpu"
+    figures = ["samples/s", "GB/s", "cores", "peak host", *(["peak GPU"] if on_gpu else [])]
+    table = _table(["workload", "loader"], figures)
+    for workload in run.workloads:
+        outcomes = [each for each in run.outcomes if each.workload is workload.name]
+        for row, each in enumerate(outcomes):
+            cells = _figures(each) if isinstance(each, Result) else ["failed"]
+            table.add_row("" if row else workload.name, each.loader, *cells)
+    return table
+
+
+def _figures(result: Result) -> list[str]:
+    peaks = [result.peak_host_bytes, result.peak_gpu_bytes]
+    return [
+        f"{result.samples_per_s:,.0f}",
+        f"{result.output_bytes_per_s / 1e9:.2f}",
+        f"{result.busy_cores:.1f}",
+        *(bytes_text(peak) for peak in peaks if peak is not None),
+    ]
+
+
+def _stages(results: list[Result]) -> Table:
+    stages = list(dict.fromkeys(stage for each in results for stage in each.stage_ms_per_batch))
+    table = _table(["workload"], [stage.replace("_", "\n") for stage in stages])
+    for result in results:
+        times = (result.stage_ms_per_batch.get(stage, 0) for stage in stages)
+        table.add_row(result.workload, *(f"{ms:.2f}" for ms in times))
+    return table
+
+
+def _table(labels: list[str], figures: list[str]) -> Table:
+    columns = [*map(Column, labels), *(Column(each, justify="right") for each in figures)]
+    return Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+
+
+def _print(table: Table) -> None:
+    """At its full width, since rich would shorten figures to fit a narrow terminal."""
+    output = console()
+    output.width = output.measure(table, options=output.options.update_width(1000)).maximum
+    output.print(table)

@@ -1,0 +1,1 @@
+"""`damacy group`: lists a rank group's members, or runs a whole group on this machine."""

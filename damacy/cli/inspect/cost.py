@@ -1,0 +1,112 @@
+"""What random crops of an array cost, from the pipeline's own plans for a sample of them.
+
+Planning reads shard indexes, file sizes and blosc headers, but no chunk's data.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from damacy.agent.backend import LENGTH
+from damacy.cli.crops import CropStream, Shape
+from damacy.cli.inspect.chunk_shape import chunks_touched
+from damacy.config import Config
+from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
+from damacy.diagnostics.stats import Recorder
+from damacy.dtype import Dtype
+from damacy.engine.feed import Feed
+from damacy.engine.planner import Caches, PlannedBatch, Planner
+from damacy.formats.metadata import ArrayMetadata, Compression
+from damacy.plan.compiled import choose_ranges, take_chunks
+from damacy.plan.tables import USAGE, Chunks, Limits, Route
+from damacy.plan.waves import Buffer
+from damacy.sample import Sample
+from damacy.store.catalog.catalog import Catalog
+from damacy.store.catalog.files import ChunkFile
+from damacy.store.catalog.layouts import LayoutReader
+from damacy.store.requests import Requests
+
+_MAX_CROPS = 32
+_CHUNKS_TO_SAMPLE = 1024  # each may take a request
+_AMPLE = 1 << 60
+_LIMITS = Limits(
+    input_bytes=_AMPLE,
+    work_bytes=_AMPLE,
+    chunks=_AMPLE,
+    lone_input_bytes=_AMPLE,
+    lone_decoded_bytes=_AMPLE,
+    lone_total_bytes=_AMPLE,
+    codecs=gpu_codecs(deflate=False),
+    stream_bytes=MAX_STREAM_BYTES,
+    zstd_scratch_percent=0,
+    zstd_scratch_per_stream=0,
+)
+
+
+@dataclass(frozen=True)
+class Cost:
+    read: float  # bytes per byte wanted, in the array's own type
+    decoded: float
+    absent: float  # shares of the chunks touched
+    on_host: float
+
+
+def sample_crops(uri: str, metadata: ArrayMetadata, crop: Shape) -> list[Sample]:
+    affordable = _CHUNKS_TO_SAMPLE / chunks_touched(metadata.shape, metadata.chunk_shape, crop)
+    stream = CropStream([uri], metadata.shape, crop, min(math.ceil(affordable), _MAX_CROPS))
+    return list(itertools.starmap(Sample, stream.batch(0)))
+
+
+class Estimator:
+    def __init__(self, requests: Requests) -> None:
+        config, recorder = Config(samples_per_batch=1, sample_shape=(1,)), Recorder()
+        self._agent = requests.agent
+        catalog = Catalog(requests, config, _LIMITS, recorder, threads=1)
+        self._planner = Planner(catalog, _LIMITS, 0, Caches(), None, recorder)
+        self._layouts = LayoutReader(requests.agent, 1)
+
+    def cost(self, uri: str, metadata: ArrayMetadata, crop: Shape) -> Cost:
+        """Each crop is planned alone: in a large dataset, those of a batch seldom share a chunk."""
+        feed = Feed(1, crop, Dtype.coerce(metadata.dtype))
+        batches = []
+        for sample in sample_crops(uri, metadata, crop):
+            feed.add([sample], "inspect")
+            batches.append(self._planner.plan(feed.take_request()))
+        wanted = sum(batch.request.nbytes for batch in batches)
+        read = sum(map(self._bytes_read, batches))
+        chunks = np.concatenate([self._as_decoded(batch) for batch in batches])
+        decoded = chunks["decoded_bytes"].clip(max=batches[0].arrays[0].chunk_bytes)  # unpadded
+        return Cost(
+            read=read / wanted,
+            decoded=int(decoded.sum()) / wanted,
+            absent=float(np.mean(chunks["route"] == Route.ABSENT)),
+            on_host=float(np.mean(chunks["route"] == Route.HOST)),
+        )
+
+    def _bytes_read(self, batch: PlannedBatch) -> int:
+        """With the gaps that merged reads span."""
+        buffer = Buffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
+        usage, rows = np.zeros(1, USAGE), len(batch.plan.chunks)
+        taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, usage, rows)
+        return int(taken[1][:, LENGTH].sum())
+
+    def _as_decoded(self, batch: PlannedBatch) -> Chunks:
+        """A chunk that is fetched whole may still be decoded in part, or need no decoding."""
+        plan, encoding = batch.plan, batch.arrays[0].metadata.encoding
+        chunks = plan.chunks.copy()
+        whole = np.flatnonzero(chunks["route"] == Route.WHOLE)
+        if encoding.compression is Compression.NONE and not encoding.shuffle_bytes:
+            chunks["decoded_bytes"][whole] = 0
+        elif encoding.compression is Compression.BLOSC:
+            # Copies, or later plans would find layouts that a pipeline never asks for.
+            files = [ChunkFile(file.blob, copy.copy(file.index)) for file in batch.files]
+            for _ in self._layouts.attach(plan.arrays, chunks, whole, files):
+                pass
+            chunks["n_ranges"] = chunks["decoded_bytes"] = 0
+            choose_ranges(plan.arrays, chunks, plan.placements, plan.axes, _LIMITS, 0)
+        return chunks

@@ -1,0 +1,1 @@
+"""`damacy replay`: reads a batch that failed again, and says where the fault lies."""
