@@ -24,15 +24,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-PACKAGES = [
-    "plan",
-    "devices.cpu",
-    "plugins",
-    "agent.group",
-    "agent",
-    "devices.cuda",
-    "training",
-]  # slowest first
+# Slowest first.
+PACKAGES = ["plan", "devices.cpu", "plugins", "agent.group", "agent", "devices.cuda", "training"]
 DIRECTIVES = {
     "language_level": 3,
     "infer_types": True,  # `total = 0` is a 64-bit integer
@@ -193,9 +186,7 @@ class Build(build_ext):
 
 
 modules = [Compiled(package) for package in PACKAGES]
-if (
-    platform.machine() == "x86_64"
-):  # a wheel must run on any, so damacy/devices/cpu/device.py chooses
+if platform.machine() == "x86_64":  # a wheel must run on any, so devices/cpu/device.py chooses
     modules.insert(1, Compiled("devices.cpu", "compiled_avx2", ("-mavx2",)))
 setup(
     ext_modules=modules,

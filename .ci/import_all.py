@@ -5,8 +5,5 @@ import pkgutil
 
 import damacy
 
-LEFT_OUT = {"damacy.__main__", "benchmarks.training"}  # one runs, and one needs torch
-
 for module in pkgutil.walk_packages(damacy.__path__, "damacy."):
-    if module.name not in LEFT_OUT:
-        importlib.import_module(module.name)
+    importlib.import_module(module.name)

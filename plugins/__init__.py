@@ -9,12 +9,12 @@ from damacy.agent import Backend, BackendUnavailable, Settings
 __all__ = ["select_backend"]
 
 _BACKENDS = {
-    "": "posix.Posix",
-    **dict.fromkeys(("s3", "s3a"), "s3.S3"),
-    **dict.fromkeys(("az", "abfs", "abfss"), "azure.Azure"),
-    **dict.fromkeys(("gs", "gcs"), "gcs.Gcs"),
-    **dict.fromkeys(("http", "https"), "web.Web"),
-    "node": "node.Node",
+    "": "files.posix.Posix",
+    **dict.fromkeys(("s3", "s3a"), "objects.s3.S3"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "objects.azure.Azure"),
+    **dict.fromkeys(("gs", "gcs"), "objects.gcs.Gcs"),
+    **dict.fromkeys(("http", "https"), "objects.web.Web"),
+    "node": "cluster.node.Node",
 }
 
 
@@ -24,6 +24,7 @@ def select_backend(scheme: str, settings: Settings) -> type[Backend]:
         raise BackendUnavailable(
             f"{scheme}:// URIs are not supported; give a path, or one of file://, {known}"
         )
-    module, name = ("gds.Gds" if settings.gds and not scheme else _BACKENDS[scheme]).split(".")
+    path = "files.gds.Gds" if settings.gds and not scheme else _BACKENDS[scheme]
+    module, _, name = path.rpartition(".")
     backend: type[Backend] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     return backend

@@ -1,4 +1,4 @@
-"""The command line. A command is a function in a file of its own, listed in COMMANDS."""
+"""The command line. A command is a function in a module or package of its name, listed in COMMANDS."""
 
 from __future__ import annotations
 
@@ -8,18 +8,27 @@ from typing import Annotated
 
 import typer
 
-from damacy.cli.bench.command import bench
+from damacy.cli.bench.command import bench as bench_command
 from damacy.cli.demo import demo
-from damacy.cli.doctor.command import doctor
-from damacy.cli.group.command import group
-from damacy.cli.inspect.command import inspect
+from damacy.cli.doctor.command import doctor as doctor_command
+from damacy.cli.group.command import group as group_command
+from damacy.cli.inspect.command import inspect as inspect_command
 from damacy.cli.precompile import precompile
-from damacy.cli.replay.command import replay
+from damacy.cli.replay.command import replay as replay_command
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error, printed_log
-from damacy.cli.verify.command import verify
+from damacy.cli.verify.command import verify as verify_command
 from damacy.version import __version__
 
-COMMANDS = (demo, doctor, inspect, verify, replay, group, precompile, bench)
+COMMANDS = (
+    demo,
+    doctor_command,
+    inspect_command,
+    verify_command,
+    replay_command,
+    group_command,
+    precompile,
+    bench_command,
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,1 +1,1 @@
-"""Measuring scripts that are no command. Run one as `PYTHONPATH=tests python -m benchmarks.NAME`."""
+"""Measuring scripts that are no command. Run one with `PYTHONPATH=tests python -m`."""

@@ -83,7 +83,8 @@ def test_a_tight_address_limit_gives_a_typed_error_at_every_stage(tmp_path):
     write(tmp_path, volume(), (8, 16))
     script = """
         import os, resource, sys, psutil, damacy
-        import damacy.devices.cpu.device, damacy.engine.engine, damacy.engine.feed, damacy.plugins.files.posix
+        import damacy.devices.cpu.device, damacy.engine.engine
+        import damacy.engine.feed, damacy.plugins.files.posix
 
         config = damacy.Config(
             samples_per_batch=1, sample_shape=(8, 8), device="cpu", max_gpu_memory_bytes=1 << 24

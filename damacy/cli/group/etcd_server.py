@@ -12,7 +12,7 @@ from pathlib import Path
 from damacy.cli.server_process import running
 from damacy.cli.terminal import CommandError
 
-_INSTALLED_BY_MAKE = Path(__file__).parents[2] / ".servers/conda/bin"
+_INSTALLED_BY_MAKE = Path(__file__).parents[3] / ".servers/conda/bin"
 
 
 def find_server(name: str) -> str:
