@@ -17,7 +17,7 @@ from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
 from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
-from damacy.agent.transfer import Part, Transfer
+from damacy.agent.transfer import Transfer, TransferPart
 from damacy.agent.uris import normalize, scheme_of
 
 CLOSE_TIMEOUT_S = 4.0
@@ -125,7 +125,7 @@ class Agent:
                     blobs[its_table[first, BLOB]].uri,
                     total_length(its_table[first:stop]),
                 )
-                parts.append(Part(job, its_rows[first:], name, nbytes))
+                parts.append(TransferPart(job, its_rows[first:], name, nbytes))
         transfer = Transfer(parts, len(table), self.settings.timeout_s)
         with self._lock:
             transfers = self._transfers.setdefault(region, deque())

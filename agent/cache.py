@@ -33,7 +33,7 @@ class EntryState(IntEnum):
     DISCARDED = 3
 
 
-class Found(NamedTuple):
+class CacheLookup(NamedTuple):
     """A row for each piece. Whoever gets CLAIMED writes the piece, and then calls `confirm`, or
     else `abandon`.
     """
@@ -43,7 +43,7 @@ class Found(NamedTuple):
     entry: Ints
 
 
-class Cache:
+class ChunkCache:
     def __init__(self, region: Region) -> None:
         self.region = region
         most = region.nbytes // MIN_ROOM
@@ -53,24 +53,24 @@ class Cache:
         self._numbers: dict[Hashable, int] = {}
         self._lock = threading.Lock()
 
-    def look_up(self, blobs: Sequence[Hashable], pieces: Ints2) -> Found:
+    def look_up(self, blobs: Sequence[Hashable], pieces: Ints2) -> CacheLookup:
         """Each of `blobs` names one content. A piece with a ROOM of 0 is skipped."""
         with self._lock:
             known = [self._numbers.get(blob, -1) for blob in blobs]
             numbers, before = np.array(known, np.int64), self._index.used_blobs
-            found = Found(*self._index.look_up(numbers, pieces))
+            found = CacheLookup(*self._index.look_up(numbers, pieces))
             if self._index.used_blobs > before:
                 pairs = zip(blobs, numbers.tolist(), strict=True)
                 self._numbers.update(pair for pair in pairs if pair[1] >= before)
         return found
 
-    def peek(self, blobs: Sequence[Hashable], pieces: Ints2) -> Found:
+    def peek(self, blobs: Sequence[Hashable], pieces: Ints2) -> CacheLookup:
         """As `look_up`, but what that would claim counts as CLAIMED_BY_ANOTHER."""
         with self._lock:
             numbers = np.array([self._numbers.get(blob, -1) for blob in blobs], np.int64)
-            return Found(*self._index.peek(numbers, pieces))
+            return CacheLookup(*self._index.peek(numbers, pieces))
 
-    def is_being_written(self, found: Found) -> bool:
+    def is_being_written(self, found: CacheLookup) -> bool:
         """Whether any piece that another had claimed still is."""
         return self._index.is_being_written(found.state, found.entry)
 
@@ -80,17 +80,17 @@ class Cache:
         free = (self.region.nbytes - self._index.used_bytes) // ALIGNMENT * ALIGNMENT
         return free if free >= MIN_ROOM else 0
 
-    def confirm(self, found: Found, rows: range) -> tuple[int, int]:
+    def confirm(self, found: CacheLookup, rows: range) -> tuple[int, int]:
         """The claimed pieces among these rows are written. Returns the hits, and the others."""
         return self._index.confirm(found.state, found.entry, rows.start, rows.stop)
 
-    def abandon(self, found: Found) -> None:
+    def abandon(self, found: CacheLookup) -> None:
         """Let others claim what was not confirmed. Nothing may still be writing it."""
         with self._lock:
             states, claimed = self._entries["state"], found.entry[found.state == CLAIMED]
             states[claimed[states[claimed] == EntryState.WRITING]] = EntryState.ABANDONED
 
-    def discard(self, found: Found, rows: Sequence[int], state: int) -> None:
+    def discard(self, found: CacheLookup, rows: Sequence[int], state: int) -> None:
         """Those of these rows that were found in `state` are a MISS from now on.
 
         Their room is not used again, since others may still be reading it.

@@ -17,7 +17,7 @@ from damacy.agent.errors import TransferTimeout
 _LOOKS_PER_TIMEOUT = 16  # at its progress
 
 
-class Part(NamedTuple):
+class TransferPart(NamedTuple):
     job: Job
     rows: NDArray[np.int64]  # the caller's row for each of the job's
     uri: str  # of its first range
@@ -27,7 +27,9 @@ class Part(NamedTuple):
 class Transfer:
     """The caller must leave the destination alone until `done` is true."""
 
-    def __init__(self, parts: Sequence[Part], requests: int, timeout_s: float | None) -> None:
+    def __init__(
+        self, parts: Sequence[TransferPart], requests: int, timeout_s: float | None
+    ) -> None:
         self.requests = requests
         self._parts = parts
         self._timeout_s = timeout_s

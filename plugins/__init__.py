@@ -14,7 +14,7 @@ _BACKENDS = {
     **dict.fromkeys(("az", "abfs", "abfss"), "objects.azure.Azure"),
     **dict.fromkeys(("gs", "gcs"), "objects.gcs.Gcs"),
     **dict.fromkeys(("http", "https"), "objects.web.Web"),
-    "node": "cluster.node.Node",
+    "node": "cluster.node.NodeBackend",
 }
 
 

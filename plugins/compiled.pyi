@@ -1,6 +1,6 @@
 from damacy.agent.arrays import Ints, Ints2
 from damacy.plugins.cluster.ucx import LinkCalls
-from damacy.plugins.files.capi import Session
+from damacy.plugins.files.capi import NixlHandles
 
 _Identity = tuple[int, int, int, int, int]
 _Piece = tuple[int, int, int]
@@ -13,7 +13,7 @@ def string_starts(text: int, count: int) -> Ints: ...
 
 # compiled/nixl_read.py
 def read_ranges(
-    session: Session, ranges: Ints2, descriptors: Ints, base: int, device: int
+    session: NixlHandles, ranges: Ints2, descriptors: Ints, base: int, device: int
 ) -> bool: ...
 
 # compiled/queue.py
@@ -31,7 +31,7 @@ class JobQueue:
     def keep_all_readers(self) -> None: ...
     def take_piece(self, max_files: int, had_one: bool) -> _Piece: ...
     def serve(
-        self, session: Session, region_changes: int, flags: int, max_files: int, taken: _Piece
+        self, session: NixlHandles, region_changes: int, flags: int, max_files: int, taken: _Piece
     ) -> tuple[_Piece, bool]: ...
 
 # compiled/ucx_polling.py

@@ -20,10 +20,10 @@ from damacy.agent.arrays import Ints2
 from damacy.agent.errors import NixlStatus, nixl_error
 from damacy.agent.group import messages
 from damacy.agent.group.link import MAX_READS, Link
-from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Kind, Message
+from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Message, MessageKind
 from damacy.agent.group.records import Member
 from damacy.agent.group.roster import View
-from damacy.agent.group.settings import PeerError, Terms
+from damacy.agent.group.settings import GroupSettings, PeerError
 from damacy.agent.memory import Lease, Pool, allocate_host
 from damacy.agent.nixl.library import ucx_warning_timeout_s
 from damacy.agent.workers import join_threads, start_thread
@@ -43,7 +43,7 @@ Landed = Callable[[Lease | PeerError], None]
 
 
 @dataclass
-class _Read:
+class _PeerRead:
     peer: _Peer
     spans: Ints2
     nbytes: int
@@ -58,8 +58,8 @@ class _Peer:
     connected: bool = False
     broken: bool = False  # to be disconnected, once its reads have ended
     questions: dict[int, Answered] = field(default_factory=dict)
-    waiting: deque[_Read] = field(default_factory=deque)
-    reading: list[_Read] = field(default_factory=list)
+    waiting: deque[_PeerRead] = field(default_factory=deque)
+    reading: list[_PeerRead] = field(default_factory=list)
     heard: float = 0.0
     progressed: float = 0.0
     next_ping: float = 0.0
@@ -74,7 +74,7 @@ class _Peer:
 class Exchange:
     """`ask`, `read` and `tell` are safe from any thread. Each callback is called exactly once."""
 
-    def __init__(self, terms: Terms, link: Link) -> None:
+    def __init__(self, terms: GroupSettings, link: Link) -> None:
         self.down: set[str] = set()  # agents that are not worth asking now
         self._terms = terms
         self._link = link
@@ -84,7 +84,7 @@ class Exchange:
         self._orders: deque[Callable[[], None]] = deque()
         self._peers: dict[str, _Peer] = {}
         self._queued: dict[str, _Peer] = {}  # those with reads that wait for their turn
-        self._reads: dict[int, tuple[_Read, Lease]] = {}
+        self._reads: dict[int, tuple[_PeerRead, Lease]] = {}
         self._early: deque[tuple[str, bytes]] = deque(maxlen=_MAX_EARLY_MESSAGES)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
@@ -218,23 +218,23 @@ class Exchange:
         if peer.connects > 1:
             peer.next_ping = now
         peer.connects = 0
-        if sender in self.down and message.kind == Kind.PONG and now >= peer.shunned_until:
+        if sender in self.down and message.kind == MessageKind.PONG and now >= peer.shunned_until:
             self.down.remove(sender)
             _log.info("%s answers again", peer.member)
-        if message.kind == Kind.PING:
-            self._tell(sender, Message(Kind.PONG))
+        if message.kind == MessageKind.PING:
+            self._tell(sender, Message(MessageKind.PONG))
         elif message.kind in ANSWERS:
             if answered := peer.questions.pop(message.number, None):
                 peer.progressed = now
                 answered(message)
-        elif message.kind != Kind.PONG:
+        elif message.kind != MessageKind.PONG:
             serve(peer.member, message)
 
     def _queue_read(self, member: Member, spans: Ints2, nbytes: int, landed: Landed) -> None:
         if isinstance(peer := self._usable(member), PeerError):
             return landed(peer)
         self._queued[member.agent] = peer
-        return peer.waiting.append(_Read(peer, spans, nbytes, landed))
+        return peer.waiting.append(_PeerRead(peer, spans, nbytes, landed))
 
     def _start_reads(self) -> None:
         for agent, peer in list(self._queued.items()):
@@ -282,7 +282,7 @@ class Exchange:
                     # UCX prints an error for each connect that is refused, and may leak a socket.
                     backoff = 2 ** min(max(peer.connects - 1, 0), _MAX_DOUBLINGS)
                     peer.next_ping = now + backoff * terms.peer_timeout_s / 2
-                    self._tell(agent, Message(Kind.PING))
+                    self._tell(agent, Message(MessageKind.PING))
             elif not peer.is_awaited:
                 continue
             elif overslept > terms.peer_timeout_s / 2:  # it was this process that stood still
@@ -293,7 +293,7 @@ class Exchange:
                 peer.shunned_until = now + terms.patience_s
                 self._give_up(peer, f"it completed no request in {terms.patience_s:g} s")
             elif now - peer.heard > terms.peer_timeout_s / 4:
-                self._tell(agent, Message(Kind.PING))
+                self._tell(agent, Message(MessageKind.PING))
 
     def _give_up(self, peer: _Peer, reason: str) -> None:
         agent = peer.member.agent

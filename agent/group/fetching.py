@@ -27,12 +27,12 @@ from damacy.agent.group.compiled import (
     take_pieces,
 )
 from damacy.agent.group.labels import Collection, label_of
-from damacy.agent.group.messages import MAX_WANTED_BYTES, NOBODY, Kind, Message
+from damacy.agent.group.messages import MAX_WANTED_BYTES, NOBODY, Message, MessageKind
 from damacy.agent.group.pull import Pulled, Wanted
-from damacy.agent.group.session import Session
+from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import CACHE, NODE_SCHEME, GroupError
 from damacy.agent.memory import Region
-from damacy.agent.transfer import Part, Transfer
+from damacy.agent.transfer import Transfer, TransferPart
 from damacy.agent.workers import Workers
 
 _THREADS = 16
@@ -57,7 +57,7 @@ class _Order(NamedTuple):
 class Fetcher:
     """For one reader of the group's data. `agent` is its own way to storage."""
 
-    def __init__(self, session: Session, agent: Agent) -> None:
+    def __init__(self, session: GroupSession, agent: Agent) -> None:
         self._session = session
         self._agent = agent
         self._workers = Workers("group-fetch", _THREADS, agent.settings.cpus)
@@ -85,7 +85,7 @@ class Fetcher:
         job = Job(
             0, self._workers.submit(self._fetch, order), "", *results, partial(_progress, order)
         )
-        part = Part(job, rows, blobs[table[0, BLOB]].uri, total_length(table))
+        part = TransferPart(job, rows, blobs[table[0, BLOB]].uri, total_length(table))
         timeout_s = self._agent.settings.timeout_s
         return Transfer([part], len(table), timeout_s and 2 * timeout_s)  # the owner's, then ours
 
@@ -98,7 +98,7 @@ class Fetcher:
             return
         table, _ = request_table(ranges, pieces, np.zeros(1, np.int64))
         if view.owners[owner] is not session.membership.own:
-            message = Message(Kind.DAMAGED, [label_of(collection, blob)], table)
+            message = Message(MessageKind.DAMAGED, [label_of(collection, blob)], table)
             session.exchange.tell(view.owners[owner], message)
         elif session.stock:
             session.stock.discard_own([blob], table)
@@ -206,5 +206,5 @@ def _wanted(order: _Order, rows: Ints) -> tuple[Wanted, list[Blob]]:
     table, named = request_table(order.ranges, order.pieces, rows)
     blobs = [order.blobs[number] for number in named.tolist()]
     collections = filter(None, (order.collections[number] for number in named.tolist()))
-    request = Message(Kind.CHUNKS, list(map(label_of, collections, blobs)), table)
+    request = Message(MessageKind.CHUNKS, list(map(label_of, collections, blobs)), table)
     return Wanted(request, order.ranges, rows, order.region), blobs

@@ -47,7 +47,7 @@ def identity_of(blob: Blob) -> str:
     return f"{blob.size} {blob.version.tag!r} {blob.version.touched}"
 
 
-class Declared:
+class DeclaredCollections:
     """Collections that this rank reads itself, and all under `prefixes`. Only `keys` in those."""
 
     def __init__(self, prefixes: Sequence[str], keys: re.Pattern[str]) -> None:

@@ -20,12 +20,12 @@ from damacy.agent.group.records import (
     PROBE,
     READING,
     STATE,
-    Keys,
+    GroupKeys,
     Member,
     Store,
 )
 from damacy.agent.group.roster import Roster, View
-from damacy.agent.group.settings import GroupError, StoreUnreachable, Terms
+from damacy.agent.group.settings import GroupError, GroupSettings, StoreUnreachable
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")
@@ -35,12 +35,12 @@ _QUIET_LEASES = 3  # after which a silent watch is renewed, in case its connecti
 
 
 class Membership:
-    def __init__(self, terms: Terms, store: Store, own: Member, metadata: bytes) -> None:
+    def __init__(self, terms: GroupSettings, store: Store, own: Member, metadata: bytes) -> None:
         self.own = own
         self.displaced: str | None = None  # says who has taken this rank
         self._terms = terms
         self._store = store
-        self._keys = Keys(terms.namespace, terms.name, terms.job)
+        self._keys = GroupKeys(terms.namespace, terms.name, terms.job)
         self._metadata = metadata
         self._roster = Roster(self._keys, own)
         self._view: View | None = None

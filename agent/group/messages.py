@@ -29,7 +29,7 @@ _HEADER = struct.Struct("<4sHHqII")  # magic, version, kind, number, bytes of te
 _NO_TABLE = np.empty((0, 0), np.int64)
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     PING = 0
     PONG = 1
     RELEASE = 2  # the places of an answer are no longer needed
@@ -45,13 +45,26 @@ class Kind(IntEnum):
     DAMAGED = 12  # the pieces that it names did not decode, and are to leave the cache
 
 
-ANSWERS = frozenset({Kind.PLACES, Kind.FOUND, Kind.REFUSED, Kind.FAILED, Kind.CONFLICT})
-_REQUESTS = Kind.CHUNKS, Kind.FILES, Kind.DAMAGED
-_COLUMNS = {**dict.fromkeys(_REQUESTS, 5), Kind.PLACES: 2, Kind.FOUND: 5, Kind.CHILDREN: 1}
+ANSWERS = frozenset(
+    {
+        MessageKind.PLACES,
+        MessageKind.FOUND,
+        MessageKind.REFUSED,
+        MessageKind.FAILED,
+        MessageKind.CONFLICT,
+    }
+)
+_REQUESTS = MessageKind.CHUNKS, MessageKind.FILES, MessageKind.DAMAGED
+_COLUMNS = {
+    **dict.fromkeys(_REQUESTS, 5),
+    MessageKind.PLACES: 2,
+    MessageKind.FOUND: 5,
+    MessageKind.CHILDREN: 1,
+}
 
 
 class Message(NamedTuple):
-    kind: Kind
+    kind: MessageKind
     texts: Sequence[str] = ()
     table: Ints2 = _NO_TABLE
     number: int = 0  # an answer has that of its question
@@ -72,7 +85,7 @@ def decode(data: bytes) -> Message:
     magic, version, code, number, text_bytes, rows = _HEADER.unpack_from(data)
     if (magic, version) != (_MAGIC, VERSION):
         raise ValueError("the message is of another format or version")
-    kind, stop = Kind(code), _HEADER.size + text_bytes
+    kind, stop = MessageKind(code), _HEADER.size + text_bytes
     columns = _COLUMNS.get(kind, 0)
     if rows > (MAX_ROWS if columns else 0) or len(data) != stop + 8 * rows * columns:
         raise ValueError("the message's table has the wrong size")
@@ -85,6 +98,6 @@ def decode(data: bytes) -> Message:
     table = np.frombuffer(bytearray(data[stop:]), np.int64).reshape(rows, columns)
     if kind in _REQUESTS and not is_sound_request(table, len(texts)):
         raise ValueError("the request has an impossible range, or wants too much")
-    if kind == Kind.STAT and len(texts) > MAX_ROWS:
+    if kind == MessageKind.STAT and len(texts) > MAX_ROWS:
         raise ValueError("the request names too many files")
     return Message(kind, texts, table, number)

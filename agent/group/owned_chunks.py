@@ -12,11 +12,11 @@ import numpy as np
 from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import BLOB, NO_VERSION, Blob
-from damacy.agent.cache import CLAIMED_BY_ANOTHER, HIT, Cache, Found
+from damacy.agent.cache import CLAIMED_BY_ANOTHER, HIT, CacheLookup, ChunkCache
 from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.compiled import claimed_reads, fitting_names, held_addresses, wanted_pieces
-from damacy.agent.group.labels import Collection, Declared, Label, identity_of
-from damacy.agent.group.settings import GroupError, Terms
+from damacy.agent.group.labels import Collection, DeclaredCollections, Label, identity_of
+from damacy.agent.group.settings import GroupError, GroupSettings
 from damacy.agent.memory import allocate_host
 from damacy.agent.uris import scheme_of
 
@@ -26,11 +26,13 @@ _UNKNOWN = Blob("/", 0, NO_VERSION)  # nothing fits in it
 _STUCK_CHECK_S = 0.2
 
 
-class Stock:
+class OwnedChunks:
     """Its answers are an address for each row of a request: 0 where storage must be asked."""
 
-    def __init__(self, terms: Terms, agent: Agent, declared: Declared, nbytes: int) -> None:
-        self.cache = Cache(agent.register(allocate_host(nbytes)))
+    def __init__(
+        self, terms: GroupSettings, agent: Agent, declared: DeclaredCollections, nbytes: int
+    ) -> None:
+        self.cache = ChunkCache(agent.register(allocate_host(nbytes)))
         self._terms = terms
         self._agent = agent
         self._declared = declared
@@ -128,7 +130,7 @@ class Stock:
             raise GroupError(label.root)
         return label
 
-    def _fill(self, blobs: Sequence[Blob], reads: Ints2, rows: Ints, found: Found) -> None:
+    def _fill(self, blobs: Sequence[Blob], reads: Ints2, rows: Ints, found: CacheLookup) -> None:
         try:
             transfer = self._agent.gather(blobs, reads, self.cache.region)
             failures = transfer.failures()
@@ -148,7 +150,7 @@ class Stock:
             self._warn_once("unreadable", f"cannot serve the group: {error}")
             failed = rows
         if len(failed):
-            self.cache.abandon(Found(*(column[failed] for column in found)))
+            self.cache.abandon(CacheLookup(*(column[failed] for column in found)))
             found.state[failed] = CLAIMED_BY_ANOTHER
         self.cache.confirm(found, range(len(found.state)))
         with self._changed:

@@ -11,7 +11,7 @@ from damacy.agent.errors import AgentClosed
 from damacy.agent.group.checksums import unpack
 from damacy.agent.group.compiled import spans_of
 from damacy.agent.group.exchange import Exchange
-from damacy.agent.group.messages import Kind, Message
+from damacy.agent.group.messages import Message, MessageKind
 from damacy.agent.group.records import Member
 from damacy.agent.group.settings import GroupError, PeerError
 from damacy.agent.memory import Lease, Region
@@ -50,10 +50,10 @@ class Pull:
         request, _, rows, _ = self._wanted
         if isinstance(answer, PeerError):
             self._end(rows, str(answer))
-        elif answer.kind == Kind.CONFLICT:
+        elif answer.kind == MessageKind.CONFLICT:
             self.outcome.set_exception(GroupError(" ".join(answer.texts)))
-        elif answer.kind != Kind.PLACES or len(answer.table) != len(rows):
-            self._end(rows, " ".join(answer.texts), is_final=answer.kind == Kind.FAILED)
+        elif answer.kind != MessageKind.PLACES or len(answer.table) != len(rows):
+            self._end(rows, " ".join(answer.texts), is_final=answer.kind == MessageKind.FAILED)
         else:
             self._answer = answer
             spans, nbytes = spans_of(request.table, answer.table)
@@ -86,6 +86,6 @@ class Pull:
 
     def _end(self, missing: Ints, reason: str, is_final: bool = False) -> None:
         answer = self._answer
-        if answer and self._wanted.request.kind == Kind.FILES:
-            self._exchange.tell(self._peer, Message(Kind.RELEASE, number=answer.number))
+        if answer and self._wanted.request.kind == MessageKind.FILES:
+            self._exchange.tell(self._peer, Message(MessageKind.RELEASE, number=answer.number))
         self.outcome.set_result(Pulled(missing, reason, is_final, answer.texts if answer else ()))

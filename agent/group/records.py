@@ -23,7 +23,7 @@ _MAX_RECORD_BYTES = 1 << 20
 _KEY = re.compile(r"([^:/]*):([0-9]{1,9})(?::[0-9a-f]{16})?/([a-z]+)")
 
 
-class Entry(NamedTuple):
+class KeyValue(NamedTuple):
     key: str
     value: bytes | None  # None if it was deleted
     revision: int
@@ -44,10 +44,10 @@ class Store(Protocol):
     ) -> bytes | None:
         """Make all changes if `key` holds `expected`. Returns what it held."""
 
-    def snapshot(self, prefix: str) -> tuple[list[Entry], int]:
+    def snapshot(self, prefix: str) -> tuple[list[KeyValue], int]:
         """And the revision that it was taken at."""
 
-    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[Entry]]:
+    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[KeyValue]]:
         """The changes after `revision`, until there have been none for `quiet_s`."""
 
 
@@ -104,13 +104,13 @@ class Member:
         return None
 
 
-class Place(NamedTuple):
+class ParsedKey(NamedTuple):
     job: str
     rank: int
     kind: str
 
 
-class Keys:
+class GroupKeys:
     def __init__(self, namespace: str, name: str, job: str = "") -> None:
         self._namespace = namespace
         self._stem = f"damacy:{name}:{quote(job, safe='', errors='surrogateescape')}:"
@@ -126,6 +126,6 @@ class Keys:
     def of_metadata(self, agent: str) -> str:
         return f"{self._namespace}/{agent}/{METADATA}"
 
-    def parse(self, key: str) -> Place | None:
+    def parse(self, key: str) -> ParsedKey | None:
         match = _KEY.fullmatch(key.removeprefix(self.of_all_jobs))
-        return Place(unquote(match[1]), int(match[2]), match[3]) if match else None
+        return ParsedKey(unquote(match[1]), int(match[2]), match[3]) if match else None

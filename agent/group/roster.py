@@ -15,8 +15,8 @@ from damacy.agent.group.records import (
     LAYOUT,
     PROBE,
     STATE,
-    Entry,
-    Keys,
+    GroupKeys,
+    KeyValue,
     Member,
 )
 
@@ -40,10 +40,10 @@ class Roster:
     A key may be stale, until its lease ends. Only a write that is seen to happen proves life.
     """
 
-    def __init__(self, keys: Keys, own: Member) -> None:
+    def __init__(self, keys: GroupKeys, own: Member) -> None:
         self._keys = keys
         self._own = own
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, KeyValue] = {}
         self.members: dict[int, Member] = {}  # the others that fit this one
         self.misfits: dict[int, str] = {}  # the rest, each with the reason
         self.arrived = {own.rank}
@@ -61,13 +61,13 @@ class Roster:
     def others_are_done(self) -> bool:
         return all(self.value(rank, STATE) == DONE for rank in self.members)
 
-    def replace(self, entries: list[Entry], live: bool) -> None:
+    def replace(self, entries: list[KeyValue], live: bool) -> None:
         kept = {entry.key for entry in entries}
-        gone = [Entry(key, None, 0) for key in self._entries if key not in kept]
+        gone = [KeyValue(key, None, 0) for key in self._entries if key not in kept]
         new = [entry for entry in entries if self._entries.get(entry.key) != entry]
         self.apply(gone + sorted(new), live)  # a layout sorts before its state
 
-    def apply(self, entries: Iterable[Entry], live: bool = True) -> None:
+    def apply(self, entries: Iterable[KeyValue], live: bool = True) -> None:
         for entry in entries:
             if not (place := self._keys.parse(entry.key)):
                 continue

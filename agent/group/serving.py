@@ -15,8 +15,8 @@ from damacy.agent.errors import AgentClosed, TransferError
 from damacy.agent.group.checksums import places_of
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
-from damacy.agent.group.messages import MAX_MESSAGE_BYTES, Kind, Message, encode
-from damacy.agent.group.owned_chunks import Stock
+from damacy.agent.group.messages import MAX_MESSAGE_BYTES, Message, MessageKind, encode
+from damacy.agent.group.owned_chunks import OwnedChunks
 from damacy.agent.group.records import Member
 from damacy.agent.group.settings import GroupError
 from damacy.agent.workers import Workers
@@ -32,7 +32,7 @@ _Handler = Callable[[Member, Message], Message | None]
 
 class Server:
     def __init__(
-        self, own: Member, exchange: Exchange, stock: Stock | None, exports: Exports | None
+        self, own: Member, exchange: Exchange, stock: OwnedChunks | None, exports: Exports | None
     ) -> None:
         self.quick = Workers("group-copy", 4)
         self.filling = Workers("group-fill", 64)
@@ -47,21 +47,25 @@ class Server:
         self._lock = threading.Lock()
 
     def serve(self, peer: Member, request: Message) -> None:
-        if request.kind == Kind.RELEASE:
+        if request.kind == MessageKind.RELEASE:
             if self._exports:
                 self._exports.end_loan((peer.agent, request.number))
-        elif request.kind == Kind.DAMAGED:  # at once, since the peer may be about to ask again
+        elif (
+            request.kind == MessageKind.DAMAGED
+        ):  # at once, since the peer may be about to ask again
             if self._stock:
                 self._stock.discard(request.texts, request.table)
         elif self._backlog > _MAX_BACKLOG_BYTES:
-            self._answer(peer, request, Message(Kind.REFUSED, ["it is too busy"]))
-        elif request.kind == Kind.CHUNKS and self._stock:
+            self._answer(peer, request, Message(MessageKind.REFUSED, ["it is too busy"]))
+        elif request.kind == MessageKind.CHUNKS and self._stock:
             self._queue(self.quick, self._chunks_at_hand, peer, request)
-        elif request.kind != Kind.CHUNKS and self._exports:
+        elif request.kind != MessageKind.CHUNKS and self._exports:
             self.exports_used_at = time.monotonic()
             self._queue(self._exporting, self._exported, peer, request)
         else:
-            self._answer(peer, request, Message(Kind.REFUSED, ["it has nothing of that kind"]))
+            self._answer(
+                peer, request, Message(MessageKind.REFUSED, ["it has nothing of that kind"])
+            )
 
     def _queue(self, pool: Workers, handler: _Handler, peer: Member, request: Message) -> None:
         nbytes = _BYTES_PER_REQUEST + request.table.nbytes + sum(map(len, request.texts))
@@ -70,10 +74,10 @@ class Server:
             try:
                 answer = handler(peer, request)
             except AgentClosed:
-                answer = Message(Kind.REFUSED, ["it is leaving the group"])
+                answer = Message(MessageKind.REFUSED, ["it is leaving the group"])
             except Exception as error:
                 _log.exception("cannot answer %s", peer)
-                answer = Message(Kind.REFUSED, [f"it failed with {type(error).__name__}"])
+                answer = Message(MessageKind.REFUSED, [f"it failed with {type(error).__name__}"])
             with self._lock:
                 self._backlog -= nbytes
             if answer:
@@ -91,7 +95,7 @@ class Server:
         assert self._stock
         addresses = self._stock.at_hand(request.texts, request.table)
         if addresses is not None:
-            return Message(Kind.PLACES, (), places_of(request.table, addresses))
+            return Message(MessageKind.PLACES, (), places_of(request.table, addresses))
         self._queue(self.filling, self._chunks, peer, request)
         return None
 
@@ -104,30 +108,32 @@ class Server:
                 f"{peer} and {self._own} disagree on the metadata of {collection}; a URI must mean"
                 " the same array on all ranks, and it must not change while they run"
             )
-            return Message(Kind.CONFLICT, [problem])
+            return Message(MessageKind.CONFLICT, [problem])
         addresses = self._stock.hold(blobs, request.table)
-        return Message(Kind.PLACES, (), places_of(request.table, addresses))
+        return Message(MessageKind.PLACES, (), places_of(request.table, addresses))
 
     def _exported(self, peer: Member, request: Message) -> Message:
         assert self._exports
         exports, (kind, texts, table, number) = self._exports, request
         try:
-            if kind == Kind.FILES:
+            if kind == MessageKind.FILES:
                 addresses, lease, doubted = exports.read(texts, table)
-                answer = Message(Kind.PLACES, doubted, places_of(table, addresses))
+                answer = Message(MessageKind.PLACES, doubted, places_of(table, addresses))
                 exports.lend((peer.agent, number), lease)
                 return answer
-            if kind == Kind.STAT:
+            if kind == MessageKind.STAT:
                 answer = _found(exports.stat(texts))
             elif len(texts) == len(table) == 1:
-                answer = Message(Kind.FOUND, exports.children(texts[0], max(int(table[0, 0]), 0)))
+                answer = Message(
+                    MessageKind.FOUND, exports.children(texts[0], max(int(table[0, 0]), 0))
+                )
             else:
                 raise TransferError("the request names no folder")
             if len(encode(answer)) > MAX_MESSAGE_BYTES:
                 raise TransferError(f"the answer takes over {MAX_MESSAGE_BYTES} bytes")
             return answer
         except TransferError as error:
-            return Message(Kind.FAILED, [str(error)])
+            return Message(MessageKind.FAILED, [str(error)])
 
 
 def _found(blobs: list[Blob | TransferError | None]) -> Message:
@@ -138,4 +144,6 @@ def _found(blobs: list[Blob | TransferError | None]) -> Message:
         for blob in blobs
     ]
     errors = [str(blob) if isinstance(blob, TransferError) else "" for blob in blobs]
-    return Message(Kind.FOUND, errors, np.array(rows, np.int64).reshape(-1, 1 + len(NO_VERSION)))
+    return Message(
+        MessageKind.FOUND, errors, np.array(rows, np.int64).reshape(-1, 1 + len(NO_VERSION))
+    )

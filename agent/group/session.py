@@ -15,26 +15,26 @@ from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
 from damacy.agent.group.checksums import crc32c
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
-from damacy.agent.group.labels import Collection, Declared
+from damacy.agent.group.labels import Collection, DeclaredCollections
 from damacy.agent.group.link import Link
 from damacy.agent.group.membership import Membership
-from damacy.agent.group.owned_chunks import Stock
+from damacy.agent.group.owned_chunks import OwnedChunks
 from damacy.agent.group.pull import Pull, Pulled, Wanted
-from damacy.agent.group.records import Keys, Member, Store
+from damacy.agent.group.records import GroupKeys, Member, Store
 from damacy.agent.group.serving import Server
-from damacy.agent.group.settings import Terms
+from damacy.agent.group.settings import GroupSettings
 
 _log = logging.getLogger("damacy")
 
 _LEAVE_TIMEOUT_S = 1.0
 
 
-class Session:
+class GroupSession:
     """`agent` reads storage for the group, and is closed with it. `keys` are those it may read."""
 
     def __init__(
         self,
-        terms: Terms,
+        terms: GroupSettings,
         cache_bytes: int,
         keys: re.Pattern[str],
         agent: Agent,
@@ -45,8 +45,8 @@ class Session:
         crc32c()  # so that its absence is an error now
         self.terms = terms
         self.storage_options = agent.settings.storage_options
-        self.declared = Declared(terms.data, keys)
-        self.stock = Stock(terms, agent, self.declared, cache_bytes) if cache_bytes else None
+        self.declared = DeclaredCollections(terms.data, keys)
+        self.stock = OwnedChunks(terms, agent, self.declared, cache_bytes) if cache_bytes else None
         self.exports = None
         pools = {"cache": self.stock.cache.region} if self.stock else {}
         if terms.exports:
@@ -54,7 +54,9 @@ class Session:
             pools["relay"] = self.exports.relay.region
         self._agent = agent
 
-        name = Keys(terms.namespace, terms.name, terms.job).agent(terms.rank, secrets.token_hex(8))
+        name = GroupKeys(terms.namespace, terms.name, terms.job).agent(
+            terms.rank, secrets.token_hex(8)
+        )
         link = open_link(name)
         try:
             for region in pools.values():

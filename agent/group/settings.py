@@ -25,7 +25,7 @@ class StoreUnreachable(AgentError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class GroupSettings:
     """As `damacy.RankGroup`, with nothing left out."""
 
     name: str

@@ -31,7 +31,7 @@ _STATUSES = {
 _names = itertools.count()
 
 
-class Segment(IntEnum):
+class NixlSegment(IntEnum):
     HOST = 0
     GPU = 1
     OBJECT = 3

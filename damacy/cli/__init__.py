@@ -1,4 +1,4 @@
-"""The command line. A command is a function in a module or package of its name, listed in COMMANDS."""
+"""The command line. Each command is a function in a module or package of its name."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ from damacy.dtype import Dtype
 from damacy.store.nodes import node_uri, read_array_node
 from damacy.store.requests import Requests
 
-_EXAMPLE = synthetic.Layout(
+_EXAMPLE = synthetic.StorageLayout(
     shape=(128, 256, 512), chunk=(32, 64, 64), shard=(128, 256, 256), compressor=synthetic.ZSTD
 )
 _LARGEST_BATCH = 32

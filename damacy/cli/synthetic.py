@@ -23,7 +23,7 @@ def blosc(compressor: str, level: int, shuffle: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StorageLayout:
     shape: Shape
     chunk: Shape
     shard: Shape | None
@@ -50,7 +50,7 @@ def make_volume(content: Content, shape: Shape) -> NDArray[np.uint16]:
     return volume
 
 
-def write_array(path: Path, volume: NDArray[np.uint16], layout: Layout) -> None:
+def write_array(path: Path, volume: NDArray[np.uint16], layout: StorageLayout) -> None:
     import zarr
 
     array = zarr.create_array(

@@ -37,7 +37,7 @@ class _TensorHead(ctypes.Structure):
     )
 
 
-class _Memory:
+class _ExportedMemory:
     """NumPy never reads through this address; it only passes it on."""
 
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
@@ -50,7 +50,7 @@ def carrier(
 ) -> NDArray[Any]:
     """An array at `address` that keeps `owner` alive."""
     interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
-    return np.asarray(_Memory(interface, owner))
+    return np.asarray(_ExportedMemory(interface, owner))
 
 
 def host_view(

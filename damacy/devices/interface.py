@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from damacy.plan.tables import Fault, Limits, Work
 
 
-class Step(NamedTuple):
+class AssemblyStep(NamedTuple):
     """The part of a wave that goes into one batch."""
 
     sources: range
@@ -31,7 +31,7 @@ class StagedWave(NamedTuple):
     address: int
     fetched_bytes: int
     work: Work
-    steps: list[Step]
+    steps: list[AssemblyStep]
     moves: list[Ints2]  # see plan/waves.py
     decoded_bytes: int
     host_bytes: int
@@ -71,7 +71,7 @@ class Slot(ABC):
 Outcome = Callable[[], "tuple[int, Fault] | None"]
 
 
-class Run(ABC):
+class WaveRun(ABC):
     """One wave on a device. Steps run in the order of their calls, across waves too."""
 
     @abstractmethod
@@ -111,7 +111,7 @@ class Device(ABC):
     committed_bytes: int
 
     @abstractmethod
-    def plan_run(self, wave: StagedWave) -> Run:
+    def plan_run(self, wave: StagedWave) -> WaveRun:
         """The host's part. Runs start in the order in which they were planned."""
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from damacy.agent import AgentError
-from damacy.agent.group.settings import TRANSPORTS, GroupError, Terms
+from damacy.agent.group.settings import TRANSPORTS, GroupError, GroupSettings
 from damacy.agent.uris import normalize
 
 Location = str | os.PathLike[str]
@@ -66,7 +66,7 @@ class RankGroup:
             object.__setattr__(self, name, value)
 
 
-def terms_of(group: RankGroup) -> Terms:
+def terms_of(group: RankGroup) -> GroupSettings:
     """Asked late, since a launcher may set its variables after the script has made its loaders."""
     from damacy.distributed.ranks import find_rank
 
@@ -83,7 +83,7 @@ def terms_of(group: RankGroup) -> Terms:
     for name, folder in exports.items():
         if not os.path.isdir(folder):
             raise GroupError(f"cannot export {folder} as {name!r}: it is no folder on this node")
-    return Terms(
+    return GroupSettings(
         name=group.name,
         job=_job() if group.job is None else group.job,
         rank=rank,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.arrays import Ints, ints
-from damacy.engine.planner import Request
+from damacy.engine.planner import BatchRequest
 from damacy.engine.results import Failed, Finished
 from damacy.engine.slots import Slots
 from damacy.plan.compiled import relocate
@@ -26,7 +26,7 @@ _BEFORE_FIRST_PLAN = 4  # batches that start one by one; the rest wait to learn 
 
 
 class _Bundle(NamedTuple):
-    requests: list[Request]
+    requests: list[BatchRequest]
     wanted: bool = True
 
 
@@ -36,19 +36,19 @@ class Bundler:
     def __init__(
         self,
         slots: Slots,
-        start: Callable[[Request], None],
+        start: Callable[[BatchRequest], None],
         deliver: Callable[[Finished | Failed], None],
     ) -> None:
         self.size = 0  # batches in a full bundle, once a plan has told
         self._slots = slots
         self._start = start
         self._deliver = deliver
-        self._held: list[Request] = []
+        self._held: list[BatchRequest] = []
         self._started: deque[_Bundle] = deque()
         self._in_flight = 0  # batches
         self._lock = threading.Lock()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: BatchRequest) -> None:
         with self._lock:
             if self._held and (request.alone or _kind(request) != _kind(self._held[0])):
                 while self._held:
@@ -101,13 +101,13 @@ class Bundler:
         bundle, self._held = self._held[:size], self._held[size:]
         self._start_bundle(bundle)
 
-    def _start_bundle(self, requests: list[Request], uncached: bool = False) -> None:
+    def _start_bundle(self, requests: list[BatchRequest], uncached: bool = False) -> None:
         self._started.append(_Bundle(requests))
         self._in_flight += len(requests)
         joined = _joined(requests, self._slots.batch_bytes)
         self._start(replace(joined, uncached=True) if uncached else joined)
 
-    def _restart(self, bundles: list[list[Request]], uncached: bool = False) -> None:
+    def _restart(self, bundles: list[list[BatchRequest]], uncached: bool = False) -> None:
         """Later ones start again too, as they would hold the slots."""
         later = [bundle.requests for bundle in self._started if bundle.wanted]
         self._started = deque(bundle._replace(wanted=False) for bundle in self._started)
@@ -117,7 +117,7 @@ class Bundler:
             self._start_bundle(bundle)
 
 
-def _kind(request: Request) -> tuple[object, ...]:
+def _kind(request: BatchRequest) -> tuple[object, ...]:
     """Requests of one kind have the same columns."""
     crops = request.crops
     return (
@@ -128,7 +128,7 @@ def _kind(request: Request) -> tuple[object, ...]:
     )
 
 
-def _joined(requests: list[Request], stride: int) -> Request:
+def _joined(requests: list[BatchRequest], stride: int) -> BatchRequest:
     """Its batches lie `stride` bytes apart."""
     if len(requests) == 1:
         return requests[0]
@@ -143,7 +143,9 @@ def _joined(requests: list[Request], stride: int) -> Request:
     first, last, count = requests[0], requests[-1], len(requests)
     nbytes = (count - 1) * stride + last.nbytes
     shape = count, *first.shape
-    return Request(uris, crops, shape, nbytes, first.mixed_ranks, count, packings=first.packings)
+    return BatchRequest(
+        uris, crops, shape, nbytes, first.mixed_ranks, count, packings=first.packings
+    )
 
 
 def _stacked(parts: tuple[Ints, ...]) -> Ints:

@@ -27,11 +27,11 @@ from typing import NamedTuple, TypeVar
 
 from damacy.agent import Agent, AgentClosed, BackendUnavailable
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.cache import Cache
+from damacy.agent.cache import ChunkCache
 from damacy.agent.memory import Pool
 from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread, usable_cores
 from damacy.config import Config
-from damacy.devices.interface import Device, Outcome, Run, Slot
+from damacy.devices.interface import Device, Outcome, Slot, WaveRun
 from damacy.diagnostics.log import log
 from damacy.diagnostics.replay.record import with_record
 from damacy.diagnostics.stats import Recorder, Setup
@@ -39,7 +39,7 @@ from damacy.engine.bundles import Bundler
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
 from damacy.engine.pace import Pace
-from damacy.engine.planner import Caches, PlannedBatch, Planner, Request
+from damacy.engine.planner import BatchRequest, Caches, PlannedBatch, Planner
 from damacy.engine.prepare import Preparer, damaged
 from damacy.engine.results import Failed, Finished, interrupted, typed
 from damacy.engine.slots import Slots
@@ -60,7 +60,7 @@ _METADATA_CONCURRENCY = 32
 
 class _Prepared(NamedTuple):
     segments: list[Segment]
-    run: Run | None  # None if all their batches have failed
+    run: WaveRun | None  # None if all their batches have failed
 
 
 class _Assembling(NamedTuple):
@@ -97,7 +97,7 @@ class Engine:
         self._useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
         self._staging = Pool(device.staging, device.staging_waves)
         regions = device.host_cache, device.gpu_cache
-        self._caches = Caches(*(Cache(region) if region else None for region in regions))
+        self._caches = Caches(*(ChunkCache(region) if region else None for region in regions))
         self._padding = range_padding(bool(device.direct))
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
         recorder.setup = Setup(
@@ -127,7 +127,7 @@ class Engine:
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: BatchRequest) -> None:
         try:
             if not self._threads:
                 self._start_stages()

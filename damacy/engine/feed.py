@@ -13,7 +13,7 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.planner import Request
+from damacy.engine.planner import BatchRequest
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.plan.compiled import read_starts
 from damacy.plan.tables import Crops
@@ -80,14 +80,14 @@ class Feed:
     def drop_remainder(self) -> None:
         self.uris = []
 
-    def take_request(self) -> Request:
+    def take_request(self) -> BatchRequest:
         """For the samples pulled so far, which are then forgotten."""
         count, distinct = len(self.uris), list(dict.fromkeys(self.uris))
         numbers = dict(zip(distinct, range(count), strict=False))
         constants = self._constants if count == self._batch_size else self._constants_for(count)
         crops = Crops(ints(map(numbers.__getitem__, self.uris)), self._starts[:count], *constants)
         self.uris, self._starts = [], np.empty_like(self._starts)
-        return Request(distinct, crops, (count, *self._shape), count * self._sample_bytes)
+        return BatchRequest(distinct, crops, (count, *self._shape), count * self._sample_bytes)
 
     def _constants_for(self, count: int) -> tuple[Ints2, Ints, Ints2, Ints]:
         """The columns of Crops from `extent` to `dtype`."""

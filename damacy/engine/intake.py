@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from damacy.agent.workers import Workers
 from damacy.engine.pace import Pace
-from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner, Request
+from damacy.engine.planner import MAX_PLACEMENTS, BatchRequest, PlannedBatch, Planner
 from damacy.engine.slots import Slots
 
 MAX_DEPTH = 64
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 
 
-class Job(NamedTuple):
-    request: Request
+class PlanJob(NamedTuple):
+    request: BatchRequest
     planned: Future[PlannedBatch]
 
 
@@ -26,16 +26,16 @@ class Intake:
     """Apart from the engine, so that what feeds it does not keep that alive."""
 
     def __init__(self, planner: Planner, workers: Workers, pace: Pace) -> None:
-        self.queue: SimpleQueue[Job | Exception] = SimpleQueue()
-        self.undelivered: deque[Job] = deque()
+        self.queue: SimpleQueue[PlanJob | Exception] = SimpleQueue()
+        self.undelivered: deque[PlanJob] = deque()
         self._planner, self._workers, self._pace = planner, workers, pace
 
-    def start(self, request: Request) -> None:
-        job = Job(request, self._workers.submit(self._plan, request))
+    def start(self, request: BatchRequest) -> None:
+        job = PlanJob(request, self._workers.submit(self._plan, request))
         self.undelivered.append(job)
         self.queue.put(job)
 
-    def _plan(self, request: Request) -> PlannedBatch:
+    def _plan(self, request: BatchRequest) -> PlannedBatch:
         self._pace.make_way()
         return self._planner.plan(request)
 

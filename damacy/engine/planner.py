@@ -14,7 +14,7 @@ import numpy as np
 
 from damacy.agent import Blob
 from damacy.agent.arrays import Ints, Ints3, ints
-from damacy.agent.cache import CLAIMED, HIT, Cache, Found
+from damacy.agent.cache import CLAIMED, HIT, CacheLookup, ChunkCache
 from damacy.agent.uris import normalize
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -34,7 +34,7 @@ from damacy.plan.compiled import (
     stored_pieces,
     use_cache,
 )
-from damacy.plan.supply import Supply
+from damacy.plan.supply import ChunkSources
 from damacy.plan.tables import (
     ARRAY,
     GEOMETRY_ROWS,
@@ -44,7 +44,7 @@ from damacy.plan.tables import (
     Limits,
     Plan,
 )
-from damacy.store.catalog.arrays import Array, unravel
+from damacy.store.catalog.arrays import ArrayEntry, unravel
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import misfits
@@ -59,7 +59,7 @@ _BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     """A batch, as crops of the arrays at `uris`."""
 
     uris: Sequence[str]
@@ -75,15 +75,15 @@ class Request:
 
 @dataclass
 class PlannedBatch:
-    request: Request
+    request: BatchRequest
     plan: Plan
-    arrays: list[Array]
+    arrays: list[ArrayEntry]
     keys: list[FileKey]
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
-    supply: Supply
-    in_host_cache: Found
-    in_gpu_cache: Found
+    supply: ChunkSources
+    in_host_cache: CacheLookup
+    in_gpu_cache: CacheLookup
     waves: float  # how many the batch fills
     error: Exception | None = None  # the first fault met on its way
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
@@ -97,7 +97,7 @@ class PlannedBatch:
     def has_cache_hits(self) -> bool:
         return HIT in self.in_host_cache.state or HIT in self.in_gpu_cache.state
 
-    def array_of(self, row: int) -> Array:
+    def array_of(self, row: int) -> ArrayEntry:
         return self.arrays[int(self.plan.chunks["array"][row])]
 
     def name_chunk(self, row: int) -> str:
@@ -109,8 +109,8 @@ class PlannedBatch:
 
 
 class Caches(NamedTuple):
-    host: Cache | None = None  # chunks as they are stored
-    gpu: Cache | None = None  # decoded
+    host: ChunkCache | None = None  # chunks as they are stored
+    gpu: ChunkCache | None = None  # decoded
 
     def confirm(self, batch: PlannedBatch, rows: range, recorder: Recorder) -> None:
         """These chunks have passed their checks, and were decoded."""
@@ -129,14 +129,14 @@ class Caches(NamedTuple):
             self.gpu.discard(batch.in_gpu_cache, batch.damaged_rows, CLAIMED)
         self.abandon(batch.in_host_cache, batch.in_gpu_cache)
 
-    def abandon(self, stored: Found, decoded: Found) -> None:
+    def abandon(self, stored: CacheLookup, decoded: CacheLookup) -> None:
         for cache, found in (self.host, stored), (self.gpu, decoded):
             if cache:
                 cache.abandon(found)
 
 
 _DELIVERABLE = np.array([[can_deliver(a, b) for b in Dtype] for a in Dtype], np.int64)
-_NO_CACHE = Found(*np.empty((3, 0), np.int64))
+_NO_CACHE = CacheLookup(*np.empty((3, 0), np.int64))
 
 
 class Planner:
@@ -159,7 +159,7 @@ class Planner:
         self.array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
 
     @traced("plan")
-    def plan(self, request: Request) -> PlannedBatch:
+    def plan(self, request: BatchRequest) -> PlannedBatch:
         started = time.perf_counter()
         crops, limits = request.crops, self._limits
         if request.packings:
@@ -183,7 +183,7 @@ class Planner:
         if request.uncached:
             contents = [None] * len(found)  # which no cache knows
         planned, decoded = len(placements), _NO_CACHE
-        look_up = Cache.peek if request.alone or request.uncached else Cache.look_up
+        look_up = ChunkCache.peek if request.alone or request.uncached else ChunkCache.look_up
         if caches.gpu:
             decoded = look_up(caches.gpu, contents, decoded_pieces(table, chunks, limits))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
@@ -201,7 +201,9 @@ class Planner:
         cache = caches.host
         cached = look_up(cache, contents, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
         sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
-        supply = Supply(choose_ways(plan, direct, cached), cached.address, decoded.address, sizes)
+        supply = ChunkSources(
+            choose_ways(plan, direct, cached), cached.address, decoded.address, sizes
+        )
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(
             request, plan, arrays, keys, found, blobs, supply, cached, decoded, max(shares)
@@ -247,7 +249,7 @@ class Planner:
             " smaller chunks"
         )
 
-    def _check_arrays(self, arrays: Sequence[Array], crops: Crops) -> None:
+    def _check_arrays(self, arrays: Sequence[ArrayEntry], crops: Crops) -> None:
         most = self._max_chunk_bytes
         if most and (array := max(arrays, key=_CHUNK_BYTES)).chunk_bytes > most:
             raise BudgetExceeded(
@@ -275,7 +277,7 @@ def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:
     return absent_chunks(chunks)
 
 
-def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
+def _geometry(arrays: Sequence[ArrayEntry], rank: int, mixed_ranks: bool) -> Ints3:
     tables = list(map(_GEOMETRY, arrays))
     for number, array in enumerate(arrays if set(map(_RANK, arrays)) != {rank} else ()):
         missing = rank - array.rank
@@ -289,7 +291,7 @@ def _geometry(arrays: Sequence[Array], rank: int, mixed_ranks: bool) -> Ints3:
     return np.frombuffer(bytearray().join(tables), np.int64).reshape(len(arrays), -1, rank)
 
 
-def _check_bounds(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> None:
+def _check_bounds(arrays: Sequence[ArrayEntry], crops: Crops, geometry: Ints3) -> None:
     crop, axis = first_outside(crops.array, crops.start, crops.extent, geometry)
     if crop >= 0:
         array = arrays[crops.array[crop]]
@@ -300,7 +302,7 @@ def _check_bounds(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> Non
         )
 
 
-def _count_within_limit(arrays: Sequence[Array], crops: Crops, geometry: Ints3) -> int:
+def _count_within_limit(arrays: Sequence[ArrayEntry], crops: Crops, geometry: Ints3) -> int:
     count = count_placements(crops, geometry)
     if count > MAX_PLACEMENTS:
         finest = min(arrays, key=_CHUNK_BYTES)

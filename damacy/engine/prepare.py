@@ -11,9 +11,9 @@ import numpy as np
 from damacy.agent import TransferError
 from damacy.agent.arrays import Ints
 from damacy.agent.backend import BLOB, OFFSET
-from damacy.agent.cache import Cache
+from damacy.agent.cache import ChunkCache
 from damacy.agent.workers import Workers
-from damacy.devices.interface import Device, StagedWave, Step
+from damacy.devices.interface import AssemblyStep, Device, StagedWave
 from damacy.diagnostics.log import log
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -25,7 +25,7 @@ from damacy.errors import DamacyError, DecodeError, StorageError, printable
 from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import Bytes
 from damacy.plan.compiled import add_chunks, cached_bytes, first_bad_crc32c, framed_ranges
-from damacy.plan.supply import Way
+from damacy.plan.supply import ByteSource
 from damacy.plan.tables import (
     ALIGN,
     AXIS,
@@ -72,7 +72,7 @@ class Preparer:
     def __init__(
         self,
         device: Device,
-        host_cache: Cache | None,
+        host_cache: ChunkCache | None,
         doubts: Doubts,
         workers: Workers,
         recorder: Recorder,
@@ -155,13 +155,13 @@ class Preparer:
         if bad >= 0:
             raise damaged(segment, bad, Fault.BLOCK)
         stop_source, stop_part, host_stop = (int(used[name]) for name in _STARTS)
-        step = Step(range(first_source, stop_source), range(first_part, stop_part), *sizes)
+        step = AssemblyStep(range(first_source, stop_source), range(first_part, stop_part), *sizes)
         host_decoded = self._decode_leftovers(wave, segment, out.work, step, host_start, host_stop)
         segment.step = step
         return host_decoded
 
     def _decode_leftovers(
-        self, wave: Wave, segment: Segment, work: Work, step: Step, start: int, stop: int
+        self, wave: Wave, segment: Segment, work: Work, step: AssemblyStep, start: int, stop: int
     ) -> list[tuple[int, Bytes]]:
         """The chunks that fill `start` to `stop` of the host-decoded space."""
         if start == stop:
@@ -194,9 +194,9 @@ class Preparer:
         span = batch.plan.ranges[batch.plan.chunks["first_range"][row]]
         way, nbytes = batch.supply.way[row], int(span["nbytes"])
         region, start = self._device.staging, wave.lease.start + int(span["staged"])
-        if way == Way.DIRECT and self._device.direct:
+        if way == ByteSource.DIRECT and self._device.direct:
             self._device.direct.reveal(start, nbytes)
-        elif way >= Way.CACHED and self._host_cache:
+        elif way >= ByteSource.CACHED and self._host_cache:
             region = self._host_cache.region
             start = int(batch.supply.home[row]) - region.address
         return region.bytes(start, start + nbytes)

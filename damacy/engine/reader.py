@@ -15,7 +15,7 @@ from damacy.devices.interface import Slot
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.engine import Engine
 from damacy.engine.front import closer, holdup, starved, stopped_on_failure
-from damacy.engine.planner import Request
+from damacy.engine.planner import BatchRequest
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, ShutdownError, raised_again
 
@@ -39,7 +39,7 @@ class Reader:
         self.slots = self._engine.slots.count
         self.give_back = self._engine.slots.give_back
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: BatchRequest) -> None:
         try:
             self._engine.submit(request)
         except AgentClosed:  # by another thread

@@ -12,18 +12,18 @@ from damacy.devices.interface import Slot
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory, ShutdownError, StorageError
 
 if TYPE_CHECKING:
-    from damacy.engine.planner import Request
+    from damacy.engine.planner import BatchRequest
 
 
 class Finished(NamedTuple):
-    request: Request
+    request: BatchRequest
     slot: Slot
 
 
 class Failed(NamedTuple):
     """A batch that cannot be read. The engine goes on with the next."""
 
-    request: Request
+    request: BatchRequest
     error: DamacyError
 
 

@@ -15,7 +15,7 @@ from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.labels import Collection
-from damacy.agent.group.session import Session
+from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.uris import scheme_of
 from damacy.config import Config
@@ -25,10 +25,10 @@ from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.compiled import unmerged_reads, whole_chunks
 from damacy.plan.tables import Chunks
-from damacy.plugins.cluster.handles import Seat
+from damacy.plugins.cluster.handles import GroupHandle
 from damacy.plugins.objects.options import StorageOptions
 from damacy.store.agent_settings import agent_settings
-from damacy.store.catalog.arrays import Array, storage_format
+from damacy.store.catalog.arrays import ArrayEntry, storage_format
 from damacy.store.catalog.files import FileKey
 
 _log = logging.getLogger("damacy")
@@ -36,13 +36,15 @@ _log = logging.getLogger("damacy")
 _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
 
 
-def seat_for(config: Config) -> Seat:
+def seat_for(config: Config) -> GroupHandle:
     assert config.group
     settings = agent_settings(config)
-    return Seat(partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings)
+    return GroupHandle(
+        partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings
+    )
 
 
-def join(seat: Seat) -> Session:
+def join(seat: GroupHandle) -> GroupSession:
     try:
         return seat.session()
     except AgentError as error:
@@ -65,7 +67,7 @@ class Sharing:
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
         self._staging = device.staging
-        self._collections = weakref.WeakKeyDictionary[Array, Collection | None]()
+        self._collections = weakref.WeakKeyDictionary[ArrayEntry, Collection | None]()
         self._storage_options = agent.settings.storage_options
         self._warned = False
 
@@ -108,7 +110,7 @@ class Sharing:
             return fetcher
         raise AgentClosed("this rank has left the group")
 
-    def _collection(self, array: Array) -> Collection | None:
+    def _collection(self, array: ArrayEntry) -> Collection | None:
         if array not in self._collections:
             self._collections[array] = self._declare(array) if self._can_share(array.uri) else None
         return self._collections[array]
@@ -129,7 +131,7 @@ class Sharing:
             )
         return False
 
-    def _declare(self, array: Array) -> Collection:
+    def _declare(self, array: ArrayEntry) -> Collection:
         facts = array.metadata.shape, storage_format(array.metadata)
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         self._seat.session().declare(collection)

@@ -16,7 +16,7 @@ class _Loan:
     """Shared by a slot's parts. The slot is free again when this is gone."""
 
 
-class _Part(Slot):
+class _SlotPart(Slot):
     """The memory of one batch."""
 
     def __init__(self, whole: Slot, offset: int, loan: _Loan) -> None:
@@ -62,11 +62,11 @@ class Slots:
         loan, address = _Loan(), slot.address
         self._out.add(address)
         when_gone(loan, partial(self._out.discard, address), partial(self._free.put, address))
-        return [_Part(slot, number * self.batch_bytes, loan) for number in range(batches)]
+        return [_SlotPart(slot, number * self.batch_bytes, loan) for number in range(batches)]
 
     def give_back(self, part: Slot) -> None:
         """As if the part were gone."""
-        assert isinstance(part, _Part)
+        assert isinstance(part, _SlotPart)
         part.loan = None
 
     def take_back_unused(self, slot: Slot) -> None:

@@ -14,12 +14,12 @@ import numpy as np
 from damacy.agent import Agent, Transfer
 from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Lease
-from damacy.devices.interface import Device, Step
+from damacy.devices.interface import AssemblyStep, Device
 from damacy.diagnostics.nvtx import traced
 from damacy.engine.planner import PlannedBatch
 from damacy.plan.compiled import take_chunks
 from damacy.plan.tables import USAGE
-from damacy.plan.waves import MAX_SEGMENTS, Buffer, range_padding
+from damacy.plan.waves import MAX_SEGMENTS, WaveBuffer, range_padding
 
 if TYPE_CHECKING:
     from damacy.engine.sharing import Sharing
@@ -30,7 +30,7 @@ class Segment:
     batch: PlannedBatch
     rows: range  # of the batch's chunks
     transfers: list[tuple[Ints2, Transfer]]  # each with its reads
-    step: Step | None = None  # once it is prepared, unless its batch has failed
+    step: AssemblyStep | None = None  # once it is prepared, unless its batch has failed
 
     @property
     def ends_batch(self) -> bool:
@@ -48,7 +48,7 @@ class Wave:
         self._sharing = sharing
         direct, cache = device.direct, device.host_cache
         self._regions = device.staging, direct.region if direct else None, cache
-        self._buffer = Buffer(
+        self._buffer = WaveBuffer(
             lease.start,
             lease.address,
             cache.address if cache else 0,

@@ -16,7 +16,7 @@ from damacy.config import Config
 from damacy.devices.dlpack import host_view
 from damacy.diagnostics.progress import Progress
 from damacy.dtype import Dtype
-from damacy.engine.planner import Request
+from damacy.engine.planner import BatchRequest
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
 from damacy.plan.tables import Crops
@@ -81,7 +81,7 @@ def _boxes(array: Array) -> Iterator[Box]:
         yield tuple(map(slice, start, np.minimum(np.add(start, extent), shape).tolist()))
 
 
-def _request(array: Array, box: Box) -> Request:
+def _request(array: Array, box: Box) -> BatchRequest:
     sides = box or (slice(0, 1),)  # an array of no axes is read as one of a single voxel
     extent, size = [side.stop - side.start for side in sides], array.dtype.itemsize
     crops = Crops(
@@ -93,4 +93,4 @@ def _request(array: Array, box: Box) -> Request:
         dtype=np.array([Dtype.coerce(array.dtype)], np.int64),
     )
     voxels = math.prod(extent)
-    return Request([array.uri], crops, (voxels,), voxels * size, mixed_ranks=True)
+    return BatchRequest([array.uri], crops, (voxels,), voxels * size, mixed_ranks=True)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from damacy.errors import DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.codecs.base import ChunkSpec, HostCodec
 from damacy.formats.codecs.resolve import resolve_v2, resolve_v3
 from damacy.formats.data_type import parse_data_type, parse_typestr
 from damacy.formats.document import is_group
@@ -84,7 +84,11 @@ def _parse_v3(document: dict[str, Any]) -> ArrayMetadata:
 
 
 def _describe(
-    zarr_format: int, shape: Shape, file: ChunkSpec, key_encoding: KeyEncoding, codecs: list[Codec]
+    zarr_format: int,
+    shape: Shape,
+    file: ChunkSpec,
+    key_encoding: KeyEncoding,
+    codecs: list[HostCodec],
 ) -> ArrayMetadata:
     # An empty axis counts as one file, so that the grid's strides are bounded too.
     grid = [max(1, -(-whole // part)) for whole, part in zip(shape, file.shape, strict=True)]

@@ -5,22 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
-from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.codecs.base import ChunkSpec, HostCodec
 from damacy.formats.codecs.chain import Chain
 from damacy.formats.codecs.checksums import Crc32c
 from damacy.formats.codecs.compressors import Blosc, Compressor
-from damacy.formats.codecs.reordering import Endian, Shuffle, Transpose
+from damacy.formats.codecs.reordering import Endian, ShuffleCodec, Transpose
 from damacy.formats.codecs.sharding import Sharding
 from damacy.formats.metadata import ChunkEncoding, Compression, Shape
 from damacy.formats.shard_index import ShardIndexFormat
 
 _MAX_NATIVE_SHUFFLE = 255  # as in blosc, whose unshuffle the devices have
 
-C = TypeVar("C", bound=Codec)
+C = TypeVar("C", bound=HostCodec)
 
 
 def file_layout(
-    codecs: list[Codec], file: ChunkSpec
+    codecs: list[HostCodec], file: ChunkSpec
 ) -> tuple[Shape, ShardIndexFormat | None, ChunkEncoding]:
     """The chunk shape, shard index and chunk encoding of files that `codecs` have written."""
     rest = [codec for codec in codecs if not codec.is_identity]
@@ -32,7 +32,7 @@ def file_layout(
     return chunk_shape, replace(shard.index, axis_order=axis_order), encoding
 
 
-def _chunk_encoding(rest: list[Codec], chunk: ChunkSpec, axis_order: Shape) -> ChunkEncoding:
+def _chunk_encoding(rest: list[HostCodec], chunk: ChunkSpec, axis_order: Shape) -> ChunkEncoding:
     axis_order = _take_transposes(rest, axis_order)
     big_endian = _take(rest, Endian) is not None
     chain = Chain(rest, chunk)
@@ -52,7 +52,7 @@ def _chunk_encoding(rest: list[Codec], chunk: ChunkSpec, axis_order: Shape) -> C
         decode=chain.decode,
     )
 
-    shuffle = _take(rest, Shuffle)
+    shuffle = _take(rest, ShuffleCodec)
     compressor = _take(rest, Compressor)  # type: ignore[type-abstract]
     checksum = _take(rest, Crc32c)
     shuffle_bytes = shuffle.element_size if shuffle else 0
@@ -73,7 +73,7 @@ def _chunk_encoding(rest: list[Codec], chunk: ChunkSpec, axis_order: Shape) -> C
     )
 
 
-def _take(codecs: list[Codec], kind: type[C]) -> C | None:
+def _take(codecs: list[HostCodec], kind: type[C]) -> C | None:
     """Remove and return the first codec, if it is of that kind."""
     if not codecs or not isinstance(first := codecs[0], kind):
         return None
@@ -81,7 +81,7 @@ def _take(codecs: list[Codec], kind: type[C]) -> C | None:
     return first
 
 
-def _take_transposes(codecs: list[Codec], axis_order: Shape) -> Shape:
+def _take_transposes(codecs: list[HostCodec], axis_order: Shape) -> Shape:
     while transpose := _take(codecs, Transpose):
         axis_order = tuple(axis_order[axis] for axis in transpose.order)
     return axis_order

@@ -13,7 +13,7 @@ SERIES_AHEAD = 16  # numbers to try past the last image found, where nothing lis
 _AXES_BEFORE_0_3 = ["t", "c", "z", "y", "x"]
 
 
-class Paths(NamedTuple):
+class MemberPaths(NamedTuple):
     """A list of members. A malformed entry is one with no path, or one that leads outside."""
 
     valid: list[str]
@@ -40,9 +40,9 @@ class Ome:
         return not self._fields or not self._fields.get("multiscales", True)
 
     @property
-    def levels(self) -> Paths:
+    def levels(self) -> MemberPaths:
         """The first pyramid's arrays, from the finest."""
-        return self.pyramids[0].levels if self.pyramids else Paths([], [])
+        return self.pyramids[0].levels if self.pyramids else MemberPaths([], [])
 
     @property
     def is_plate(self) -> bool:
@@ -53,7 +53,7 @@ class Ome:
         return self.is_plate or isinstance(self._fields.get("well"), dict)
 
     @property
-    def parts(self) -> Paths:
+    def parts(self) -> MemberPaths:
         """A plate's wells, or a well's images."""
         wells = _list(self._fields.get("plate"), "wells")
         entries = wells or _list(self._fields.get("well"), "images")
@@ -65,12 +65,12 @@ class Ome:
         return "bioformats2raw.layout" in self._fields and not self.is_plate_or_well
 
     @property
-    def series(self) -> Paths:
+    def series(self) -> MemberPaths:
         """Of the group named OME. The paths start from its parent."""
         return _paths(_list(self._fields, "series"))
 
     @property
-    def labels(self) -> Paths:
+    def labels(self) -> MemberPaths:
         return _paths(_list(self._fields, "labels"))
 
     @property
@@ -205,8 +205,8 @@ def _inner_path(stated: object) -> str | None:
     return path if is_inner_path(path) else None
 
 
-def _paths(entries: list[Any], key: str | None = None) -> Paths:
-    paths = Paths([], [])
+def _paths(entries: list[Any], key: str | None = None) -> MemberPaths:
+    paths = MemberPaths([], [])
     for entry in entries:
         if path := _inner_path(_get(entry, key) if key else entry):
             paths.valid.append(path)

@@ -1,8 +1,8 @@
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
-from damacy.agent.cache import Found
-from damacy.plan.supply import Supply
+from damacy.agent.cache import CacheLookup
+from damacy.plan.supply import ChunkSources
 from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Ranges, Usage
-from damacy.plan.waves import Buffer, Filling
+from damacy.plan.waves import Filling, WaveBuffer
 
 # compiled/crops.py
 def read_starts(boxes: bytes, extent: Ints, starts: Ints2, first: int, count: int) -> bool: ...
@@ -17,7 +17,7 @@ def place(table: Crops, geometry: Ints3, count: int) -> tuple[Ints2, Chunks, Pla
 # compiled/decoded_cache.py
 def decoded_pieces(arrays: Arrays, chunks: Chunks, device_limits: Limits) -> Ints2: ...
 def use_cache(
-    arrays: Arrays, chunks: Chunks, placements: Placements, axes: Axes, found: Found
+    arrays: Arrays, chunks: Chunks, placements: Placements, axes: Axes, found: CacheLookup
 ) -> tuple[Placements, Axes]: ...
 
 # compiled/layouts.py
@@ -50,11 +50,11 @@ def choose_ranges(
 ) -> tuple[Ranges, int, int, int, int]: ...
 
 # compiled/supply.py
-def stored_pieces(chunks: Chunks, decoded: Found) -> Ints2: ...
-def choose_ways(plan: Plan, direct: Flags, cached: Found) -> Ints: ...
-def cached_bytes(plan: Plan, supply: Supply, first: int, stop: int) -> int: ...
+def stored_pieces(chunks: Chunks, decoded: CacheLookup) -> Ints2: ...
+def choose_ways(plan: Plan, direct: Flags, cached: CacheLookup) -> Ints: ...
+def cached_bytes(plan: Plan, supply: ChunkSources, first: int, stop: int) -> int: ...
 def framed_ranges(
-    tables: Plan, supply: Supply, first: int, stop: int, safe_zstd: bool
+    tables: Plan, supply: ChunkSources, first: int, stop: int, safe_zstd: bool
 ) -> Ints2: ...
 def whole_chunks(chunks: Chunks, rows: Ints) -> Ints2: ...
 def unmerged_reads(
@@ -65,10 +65,10 @@ def unmerged_reads(
 def lone_input_bytes(chunks: Chunks, row: int, padding: int) -> int: ...
 def take_chunks(
     tables: Plan,
-    sources: Supply,
+    sources: ChunkSources,
     first: int,
     device_limits: Limits,
-    lease: Buffer,
+    lease: WaveBuffer,
     usage: Usage,
     rows: int,
 ) -> tuple[int, Ints2, Ints2, Ints2, Ints2]: ...

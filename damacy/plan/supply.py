@@ -8,14 +8,14 @@ from typing import NamedTuple
 from damacy.agent.arrays import Ints
 
 
-class Way(IntEnum):
+class ByteSource(IntEnum):
     STAGING = 0  # read into the wave's host buffer
     DIRECT = 1  # read into that buffer's twin on the GPU
     CACHED = 2  # it is in the host cache
     ADMITTED = 3  # all of it is read into the host cache
 
 
-class Supply(NamedTuple):
+class ChunkSources(NamedTuple):
     way: Ints  # of each chunk
     home: Ints  # its address in the host cache
     decoded_home: Ints  # its address in the cache of decoded chunks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from damacy.plan.supply import Supply
+from damacy.plan.supply import ChunkSources
 from damacy.plan.tables import ALIGN, Usage, Work
 
 MAX_SEGMENTS = 64
@@ -19,7 +19,7 @@ MOVE_ROW_BYTES = 32
 LONGEST_MOVE = 1 << 20
 
 
-class Buffer(NamedTuple):
+class WaveBuffer(NamedTuple):
     """A wave's lease, and the rules for filling it."""
 
     start: int  # in the staging region
@@ -36,7 +36,7 @@ class Filling(NamedTuple):
     work: Work
     usage: Usage  # the rows and bytes filled so far
     staged: int  # address of the wave's buffer
-    supply: Supply
+    supply: ChunkSources
 
 
 def range_padding(has_direct: bool) -> int:

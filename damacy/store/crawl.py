@@ -22,7 +22,7 @@ from damacy.store.members import Array, Group, Member, StorageOptions, Unlisted
 from damacy.store.nodes import Node, no_node, node_uri, stated_packing
 from damacy.store.pyramids import Pyramids, axes_of
 from damacy.store.requests import Requests
-from damacy.store.trees import Entry, Lead, Tree, TreeReader, Unreadable, as_open_error
+from damacy.store.trees import Lead, Tree, TreeEntry, TreeReader, Unreadable, as_open_error
 
 _CONCURRENCY = 64
 
@@ -69,7 +69,7 @@ def _open(
     trees, pyramids = reader.read(roots, lead), Pyramids()
     for root, tree in trees.items():
         for path, entry in tree.items():
-            if isinstance(entry, Entry) and not entry.is_array:
+            if isinstance(entry, TreeEntry) and not entry.is_array:
                 pyramids.add(uri_below(root, path), entry.attrs)
     inner = [root for root, tree in trees.items() if _may_lie_in_an_image(tree[""])]
     faults = read_ancestors(reader, inner, pyramids)
@@ -77,7 +77,7 @@ def _open(
         entry.node.uri
         for tree in trees.values()
         for entry in tree.values()
-        if isinstance(entry, Entry) and entry.node and entry.is_array
+        if isinstance(entry, TreeEntry) and entry.node and entry.is_array
     ]
     faults |= follow_links(reader, arrays, pyramids)
     return {
@@ -86,9 +86,9 @@ def _open(
     }
 
 
-def _may_lie_in_an_image(top: Entry | Unreadable | None) -> bool:
+def _may_lie_in_an_image(top: TreeEntry | Unreadable | None) -> bool:
     """As a level, or as a folder on the way to one."""
-    return isinstance(top, Entry) and (top.is_array or not Ome(top.attrs).declared)
+    return isinstance(top, TreeEntry) and (top.is_array or not Ome(top.attrs).declared)
 
 
 class _Builder:
@@ -109,7 +109,7 @@ class _Builder:
 
     def build(self) -> Member | None:
         top = self._tree[""]
-        if not isinstance(top, Entry):
+        if not isinstance(top, TreeEntry):
             return top.error if top else None
         if top.node and top.is_array:
             return self._array(top.node, top)
@@ -134,7 +134,7 @@ class _Builder:
     def _warn_of_lost_arrays(self) -> None:
         """Folders that are no members, but hold attributes, or chunks as version 3 names them."""
         for path, entry in self._tree.items():
-            if not isinstance(entry, Entry) or entry.node or path in self._groups:
+            if not isinstance(entry, TreeEntry) or entry.node or path in self._groups:
                 continue
             folder, _, name = path.rpartition("/")
             if (parent := self._groups.get(folder)) is None or name in parent._members:
@@ -149,7 +149,7 @@ class _Builder:
         folder, _, name = path.rpartition("/")
         above = self._tree.get(folder)
         if folder not in self._groups and _is_plain_folder(above):  # such as a plate's row
-            self._add(folder, self._group(folder, above if isinstance(above, Entry) else None))
+            self._add(folder, self._group(folder, above if isinstance(above, TreeEntry) else None))
         if (parent := self._groups.get(folder)) is None:
             return
         parent._members[name] = member
@@ -164,7 +164,7 @@ class _Builder:
         if (parent := self._groups.get(folder)) is not None and parent._unlisted:
             parent._unlisted.asked[name] = None
 
-    def _group(self, path: str, entry: Entry | None) -> Group:
+    def _group(self, path: str, entry: TreeEntry | None) -> Group:
         """With no `entry`, it is known only as a part of a member's path."""
         group = Group(uri_below(self._root, path), entry.attrs if entry else {})
         if entry is None:
@@ -176,18 +176,18 @@ class _Builder:
             group._unlisted = Unlisted(self._options, fault, {})
         return group
 
-    def _names_members(self, path: str, entry: Entry) -> bool:
+    def _names_members(self, path: str, entry: TreeEntry) -> bool:
         """Whether its own metadata does, or the consolidated copy of a group above it."""
         ome = Ome(entry.attrs)
         if entry.leads or ome.is_plate_or_well or ome.series.valid:
             return True
         for end in [0, *(i for i, letter in enumerate(path) if letter == "/")] if path else []:
             above = self._tree.get(path[:end])
-            if isinstance(above, Entry) and path[end:].lstrip("/") in above.copied:
+            if isinstance(above, TreeEntry) and path[end:].lstrip("/") in above.copied:
                 return True
         return False
 
-    def _array(self, node: Node, entry: Entry) -> Member:
+    def _array(self, node: Node, entry: TreeEntry) -> Member:
         try:
             metadata = node.array()
         except DamacyError as error:
@@ -210,8 +210,8 @@ class _Builder:
         )
 
 
-def _is_plain_folder(entry: Entry | Unreadable | None) -> bool:
-    return entry is None or (isinstance(entry, Entry) and entry.node is None)
+def _is_plain_folder(entry: TreeEntry | Unreadable | None) -> bool:
+    return entry is None or (isinstance(entry, TreeEntry) and entry.node is None)
 
 
 def _unknown_members(cause: DamacyError) -> DamacyError:

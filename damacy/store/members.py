@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from damacy.agent.uris import uri_below
 from damacy.errors import DamacyError, DecodeError, NotFound, raised_again
-from damacy.formats.ome import Ome, Paths, is_inner_path
+from damacy.formats.ome import MemberPaths, Ome, is_inner_path
 from damacy.formats.placement import Placement
 
 StorageOptions = Mapping[str, object] | None
@@ -174,7 +174,7 @@ class Group(Mapping[str, Any]):
             )
         return member
 
-    def _well_formed(self, paths: Paths, field: str) -> list[str]:
+    def _well_formed(self, paths: MemberPaths, field: str) -> list[str]:
         if paths.malformed:
             raise DecodeError(
                 f"{self.uri} has an entry in {field!r} that names no path inside it:"

@@ -16,7 +16,7 @@ from damacy.store.nodes import Node
 _CHANNEL_NAMES = ("c", "channel")
 
 
-class Level(NamedTuple):
+class PyramidLevel(NamedTuple):
     image_uri: str
     image: Ome
     pyramid: Pyramid
@@ -28,7 +28,7 @@ class Pyramids:
 
     def __init__(self) -> None:
         self._images: dict[str, Ome] = {}
-        self._levels: dict[str, Level] = {}
+        self._levels: dict[str, PyramidLevel] = {}
 
     def add(self, uri: str, attrs: Mapping[str, Any]) -> None:
         image = Ome(attrs)
@@ -37,16 +37,16 @@ class Pyramids:
             for path in pyramid.levels.valid:
                 known = self._levels.get(uri_below(uri, path))
                 if known is None or len(path) < len(known.path):  # the nearest group counts
-                    self._levels[uri_below(uri, path)] = Level(uri, image, pyramid, path)
+                    self._levels[uri_below(uri, path)] = PyramidLevel(uri, image, pyramid, path)
 
     def add_link(self, uri: str, target: str) -> None:
         if level := self._levels.get(target):
             self._levels[uri] = level
 
-    def level_at(self, uri: str) -> Level | None:
+    def level_at(self, uri: str) -> PyramidLevel | None:
         return self._levels.get(uri)
 
-    def labelled_by(self, level: Level) -> tuple[Pyramid, str] | None:
+    def labelled_by(self, level: PyramidLevel) -> tuple[Pyramid, str] | None:
         """For a level of a label image: the pyramid that it labels, and its path from there."""
         uri, _, name = level.image_uri.rpartition("/labels/")
         image = self._images.get(uri)
@@ -85,7 +85,7 @@ def axes_of(
     return Axes(dims, channels, axis, _placement(level, rank, pyramids), some_dims)
 
 
-def _placement(level: Level, rank: int, pyramids: Pyramids) -> Placement | None:
+def _placement(level: PyramidLevel, rank: int, pyramids: Pyramids) -> Placement | None:
     pyramid, label_of = level.pyramid, pyramids.labelled_by(level)
     own = pyramid.placement(level.path, rank, label_of)
     finest = pyramid.placement(pyramid.levels.valid[0], rank, label_of)

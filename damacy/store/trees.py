@@ -50,7 +50,7 @@ class Lead(IntEnum):
 
 
 @dataclass
-class Entry:
+class TreeEntry:
     node: Node | None  # None for a folder without metadata of its own
     attributes: Document
     leads: dict[str, Lead] = field(default_factory=dict)  # by path from here
@@ -72,10 +72,10 @@ class Unreadable(NamedTuple):
     is_array: bool = False
 
 
-Tree = dict[str, Entry | Unreadable | None]  # by path from its root; None where nothing is
+Tree = dict[str, TreeEntry | Unreadable | None]  # by path from its root; None where nothing is
 
 
-class _Place(NamedTuple):
+class _TreePlace(NamedTuple):
     root: str
     path: str
     lead: Lead
@@ -109,10 +109,10 @@ class TreeReader:
 
     def read(self, roots: list[str], lead: Lead) -> dict[str, Tree]:
         trees: dict[str, Tree] = {root: {} for root in roots}
-        level = [_Place(root, "", lead, 0) for root in trees]
+        level = [_TreePlace(root, "", lead, 0) for root in trees]
         visited: dict[tuple[str, str], Lead] = {}
         while level:
-            below: dict[tuple[str, str], _Place] = {}
+            below: dict[tuple[str, str], _TreePlace] = {}
             for place, entry in zip(level, self.each(self._visit, level), strict=True):
                 tree = trees[place.root]
                 if isinstance(entry, Exception):
@@ -134,7 +134,7 @@ class TreeReader:
                 )
         return trees
 
-    def _check_limits(self, level: list[_Place]) -> None:
+    def _check_limits(self, level: list[_TreePlace]) -> None:
         too_many = self._progress.total + len(level) > _MAX_NODES
         if deep := [each for each in level if too_many or each.path.count("/") >= _MAX_DEPTH]:
             raise BudgetExceeded(
@@ -142,25 +142,25 @@ class TreeReader:
                 " groups; open a part of it, and check it for links that form a loop"
             )
 
-    def _visit(self, place: _Place) -> Entry | Unreadable | None:
+    def _visit(self, place: _TreePlace) -> TreeEntry | Unreadable | None:
         node = read_node(self.requests, place.uri, is_guess=place.lead is Lead.GUESS)
         if node is None:
             return self._plain_folder(place) if _may_hold_members(place) else None
         try:
-            entry = Entry(node, read_attributes(self.requests, node))
+            entry = TreeEntry(node, read_attributes(self.requests, node))
         except (AgentError, DamacyError) as error:
             return Unreadable(as_open_error(error), is_array=not node.is_group)
         if node.is_group:
             self._find_leads(place, entry)
         return entry
 
-    def _plain_folder(self, place: _Place) -> Entry:
+    def _plain_folder(self, place: _TreePlace) -> TreeEntry:
         """Some writers leave out the metadata of groups, and some copies lose it."""
-        entry = Entry(None, read_optional(self.requests, f"{place.uri}/.zattrs"))
+        entry = TreeEntry(None, read_optional(self.requests, f"{place.uri}/.zattrs"))
         self._find_leads(place, entry)
         return entry
 
-    def _find_leads(self, place: _Place, entry: Entry) -> None:
+    def _find_leads(self, place: _TreePlace, entry: TreeEntry) -> None:
         ome, listed, copied, failure = Ome(entry.attrs), [], [], None
         try:
             listed = children(self.requests, place.uri, _MAX_NODES)
@@ -182,46 +182,48 @@ class TreeReader:
         for paths, lead in zip((guesses, copied, ome.declared + series, listed), Lead, strict=True):
             entry.leads |= dict.fromkeys(paths, lead)
 
-    def _series(self, place: _Place) -> list[str]:
+    def _series(self, place: _TreePlace) -> list[str]:
         with contextlib.suppress(AgentError, DamacyError):  # its own visit meets them again
             if node := read_node(self.requests, f"{place.uri}/OME", is_guess=True):
                 return Ome(read_attributes(self.requests, node).content or {}).series.valid
         return []
 
 
-def _is_worth_a_second_look(place: _Place, before: Lead, trees: dict[str, Tree]) -> bool:
+def _is_worth_a_second_look(place: _TreePlace, before: Lead, trees: dict[str, Tree]) -> bool:
     """A place without metadata is a folder once a listing has shown it."""
     is_empty = trees[place.root][place.path] is None
     return is_empty and place.lead is Lead.LISTED and before is not Lead.LISTED
 
 
-def _is_of_a_tool(place: _Place) -> bool:
+def _is_of_a_tool(place: _TreePlace) -> bool:
     """Such as .git, or an editor's lock, which is a link to nowhere."""
     name = place.path.rpartition("/")[2]
     return place.lead is Lead.LISTED and (name.startswith(".") or name == "lost+found")
 
 
-def _may_hold_members(place: _Place) -> bool:
+def _may_hold_members(place: _TreePlace) -> bool:
     """The search is bounded: it may be among the chunks of an array that has lost its metadata."""
     is_like_chunks = place.plain_folders > 0 and place.path.endswith("/c")
     is_near = place.plain_folders < _MAX_PLAIN_FOLDERS
     return place.lead is Lead.LISTED and is_near and not (is_like_chunks or _is_of_a_tool(place))
 
 
-def _places_after(place: _Place, tree: Tree) -> list[_Place]:
+def _places_after(place: _TreePlace, tree: Tree) -> list[_TreePlace]:
     entry, places = tree[place.path], []
-    if isinstance(entry, Entry):
+    if isinstance(entry, TreeEntry):
         plain = 0 if entry.node else place.plain_folders + 1
         prefix = f"{place.path}/" if place.path else ""
-        places = [_Place(place.root, prefix + p, lead, plain) for p, lead in entry.leads.items()]
+        places = [
+            _TreePlace(place.root, prefix + p, lead, plain) for p, lead in entry.leads.items()
+        ]
     folder, slash, name = place.path.rpartition("/")
     parent = tree.get(folder)
     if (
-        isinstance(entry, Entry)
-        and isinstance(parent, Entry)
+        isinstance(entry, TreeEntry)
+        and isinstance(parent, TreeEntry)
         and parent.counts_series
         and is_series_number(name)
     ):
         ahead = range(int(name) + 1, int(name) + 1 + SERIES_AHEAD)
-        places += [_Place(place.root, f"{folder}{slash}{n}", Lead.GUESS, 0) for n in ahead]
+        places += [_TreePlace(place.root, f"{folder}{slash}{n}", Lead.GUESS, 0) for n in ahead]
     return places

@@ -11,19 +11,19 @@ from damacy.sample import Sample
 from damacy.store.members import StorageOptions
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.recipe import Moves
 from damacy.training.fields.sources import as_list, open_sources, storage_options_of
 from damacy.training.sampling.draws import Draws, RandomDraws, TileDraws
 from damacy.training.sampling.listed import ListedDraws
 from damacy.training.sampling.samplers import RandomCrops, Tiles
-from damacy.training.state import Identity, digest
+from damacy.training.state import SamplerIdentity, digest
 
 
 class Binding(NamedTuple):
-    layout: Layout
+    layout: BatchLayout
     draws: Draws
-    identity: Identity
+    identity: SamplerIdentity
     storage_options: StorageOptions
 
 
@@ -56,7 +56,7 @@ def bind(
     frame = Frame(sources, _arrays_in(fields))
     window = frame.per_axis(stated.shape, "shape")
     moves, is_listed = _moves(stated, frame), isinstance(stated, ListedDraws)
-    layout = Layout(sources, fields, frame, window, moves, batch_size, is_listed)
+    layout = BatchLayout(sources, fields, frame, window, moves, batch_size, is_listed)
     draws: Draws
     if isinstance(stated, ListedDraws):
         draws = stated
@@ -69,7 +69,7 @@ def bind(
     locations = digest([sorted(array.uri for array in source.values()) for source in sources])
     is_mask_packed = mask is not None and any(is_packed(source[mask]) for source in sources)
     has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)
-    return Binding(layout, draws, Identity(sampling, locations, has_moved), options)
+    return Binding(layout, draws, SamplerIdentity(sampling, locations, has_moved), options)
 
 
 def _arrays_in(fields: Mapping[str, Field]) -> list[str]:

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class EpochPosition(NamedTuple):
     epoch: int = 0
     position: int = 0  # samples handed out, by all ranks together
     finished: bool = False
 
 
 @dataclass
-class Tally:
+class PassProgress:
     """How far one pass has come. An iterator writes only to its own, so it cannot move another."""
 
-    start: Place
-    place: Place
+    start: EpochPosition
+    place: EpochPosition
     looks: int | None = None  # taken before it, if its start was named or loaded; else None
     batches: int = 0
     exhausted: bool = False  # it was asked for a batch, and had none left
-    named_next: Place | None = None  # by a set_epoch that did not end it
+    named_next: EpochPosition | None = None  # by a set_epoch that did not end it
 
     @property
     def is_look(self) -> bool:
@@ -42,29 +42,31 @@ class Epochs:
     """A pass is ended when its tally is no longer `latest`."""
 
     def __init__(self, restarts: bool) -> None:
-        self.latest = Tally(Place(), Place())
+        self.latest = PassProgress(EpochPosition(), EpochPosition())
         self._restarts = restarts  # else the samples come from an iterator, which only goes on
-        self._loaded: Place | None = None  # until its epoch is over
+        self._loaded: EpochPosition | None = None  # until its epoch is over
 
-    def load(self, place: Place) -> None:
+    def load(self, place: EpochPosition) -> None:
         self._loaded = place
-        self.latest = Tally(self._after(place), place, looks=0)
+        self.latest = PassProgress(self._after(place), place, looks=0)
 
     def set_epoch(self, epoch: int) -> None:
         """A pass of this very epoch goes on: a wrapper may have taken its first batch ahead."""
         last, loaded = self.latest, self._unfinished_resume()
         if loaded and epoch not in (loaded.epoch, self._after(loaded).epoch):
             loaded = self._loaded = None
-        start = self._reachable(loaded if loaded and loaded.epoch == epoch else Place(epoch))
+        start = self._reachable(
+            loaded if loaded and loaded.epoch == epoch else EpochPosition(epoch)
+        )
         looks: int | None = 0
         if not self._restarts:  # a loop of set_epoch and one batch must get on in an iterator
             looks = None if last.batches else last.looks
         if last.batches and last.place.epoch == epoch and not last.place.finished:
             last.place, last.named_next, last.looks = start, start, looks
         else:
-            self.latest = Tally(start, start, looks)
+            self.latest = PassProgress(start, start, looks)
 
-    def begin(self) -> Tally:
+    def begin(self) -> PassProgress:
         last, looks, loaded = self.latest, self.latest.looks, self._unfinished_resume()
         if last.named_next:
             start = self._reachable(last.named_next)
@@ -75,23 +77,27 @@ class Epochs:
         elif last.is_look and loaded:
             start = self._after(last.place)
         else:
-            start, looks, self._loaded = self._reachable(Place(last.place.epoch + 1)), None, None
-        self.latest = Tally(start, start, looks)
+            start, looks, self._loaded = (
+                self._reachable(EpochPosition(last.place.epoch + 1)),
+                None,
+                None,
+            )
+        self.latest = PassProgress(start, start, looks)
         return self.latest
 
-    def _unfinished_resume(self) -> Place | None:
+    def _unfinished_resume(self) -> EpochPosition | None:
         last = self.latest
         is_over = last.exhausted or (last.place.finished and last.batches > 1)
         if self._loaded and is_over and not last.named_next:
             self._loaded = None
         return self._loaded
 
-    def _after(self, place: Place) -> Place:
+    def _after(self, place: EpochPosition) -> EpochPosition:
         if not place.finished:
             return place
-        return Place(place.epoch + 1, 0 if self._restarts else place.position)
+        return EpochPosition(place.epoch + 1, 0 if self._restarts else place.position)
 
-    def _reachable(self, start: Place) -> Place:
+    def _reachable(self, start: EpochPosition) -> EpochPosition:
         """An iterator stays where it is, but for the one batch of a look."""
         if self._restarts:
             return start

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.replay.record import keep_record
 from damacy.errors import DamacyError, PoolStarved
-from damacy.training.epochs import Place, Tally
+from damacy.training.epochs import EpochPosition, PassProgress
 from damacy.training.field_batch import FieldBatch
 
 if TYPE_CHECKING:
     from damacy.config import Config
     from damacy.engine.reader import Reader
-    from damacy.training.fields.layout import Layout
+    from damacy.training.fields.layout import BatchLayout
     from damacy.training.outputs import Lender
     from damacy.training.sampling.draws import Draws
     from damacy.training.steps import Pass
@@ -26,13 +26,13 @@ class Iteration:
     """What one iterator over a Loader works with. Only the latest may be asked for a batch."""
 
     config: Config
-    layout: Layout
+    layout: BatchLayout
     draws: Draws
     reader: Reader
     lender: Lender
     steps: Pass
-    tally: Tally
-    end: Place  # after its latest batch
+    tally: PassProgress
+    end: EpochPosition  # after its latest batch
     is_one_ahead: bool  # that batch is still waiting for its step, so a state does not count it
 
     def next(self) -> list[FieldBatch]:
@@ -89,7 +89,7 @@ class Iteration:
             turns=drawn.turns.copy(),
             skipped=skipped,
         )
-        before, self.end = self.end, Place(self.end.epoch, step.end, step.is_last)
+        before, self.end = self.end, EpochPosition(self.end.epoch, step.end, step.is_last)
         self.tally.place = before if self.is_one_ahead else self.end
         self.tally.batches += 1
         self.draws.passed(before.position)  # this batch may have to come again

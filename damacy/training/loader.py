@@ -28,7 +28,7 @@ from damacy.training.state import restored, saved
 
 if TYPE_CHECKING:
     from damacy.engine.reader import Reader
-    from damacy.plugins.cluster.handles import Seat
+    from damacy.plugins.cluster.handles import GroupHandle
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
 _ENDED = (
@@ -241,7 +241,7 @@ class Loader:
                 raise InvalidArgument(_ENDED)
             return iteration.next()
 
-    def _seat_in_group(self) -> Seat | None:
+    def _seat_in_group(self) -> GroupHandle | None:
         """A rank that was given to only one of the loader and the group holds for both."""
         if not (group := self._config.group):
             return None

@@ -10,13 +10,13 @@ import numpy as np
 
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
-from damacy.training.epochs import Place
+from damacy.training.epochs import EpochPosition
 from damacy.training.fields.field import is_integer
 
 _VERSION = 2  # 1 had no `order`
 
 
-class Identity(NamedTuple):
+class SamplerIdentity(NamedTuple):
     sampling: str  # a digest of all that decides the samples
     locations: str  # of the arrays' URIs
     differs_in_version_1: bool = False  # which drew other samples, so its digest was another
@@ -40,15 +40,19 @@ def digest(value: object) -> str:
     return hashed.hexdigest()[:16]
 
 
-def saved(place: Place, identity: Identity, order: str | None) -> dict[str, Any]:
+def saved(place: EpochPosition, identity: SamplerIdentity, order: str | None) -> dict[str, Any]:
     """`order` is a digest of the list of samples that the position counts in, if it is a list."""
     digests = {"sampling": identity.sampling, "locations": identity.locations, "order": order}
     return {"version": _VERSION, **place._asdict(), **digests}
 
 
 def restored(
-    state: Any, identity: Identity, total: int | None, moved: bool, order_now: Callable[[], object]
-) -> tuple[Place, str | None]:
+    state: Any,
+    identity: SamplerIdentity,
+    total: int | None,
+    moved: bool,
+    order_now: Callable[[], object],
+) -> tuple[EpochPosition, str | None]:
     """A list must be as it was when the state's loader was made, or as it was in its pass."""
 
     def refusal(problem: str) -> InvalidArgument:
@@ -76,13 +80,13 @@ def restored(
     most = total if total and not is_migrated else 2**62
     if not (counts and isinstance(finished, bool)) or state["position"] > most:
         raise refusal("is damaged: its epoch or position is not valid; use an earlier checkpoint")
-    place = Place(int(state["epoch"]), int(state["position"]), finished)
+    place = EpochPosition(int(state["epoch"]), int(state["position"]), finished)
     return _migrated(place, total) if is_migrated else place, order
 
 
-def _migrated(place: Place, total: int | None) -> Place:
+def _migrated(place: EpochPosition, total: int | None) -> EpochPosition:
     log.warning(
         "the state is from a release that misplaced this sampler's crops; going on at its epoch and"
         " position, with samples that are placed right"
     )
-    return Place(place.epoch, total, True) if total and place.position >= total else place
+    return EpochPosition(place.epoch, total, True) if total and place.position >= total else place

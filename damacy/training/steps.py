@@ -17,20 +17,22 @@ from damacy.engine.front import clear_callers
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
 from damacy.training.field_batch import Skipped
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.draws import Drawn, Draws
 
 _MAX_STAND_INS = 32  # tried for one sample
 _MAX_REREADS = 3  # of a batch whose samples can each be read alone
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     drawn: Drawn  # this rank's share
     end: int  # the position after it
     is_last: bool
 
 
-def steps_from(draws: Draws, schedule: Schedule, epoch: int, position: int) -> Iterator[Step]:
+def steps_from(
+    draws: Draws, schedule: Schedule, epoch: int, position: int
+) -> Iterator[TrainingStep]:
     left = draws.left(position, schedule.horizon)
     if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
         log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
@@ -50,7 +52,7 @@ def steps_from(draws: Draws, schedule: Schedule, epoch: int, position: int) -> I
         drawn, row = draws.draw(epoch, indices), 0
         for share, end, is_last in block:
             if share:
-                yield Step(drawn.rows(row, row + len(share)), end, is_last)
+                yield TrainingStep(drawn.rows(row, row + len(share)), end, is_last)
             row += len(share)
 
 
@@ -72,21 +74,21 @@ def _is_the_samples_fault(error: DamacyError) -> bool:
 class Pass:
     def __init__(
         self,
-        steps: Iterator[Step],
+        steps: Iterator[TrainingStep],
         reader: Reader,
-        layout: Layout,
+        layout: BatchLayout,
         draws: Draws,
         epoch: int,
         skip: bool,
     ) -> None:
         self._steps, self._reader, self._layout = steps, reader, layout
         self._draws, self._epoch, self._skip = draws, epoch, skip
-        self._queued: deque[Step] = deque()  # the first `reader.in_flight` are submitted
+        self._queued: deque[TrainingStep] = deque()  # the first `reader.in_flight` are submitted
         self.error: Exception | None = None  # of the step after those queued
         reader.abandon()
         reader.look_again()
 
-    def next(self) -> tuple[Step, Slot, tuple[Skipped, ...]] | None:
+    def next(self) -> tuple[TrainingStep, Slot, tuple[Skipped, ...]] | None:
         """None at the end, or in the place of the step that has `error`."""
         reader = self._reader
         if self.error:

@@ -20,7 +20,7 @@ from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 from urllib3.exceptions import ReadTimeoutError, SSLError
 
-from damacy.agent.group.records import Entry
+from damacy.agent.group.records import KeyValue
 from damacy.agent.group.settings import GroupError, StoreUnreachable
 
 _DEFAULT_PORT = 2379
@@ -34,7 +34,7 @@ _FIX_FOR_USERS = "set ETCDCTL_USER and ETCDCTL_PASSWORD, to a user who may write
 _FIX_FOR_TLS = "check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY, and http:// against https://"
 
 
-class _Failed(Exception):
+class _EtcdFailure(Exception):
     """etcd answered with an error."""
 
     def __init__(self, body: Any) -> None:
@@ -96,11 +96,11 @@ class Etcd:
         found = result["responses"][0]["response_range"].get("kvs")
         return _entry(found[0]).value if found else None
 
-    def snapshot(self, prefix: str) -> tuple[list[Entry], int]:
+    def snapshot(self, prefix: str) -> tuple[list[KeyValue], int]:
         result = self._call("kv/range", _span(prefix))
         return list(map(_entry, result.get("kvs", ()))), int(result["header"]["revision"])
 
-    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[Entry]]:
+    def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[KeyValue]]:
         """etcd3gw's own hides the end of its stream, and keeps the process from exiting."""
         client = self._clients[self._current]
         try:
@@ -121,7 +121,7 @@ class Etcd:
         except requests.ConnectionError as error:
             if isinstance(error.args[0], ReadTimeoutError):
                 return
-        except (OSError, ValueError, LookupError, Etcd3Exception, _Failed):
+        except (OSError, ValueError, LookupError, Etcd3Exception, _EtcdFailure):
             pass
         raise StoreUnreachable(f"the watch on {client.base_url} broke off")
 
@@ -147,7 +147,7 @@ class Etcd:
                 result = self._post_as_user(client, path, body)
                 self._current = number % count
                 return result
-            except _Failed as error:
+            except _EtcdFailure as error:
                 problem = f"etcd at {client.base_url} says: {error}"
                 if error.code in _REFUSALS:
                     raise GroupError(f"{problem}; {_FIX_FOR_USERS}") from None
@@ -166,7 +166,7 @@ class Etcd:
     def _post_as_user(self, client: Etcd3Client, path: str, body: Mapping[str, Any]) -> Any:
         try:
             return _post(client, path, body, self._authorization(client))
-        except _Failed as error:
+        except _EtcdFailure as error:
             if not (self._token and _STALE_TOKEN.search(str(error))):
                 raise
         self._token = None
@@ -176,7 +176,7 @@ class Etcd:
         if self._login and not self._token:
             try:
                 self._token = _post(client, "auth/authenticate", self._login, {})["token"]
-            except _Failed as error:
+            except _EtcdFailure as error:
                 if "authentication is not enabled" not in str(error):
                     raise
         return {"Authorization": token} if (token := self._token) else {}
@@ -192,9 +192,9 @@ def _post(client: Etcd3Client, path: str, body: Mapping[str, Any], headers: dict
             result = {"error": dict(json.loads(error.detail_text or ""))}
         except (ValueError, TypeError):
             text = ascii(str(error.detail_text).strip())
-            raise _Failed({"message": text, "code": _NOT_FOUND}) from None
+            raise _EtcdFailure({"message": text, "code": _NOT_FOUND}) from None
     if not isinstance(result, dict) or not result.keys() & {"header", "result"}:
-        raise _Failed(result if isinstance(result, dict) else {})
+        raise _EtcdFailure(result if isinstance(result, dict) else {})
     return result
 
 
@@ -219,6 +219,6 @@ def _span(prefix: str) -> dict[str, str]:
     return {"key": _text(prefix), "range_end": _text(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
 
 
-def _entry(pair: Mapping[str, Any], deleted: bool = False) -> Entry:
+def _entry(pair: Mapping[str, Any], deleted: bool = False) -> KeyValue:
     value = None if deleted else base64.b64decode(pair.get("value", ""))
-    return Entry(os.fsdecode(base64.b64decode(pair["key"])), value, int(pair["mod_revision"]))
+    return KeyValue(os.fsdecode(base64.b64decode(pair["key"])), value, int(pair["mod_revision"]))

@@ -17,8 +17,8 @@ from functools import partial
 from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.group.records import DONE, READING
-from damacy.agent.group.session import Session
-from damacy.agent.group.settings import GroupError, Terms
+from damacy.agent.group.session import GroupSession
+from damacy.agent.group.settings import GroupError, GroupSettings
 from damacy.agent.workers import start_thread
 from damacy.plugins import select_backend
 from damacy.plugins.cluster.etcd import Etcd
@@ -34,10 +34,10 @@ class _Table:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while it joins or leaves
-        self.session: Session | None = None
+        self.session: GroupSession | None = None
         self.seated: set[object] = set()
 
-    def linger(self, session: Session) -> None:
+    def linger(self, session: GroupSession) -> None:
         since = time.monotonic()
         while self.session is session and not self.seated:
             idle_s = time.monotonic() - max(since, session.server.exports_used_at)
@@ -48,7 +48,7 @@ class _Table:
                 break
         self.close_if_empty(session)
 
-    def close_if_empty(self, session: Session) -> None:
+    def close_if_empty(self, session: GroupSession) -> None:
         with self.lock:
             if self.session is session and not self.seated:
                 self.session = None
@@ -56,15 +56,15 @@ class _Table:
 
 
 _tables: dict[tuple[int, str], _Table] = {}  # by process, since a fork is in no group, and name
-_seats = weakref.WeakSet["Seat"]()
+_seats = weakref.WeakSet["GroupHandle"]()
 
 
-class Seat:
+class GroupHandle:
     """One user's place in a group. It joins when first needed, so `terms` may be settled late."""
 
     def __init__(
         self,
-        terms: Callable[[], Terms],
+        terms: Callable[[], GroupSettings],
         cache_bytes: int,
         keys: re.Pattern[str],
         settings: Settings,
@@ -74,7 +74,7 @@ class Seat:
         self._cache_bytes = cache_bytes
         self._keys = keys
         self._uris: list[str] = []
-        self._session: Session | None = None
+        self._session: GroupSession | None = None
         self._leave: Callable[[], object] = lambda: None
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -89,7 +89,7 @@ class Seat:
         if self._session:
             self._session.declared.add(self._uris)
 
-    def session(self) -> Session:
+    def session(self) -> GroupSession:
         """Joins, once: all who ask get the same failure, and do not each wait for their own."""
         if not (self._session or self._closed):
             with self._lock:
@@ -129,14 +129,14 @@ class Seat:
         atexit.unregister(_end_at_exit)
         atexit.register(_end_at_exit)
 
-    def _join(self, terms: Terms, table: _Table) -> Session:
+    def _join(self, terms: GroupSettings, table: _Table) -> GroupSession:
         store = Etcd(terms.endpoints, first=terms.rank)
         agent, link = Agent(select_backend, self._settings), partial(NixlLink, terms.transport)
-        return Session(
+        return GroupSession(
             terms, self._cache_bytes, self._keys, agent, store, link, lambda: bool(table.seated)
         )
 
-    def _check_same(self, terms: Terms, session: Session) -> None:
+    def _check_same(self, terms: GroupSettings, session: GroupSession) -> None:
         held = session.membership.own.cache_bytes
         if terms != session.terms or self._cache_bytes not in (0, held):
             raise GroupError(
@@ -145,7 +145,7 @@ class Seat:
             )
 
 
-def open_seats() -> list[Seat]:
+def open_seats() -> list[GroupHandle]:
     """Those that have joined come first."""
     seats = [seat for seat in list(_seats) if seat._pid == os.getpid() and not seat._closed]
     return sorted(seats, key=lambda seat: seat._session is None)

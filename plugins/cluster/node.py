@@ -25,11 +25,11 @@ from damacy.agent.compiled import prepare_ranges
 from damacy.agent.errors import StoreDown
 from damacy.agent.group.compiled import copy_own, deal, request_table
 from damacy.agent.group.exports import file_label, split
-from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Kind, Message
+from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Message, MessageKind
 from damacy.agent.group.pull import Wanted
 from damacy.agent.group.records import Member
 from damacy.agent.group.serving import ABSENT
-from damacy.agent.group.session import Session
+from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import PeerError
 from damacy.agent.workers import Workers
 from damacy.plugins.cluster.handles import open_seats
@@ -42,14 +42,14 @@ _RETRY_S = 0.05
 _LOCAL_MOVER = "POSIX"
 
 
-class Node(Backend):
+class NodeBackend(Backend):
     name = "node"
     memory = frozenset({MemoryKind.HOST})
     request_bytes = 16 << 10
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._exports: dict[str, _Export] = {}
+        self._exports: dict[str, _ExportClient] = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -114,18 +114,18 @@ class Node(Backend):
         self._exports = {}
         return True
 
-    def _export(self, uri: str) -> _Export:
+    def _export(self, uri: str) -> _ExportClient:
         name = split(uri)[0]
         session = None if name in self._exports else _session_with(name)
         with self._lock:
             if self._stopped.is_set():
                 raise AgentClosed("the agent is closed")
             if session and name not in self._exports:
-                self._exports[name] = _Export(session, name, self._stopped)
+                self._exports[name] = _ExportClient(session, name, self._stopped)
             return self._exports[name]
 
 
-def _session_with(export: str) -> Session:
+def _session_with(export: str) -> GroupSession:
     if not (seats := open_seats()):
         raise BackendUnavailable(
             f"node://{export} can be read only while a Loader or Pipeline with a group is open"
@@ -143,10 +143,10 @@ def _session_with(export: str) -> Session:
     )
 
 
-class _Export:
+class _ExportClient:
     """There is no storage to fall back on. So a request is tried for as long as a lease lasts."""
 
-    def __init__(self, session: Session, name: str, stopped: threading.Event) -> None:
+    def __init__(self, session: GroupSession, name: str, stopped: threading.Event) -> None:
         self.workers = Workers("node", _REQUESTS_PER_EXPORT)
         self._local = session.exports if name in session.terms.exports else None
         self.mover = _LOCAL_MOVER if self._local else session.terms.transport
@@ -158,7 +158,7 @@ class _Export:
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
         if self._local:
             return self._local.stat(uris)
-        answer = self._ask(uris[0], Message(Kind.STAT, uris))
+        answer = self._ask(uris[0], Message(MessageKind.STAT, uris))
         if not len(answer.table) == len(answer.texts) == len(uris):
             raise TransferError(f"the answer about {uris[0]} has the wrong length")
         return [
@@ -173,7 +173,7 @@ class _Export:
     def children(self, uri: str, limit: int) -> list[str]:
         if self._local:
             return self._local.children(uri, limit)
-        question = Message(Kind.CHILDREN, [uri], np.array([[limit]], np.int64))
+        question = Message(MessageKind.CHILDREN, [uri], np.array([[limit]], np.int64))
         return list(self._ask(uri, question).texts)
 
     def read(
@@ -183,7 +183,7 @@ class _Export:
         rows = np.arange(len(ranges))
         table, named = request_table(ranges, ranges[:, [OFFSET, LENGTH]].copy(), rows)
         labels = [file_label(blobs[number]) for number in named.tolist()]
-        wanted = Wanted(Message(Kind.FILES, labels, table), ranges, rows, region)
+        wanted = Wanted(Message(MessageKind.FILES, labels, table), ranges, rows, region)
 
         def pull(peer: Member) -> Sequence[str]:
             missing, reason, is_final, in_doubt = self._session.pull(peer, wanted).result()
@@ -230,9 +230,9 @@ class _Export:
             answer = outcome.result()
             if isinstance(answer, PeerError):
                 raise answer
-            if answer.kind == Kind.FAILED:
+            if answer.kind == MessageKind.FAILED:
                 raise TransferError(f"on {peer.host}: {' '.join(answer.texts)}")
-            if answer.kind != Kind.FOUND:
+            if answer.kind != MessageKind.FOUND:
                 raise PeerError(" ".join(answer.texts))
             return answer
 

@@ -23,7 +23,7 @@ from damacy.agent.arrays import (
 from damacy.agent.errors import NixlError
 from damacy.agent.group.link import MAX_READS
 from damacy.agent.group.settings import GroupError, PeerError
-from damacy.agent.nixl.capi import READ, NixlAgent, Segment, library
+from damacy.agent.nixl.capi import READ, NixlAgent, NixlSegment, library
 from damacy.agent.nixl.library import environment, load_plugin
 from damacy.plugins.compiled import LinkPoller
 
@@ -72,7 +72,7 @@ class NixlLink:
         except NixlError as error:
             raise GroupError(f"{error}. {_NEEDS[backend]}") from None
         handles = [nixl.handle, nixl.create("notif_map")]
-        handles += [nixl.create("xfer_dlist", Segment.HOST) for _ in range(2)]
+        handles += [nixl.create("xfer_dlist", NixlSegment.HOST) for _ in range(2)]
         names = LinkCalls._fields[len(handles) :]
         self._calls = LinkCalls(*handles, *(c_function(library(), f"nixl_capi_{n}") for n in names))
         self._poller = LinkPoller(self._calls, self._reads, self._bell)
@@ -81,7 +81,7 @@ class NixlLink:
 
     def register(self, region: Region) -> None:
         nixl = self._nixl
-        entries = nixl.create("reg_dlist", Segment.HOST)
+        entries = nixl.create("reg_dlist", NixlSegment.HOST)
         nixl.describe(entries, region.address, region.nbytes, 0)
         try:
             nixl.call("register_mem", nixl.handle, entries, 0, waits=True)

@@ -5,7 +5,7 @@ from cython import bint, cast, cfunc, declare, nogil, pointer
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, call_c, call_c_int, i64, ints_at
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.nixl.capi import IN_PROGRESS, READ
-from cython.cimports.damacy.plugins.files.capi import Session
+from cython.cimports.damacy.plugins.files.capi import NixlHandles
 from cython.cimports.posix.unistd import usleep
 
 _RANGES_PER_POLL = declare(i64, 64)  # that the POSIX backend submits
@@ -13,7 +13,7 @@ _RANGES_PER_POLL = declare(i64, 64)  # that the POSIX backend submits
 
 def read_ranges(session, ranges: Ints2, descriptors: Ints, base: i64, device: i64):
     """Read to `base`, and wait. Each run of rows of one blob takes the next of `descriptors`."""
-    nixl: Session = session._asdict()
+    nixl: NixlHandles = session._asdict()
     done: bint
     with nogil:
         done = read_rows(ref(nixl), ref(ranges[0, 0]), len(ranges), descriptors, base, device)
@@ -23,7 +23,7 @@ def read_ranges(session, ranges: Ints2, descriptors: Ints, base: i64, device: i6
 @cfunc
 @nogil
 def read_rows(
-    nixl: pointer[Session], ranges: pointer[i64], rows: i64, files: Ints, base: i64, device: i64
+    nixl: pointer[NixlHandles], ranges: pointer[i64], rows: i64, files: Ints, base: i64, device: i64
 ) -> bint:
     call_c(nixl.reg_dlist_clear, nixl.files)
     call_c(nixl.xfer_dlist_clear, nixl.local)
@@ -60,7 +60,7 @@ def read_rows(
 
 @cfunc
 @nogil
-def _complete(nixl: pointer[Session], request: i64, n_ranges: i64) -> i64:
+def _complete(nixl: pointer[NixlHandles], request: i64, n_ranges: i64) -> i64:
     """Nothing moves without polling, and NIXL has no call that waits."""
     status = call_c_int(nixl.post_xfer_req, nixl.agent, request, 0)
     eager_polls: i64 = n_ranges // _RANGES_PER_POLL + 4

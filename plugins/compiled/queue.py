@@ -34,7 +34,7 @@ from cython.cimports.damacy.agent.arrays import (
     new_ints,
 )
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH
-from cython.cimports.damacy.plugins.files.capi import Session
+from cython.cimports.damacy.plugins.files.capi import NixlHandles
 from cython.cimports.damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES, FileReads
 from cython.cimports.damacy.plugins.system import (
     RUSAGE_THREAD,
@@ -160,7 +160,7 @@ class JobQueue:
         It also stops for a change of the regions that the agent has missed, and when more readers
         must be started.
         """
-        nixl: Session = session._asdict()
+        nixl: NixlHandles = session._asdict()
         files: Ints = new_ints(max_files)
         blobs: Ints = new_ints(max_files)
         piece = declare(Piece)
@@ -245,7 +245,9 @@ def _waits_so_far() -> i64:
 
 @cfunc
 @nogil
-def _read_piece(nixl: pointer[Session], piece: Piece, flags: i64, files: Ints, blobs: Ints) -> bint:
+def _read_piece(
+    nixl: pointer[NixlHandles], piece: Piece, flags: i64, files: Ints, blobs: Ints
+) -> bint:
     """False also if a file is for certain not the one that the ranges were planned for."""
     job = _job_at(piece.job)
     count: i64 = 0

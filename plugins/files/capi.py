@@ -11,12 +11,12 @@ from damacy.agent.arrays import (
     c_function,
 )
 from damacy.agent.errors import Refusal
-from damacy.agent.nixl.capi import NixlAgent, Segment, library
+from damacy.agent.nixl.capi import NixlAgent, NixlSegment, library
 
 Span = tuple[int, int, int]  # address, bytes and device
 
 
-class Session(NamedTuple):
+class NixlHandles(NamedTuple):
     """An agent's handles, then the functions of the same names in the C API."""
 
     agent: int
@@ -45,12 +45,14 @@ class FileAgent(NixlAgent):
         super().__init__(backend, parameters)
         self._registered: dict[Span, Region | None] = {}
         self._status = ctypes.c_int64()
-        segments = Segment[kind.name], Segment.FILE
+        segments = NixlSegment[kind.name], NixlSegment.FILE
         self._memory, files = (self.create("reg_dlist", each) for each in segments)
         words = [self.handle, ctypes.addressof(self.name), ctypes.addressof(self._status), files]
         words += [self.create("xfer_dlist", each) for each in segments]
-        names = Session._fields[len(words) :]
-        self.session = Session(*words, *(c_function(library(), f"nixl_capi_{n}") for n in names))
+        names = NixlHandles._fields[len(words) :]
+        self.session = NixlHandles(
+            *words, *(c_function(library(), f"nixl_capi_{n}") for n in names)
+        )
 
     @property
     def last_refusal(self) -> Refusal | None:

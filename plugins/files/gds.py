@@ -23,7 +23,7 @@ from damacy.plugins.compiled import read_ranges
 from damacy.plugins.files import cufile, status
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.posix import Posix
-from damacy.plugins.files.readers import Method, Readers
+from damacy.plugins.files.readers import FileReaders, Method
 
 _log = logging.getLogger("damacy")
 
@@ -51,7 +51,7 @@ class Gds(Posix):
             _log.warning("cuFile is in compatibility mode: reads pass through the host's memory")
         # One agent, with threads of its own, since cuFile lets a buffer be registered only once.
         method = Method(self._new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, self._read_file_by_file)
-        self._direct = Readers(method, 1, settings.cpus)
+        self._direct = FileReaders(method, 1, settings.cpus)
 
     def register(self, region: Region) -> None:
         if region.kind is MemoryKind.HOST:

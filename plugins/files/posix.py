@@ -15,7 +15,7 @@ from damacy.agent.workers import usable_cores
 from damacy.plugins.files import status
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES
-from damacy.plugins.files.readers import Method, Readers
+from damacy.plugins.files.readers import FileReaders, Method
 
 _log = logging.getLogger("damacy")
 
@@ -38,7 +38,7 @@ class Posix(Backend):
         cores = len(settings.cpus) or usable_cores()
         self.threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
         most = settings.threads or _MOST_WAITING
-        self._readers = Readers(method, self.threads, settings.cpus, most)
+        self._readers = FileReaders(method, self.threads, settings.cpus, most)
 
     def register(self, region: Region) -> None:
         self._readers.register(region)

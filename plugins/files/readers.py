@@ -25,7 +25,7 @@ from damacy.agent.workers import join_threads, start_thread
 from damacy.plugins.compiled import JobQueue, end_rows, rows_pending, wait_for_change, wake
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.jobs import FILE_READS, REQUEST_BYTES
-from damacy.plugins.files.status import Paths
+from damacy.plugins.files.status import PathStrings
 
 _log = logging.getLogger("damacy")
 
@@ -62,7 +62,7 @@ class FileJob:
         self.failures: Failures = {}
         self.doubted = bytearray(len(blobs))
         self._stopped = stopped
-        self._paths = Paths(list(map(_URI, blobs)))
+        self._paths = PathStrings(list(map(_URI, blobs)))
         self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
         table = bytearray(FILE_READS.itemsize)
         self.address = address_of(table)
@@ -90,7 +90,7 @@ class FileJob:
         return self.failures
 
 
-class Readers:
+class FileReaders:
     """`count` threads, or up to `most` while they wait for storage.
 
     Each has a NIXL agent: one that is shared would need locks.

@@ -26,7 +26,7 @@ _SHORT_BYTES = 1 << 20
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait forever
 
 
-class Paths:
+class PathStrings:
     """C strings, for compiled code."""
 
     def __init__(self, paths: Sequence[str]) -> None:
@@ -40,7 +40,7 @@ def blob_of(path: str, size: int, written: int, touched: int, inode: int, is_wea
 
 def look_up(paths: Sequence[str]) -> list[Blob | TransferError | None]:
     """In one call without the GIL. Only misses are asked again, for the reason."""
-    strings = Paths(paths)
+    strings = PathStrings(paths)
     return [
         blob_of(path, *found) if found[0] >= 0 else _look_up_one(path)
         for path, found in zip(paths, identities(strings.addresses).tolist(), strict=True)
@@ -56,7 +56,7 @@ def read_end(path: str, span: slice) -> tuple[Blob, bytes] | None:
     nbytes = (span.stop or 0) if at_start else -span.start * (span.stop is None)
     if not 0 < nbytes <= _SHORT_BYTES:
         return None
-    content, strings = bytearray(nbytes), Paths([path])
+    content, strings = bytearray(nbytes), PathStrings([path])
     found = read_file_end(strings.addresses[0], _OPEN_FLAGS, nbytes, at_start, address_of(content))
     return (blob_of(path, *found), bytes(content)) if found[0] >= 0 else None
 

@@ -14,7 +14,7 @@ from obstore.store import AzureStore
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, NixlAccess, address_under, variable
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.options import BucketOptions
 
 BLOB_HOST = re.compile(r"https://[a-z0-9]+\.(?:blob|dfs)\.core\.windows\.net", re.IGNORECASE)
 # Azure itself, or an emulator on this machine: no cache can answer in their place.
@@ -34,7 +34,7 @@ _CONNECTION_VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
 class Azure(ObjectStore):
     name = "Azure"
 
-    def connector(self, url: str, options: Options) -> Connector:
+    def connector(self, url: str, options: BucketOptions) -> Connector:
         return AzureConnector(url, options)
 
 

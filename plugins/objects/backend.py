@@ -41,10 +41,10 @@ from damacy.agent.workers import ThreadRefused, Workers, join_threads
 from damacy.plugins.objects.bucket import Bucket, Entry
 from damacy.plugins.objects.confirm import Confirmer
 from damacy.plugins.objects.connector import Connector
-from damacy.plugins.objects.delivery import OBSTORE, Delivery, Read
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.delivery import OBSTORE, Delivery, ObjectRead
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.nixl_route import NixlRoute
-from damacy.plugins.objects.options import Options, StorageOptions
+from damacy.plugins.objects.options import BucketOptions, StorageOptions
 from damacy.plugins.objects.sizes import Sizes
 
 _log = logging.getLogger("damacy")
@@ -87,7 +87,7 @@ class ObjectStore(Backend):
         self._stopped = threading.Event()
 
     @abstractmethod
-    def connector(self, url: str, options: Options) -> Connector:
+    def connector(self, url: str, options: BucketOptions) -> Connector:
         """For the bucket at `url`. It must not block."""
 
     def split(self, uri: str) -> tuple[str, str]:
@@ -106,7 +106,9 @@ class ObjectStore(Backend):
         return self._stat(uris, Sizes.current)
 
     def _stat(
-        self, uris: Sequence[str], ask: Callable[[Sizes, list[str]], list[Entry | Fault | None]]
+        self,
+        uris: Sequence[str],
+        ask: Callable[[Sizes, list[str]], list[Entry | RequestFault | None]],
     ) -> list[Blob | TransferError | None]:
         by_bucket: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for uri in uris:
@@ -116,7 +118,7 @@ class ObjectStore(Backend):
         for url, keys in by_bucket.items():
             opened = self._open(url)
             for uri, entry in zip(keys, ask(opened.sizes, list(keys.values())), strict=True):
-                if isinstance(entry, Fault):
+                if isinstance(entry, RequestFault):
                     found[uri] = opened.bucket.session.explain(uri, entry)
                 else:
                     found[uri] = entry and Blob(uri, *entry)
@@ -127,8 +129,8 @@ class ObjectStore(Backend):
         bucket = self._open(url).bucket
         try:
             entry, content = self._lookups.submit(bucket.fetch, key, span).result()
-        except Fault as fault:
-            if fault.kind is Kind.ABSENT:
+        except RequestFault as fault:
+            if fault.kind is FaultKind.ABSENT:
                 return None
             raise bucket.session.explain(uri, fault) from None
         return Blob(uri, *entry), content
@@ -140,7 +142,7 @@ class ObjectStore(Backend):
             return []
         try:
             return self._lookups.submit(bucket.folders, key, limit).result()[:limit]
-        except Fault as fault:
+        except RequestFault as fault:
             raise bucket.session.explain(uri, fault) from None
 
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
@@ -160,7 +162,7 @@ class ObjectStore(Backend):
             reads = []
             for row, (index, offset, length, target) in enumerate(run):
                 key, blob = places[index][1], blobs[index]
-                read = Read(delivery, row, key, index, blob, offset, length, target)
+                read = ObjectRead(delivery, row, key, index, blob, offset, length, target)
                 if offset + length <= read.blob.size:
                     reads.append(read)
                 else:
@@ -262,7 +264,7 @@ class ObjectStore(Backend):
             route.stop()
         return route
 
-    def _read_with_obstore(self, bucket: Bucket, reads: Sequence[Read]) -> None:
+    def _read_with_obstore(self, bucket: Bucket, reads: Sequence[ObjectRead]) -> None:
         for read in reads:
             try:
                 self._readers.submit(_read, bucket, read)
@@ -272,7 +274,7 @@ class ObjectStore(Backend):
                 _read(bucket, read)
 
 
-def _read(bucket: Bucket, read: Read) -> None:
+def _read(bucket: Bucket, read: ObjectRead) -> None:
     delivery, uri = read.delivery, read.blob.uri
     if delivery.outage:
         delivery.fail(read, delivery.outage)
@@ -281,7 +283,7 @@ def _read(bucket: Bucket, read: Read) -> None:
         version, content = bucket.read(read.key, read.blob, read.offset, read.length)
         delivery.note_version(read, version)
         delivery.deliver(read, content, OBSTORE)
-    except Fault as fault:
+    except RequestFault as fault:
         error = bucket.session.explain(uri, fault)
         if fault.is_outage:
             delivery.outage = error
@@ -290,7 +292,7 @@ def _read(bucket: Bucket, read: Read) -> None:
         delivery.fail(read, TransferError(f"cannot read {uri}: {other!r}"))
 
 
-def _too_short(read: Read) -> TransferError:
+def _too_short(read: ObjectRead) -> TransferError:
     return TransferError(
         f"cannot read {read.blob.uri}: it has {read.blob.size} bytes,"
         f" but {read.offset} to {read.offset + read.length} are needed"

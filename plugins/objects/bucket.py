@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import obstore
 
 from damacy.agent.backend import SAME_SECOND_S, Blob, Version
-from damacy.plugins.objects.bucket_client import Session
+from damacy.plugins.objects.bucket_client import BucketClient
 from damacy.plugins.objects.clients import Via
 from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.content_encoding import compressions, decoded
-from damacy.plugins.objects.faults import Fault, Kind, classify
+from damacy.plugins.objects.faults import FaultKind, RequestFault, classify
 from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
 
 PAGE_KEYS = 1000  # of a listing
@@ -28,14 +28,14 @@ class Bucket:
 
     def __init__(self, connector: Connector, stopped: threading.Event) -> None:
         self.connector = connector
-        self.session = Session(connector, stopped)
+        self.session = BucketClient(connector, stopped)
 
     def head(self, key: str) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
         try:
             return _entry(self.session.request(lambda store: store.head(key)))
-        except Fault as fault:
-            if fault.kind not in (Kind.REFUSED, Kind.NEEDS_URLLIB3):
+        except RequestFault as fault:
+            if fault.kind not in (FaultKind.REFUSED, FaultKind.NEEDS_URLLIB3):
                 raise
         return self.fetch_start(key, 1)[0]  # some servers know no HEAD, or give it no size
 
@@ -48,13 +48,19 @@ class Bucket:
             try:
                 entry, content = self._get(key, {"range": {"suffix": -start}})
                 return entry, bytes(content)
-            except Fault as fault:  # the object is empty, or the server knows only bounded ranges
-                if fault.kind not in (Kind.BAD_RANGE, Kind.RANGE_IGNORED, Kind.REFUSED):
+            except (
+                RequestFault
+            ) as fault:  # the object is empty, or the server knows only bounded ranges
+                if fault.kind not in (
+                    FaultKind.BAD_RANGE,
+                    FaultKind.RANGE_IGNORED,
+                    FaultKind.REFUSED,
+                ):
                     raise
         try:
             entry = self.head(key)
-        except Fault as fault:
-            if fault.kind is not Kind.ABSENT:
+        except RequestFault as fault:
+            if fault.kind is not FaultKind.ABSENT:
                 raise
             entry = self.fetch_start(key, 1)[0]  # to learn what is absent
         start, stop, _ = span.indices(entry[0])
@@ -73,7 +79,7 @@ class Bucket:
                 reply = store.get(key, options={"range": (0, nbytes)})
             except Exception as error:
                 # An empty object has no ranges, and the start can be had without them.
-                if classify(error, ()).kind not in (Kind.BAD_RANGE, Kind.RANGE_IGNORED):
+                if classify(error, ()).kind not in (FaultKind.BAD_RANGE, FaultKind.RANGE_IGNORED):
                     raise
                 reply = store.get(key, options={})
             entry, encoding = _entry(reply.meta), reply.attributes.get("Content-Encoding", "")
@@ -138,9 +144,9 @@ class Bucket:
         return self.session.request(lambda store: _received(store.get(key, options=options)))
 
 
-def change_since(blob: Blob, entry: Entry) -> Fault | None:
+def change_since(blob: Blob, entry: Entry) -> RequestFault | None:
     if blob.has_changed(*entry):
-        return Fault(Kind.CHANGED, "the server now gives it another size or ETag")
+        return RequestFault(FaultKind.CHANGED, "the server now gives it another size or ETag")
     return None
 
 
@@ -152,7 +158,9 @@ def _received(reply: Any) -> tuple[Entry, memoryview]:
 def _whole(content: Body, nbytes: int) -> Body:
     """obstore holds a body to its Content-Length, but not to its Content-Range."""
     if len(content) != nbytes:
-        raise Fault(Kind.TRANSIENT, f"the server sent {len(content)} bytes in place of {nbytes}")
+        raise RequestFault(
+            FaultKind.TRANSIENT, f"the server sent {len(content)} bytes in place of {nbytes}"
+        )
     return content
 
 

@@ -14,7 +14,7 @@ from damacy.agent import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
 from damacy.plugins.objects.clients import Clients, Via
 from damacy.plugins.objects.connector import Connector
-from damacy.plugins.objects.faults import Fault, Kind, classify, scrubbed
+from damacy.plugins.objects.faults import FaultKind, RequestFault, classify, scrubbed
 from damacy.plugins.objects.retry_after import RetryAfter, too_long
 
 Result = TypeVar("Result")
@@ -31,26 +31,30 @@ _ATTEMPTS_IF_LIKELY_PERMANENT = 5
 _AT_ONCE = contextlib.nullcontext()
 _CHANGED = "finish writing before reading starts"
 _FIXES = {
-    Kind.ABSENT: f"it was removed while in use; {_CHANGED}",
-    Kind.NO_BUCKET: "check the name of the bucket or container, the endpoint, and the credentials",
-    Kind.WRONG_REGION: "set region or endpoint_url in storage_options",
-    Kind.CHANGED: f"it changed while in use; {_CHANGED}",
-    Kind.BAD_RANGE: f"it changed while in use; {_CHANGED}",
-    Kind.RANGE_IGNORED: "serve the data with one that supports byte ranges",
-    Kind.UNREACHABLE: "check the address of the server, and the network",
-    Kind.TRANSIENT: "check the server, or raise deadline_s or stall_timeout_s in storage_options",
-    Kind.NEEDS_URLLIB3: "if it is stored with a Content-Encoding, upload it again without one",
+    FaultKind.ABSENT: f"it was removed while in use; {_CHANGED}",
+    FaultKind.NO_BUCKET: (
+        "check the name of the bucket or container, the endpoint, and the credentials"
+    ),
+    FaultKind.WRONG_REGION: "set region or endpoint_url in storage_options",
+    FaultKind.CHANGED: f"it changed while in use; {_CHANGED}",
+    FaultKind.BAD_RANGE: f"it changed while in use; {_CHANGED}",
+    FaultKind.RANGE_IGNORED: "serve the data with one that supports byte ranges",
+    FaultKind.UNREACHABLE: "check the address of the server, and the network",
+    FaultKind.TRANSIENT: (
+        "check the server, or raise deadline_s or stall_timeout_s in storage_options"
+    ),
+    FaultKind.NEEDS_URLLIB3: "if it is stored with a Content-Encoding, upload it again without one",
 }
 _ERRORS = {
-    Kind.DENIED: AccessDenied,
-    Kind.CHANGED: BlobChanged,
-    Kind.BAD_RANGE: BlobChanged,
-    Kind.UNREACHABLE: StoreDown,
-    Kind.TRANSIENT: StoreDown,
+    FaultKind.DENIED: AccessDenied,
+    FaultKind.CHANGED: BlobChanged,
+    FaultKind.BAD_RANGE: BlobChanged,
+    FaultKind.UNREACHABLE: StoreDown,
+    FaultKind.TRANSIENT: StoreDown,
 }
 
 
-class Session:
+class BucketClient:
     def __init__(self, connector: Connector, stopped: threading.Event) -> None:
         self._connector = connector
         self._stopped = stopped
@@ -78,7 +82,7 @@ class Session:
     def request(self, send: Callable[[Any], Result], via: Via = Via.OBSTORE_IF_ABLE) -> Result:
         """`send(store)`, repeated while that may help. Raises the last Fault."""
         options, started, renewals = self._connector.options, time.monotonic(), 0
-        failed: list[Kind] = []
+        failed: list[FaultKind] = []
         was_throttled = False
         attempt = 0
         while True:
@@ -87,17 +91,17 @@ class Session:
             try:
                 with self.retry_after.retrying() if was_throttled else _AT_ONCE:
                     return self._attempt(send, client, via, started + options.deadline_s)
-            except Fault as error:
+            except RequestFault as error:
                 fault = error
             self._has_answered |= bool(fault.status)
             may_switch = via is Via.OBSTORE_IF_ABLE and client.urllib3
-            if may_switch and (fault.kind is Kind.NEEDS_URLLIB3 or fault.is_throttling):
+            if may_switch and (fault.kind is FaultKind.NEEDS_URLLIB3 or fault.is_throttling):
                 via = Via.URLLIB3_IF_ABLE
-                if fault.kind is Kind.NEEDS_URLLIB3:
+                if fault.kind is FaultKind.NEEDS_URLLIB3:
                     continue
             was_throttled = fault.is_throttling and via is Via.URLLIB3_IF_ABLE
             # The reply to a HEAD has no body to say that a 400 means an expired token.
-            if fault.kind in (Kind.DENIED, Kind.WRONG_REGION) or fault.status == 400:
+            if fault.kind in (FaultKind.DENIED, FaultKind.WRONG_REGION) or fault.status == 400:
                 renewals += 1
                 if renewals <= _RENEWALS_PER_REQUEST and self._reconsider(client, fault):
                     continue
@@ -109,16 +113,18 @@ class Session:
                 raise too_long(fault.retry_after_s)
             if spent >= options.deadline_s or len(failed) - 1 == options.retries:
                 text = f"{fault} (attempt {attempt}, after {spent:.1f} s)"
-                raise Fault(fault.kind, text, fault.status)
+                raise RequestFault(fault.kind, text, fault.status)
             _log.debug("%s: %s; trying again", self._connector.url, fault)
             longest = min(_FIRST_BACKOFF_S * 2 ** min(attempt - 1, 16), _LONGEST_BACKOFF_S)
             self._stopped.wait(
                 min(longest * self._random.uniform(0.5, 1), options.deadline_s - spent)
             )
 
-    def explain(self, uri: str, fault: Fault) -> TransferError:
+    def explain(self, uri: str, fault: RequestFault) -> TransferError:
         fix = (
-            self._connector.fix_for_denial if fault.kind is Kind.DENIED else _FIXES.get(fault.kind)
+            self._connector.fix_for_denial
+            if fault.kind is FaultKind.DENIED
+            else _FIXES.get(fault.kind)
         )
         error_type = _ERRORS.get(fault.kind, TransferError)
         error = error_type(f"cannot read {uri}: {fault}{f'; {fix}' if fix else ''}")
@@ -144,14 +150,16 @@ class Session:
             self.retry_after.hold(fault.retry_after_s)
         raise fault
 
-    def _may_pass(self, kind: Kind, times: int) -> bool:
-        if kind is Kind.RANGE_IGNORED or (kind is Kind.UNREACHABLE and not self._has_answered):
+    def _may_pass(self, kind: FaultKind, times: int) -> bool:
+        if kind is FaultKind.RANGE_IGNORED or (
+            kind is FaultKind.UNREACHABLE and not self._has_answered
+        ):
             return times < _ATTEMPTS_IF_LIKELY_PERMANENT
-        return kind in (Kind.TRANSIENT, Kind.UNREACHABLE)
+        return kind in (FaultKind.TRANSIENT, FaultKind.UNREACHABLE)
 
-    def _reconsider(self, refused: Clients, fault: Fault) -> bool:
+    def _reconsider(self, refused: Clients, fault: RequestFault) -> bool:
         """Whether there now is another way in."""
-        wrong_region = fault.kind is Kind.WRONG_REGION
+        wrong_region = fault.kind is FaultKind.WRONG_REGION
         with self._renewing:
             if self._client is refused and (wrong_region or time.monotonic() > self._reconsider_at):
                 self._connector.reconsider(wrong_region)

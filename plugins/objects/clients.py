@@ -9,7 +9,7 @@ from typing import Any
 
 from damacy.plugins.objects.connector import Access
 from damacy.plugins.objects.obstore_runtime import check_obstore_runs, obstore_runs
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.options import BucketOptions
 from damacy.plugins.objects.urllib3_store import Urllib3Store
 
 
@@ -20,7 +20,7 @@ class Via(Enum):
 
 
 class Clients:
-    def __init__(self, access: Access, options: Options) -> None:
+    def __init__(self, access: Access, options: BucketOptions) -> None:
         self.access = access
         self.urllib3 = access.address and Urllib3Store(access.address, access.ca_bundle, options)
         self._obstore = access.store and _new_obstore(access, options)
@@ -35,7 +35,7 @@ class Clients:
         return self._obstore
 
 
-def _new_obstore(access: Access, options: Options) -> Any:
+def _new_obstore(access: Access, options: BucketOptions) -> Any:
     stall = timedelta(seconds=min(options.stall_timeout_s, options.deadline_s))
     client_options: dict[str, Any] = {
         "allow_http": True,  # only an endpoint that says http:// uses it

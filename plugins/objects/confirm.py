@@ -11,8 +11,8 @@ import threading
 from damacy.agent import AgentClosed, TransferError
 from damacy.agent.workers import ThreadRefused, Workers
 from damacy.plugins.objects.bucket import Bucket, Entry, change_since
-from damacy.plugins.objects.delivery import Delivery, Read
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.delivery import Delivery, ObjectRead
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.sizes import Sizes
 
 
@@ -55,7 +55,7 @@ class Confirmer:
         for delivery in deliveries:
             delivery.end()
 
-    def _look_up(self, reads: list[Read]) -> dict[str, Entry | Fault | None]:
+    def _look_up(self, reads: list[ObjectRead]) -> dict[str, Entry | RequestFault | None]:
         keys = list({read.key for read in reads})
         found = dict(zip(keys, self._sizes.current(keys), strict=True))
         # Some servers spell a version one way in a listing, and another way for the object.
@@ -64,11 +64,11 @@ class Confirmer:
         return found
 
 
-def _has_changed(read: Read, found: Entry | Fault | None) -> bool:
-    return not isinstance(found, Fault) and bool(_fault_of(read, found))
+def _has_changed(read: ObjectRead, found: Entry | RequestFault | None) -> bool:
+    return not isinstance(found, RequestFault) and bool(_fault_of(read, found))
 
 
-def _fault_of(read: Read, found: Entry | Fault | None) -> Fault | None:
+def _fault_of(read: ObjectRead, found: Entry | RequestFault | None) -> RequestFault | None:
     if found is None:
-        return Fault(Kind.ABSENT, "the server no longer has it")
-    return found if isinstance(found, Fault) else change_since(read.blob, found)
+        return RequestFault(FaultKind.ABSENT, "the server no longer has it")
+    return found if isinstance(found, RequestFault) else change_since(read.blob, found)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 from urllib.parse import quote, urlsplit
 
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.options import BucketOptions
 
 # From a method, a key and a query: the URL to ask, and the headers that only its server may see.
 Address = Callable[[str, str, str], tuple[str, Mapping[str, str]]]
@@ -60,7 +60,7 @@ class Connector(ABC):
     documents_need_urllib3: ClassVar[bool] = False  # as a rule, and not just now and then
     fix_for_denial: ClassVar[str]
 
-    def __init__(self, url: str, options: Options) -> None:
+    def __init__(self, url: str, options: BucketOptions) -> None:
         self.url = url
         self.options = options
 

@@ -8,7 +8,7 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 
 # Servers differ in whether "deflate" has zlib's header.
 _CODECS: dict[str, tuple[Any, ...]] = {
@@ -38,8 +38,8 @@ def _decompressed(content: bytes, name: str, max_bytes: int) -> bytes:
             return buffer[: codec.decompress_into(content, buffer)].tobytes()
     if content.lstrip().startswith(b"{"):  # a copy that kept the label, and not the compression
         return content
-    raise Fault(
-        Kind.REFUSED,
+    raise RequestFault(
+        FaultKind.REFUSED,
         f"it is sent with Content-Encoding: {name}, but is damaged or holds over {max_bytes} bytes;"
         " upload it again, without that encoding",
     )

@@ -22,7 +22,7 @@ OBSTORE = "obstore"  # the mover that checks versions as it reads
 _WORTH_GIVING_UP_THE_GIL = 1 << 20  # bytes to copy
 
 
-class Read(NamedTuple):
+class ObjectRead(NamedTuple):
     delivery: Delivery
     row: int
     key: str
@@ -49,7 +49,7 @@ class Delivery:
         self.mover = mover
         self.rerouted = Counter[str]()  # bytes that others moved
         self.outage: TransferError | None = None  # why the ranges that are left need no try
-        self.unconfirmed: list[Read] = []
+        self.unconfirmed: list[ObjectRead] = []
         self._doubted = doubted
         self._confirm = confirm
         self._memory: memoryview | None = region.bytes(0, region.nbytes).data
@@ -57,7 +57,7 @@ class Delivery:
         self._failures: Failures = {}
         self._lock = threading.RLock()
 
-    def deliver(self, read: Read, content: memoryview, mover: str) -> None:
+    def deliver(self, read: ObjectRead, content: memoryview, mover: str) -> None:
         with self._lock:
             if self._memory is None:
                 return
@@ -72,19 +72,19 @@ class Delivery:
                 self.unconfirmed.append(read)
             self._count_one()
 
-    def fail(self, read: Read, error: TransferError) -> None:
+    def fail(self, read: ObjectRead, error: TransferError) -> None:
         with self._lock:
             if self._memory is not None:
                 refusal = read.refusal
                 self._failures[read.row] = refusal.explained_by(error) if refusal else error
                 self._count_one()
 
-    def note_version(self, read: Read, version: Version) -> None:
+    def note_version(self, read: ObjectRead, version: Version) -> None:
         """The one that the server gave with the read, or after it."""
         if read.blob.may_have_changed(version):
             self._doubted[read.number] = 1
 
-    def revoke(self, read: Read, error: TransferError) -> None:
+    def revoke(self, read: ObjectRead, error: TransferError) -> None:
         """What was delivered may be of another version."""
         self._failures[read.row] = error
 

@@ -52,7 +52,7 @@ _RANGE_IGNORED = re.compile(
 )
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     ABSENT = auto()
     NO_BUCKET = auto()
     DENIED = auto()
@@ -66,10 +66,10 @@ class Kind(Enum):
     NEEDS_URLLIB3 = auto()  # obstore cannot send the request, or take the reply
 
 
-class Fault(Exception):
+class RequestFault(Exception):
     """A request that failed. Its text is safe to show."""
 
-    def __init__(self, kind: Kind, text: str, status: int = 0) -> None:
+    def __init__(self, kind: FaultKind, text: str, status: int = 0) -> None:
         super().__init__(text)
         self.kind = kind
         self.status = status
@@ -80,49 +80,56 @@ class Fault(Exception):
     @property
     def is_outage(self) -> bool:
         """Whether other requests to the server would fare no better."""
-        return self.kind in (Kind.TRANSIENT, Kind.UNREACHABLE) or self.code in _CREDENTIAL_CODES
+        return (
+            self.kind in (FaultKind.TRANSIENT, FaultKind.UNREACHABLE)
+            or self.code in _CREDENTIAL_CODES
+        )
 
     @property
     def is_throttling(self) -> bool:
         """Whether the reply may have said when to come back."""
-        return self.kind is Kind.TRANSIENT and bool(self.status)
+        return self.kind is FaultKind.TRANSIENT and bool(self.status)
 
 
-def classify(error: Exception, secrets: Sequence[str]) -> Fault:
-    if isinstance(error, Fault):
+def classify(error: Exception, secrets: Sequence[str]) -> RequestFault:
+    if isinstance(error, RequestFault):
         return error
     message = str(error)
     summary, _, details = message.partition("\n\nDebug source:")
     if found := _STATUS.search(summary):
         return refusal(int(found[1]), found[2] or "", summary, isinstance(error, FileNotFoundError))
     if "BareRedirect" in details:
-        return Fault(Kind.WRONG_REGION, "the server says that the bucket is elsewhere")
+        return RequestFault(FaultKind.WRONG_REGION, "the server says that the bucket is elsewhere")
     if "TooManyRedirects" in details:
-        return Fault(Kind.REFUSED, ENDLESS_REDIRECTS)
+        return RequestFault(FaultKind.REFUSED, ENDLESS_REDIRECTS)
     if "MissingContentLength" in details:
-        return Fault(Kind.NEEDS_URLLIB3, NO_SIZE)
+        return RequestFault(FaultKind.NEEDS_URLLIB3, NO_SIZE)
     if _HEADER_LACKING.search(details):
-        return Fault(Kind.NEEDS_URLLIB3, scrubbed(summary, secrets))
+        return RequestFault(FaultKind.NEEDS_URLLIB3, scrubbed(summary, secrets))
     if "InvalidRangeRequest" in details:
-        return Fault(Kind.BAD_RANGE, "the range lies past its end")
+        return RequestFault(FaultKind.BAD_RANGE, "the range lies past its end")
     if _RANGE_IGNORED.search(details):
-        return Fault(Kind.RANGE_IGNORED, "the server ignores the Range header")
+        return RequestFault(FaultKind.RANGE_IGNORED, "the server ignores the Range header")
     if isinstance(error, InvalidPathError | ValueError) and "parse path" in summary.lower():
-        return Fault(Kind.REFUSED, BAD_KEY)
+        return RequestFault(FaultKind.REFUSED, BAD_KEY)
     if "HttpError" not in details:
-        return Fault(Kind.REFUSED, scrubbed(summary, secrets))
+        return RequestFault(FaultKind.REFUSED, scrubbed(summary, secrets))
     if "InvalidCertificate" in details:
-        return Fault(Kind.REFUSED, UNTRUSTED)
+        return RequestFault(FaultKind.REFUSED, UNTRUSTED)
     causes = [text or _CAUSES[name] for text, name in _CAUSE.findall(details)]
     text = scrubbed(causes[-1] if causes else "the connection failed", secrets)
-    return Fault(Kind.UNREACHABLE if "kind: Connect," in details else Kind.TRANSIENT, text)
+    return RequestFault(
+        FaultKind.UNREACHABLE if "kind: Connect," in details else FaultKind.TRANSIENT, text
+    )
 
 
-def refusal(status: int, phrase: str, body: str, of_the_object: bool = True) -> Fault:
+def refusal(status: int, phrase: str, body: str, of_the_object: bool = True) -> RequestFault:
     """For a reply whose status is no success."""
     code = next(iter(_CODE.findall(body)), "")
     words = "the server answered", str(status), phrase.strip(), code and f"({code})"
-    fault = Fault(_kind_of(status, code, of_the_object), " ".join(filter(None, words)), status)
+    fault = RequestFault(
+        _kind_of(status, code, of_the_object), " ".join(filter(None, words)), status
+    )
     fault.code = code
     if region := _REGION.search(body):
         fault.region = region[1] or region[2]
@@ -135,13 +142,13 @@ def scrubbed(text: str, secrets: Sequence[str]) -> str:
     return re.sub(r"\?\S+", "?***", text.partition("\n")[0])[:300]
 
 
-def _kind_of(status: int, code: str, of_the_object: bool) -> Kind:
+def _kind_of(status: int, code: str, of_the_object: bool) -> FaultKind:
     if status == 404 and of_the_object:  # and not of a token service
-        return Kind.NO_BUCKET if code in _NO_BUCKET else Kind.ABSENT
+        return FaultKind.NO_BUCKET if code in _NO_BUCKET else FaultKind.ABSENT
     if status in (408, 429) or (status >= 500 and status != 501) or code in _TRANSIENT_CODES:
-        return Kind.TRANSIENT
+        return FaultKind.TRANSIENT
     if status in (401, 403) or code in _DENIAL_CODES:
-        return Kind.DENIED
+        return FaultKind.DENIED
     if status == 301 or code in _REGION_CODES:
-        return Kind.WRONG_REGION
-    return {412: Kind.CHANGED, 416: Kind.BAD_RANGE}.get(status, Kind.REFUSED)
+        return FaultKind.WRONG_REGION
+    return {412: FaultKind.CHANGED, 416: FaultKind.BAD_RANGE}.get(status, FaultKind.REFUSED)

@@ -15,7 +15,7 @@ from obstore.store import GCSStore
 from damacy.agent import BackendUnavailable
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, address_under, variable
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.options import BucketOptions
 
 _log = logging.getLogger("damacy")
 
@@ -37,7 +37,7 @@ _PROJECT_VARIABLES = "GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT"
 class Gcs(ObjectStore):
     name = "GCS"
 
-    def connector(self, url: str, options: Options) -> Connector:
+    def connector(self, url: str, options: BucketOptions) -> Connector:
         return _GcsConnector(url, options)
 
 
@@ -50,7 +50,7 @@ class _GcsConnector(Connector):
         " absent chunk is refused too"
     )
 
-    def __init__(self, url: str, options: Options) -> None:
+    def __init__(self, url: str, options: BucketOptions) -> None:
         super().__init__(url, options)
         self._anonymous = bool(options.anonymous)
         if options.anonymous is None and not (options.service_account or _has_credentials()):

@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from damacy.agent import BackendUnavailable, Region
 from damacy.agent.errors import NixlError, Refusal
-from damacy.agent.nixl.capi import IN_PROGRESS, READ, NixlAgent, Segment, function
+from damacy.agent.nixl.capi import IN_PROGRESS, READ, NixlAgent, NixlSegment, function
 from damacy.agent.workers import library_threads
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.objects.delivery import Read
+from damacy.plugins.objects.delivery import ObjectRead
 
 _SMALLEST_BUFFER = 1 << 16
 _MAX_IDLE_BYTES = 64 << 20
@@ -42,15 +42,15 @@ def _skip_inherited_exit_handlers() -> None:
 os.register_at_fork(after_in_child=_skip_inherited_exit_handlers)
 
 
-class _Buffer(NamedTuple):
+class _RequestBuffer(NamedTuple):
     pages: mmap.mmap
     address: int
 
 
-class Request:
+class NixlRequest:
     """NIXL reports a short body as a success, so marks are put where the bytes should arrive."""
 
-    def __init__(self, read: Read, buffer: _Buffer) -> None:
+    def __init__(self, read: ObjectRead, buffer: _RequestBuffer) -> None:
         self.read = read
         self.buffer = buffer
         self.handle = ctypes.c_void_p()
@@ -73,7 +73,7 @@ class Request:
         return None if content[-1] == self._mark else content
 
 
-class Lane:
+class NixlObjectClient:
     """Runs up to `width` requests. For one thread; close it when none is left."""
 
     def __init__(self, access: NixlAccess, width: int) -> None:
@@ -84,23 +84,23 @@ class Lane:
             self._agent = agent = NixlAgent(access.plugin, parameters, access.environment)
         self.access = access
         self.width = width
-        self.requests: list[Request] = []
+        self.requests: list[NixlRequest] = []
         self._keys: dict[str, int] = {}
         self._key_numbers = itertools.count()
-        self._idle: defaultdict[int, list[_Buffer]] = defaultdict(list)  # by size
+        self._idle: defaultdict[int, list[_RequestBuffer]] = defaultdict(list)  # by size
         self._idle_bytes = 0
         self._status = function("get_xfer_status", 2)
-        segments = Segment.HOST, Segment.OBJECT
+        segments = NixlSegment.HOST, NixlSegment.OBJECT
         self._buffers, self._objects = (agent.create("reg_dlist", each) for each in segments)
         self._local, self._remote = (agent.create("xfer_dlist", each) for each in segments)
         # Not even the interpreter's exit may free buffers that NIXL can still write to.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def start(self, read: Read) -> None:
+    def start(self, read: ObjectRead) -> None:
         number = self._keys.get(read.key)
         if number is None:
             number = self._register(read.key)
-        request = Request(read, self._take_buffer(read.length))
+        request = NixlRequest(read, self._take_buffer(read.length))
         agent = self._agent
         agent.call("xfer_dlist_clear", self._local)
         agent.call("xfer_dlist_clear", self._remote)
@@ -115,7 +115,7 @@ class Lane:
             raise
         self.requests.append(request)
 
-    def ended(self) -> list[tuple[Request, Refusal | None]]:
+    def ended(self) -> list[tuple[NixlRequest, Refusal | None]]:
         """The requests that write no more, each with its failure if it has one."""
         status, agent = self._status, self._agent.handle
         return [
@@ -124,7 +124,7 @@ class Lane:
             if (code := status(agent, request.handle)) != IN_PROGRESS
         ]
 
-    def release(self, request: Request) -> None:
+    def release(self, request: NixlRequest) -> None:
         """Only once it has ended: this cancels nothing."""
         if request in self.requests:
             self.requests.remove(request)
@@ -151,13 +151,13 @@ class Lane:
         self._keys[key] = number
         return number
 
-    def _take_buffer(self, nbytes: int) -> _Buffer:
+    def _take_buffer(self, nbytes: int) -> _RequestBuffer:
         size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_BUFFER)
         if self._idle[size]:
             self._idle_bytes -= size
             return self._idle[size].pop()
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        buffer = _Buffer(pages, Region.of(pages).address)
+        buffer = _RequestBuffer(pages, Region.of(pages).address)
         self._change("register_mem", self._buffers, buffer.address, size, 0, "")
         return buffer
 

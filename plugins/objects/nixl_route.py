@@ -16,8 +16,8 @@ from damacy.agent.errors import NixlError, NixlStatus, Refusal
 from damacy.agent.workers import ThreadRefused, start_thread
 from damacy.plugins.objects.bucket import Bucket
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.objects.delivery import Read
-from damacy.plugins.objects.nixl_client import Lane, Request
+from damacy.plugins.objects.delivery import ObjectRead
+from damacy.plugins.objects.nixl_client import NixlObjectClient, NixlRequest
 
 _log = logging.getLogger("damacy")
 
@@ -41,7 +41,7 @@ class NixlRoute:
         access: NixlAccess,
         max_requests: int,
         cpus: frozenset[int],
-        hand_back: Callable[[Sequence[Read]], None],
+        hand_back: Callable[[Sequence[ObjectRead]], None],
     ) -> None:
         """Raises NixlError if the plugin does not start."""
         self.name = access.plugin
@@ -49,8 +49,8 @@ class NixlRoute:
         self._hand_back = hand_back
         self._max_requests = max_requests
         self._heads = _Heads() if access.may_miss_ignored_range else None
-        self._lanes = [Lane(access, min(max_requests, _LANE_REQUESTS))]
-        self._queue: deque[Read] = deque()
+        self._lanes = [NixlObjectClient(access, min(max_requests, _LANE_REQUESTS))]
+        self._queue: deque[ObjectRead] = deque()
         self._woken = threading.Event()
         self._stopped = False
         self._awaited = self._awaited_bytes = self._given_up = 0  # of the requests in flight
@@ -59,7 +59,7 @@ class NixlRoute:
         self._rest_until = self._check_stalls_at = 0.0
         self.thread = start_thread(self.name.lower(), self._run, cpus)
 
-    def put(self, reads: Sequence[Read]) -> None:
+    def put(self, reads: Sequence[ObjectRead]) -> None:
         self._queue.extend(reads)
         self._woken.set()
 
@@ -110,7 +110,7 @@ class NixlRoute:
                 if not room:
                     return
                 try:
-                    lanes.append(lane := Lane(access, min(room, _LANE_REQUESTS)))
+                    lanes.append(lane := NixlObjectClient(access, min(room, _LANE_REQUESTS)))
                 except ThreadRefused:
                     if not lanes:
                         raise
@@ -154,7 +154,7 @@ class NixlRoute:
                     self._given_up += 1
                     self._settle(request, Refusal(self.name, NixlStatus.IN_PROGRESS))
 
-    def _settle(self, request: Request, refusal: Refusal | None) -> None:
+    def _settle(self, request: NixlRequest, refusal: Refusal | None) -> None:
         read, heads = request.read, self._heads
         self._awaited -= 1
         self._awaited_bytes -= read.length
@@ -193,9 +193,9 @@ class _Heads:
     def __init__(self) -> None:
         self.coming: set[Blob] = set()
         self._known: dict[Blob, bytes] = {}
-        self._asked_for: Read | None = None
+        self._asked_for: ObjectRead | None = None
 
-    def lacking(self, read: Read) -> Read | None:
+    def lacking(self, read: ObjectRead) -> ObjectRead | None:
         """What to read just before `read`, so that it can be checked."""
         blob = read.blob
         if not read.offset or blob in self._known or blob in self.coming or read is self._asked_for:
@@ -210,7 +210,7 @@ class _Heads:
         if head:
             self._known[blob] = _sure_part(bytes(head))
 
-    def may_hold_start(self, read: Read, content: memoryview) -> bool:
+    def may_hold_start(self, read: ObjectRead, content: memoryview) -> bool:
         body = bytes(content)
         head = self._known.get(read.blob) if read.offset else _sure_part(body[:_HEAD_BYTES])
         return head is None or _find_start(head, body, 0 if read.offset else 1) < len(body)

@@ -21,7 +21,7 @@ _PATIENCE_S = 5.0
 _THREADS_VARIABLE = "TOKIO_WORKER_THREADS"
 
 
-class _Probe:
+class _RuntimeProbe:
     """Gives obstore's threads a task that needs no network. The program may have started them."""
 
     def __init__(self) -> None:
@@ -58,12 +58,12 @@ def _start_threads() -> None:
             store.list_with_delimiter()
 
 
-_probes: list[_Probe] = []  # the first counts; no lock, which a fork could inherit held
+_probes: list[_RuntimeProbe] = []  # the first counts; no lock, which a fork could inherit held
 
 
 def obstore_runs() -> bool:
     if not _probes:
-        _probes.append(_Probe())
+        _probes.append(_RuntimeProbe())
     probe = _probes[0]
     if probe.pid != os.getpid():
         return False

@@ -35,7 +35,7 @@ _OTHER_LIBRARIES_NAMES = {
 
 
 @dataclass(frozen=True, repr=False)
-class Options:
+class BucketOptions:
     """The options of one bucket, container or web server."""
 
     anonymous: bool | None = None
@@ -81,7 +81,7 @@ class StorageOptions(Mapping[str, Any]):
                 ' its bucket, as in {"s3://bucket": {"anonymous": True}}'
             )
 
-    def of(self, store: str) -> Options:
+    def of(self, store: str) -> BucketOptions:
         """The general options, under those given for the bucket or server at the URL `store`."""
         merged = {name: value for name, value in self.items() if name in _CHECKS}
         for url in sorted(self):
@@ -93,7 +93,7 @@ class StorageOptions(Mapping[str, Any]):
                 if own.keys() & {"account_name", "account_url", "connection_string"}:
                     _drop_other_account(merged, own.get("account_name"))
                 merged.update(own)
-        return Options(**merged)
+        return BucketOptions(**merged)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

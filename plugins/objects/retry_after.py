@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 
 _FIRST_RETRY_PERIOD_S = 1.0
 
@@ -53,8 +53,8 @@ class RetryAfter:
         self._next_first_retry_at = time.monotonic() + _FIRST_RETRY_PERIOD_S
 
 
-def too_long(seconds: float) -> Fault:
+def too_long(seconds: float) -> RequestFault:
     text = f"the server asks to wait {math.ceil(seconds)} s, past the deadline"
-    fault = Fault(Kind.TRANSIENT, text)
+    fault = RequestFault(FaultKind.TRANSIENT, text)
     fault.retry_after_s = seconds
     return fault

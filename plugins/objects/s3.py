@@ -27,8 +27,8 @@ from damacy.plugins.objects.connector import (
     system_ca_bundle,
     variable,
 )
-from damacy.plugins.objects.faults import Fault
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.faults import RequestFault
+from damacy.plugins.objects.options import BucketOptions
 from damacy.plugins.objects.urllib3_store import Urllib3Store
 
 _log = logging.getLogger("damacy")
@@ -54,11 +54,11 @@ _OBJ_ENVIRONMENT = {
 class S3(ObjectStore):
     name = "S3"
 
-    def connector(self, url: str, options: Options) -> Connector:
+    def connector(self, url: str, options: BucketOptions) -> Connector:
         return _S3Connector(url, options)
 
 
-class _Keys(NamedTuple):
+class _AccessKeys(NamedTuple):
     access_key: str
     secret_key: str
     token: str | None
@@ -73,7 +73,7 @@ class _S3Connector(Connector):
         " chunk is refused just as a forbidden one is: grant that right, or write every chunk"
     )
 
-    def __init__(self, url: str, options: Options) -> None:
+    def __init__(self, url: str, options: BucketOptions) -> None:
         super().__init__(url, options)
         self._bucket = url.partition("://")[2]
         self._session: Any = None
@@ -149,18 +149,20 @@ class _S3Connector(Connector):
         nixl = NixlAccess("OBJ", {k: v for k, v in parameters.items() if v}, environment)
         return replace(access, nixl=nixl)
 
-    def _keys(self) -> _Keys | None:
+    def _keys(self) -> _AccessKeys | None:
         options = self.options
         if options.anonymous or self._keyless:
             return None
         if options.access_key_id and options.secret_access_key:
-            return _Keys(options.access_key_id, options.secret_access_key, options.session_token)
+            return _AccessKeys(
+                options.access_key_id, options.secret_access_key, options.session_token
+            )
         key, secret = variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY")
         if key and secret and not options.profile:
-            return _Keys(key, secret, variable("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"))
+            return _AccessKeys(key, secret, variable("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"))
         with self._botocore() as session:
             if credentials := session.get_credentials():
-                return _Keys(*credentials.get_frozen_credentials()[:3])
+                return _AccessKeys(*credentials.get_frozen_credentials()[:3])
         if options.anonymous is False:
             raise BackendUnavailable(
                 f"there are no AWS credentials for {self.url}; set AWS_PROFILE, or"
@@ -206,7 +208,7 @@ class _S3Connector(Connector):
         try:
             if not (region := store.header("", "x-amz-bucket-region")):
                 store.query({"list-type": "2", "max-keys": "1"}, _MAX_REPLY_BYTES)
-        except Fault as fault:
+        except RequestFault as fault:
             region = fault.region
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None
 
@@ -225,7 +227,7 @@ def _virtual_host_url(server: str, bucket: str) -> str | None:
 def _address(
     bucket_url: str,
     headers: Mapping[str, str],
-    keys: _Keys | None,
+    keys: _AccessKeys | None,
     region: str,
     method: str,
     key: str,

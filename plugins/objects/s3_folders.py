@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.urllib3_store import Urllib3Store
 
 _MAX_PAGE_BYTES = 64 << 20
@@ -29,7 +29,9 @@ def read_page(store: Urllib3Store, query: Mapping[str, str]) -> Page:
     except ElementTree.ParseError:
         root = None
     if root is None or not root.tag.endswith("ListBucketResult"):
-        raise Fault(Kind.REFUSED, "the server's reply is no listing; check the endpoint")
+        raise RequestFault(
+            FaultKind.REFUSED, "the server's reply is no listing; check the endpoint"
+        )
     folders = [each.text or "" for each in root.iterfind("{*}CommonPrefixes/{*}Prefix")]
     keys = [each.text or "" for each in root.iterfind("{*}Contents/{*}Key")]
     token = root.findtext("{*}NextContinuationToken")
@@ -57,8 +59,8 @@ def list_folders(
             position = {"start-after": page.last + _AFTER_ANY_NAME * (page.last in page.folders)}
         place = page.token or page.last
         if not place or place in passed:
-            raise Fault(
-                Kind.REFUSED,
+            raise RequestFault(
+                FaultKind.REFUSED,
                 "the server cuts its listing short, and gives no way to go on; name the arrays one"
                 " by one",
             )

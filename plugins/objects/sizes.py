@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from damacy.agent.workers import Workers
 from damacy.plugins.objects.bucket import Bucket, Entry
-from damacy.plugins.objects.faults import Fault, Kind
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.obstore_runtime import obstore_runs
 
 Result = TypeVar("Result")
@@ -34,23 +34,23 @@ class Sizes:
         self._lock = threading.Lock()
         self._may_list = bucket.connector.has_listings
 
-    def of(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+    def of(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
         """None for an object that is absent."""
         return self._find(keys, _KEYS_WORTH_A_LISTING, remembered=True)
 
-    def current(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+    def current(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
         """With nothing from earlier listings."""
         return self._find(keys, _KEYS_WORTH_A_LISTING_AGAIN, remembered=False)
 
-    def one_by_one(self, keys: Sequence[str]) -> list[Entry | Fault | None]:
+    def one_by_one(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
         """With no listing at all."""
         return self._find(keys, len(keys) + 1, remembered=False)
 
     def _find(
         self, keys: Sequence[str], fewest: int, remembered: bool
-    ) -> list[Entry | Fault | None]:
+    ) -> list[Entry | RequestFault | None]:
         """A listing is for `fewest` keys or more."""
-        found: dict[str, Entry | Fault | None] = {"": None}  # the bucket itself is no object
+        found: dict[str, Entry | RequestFault | None] = {"": None}  # the bucket itself is no object
         wanted = list(dict.fromkeys(filter(None, keys)))
         if len(wanted) >= fewest:
             self._from_listings(wanted, fewest, self._listed if remembered else {}, found)
@@ -62,7 +62,7 @@ class Sizes:
         if absent and not any(isinstance(each, tuple) for each in answers):
             # Only the body of a reply tells a missing object from a missing bucket.
             (reply,) = self._all([partial(self._bucket.fetch_start, absent[0], 1)])
-            doubt = reply if isinstance(reply, Fault) and not _is_absent(reply) else None
+            doubt = reply if isinstance(reply, RequestFault) and not _is_absent(reply) else None
         found.update(dict.fromkeys(absent, doubt))
         return [found[key] for key in keys]
 
@@ -71,7 +71,7 @@ class Sizes:
         keys: list[str],
         fewest: int,
         known: Mapping[str, Entry],
-        found: dict[str, Entry | Fault | None],
+        found: dict[str, Entry | RequestFault | None],
     ) -> None:
         """Lists the folder that holds all keys; if that is too large, the ones below it."""
         groups = [keys]
@@ -91,7 +91,7 @@ class Sizes:
                 return
             listings = self._all([partial(self._list, *each) for each in folders.items()])
             for (folder, group), listing in zip(folders.items(), listings, strict=True):
-                if isinstance(listing, Fault):  # say, the right to read but not to list
+                if isinstance(listing, RequestFault):  # say, the right to read but not to list
                     self._may_list = False
                     continue
                 entries, ended = listing
@@ -113,14 +113,14 @@ class Sizes:
                 self._too_large.add(folder)
         return entries, ended
 
-    def _all(self, requests: Sequence[Callable[[], Result]]) -> list[Result | Fault]:
+    def _all(self, requests: Sequence[Callable[[], Result]]) -> list[Result | RequestFault]:
         """Once one has used up its retries, those that still wait share its fate."""
-        outage: list[Fault] = []
+        outage: list[RequestFault] = []
 
-        def run(request: Callable[[], Result]) -> Result | Fault:
+        def run(request: Callable[[], Result]) -> Result | RequestFault:
             try:
                 return outage[0] if outage else request()
-            except Fault as fault:
+            except RequestFault as fault:
                 if fault.is_outage:
                     outage.append(fault)
                 return fault
@@ -135,7 +135,7 @@ def _last_if_sorted(entries: Mapping[str, Entry]) -> str:
 
 
 def _is_absent(answer: object) -> bool:
-    return isinstance(answer, Fault) and answer.kind is Kind.ABSENT
+    return isinstance(answer, RequestFault) and answer.kind is FaultKind.ABSENT
 
 
 def _by_subfolder(folder: str, keys: list[str]) -> list[list[str]]:

@@ -34,11 +34,11 @@ from damacy.plugins.objects.faults import (
     NO_SIZE,
     STALLED,
     UNTRUSTED,
-    Fault,
-    Kind,
+    FaultKind,
+    RequestFault,
     refusal,
 )
-from damacy.plugins.objects.options import MAX_REQUESTS, Options
+from damacy.plugins.objects.options import MAX_REQUESTS, BucketOptions
 
 _USER_AGENT = "damacy"
 _REDIRECTS = 301, 302, 303, 307, 308
@@ -73,7 +73,7 @@ class Reply(NamedTuple):
 class Urllib3Store:
     """Each call is one attempt, and raises a Fault."""
 
-    def __init__(self, address: Address, ca_bundle: str | None, options: Options) -> None:
+    def __init__(self, address: Address, ca_bundle: str | None, options: BucketOptions) -> None:
         self._address = address
         self._ca_bundle = ca_bundle
         self._deadline_s = options.deadline_s
@@ -84,7 +84,7 @@ class Urllib3Store:
         with self._open("HEAD", key, {}) as reply:
             _check_status(reply, b"")
             if (size := _content_length(reply)) is None:
-                raise Fault(Kind.REFUSED, NO_SIZE)
+                raise RequestFault(FaultKind.REFUSED, NO_SIZE)
             return _meta(reply, size)
 
     def header(self, key: str, name: str) -> str:
@@ -115,7 +115,7 @@ class Urllib3Store:
                 longest = span.stop if compressions(encoding) else stop - start + 1
                 content, _ = _first(pieces, longest)
             elif span.start:
-                raise Fault(Kind.RANGE_IGNORED, "the server ignores the Range header")
+                raise RequestFault(FaultKind.RANGE_IGNORED, "the server ignores the Range header")
             else:
                 content, size = _first(pieces, span.stop)
                 size = _content_length(reply) or size + _count(pieces)
@@ -136,7 +136,7 @@ class Urllib3Store:
     ) -> Iterator[BaseHTTPResponse]:
         name = unquote(key)
         if ".." in name.split("/") or re.search(r"[\x00-\x1f\x7f]", name):
-            raise Fault(Kind.REFUSED, BAD_KEY)
+            raise RequestFault(FaultKind.REFUSED, BAD_KEY)
         with _unlogged(), _faults():
             url, private = self._address(method, key, query)
             for _ in range(_MAX_REDIRECTS + 1):
@@ -161,7 +161,7 @@ class Urllib3Store:
                 if not _is_same_server(url, target):
                     private = {}
                 url = target
-        raise Fault(Kind.REFUSED, ENDLESS_REDIRECTS)
+        raise RequestFault(FaultKind.REFUSED, ENDLESS_REDIRECTS)
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         origin = _origin(url)
@@ -229,26 +229,30 @@ def _faults() -> Iterator[None]:
     try:
         yield
     except exceptions.ProxyError:
-        raise Fault(Kind.UNREACHABLE, "the proxy is not reached, or refuses the server") from None
+        raise RequestFault(
+            FaultKind.UNREACHABLE, "the proxy is not reached, or refuses the server"
+        ) from None
     except exceptions.ConnectTimeoutError as error:  # which a refused connection is too
         cause = getattr(error.__cause__, "strerror", None) or STALLED
-        raise Fault(Kind.UNREACHABLE, cause) from None
+        raise RequestFault(FaultKind.UNREACHABLE, cause) from None
     except exceptions.TimeoutError:
-        raise Fault(Kind.TRANSIENT, STALLED) from None
+        raise RequestFault(FaultKind.TRANSIENT, STALLED) from None
     except exceptions.SSLError as error:
         if isinstance(error.args[0], ssl.SSLCertVerificationError | ValueError):
-            raise Fault(Kind.REFUSED, UNTRUSTED) from None
-        raise Fault(Kind.UNREACHABLE, "the TLS connection failed") from None
+            raise RequestFault(FaultKind.REFUSED, UNTRUSTED) from None
+        raise RequestFault(FaultKind.UNREACHABLE, "the TLS connection failed") from None
     except ValueError:
-        raise Fault(Kind.REFUSED, "the address of the server or its proxy is not valid") from None
+        raise RequestFault(
+            FaultKind.REFUSED, "the address of the server or its proxy is not valid"
+        ) from None
     except exceptions.HTTPError:
-        raise Fault(Kind.TRANSIENT, "the server closed the connection") from None
+        raise RequestFault(FaultKind.TRANSIENT, "the server closed the connection") from None
 
 
 def _pieces(reply: BaseHTTPResponse, deadline: float) -> Iterator[bytes]:
     while piece := reply.read1(_PIECE_BYTES):
         if time.monotonic() > deadline:
-            raise Fault(Kind.TRANSIENT, "the server sends too slowly")
+            raise RequestFault(FaultKind.TRANSIENT, "the server sends too slowly")
         yield piece
 
 
@@ -268,7 +272,9 @@ def _count(pieces: Iterator[bytes]) -> int:
     nbytes = 0
     for piece in pieces:
         if (nbytes := nbytes + len(piece)) > _MAX_COUNTED_BYTES:
-            raise Fault(Kind.REFUSED, f"it has over {_MAX_COUNTED_BYTES >> 30} GiB, and {NO_SIZE}")
+            raise RequestFault(
+                FaultKind.REFUSED, f"it has over {_MAX_COUNTED_BYTES >> 30} GiB, and {NO_SIZE}"
+            )
     return nbytes
 
 
@@ -300,7 +306,7 @@ def _content_range(reply: BaseHTTPResponse, span: slice) -> tuple[int, int, int]
         start, last, size = map(int, found.groups())
         if (start, last + 1) == span.indices(size)[:2]:
             return start, last + 1, size
-    raise Fault(Kind.RANGE_IGNORED, "the server ignores the Range header")
+    raise RequestFault(FaultKind.RANGE_IGNORED, "the server ignores the Range header")
 
 
 def _meta(reply: BaseHTTPResponse, size: int) -> dict[str, Any]:

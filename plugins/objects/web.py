@@ -12,8 +12,8 @@ from obstore.store import HTTPStore
 from damacy.plugins.objects.azure import BLOB_HOST, AzureConnector
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector
-from damacy.plugins.objects.faults import Fault, Kind
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.faults import FaultKind, RequestFault
+from damacy.plugins.objects.options import BucketOptions
 
 # To a server, each of these may mean something else than its escape does.
 _RESERVED = "/:@!$&'()*+,;=[]"
@@ -33,7 +33,7 @@ class Web(ObjectStore):
             return f"{url}/{container}", unquote(path)
         return url, path
 
-    def connector(self, url: str, options: Options) -> Connector:
+    def connector(self, url: str, options: BucketOptions) -> Connector:
         is_azure = BLOB_HOST.fullmatch(url.rpartition("/")[0])
         return (AzureConnector if is_azure else _WebConnector)(url, options)
 
@@ -80,5 +80,5 @@ class _EscapedKeyStore:
 def _unescaped(key: str) -> str:
     name = unquote(key)
     if "\N{REPLACEMENT CHARACTER}" in name or _ESCAPED_RESERVED.search(key):
-        raise Fault(Kind.NEEDS_URLLIB3, "obstore would change the escapes in its path")
+        raise RequestFault(FaultKind.NEEDS_URLLIB3, "obstore would change the escapes in its path")
     return name

@@ -13,7 +13,7 @@ from benchmarks.latency import distant
 from benchmarks.s3_server import HOST, seaweedfs
 from damacy.agent.workers import usable_cores
 from damacy.cli.group.etcd_server import find_server, local_etcd
-from damacy.cli.group.local_ranks import Trial, epochs_table, run_ranks, write_data
+from damacy.cli.group.local_ranks import GroupTrial, epochs_table, run_ranks, write_data
 from damacy.cli.terminal import (
     bytes_text,
     console,
@@ -58,7 +58,7 @@ def bench_group(
                     }
                     uri = f"s3://{_BUCKET}/{data.path.name}"
                     epochs = run_ranks(
-                        Trial(uri, data, ranks, cache_bytes, group, endpoint, options)
+                        GroupTrial(uri, data, ranks, cache_bytes, group, endpoint, options)
                     )
                 sent = traffic.reply_bytes / data.stored_bytes
                 print_line(f"{title}, the store sent {sent:.2f} times the data")

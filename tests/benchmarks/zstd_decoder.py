@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from damacy.cli.synthetic import make_volume
 from damacy.devices.cuda import context, nvcomp, zstd
-from damacy.devices.cuda.driver import Context, Memory, Stream, call
+from damacy.devices.cuda.driver import Context, DeviceMemory, Stream, call
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches
 from damacy.plan.tables import Codec
@@ -84,17 +84,22 @@ class _Trial:
         lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
         self.their_scratch = nvcomp.scratch_bytes(Codec.ZSTD, streams, size, total)
         self.our_scratch = zstd.scratch_bytes(streams, total)
-        self._sources, self._targets = Memory(gpu, copies * len(packed)), Memory(gpu, total)
-        self._scratch = Memory(gpu, max(self.their_scratch, self.our_scratch))
-        self._table = Memory(gpu, 6 * 8 * streams)
+        self._sources, self._targets = (
+            DeviceMemory(gpu, copies * len(packed)),
+            DeviceMemory(gpu, total),
+        )
+        self._scratch = DeviceMemory(gpu, max(self.their_scratch, self.our_scratch))
+        self._table = DeviceMemory(gpu, 6 * 8 * streams)
         for copy in range(copies):
             self._upload(self._sources.address + copy * len(packed), packed)
         table = np.zeros((6, streams), np.int64)
         table[0], table[1] = self._sources.address + np.cumsum(lengths) - lengths, lengths
         table[2], table[4] = size, self._targets.address + size * np.arange(streams)
         self._upload(self._table.address, table)
-        columns = nvcomp.Columns(*(self._table.address + 8 * streams * row for row in range(6)))
-        self.call = zstd.Call(columns, streams, size, total, self._scratch.address)
+        columns = nvcomp.NvcompColumns(
+            *(self._table.address + 8 * streams * row for row in range(6))
+        )
+        self.call = zstd.ZstdCall(columns, streams, size, total, self._scratch.address)
 
     def _upload(self, address: int, array: NDArray[Any]) -> None:
         self.stream.upload(address, array.ctypes.data, array.nbytes, pinned=False)

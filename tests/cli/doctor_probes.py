@@ -4,11 +4,11 @@ import ctypes
 import os
 import signal
 
-from damacy.cli.doctor.check import Check, Level
+from damacy.cli.doctor.check import Check, Severity
 
 
 def hang(case):
-    yield Check("before", Level.OK, str(os.getpid()))
+    yield Check("before", Severity.OK, str(os.getpid()))
     ctypes.PyDLL(None).pause()  # as native code does, with the GIL
 
 

@@ -11,7 +11,7 @@ from cli_support import call_damacy, error_of, shrunk
 
 from damacy.cli.bench import datasets
 from damacy.cli.bench.command import bench
-from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import measure
 from damacy.cli.bench.workloads import Size, WorkloadName, workload_of
 from damacy.cli.isolation import call_isolated
@@ -76,7 +76,7 @@ def test_tables_on_reused_data(data, monkeypatch):
 def test_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(CommandError, match="tensorstore is not installed"):
-        bench(loaders=[Loader.TENSORSTORE])
+        bench(loaders=[TimedLoader.TENSORSTORE])
     bench(workload_names=[RAW.name], seconds=0.01, data=data, as_json=True)
     stdout, stderr = capsys.readouterr()
     assert "tensorstore is not installed" in stderr
@@ -97,7 +97,7 @@ def test_damacy_reads_each_kind_of_workload(tmp_path, name):
     datasets.write(tmp_path, workload)
     uris = [str(path) for path in datasets.array_paths(tmp_path, workload)]
     assert not np.array_equal(zarr.open_array(uris[0])[...], zarr.open_array(uris[1])[...])
-    assert measure(Loader.DAMACY, workload, uris, "cpu", 0.01).crops_checked > 0
+    assert measure(TimedLoader.DAMACY, workload, uris, "cpu", 0.01).crops_checked > 0
 
 
 def test_incomplete_data_is_written_again_around_other_files(tmp_path):

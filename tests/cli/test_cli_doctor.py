@@ -17,7 +17,7 @@ from pipeline_helpers import volume, write
 from storage.stores import program
 
 from damacy.cli.doctor import framework, gpu, machine, store, transfer
-from damacy.cli.doctor.check import Case, Level, Probe
+from damacy.cli.doctor.check import Case, Probe, Severity
 from damacy.cli.doctor.runner import run_probes
 from damacy.cli.group.etcd_server import local_etcd
 from damacy.devices.cuda import context
@@ -95,11 +95,16 @@ def test_gpu_host(tmp_path, monkeypatch, udev_record):
 @pytest.mark.parametrize(
     ("built_for", "is_available", "level", "text"),
     [
-        ("12.8", True, Level.OK, "it can use the GPU"),
-        (None, False, Level.WARNING, 'without CUDA, so a Loader with device="auto" uses the CPU'),
-        ("13.0", False, Level.WARNING, "CUDA 13.0, which is newer than the driver"),
-        ("12.8", False, Level.WARNING, "finds no GPU (its reason)"),
-        ("12.8", None, Level.WARNING, "does not load"),
+        ("12.8", True, Severity.OK, "it can use the GPU"),
+        (
+            None,
+            False,
+            Severity.WARNING,
+            'without CUDA, so a Loader with device="auto" uses the CPU',
+        ),
+        ("13.0", False, Severity.WARNING, "CUDA 13.0, which is newer than the driver"),
+        ("12.8", False, Severity.WARNING, "finds no GPU (its reason)"),
+        ("12.8", None, Severity.WARNING, "does not load"),
     ],
 )
 def test_torch_beside_a_gpu(monkeypatch, built_for, is_available, level, text):
@@ -117,10 +122,10 @@ def test_torch_beside_a_gpu(monkeypatch, built_for, is_available, level, text):
     monkeypatch.setattr(framework, "call_isolated", lambda function, major: function(major))
     check = found_by(framework.torch_build)["torch"]
     assert (check.level, text in check.detail) == (level, True)
-    assert ("for CUDA 12.4 or older" in check.fix) == (level is Level.WARNING)
+    assert ("for CUDA 12.4 or older" in check.fix) == (level is Severity.WARNING)
     monkeypatch.setattr(context, "gpu_count", lambda: 0)
     monkeypatch.setattr(framework, "call_isolated", lambda *_: pytest.fail("torch was loaded"))
-    assert found_by(framework.torch_build)["torch"].level is Level.UNUSED
+    assert found_by(framework.torch_build)["torch"].level is Severity.UNUSED
 
 
 def test_probes_that_hang_or_crash_do_not_stop_the_others():
@@ -133,10 +138,10 @@ def test_probes_that_hang_or_crash_do_not_stop_the_others():
     before, *rest = run_probes(probes, CASE._replace(timeout_s=1.0), lambda name: None)
     assert not psutil.pid_exists(int(before.detail))
     assert [check[:3] for check in rest] == [
-        ("stuck", Level.FAILED, "no answer within 1 s"),
-        ("dependent", Level.UNUSED, "not checked, since stuck is stuck"),
-        ("buggy", Level.FAILED, "KeyError: 'surprise'"),
-        ("fatal", Level.WARNING, "the probe crashed (Killed): last words"),
+        ("stuck", Severity.FAILED, "no answer within 1 s"),
+        ("dependent", Severity.UNUSED, "not checked, since stuck is stuck"),
+        ("buggy", Severity.FAILED, "KeyError: 'surprise'"),
+        ("fatal", Severity.WARNING, "the probe crashed (Killed): last words"),
     ]
 
 
@@ -167,12 +172,12 @@ def test_gpu_and_gds_fail_only_if_demanded(monkeypatch, tmp_path):
     [
         (
             b'\xef\xbb\xbf{ // a\r\n"logging": {"dir": "//var/log"} /* b */}',
-            Level.OK,
+            Severity.OK,
             "cufile.json",
         ),
-        (b'{"properties": {"allow_compat_mode": false}}', Level.FAILED, "forbids"),
-        (b'{"properties": ', Level.FAILED, "line 1"),
-        (None, Level.FAILED, "No such file"),
+        (b'{"properties": {"allow_compat_mode": false}}', Severity.FAILED, "forbids"),
+        (b'{"properties": ', Severity.FAILED, "line 1"),
+        (None, Severity.FAILED, "No such file"),
     ],
 )
 def test_gds_config(tmp_path, monkeypatch, content, level, text):
@@ -180,28 +185,28 @@ def test_gds_config(tmp_path, monkeypatch, content, level, text):
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
     store_files(tmp_path, {"cufile.json": content} if content else {})
     checks = found_by(gpu.gds_settings, gds=True)
-    assert checks["GDS module"].level is Level.WARNING
+    assert checks["GDS module"].level is Severity.WARNING
     assert (checks["GDS config"].level, text in checks["GDS config"].detail) == (level, True)
     cufile.keep_log_out_of_working_folder()
-    assert os.path.isabs(os.environ["CUFILE_LOGFILE_PATH"]) == (level is not Level.OK)
+    assert os.path.isabs(os.environ["CUFILE_LOGFILE_PATH"]) == (level is not Severity.OK)
 
 
 def test_plugin_that_does_not_load_says_why(tmp_path, monkeypatch):
     store_files(tmp_path, {"plugins/libplugin_OBJ.so": b"x" * 4096})
     monkeypatch.setenv("NIXL_PLUGIN_DIR", str(tmp_path / "plugins"))
     checks = found_by(transfer.nixl, uri="s3://bucket/a")
-    assert checks["NIXL POSIX"].level is Level.FAILED
+    assert checks["NIXL POSIX"].level is Severity.FAILED
     assert "holds no libplugin_POSIX.so" in checks["NIXL POSIX"].detail
-    assert checks["NIXL OBJ"].level is Level.WARNING
+    assert checks["NIXL OBJ"].level is Severity.WARNING
     assert "invalid ELF header" in checks["NIXL OBJ"].detail
 
 
 @pytest.mark.parametrize(
     ("state", "has_node", "level", "text"),
     [
-        ("4: ACTIVE", True, Level.OK, "mlx5_0:1 (InfiniBand, 400 Gb/sec)"),
-        ("4: ACTIVE", False, Level.WARNING, "cannot be opened"),
-        ("1: DOWN", True, Level.WARNING, "no port is active"),
+        ("4: ACTIVE", True, Severity.OK, "mlx5_0:1 (InfiniBand, 400 Gb/sec)"),
+        ("4: ACTIVE", False, Severity.WARNING, "cannot be opened"),
+        ("1: DOWN", True, Severity.WARNING, "no port is active"),
     ],
 )
 def test_rdma_and_limits(tmp_path, monkeypatch, state, has_node, level, text):
@@ -214,7 +219,7 @@ def test_rdma_and_limits(tmp_path, monkeypatch, state, has_node, level, text):
     check = found_by(machine.rdma)["RDMA"]
     assert (check.level, text in check.detail) == (level, True)
     assert "ulimit -l" in found_by(machine.locked_memory)["locked memory"].fix
-    assert found_by(machine.open_files)["open files"].level is Level.OK
+    assert found_by(machine.open_files)["open files"].level is Severity.OK
     assert "ulimit -n" in found_by(machine.open_files, uri="s3://b/a")["open files"].fix
 
 
@@ -270,7 +275,7 @@ def test_etcd(tmp_path, monkeypatch):
     with local_etcd(program("etcd", "conda/bin"), tmp_path) as url:
         monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://127.0.0.1:1,{url}")
         down, up = transfer.etcd(CASE)
-    assert (down.level, up.level) == (Level.WARNING, Level.OK)
+    assert (down.level, up.level) == (Severity.WARNING, Severity.OK)
     assert up.detail.endswith(f" at {url}")
 
 

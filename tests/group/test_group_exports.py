@@ -17,7 +17,7 @@ import damacy
 from damacy.agent.group import messages
 from damacy.agent.group.exports import file_label
 from damacy.agent.group.labels import Collection, label_of
-from damacy.agent.group.messages import Kind, Message
+from damacy.agent.group.messages import Message, MessageKind
 from damacy.plugins.files.status import look_up
 
 
@@ -181,7 +181,7 @@ def send_raw(payloads):
     messages.encode = lambda message: left.pop() if left else encode(message)
     (peer,) = [each for each in session().membership.view.members.values() if each.rank == 1]
     for _ in payloads:
-        session().exchange.tell(peer, Message(Kind.PING))
+        session().exchange.tell(peer, Message(MessageKind.PING))
     eventually(lambda: not left)
 
 
@@ -195,7 +195,7 @@ def test_a_peer_gets_only_chunks_of_the_declared_data(form, tmp_path):
     def gets(root, key, table=table):
         (blob,) = look_up([f"{tmp_path}/{root}/{key}"])
         label = label_of(Collection(f"{tmp_path}/{root}", "digest"), blob)
-        answer = peer(ask, Message(Kind.CHUNKS, [label], table))
+        answer = peer(ask, Message(MessageKind.CHUNKS, [label], table))
         return bool(answer.table[0, messages.ADDRESS])
 
     assert gets("data/a", "c/0/0")
@@ -206,15 +206,17 @@ def test_a_peer_gets_only_chunks_of_the_declared_data(form, tmp_path):
         assert not gets(root, "c/0/0")
 
     (inside,), (outside,) = (look_up([f"{tmp_path}/{r}/c/0/0"]) for r in ("exported", "private"))
-    question = Message(Kind.FILES, [file_label(inside._replace(uri="node://n/c/0/0"))], table)
-    assert peer(ask, question).kind == Kind.PLACES
+    question = Message(
+        MessageKind.FILES, [file_label(inside._replace(uri="node://n/c/0/0"))], table
+    )
+    assert peer(ask, question).kind == MessageKind.PLACES
     for uri in outside.uri, f"node://n/{outside.uri}", "node://n/../private/c/0/0", "node://n/\0":
         for question in (
-            Message(Kind.FILES, [file_label(outside._replace(uri=uri))], table),
-            Message(Kind.CHILDREN, [uri], np.array([[10]])),
+            Message(MessageKind.FILES, [file_label(outside._replace(uri=uri))], table),
+            Message(MessageKind.CHILDREN, [uri], np.array([[10]])),
         ):
-            assert peer(ask, question).kind == Kind.FAILED
-        assert peer(ask, Message(Kind.STAT, [uri])).table[0, 0] < 0
+            assert peer(ask, question).kind == MessageKind.FAILED
+        assert peer(ask, Message(MessageKind.STAT, [uri])).table[0, 0] < 0
 
     whole = messages.encode(question)
     peer(send_raw, [b"x", whole[:-1], whole.replace(b"dmcy\1", b"dmcy\2"), bytes(9 * MiB)])

@@ -15,7 +15,7 @@ import damacy
 from damacy.agent.group import messages
 from damacy.agent.group.checksums import places_of
 from damacy.agent.group.compiled import deal, owners_of
-from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, NOBODY, Kind, Message
+from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, NOBODY, Message, MessageKind
 from damacy.agent.group.records import Member
 
 PIECES = 40_000
@@ -74,12 +74,14 @@ def test_the_checksum_is_crc32c():
     assert places_of(wanted, address)[0, messages.CHECKSUM] == 0xE3069283
 
 
-REQUEST = Message(Kind.CHUNKS, ["a\0\udcff", "b"], np.array([[0, 5, 3, 4, 9], [1, 0, 1, 0, 1]]), 7)
+REQUEST = Message(
+    MessageKind.CHUNKS, ["a\0\udcff", "b"], np.array([[0, 5, 3, 4, 9], [1, 0, 1, 0, 1]]), 7
+)
 
 
 def test_a_message_comes_back_as_it_was():
     kind, texts, table, number = messages.decode(messages.encode(REQUEST))
-    assert (kind, texts, number) == (Kind.CHUNKS, REQUEST.texts, 7)
+    assert (kind, texts, number) == (MessageKind.CHUNKS, REQUEST.texts, 7)
     assert np.array_equal(table, REQUEST.table)
 
 

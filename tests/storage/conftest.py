@@ -9,7 +9,7 @@ from stores import CUOBJ_LIBRARY, Folder, Objects, azure_store, azurite, connect
 
 from damacy.agent.nixl.library import NixlError
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.objects.nixl_client import Lane
+from damacy.plugins.objects.nixl_client import NixlObjectClient
 
 REMOTE = "s3-nixl", "s3-obstore", "azure", "http", "gcs"
 
@@ -41,7 +41,9 @@ def obj_plugin():
     parameters = dict.fromkeys(["bucket", "access_key", "secret_key", "region"], "unused")
     parameters["endpoint_override"] = "http://127.0.0.1:1"
     try:
-        Lane(NixlAccess("OBJ", parameters, {"AWS_EC2_METADATA_DISABLED": "true"}), 1).close()
+        NixlObjectClient(
+            NixlAccess("OBJ", parameters, {"AWS_EC2_METADATA_DISABLED": "true"}), 1
+        ).close()
     except NixlError:
         unavailable("NIXL's OBJ plugin needs libcuobjclient; run: make servers")
 

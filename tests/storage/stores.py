@@ -121,7 +121,7 @@ class Folder:
         if not self.gds:
             return agent.register(host), lambda: host
         with (gpu := context.primary(0)):
-            memory = driver.Memory(gpu, nbytes)
+            memory = driver.DeviceMemory(gpu, nbytes)
             driver.call("cuMemsetD8_v2", memory.address, UNTOUCHED, nbytes, waits=True)
             driver.call("cuCtxSynchronize", waits=True)
 

@@ -7,7 +7,7 @@ from stores import ACCOUNT_KEY
 
 from damacy.plugins.objects.azure import AzureConnector
 from damacy.plugins.objects.connector import NixlAccess
-from damacy.plugins.objects.options import Options
+from damacy.plugins.objects.options import BucketOptions
 
 CONTENT = np.random.default_rng(0).bytes(6000)
 
@@ -46,6 +46,6 @@ def test_resumed_reply_ignores_range_and_is_cut_again(open_store, monkeypatch, n
 def test_nixl_reads_through_a_possible_cache_only_on_request(endpoint, is_direct):
     """No request is made."""
     for nixl in None, True:
-        options = Options(account_url=endpoint, account_key=ACCOUNT_KEY, nixl=nixl)
+        options = BucketOptions(account_url=endpoint, account_key=ACCOUNT_KEY, nixl=nixl)
         access = AzureConnector("az://data", options).access()
         assert isinstance(access.nixl, NixlAccess) == bool(is_direct or nixl)

@@ -9,7 +9,7 @@ from stores import CUOBJ_LIBRARY
 
 from damacy.agent import BackendUnavailable
 from damacy.agent.errors import NixlError, NixlStatus, nixl_error
-from damacy.agent.nixl.capi import NixlAgent, Segment
+from damacy.agent.nixl.capi import NixlAgent, NixlSegment
 from damacy.agent.nixl.library import bindings, ucx_warning_timeout_s
 
 FAILING_READS = """
@@ -97,7 +97,7 @@ def test_statuses_of_the_c_api():
     try:
         with pytest.raises(NixlError, match="POSIX backend reports NIXL_ERR_INVALID_PARAM"):
             agent.call("register_mem", agent.handle, None, None)
-        unregistered = agent.describe(agent.create("reg_dlist", Segment.HOST), 4096, 4096, 0)
+        unregistered = agent.describe(agent.create("reg_dlist", NixlSegment.HOST), 4096, 4096, 0)
         with pytest.raises(NixlError, match=r"NIXL_ERR_NOT_FOUND; most likely .* not registered"):
             agent.call("deregister_mem", agent.handle, unregistered, None)
     finally:

@@ -23,7 +23,7 @@ from zstd_frames import (
 from zstd_mutate import check_mutations, run_sanitized
 
 from damacy.devices.cuda import zstd
-from damacy.devices.cuda.zstd import Status
+from damacy.devices.cuda.zstd import ZstdStatus
 
 KiB, MiB = 2**10, 2**20
 
@@ -43,7 +43,7 @@ def decoder(request):
 def check(decoder, cases):
     sources, contents = zip(*cases, strict=True)
     results = decoder.decode(sources, [len(content) for content in contents])
-    assert [result.status for result in results] == [Status.OK] * len(results)
+    assert [result.status for result in results] == [ZstdStatus.OK] * len(results)
     assert [i for i, result in enumerate(results) if result.decoded != contents[i]] == []
 
 
@@ -110,7 +110,7 @@ def test_four_huffman_streams_need_six_literals(decoder, count):
     source = frame_of(four_stream_block(count))
     (result,) = decoder.decode([source], [20])
     if count < 6:
-        assert reference(source, 20) is None and result.status is Status.LITERALS
+        assert reference(source, 20) is None and result.status is ZstdStatus.LITERALS
     else:
         assert result.decoded == reference(source, 20) == bytes(count)
 
@@ -120,36 +120,42 @@ def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
     sound, summed, start = compress(data), compress(data, checksum=True), raw_block(b"12345678")
     unstated = compress(data, content_size=False)
     cases = [
-        (b"", Status.FRAME),
-        (sound + b"\0", Status.FRAME),
-        (skippable(b"12345")[:-1], Status.FRAME),
-        (MAGIC + bytes([sound[4] | 1, 7]) + sound[5:], Status.DICTIONARY),
-        (sound[:-1], Status.BLOCK),
-        (sound, Status.OK),
-        (frame_of((2, 5, b"\x13\x40\x00\x01\x00")), Status.LITERALS),  # treeless, with no tree
-        (frame_of(start, uniform_block(1, (), modes=0xFC)), Status.SEQUENCES),
-        (frame_of(start, uniform_block(1, (0, 0, 0), [(0, 1)])), Status.SEQUENCES),  # a bit is left
-        (frame_of(start, uniform_block(1, (1, 0, 0))), Status.SEQUENCES),  # no literal is left
-        (frame_of(start, uniform_block(1, (0, 1, 0), [(1, 1)])), Status.OFFSET),  # 0
-        (frame_of(start, uniform_block(1, (0, 31, 0), [(2**31 - 1, 31)])), Status.OFFSET),
-        (frame_of(start) + frame_of(uniform_block(1, (0, 0, 0))), Status.OFFSET),
-        (MAGIC + bytes([0x20, 9]) + frame_of(start)[6:], Status.CONTENT_SIZE),
-        (MAGIC + bytes([0x20, 7]) + frame_of(start)[6:], Status.BLOCK),  # larger than the window
-        (summed[:-1] + bytes([summed[-1] ^ 1]), Status.CHECKSUM),
-        (sound + sound, Status.TARGET_TOO_SMALL),
-        (unstated + frame_of(start), Status.TARGET_TOO_SMALL),
-        (frame_of(start, uniform_block(6, (0, 0, 31))), Status.TARGET_TOO_SMALL),
+        (b"", ZstdStatus.FRAME),
+        (sound + b"\0", ZstdStatus.FRAME),
+        (skippable(b"12345")[:-1], ZstdStatus.FRAME),
+        (MAGIC + bytes([sound[4] | 1, 7]) + sound[5:], ZstdStatus.DICTIONARY),
+        (sound[:-1], ZstdStatus.BLOCK),
+        (sound, ZstdStatus.OK),
+        (frame_of((2, 5, b"\x13\x40\x00\x01\x00")), ZstdStatus.LITERALS),  # treeless, with no tree
+        (frame_of(start, uniform_block(1, (), modes=0xFC)), ZstdStatus.SEQUENCES),
+        (
+            frame_of(start, uniform_block(1, (0, 0, 0), [(0, 1)])),
+            ZstdStatus.SEQUENCES,
+        ),  # a bit is left
+        (frame_of(start, uniform_block(1, (1, 0, 0))), ZstdStatus.SEQUENCES),  # no literal is left
+        (frame_of(start, uniform_block(1, (0, 1, 0), [(1, 1)])), ZstdStatus.OFFSET),  # 0
+        (frame_of(start, uniform_block(1, (0, 31, 0), [(2**31 - 1, 31)])), ZstdStatus.OFFSET),
+        (frame_of(start) + frame_of(uniform_block(1, (0, 0, 0))), ZstdStatus.OFFSET),
+        (MAGIC + bytes([0x20, 9]) + frame_of(start)[6:], ZstdStatus.CONTENT_SIZE),
+        (
+            MAGIC + bytes([0x20, 7]) + frame_of(start)[6:],
+            ZstdStatus.BLOCK,
+        ),  # larger than the window
+        (summed[:-1] + bytes([summed[-1] ^ 1]), ZstdStatus.CHECKSUM),
+        (sound + sound, ZstdStatus.TARGET_TOO_SMALL),
+        (unstated + frame_of(start), ZstdStatus.TARGET_TOO_SMALL),
+        (frame_of(start, uniform_block(6, (0, 0, 31))), ZstdStatus.TARGET_TOO_SMALL),
     ]
     sources, statuses = zip(*cases, strict=True)
     results = decoder.decode(sources, [len(data)] * len(cases))
     assert tuple(result.status for result in results) == statuses
-    assert results[statuses.index(Status.OK)].decoded == data
+    assert results[statuses.index(ZstdStatus.OK)].decoded == data
 
 
 def test_a_call_that_understates_its_bytes_is_refused(decoder):
     for kind in "camera", "noise":  # short of room for sequences, and for blocks
         (result,) = decoder.decode([compress(make_data(kind, MiB))], [MiB], total=0)
-        assert result.status is Status.SCRATCH_TOO_SMALL
+        assert result.status is ZstdStatus.SCRATCH_TOO_SMALL
 
 
 def test_scratch_is_less_than_half_of_nvcomps():
@@ -172,5 +178,5 @@ def test_a_sample_of_mutated_frames_on_a_gpu():
 def test_mutated_frames_on_a_gpu():
     gpu = Gpu()
     statuses = check_mutations(gpu, 10000, seed=0)
-    assert statuses[Status.OK] > 500 and statuses[Status.OFFSET] > 50
+    assert statuses[ZstdStatus.OK] > 500 and statuses[ZstdStatus.OFFSET] > 50
     check(gpu, sound_streams(20, 100 * KiB, seed=2))

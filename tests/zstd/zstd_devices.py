@@ -16,13 +16,13 @@ SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
 class Result(NamedTuple):
-    status: zstd.Status
+    status: zstd.ZstdStatus
     actual_bytes: int
     target: bytes
 
     @property
     def decoded(self):
-        assert self.status is zstd.Status.OK
+        assert self.status is zstd.ZstdStatus.OK
         return self.target[: self.actual_bytes]
 
 
@@ -37,12 +37,12 @@ class Device:
             table[0], table[1] = addresses[:count], [len(source) for source in sources]
             table[2], table[4] = sizes, addresses[count:-1]
             with self.placed([table.tobytes()]) as ((at,), read_table):
-                columns = nvcomp.Columns(*(at + 8 * count * row for row in range(6)))
-                self.run(zstd.Call(columns, count, max(sizes), total, addresses[-1]))
+                columns = nvcomp.NvcompColumns(*(at + 8 * count * row for row in range(6)))
+                self.run(zstd.ZstdCall(columns, count, max(sizes), total, addresses[-1]))
                 table = np.frombuffer(read_table()[0], np.int64).reshape(6, count)
             after = read()
         assert after[:count] == contents[:count]
-        statuses = map(zstd.Status, table[5].view(np.int32)[:count].tolist())
+        statuses = map(zstd.ZstdStatus, table[5].view(np.int32)[:count].tolist())
         return list(map(Result, statuses, table[3].tolist(), after[count:-1]))
 
 
@@ -107,7 +107,7 @@ class Gpu(Device):
             return [part[: -len(self.GUARD)] for part in parts]
 
         with self._context:
-            memory = driver.Memory(self._context, packed.nbytes)
+            memory = driver.DeviceMemory(self._context, packed.nbytes)
             self._stream.upload(memory.address, packed.ctypes.data, packed.nbytes, pinned=False)
             yield [memory.address + start for start in starts], read
 

@@ -13,7 +13,7 @@ from emulator.driver import build_zstd
 from zstd_devices import SANITIZERS, Host
 from zstd_frames import mutations, reference
 
-from damacy.devices.cuda.zstd import Status
+from damacy.devices.cuda.zstd import ZstdStatus
 
 
 def check_mutations(device, count, seed, per_call=500):
@@ -23,7 +23,7 @@ def check_mutations(device, count, seed, per_call=500):
         sources, sizes = zip(*batch, strict=True)
         for case, result in zip(batch, device.decode(sources, sizes), strict=True):
             statuses[result.status] += 1
-            if result.status is Status.OK:
+            if result.status is ZstdStatus.OK:
                 assert result.decoded == reference(*case), f"libzstd differs on {case[0].hex()}"
             else:
                 assert result.actual_bytes == 0

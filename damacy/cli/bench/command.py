@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from damacy.cli.bench import datasets, report
-from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
@@ -37,8 +37,8 @@ def bench(
         typer.Option("--workload", "-w", metavar="NAME", help=_some_of(WorkloadName)),
     ] = None,
     loaders: Annotated[
-        list[Loader] | None,
-        typer.Option("--loader", "-l", metavar="NAME", help=_some_of(Loader)),
+        list[TimedLoader] | None,
+        typer.Option("--loader", "-l", metavar="NAME", help=_some_of(TimedLoader)),
     ] = None,
     device: DeviceOption = "auto",
     seconds: Annotated[
@@ -77,7 +77,7 @@ def bench(
         with _written(workload, data) as uris:
             outcomes += [_run(loader, workload, uris, chosen, seconds) for loader in loaders]
 
-    run = report.Run(size, seconds, chosen, device_name, workloads, outcomes)
+    run = report.BenchRun(size, seconds, chosen, device_name, workloads, outcomes)
     if as_json:
         report.print_json(run)
     else:
@@ -86,13 +86,13 @@ def bench(
         raise CommandError("; ".join(f"{f.loader} on {f.workload}: {f.error}" for f in failures))
 
 
-def _installed(asked: list[Loader] | None) -> list[Loader]:
-    loaders = list(dict.fromkeys(asked or Loader))
-    if Loader.TENSORSTORE in loaders and importlib.util.find_spec("tensorstore") is None:
+def _installed(asked: list[TimedLoader] | None) -> list[TimedLoader]:
+    loaders = list(dict.fromkeys(asked or TimedLoader))
+    if TimedLoader.TENSORSTORE in loaders and importlib.util.find_spec("tensorstore") is None:
         if asked:
             raise CommandError(_NO_TENSORSTORE)
         print_line(_NO_TENSORSTORE, stderr=True)
-        loaders.remove(Loader.TENSORSTORE)
+        loaders.remove(TimedLoader.TENSORSTORE)
     return loaders
 
 
@@ -116,7 +116,7 @@ def _written(workload: Workload, data: Path | None) -> Iterator[list[str]]:
 
 
 def _run(
-    loader: Loader, workload: Workload, uris: list[str], device: Device, seconds: float
+    loader: TimedLoader, workload: Workload, uris: list[str], device: Device, seconds: float
 ) -> Result | Failure:
     try:
         with spinner(f"Timing {loader} on {workload.name}"):

@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from damacy.cli.bench.workloads import Workload
-from damacy.cli.synthetic import Layout, make_volume, write_array
+from damacy.cli.synthetic import StorageLayout, make_volume, write_array
 from damacy.cli.terminal import CommandError, bytes_text
 
 MANIFEST = "damacy-bench.json"
@@ -86,7 +86,7 @@ def load_into_page_cache(root: Path, workload: Workload) -> None:
                 pass
 
 
-def _remove_array(path: Path, layout: Layout) -> None:
+def _remove_array(path: Path, layout: StorageLayout) -> None:
     """zarr's own overwrite empties the folder, and without it zarr reads the old shards."""
     (path / "zarr.json").unlink(missing_ok=True)
     parts = zip(layout.shape, layout.shard or layout.chunk, strict=True)

@@ -26,7 +26,7 @@ _BATCHES_AHEAD = 3
 ReadCrop = Callable[[str, Box, NDArray[Any]], None]
 
 
-class Loader(StrEnum):
+class TimedLoader(StrEnum):
     DAMACY = "damacy"
     TENSORSTORE = "tensorstore"
     ZARR = "zarr"
@@ -40,9 +40,9 @@ class Running:
 
 @contextmanager
 def start(
-    loader: Loader, workload: Workload, stream: CropStream, device: Device, consumer: Consumer
+    loader: TimedLoader, workload: Workload, stream: CropStream, device: Device, consumer: Consumer
 ) -> Iterator[Running]:
-    if loader is Loader.DAMACY:
+    if loader is TimedLoader.DAMACY:
         config = damacy.Config(
             samples_per_batch=stream.batch_size,
             sample_shape=stream.crop_shape,
@@ -53,7 +53,7 @@ def start(
             pipeline.push(itertools.starmap(damacy.Sample, stream))
             yield Running(popped(pipeline, consumer), pipeline)
         return
-    read = _zarr(stream) if loader is Loader.ZARR else _tensorstore(stream, workload)
+    read = _zarr(stream) if loader is TimedLoader.ZARR else _tensorstore(stream, workload)
     # Twice the cores: these threads mostly wait for the library's own.
     pool = ThreadPoolExecutor(2 * usable_cores())
     try:

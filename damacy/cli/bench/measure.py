@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import damacy
-from damacy.cli.bench.loaders import Loader, start
+from damacy.cli.bench.loaders import TimedLoader, start
 from damacy.cli.bench.workloads import Workload, WorkloadName
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
@@ -30,7 +30,7 @@ _WARM_UP_SHARE = 0.2
 @dataclass(frozen=True)
 class Result:
     workload: WorkloadName
-    loader: Loader
+    loader: TimedLoader
     batches: int
     seconds: float
     samples_per_s: float
@@ -45,7 +45,7 @@ class Result:
 @dataclass(frozen=True)
 class Failure:
     workload: WorkloadName
-    loader: Loader
+    loader: TimedLoader
     error: str
 
 
@@ -58,7 +58,7 @@ def probe_device(choice: DeviceChoice) -> tuple[Device, str]:
 
 
 def measure(
-    loader: Loader, workload: Workload, uris: list[str], device: Device, seconds: float
+    loader: TimedLoader, workload: Workload, uris: list[str], device: Device, seconds: float
 ) -> Result:
     stream = CropStream(uris, workload.layout.shape, workload.crop_shape, workload.batch_size)
     consumer = consumer_on(device)

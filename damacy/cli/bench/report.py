@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Column, Table
 
 from damacy.agent.workers import usable_cores
-from damacy.cli.bench.loaders import Loader
+from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result
 from damacy.cli.bench.workloads import Size, Workload
 from damacy.cli.consumer import Device
@@ -21,7 +21,7 @@ from damacy.version import __version__
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
     size: Size
     seconds: float
     device: Device
@@ -34,15 +34,15 @@ class Run:
         return [each for each in self.outcomes if isinstance(each, Result)]
 
 
-def print_json(run: Run) -> None:
+def print_json(run: BenchRun) -> None:
     versions = {"python": platform.python_version(), "damacy": __version__}
-    for peer in (Loader.TENSORSTORE, Loader.ZARR):
+    for peer in (TimedLoader.TENSORSTORE, TimedLoader.ZARR):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[peer] = importlib.metadata.version(peer)
     print(json.dumps({"versions": versions, "cores": usable_cores(), **asdict(run)}, indent=2))
 
 
-def print_tables(run: Run) -> None:
+def print_tables(run: BenchRun) -> None:
     print_line(f"Size {run.size}: float32 batches on {run.device_name}, {usable_cores()} cores")
     _print(_rates(run))
     if staged := [result for result in run.results if result.stage_ms_per_batch]:
@@ -52,7 +52,7 @@ def print_tables(run: Run) -> None:
         print_line(f"Behind these rates, {checked} crops were checked: all equal zarr-python's.")
 
 
-def _rates(run: Run) -> Table:
+def _rates(run: BenchRun) -> Table:
     on_gpu = run.device != "cpu"
     figures = ["samples/s", "GB/s", "cores", "peak host", *(["peak GPU"] if on_gpu else [])]
     table = _table(["workload", "loader"], figures)

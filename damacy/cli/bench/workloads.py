@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from damacy.cli.crops import Shape
-from damacy.cli.synthetic import VOXEL, ZSTD, Content, Layout, blosc
+from damacy.cli.synthetic import VOXEL, ZSTD, Content, StorageLayout, blosc
 
 
 class Size(StrEnum):
@@ -31,7 +31,7 @@ class Workload:
     name: WorkloadName
     size: Size
     content: Content
-    layout: Layout
+    layout: StorageLayout
     n_arrays: int
     crop_shape: Shape
     batch_size: int
@@ -43,7 +43,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class _Access:
+class _AccessPattern:
     """How arrays are cut for storage, and how they are cropped at each size."""
 
     chunk: Shape
@@ -51,25 +51,25 @@ class _Access:
     crop_and_batch: dict[Size, tuple[Shape, int]]
 
 
-_BLOCKS = _Access(
+_BLOCKS = _AccessPattern(
     chunk=(32, 64, 64),
     shard=(256, 256, 512),
     crop_and_batch={Size.SMALL: ((32, 96, 96), 16), Size.FULL: ((128, 128, 128), 128)},
 )
 # Most of each chunk is not wanted.
-_THIN_SLABS = _Access(
+_THIN_SLABS = _AccessPattern(
     chunk=(32, 512, 512),
     shard=None,
     crop_and_batch={Size.SMALL: ((4, 256, 256), 4), Size.FULL: ((4, 256, 256), 64)},
 )
 # The cost per sample and per chunk shows.
-_TILES = _Access(
+_TILES = _AccessPattern(
     chunk=(1, 128, 128),
     shard=(64, 512, 512),
     crop_and_batch={Size.SMALL: ((1, 224, 224), 32), Size.FULL: ((1, 224, 224), 512)},
 )
 _BLOSC_ZSTD = blosc("zstd", 1, "bitshuffle")
-_RECIPES: dict[WorkloadName, tuple[Content, dict[str, Any] | None, _Access]] = {
+_RECIPES: dict[WorkloadName, tuple[Content, dict[str, Any] | None, _AccessPattern]] = {
     WorkloadName.SPARSE_ZSTD: ("sparse", ZSTD, _BLOCKS),
     WorkloadName.CAMERA_ZSTD: ("camera", ZSTD, _BLOCKS),
     WorkloadName.CAMERA_BLOSC_ZSTD: ("camera", _BLOSC_ZSTD, _BLOCKS),
@@ -88,6 +88,6 @@ def workload_of(name: WorkloadName, size: Size) -> Workload:
     else:
         shape, n_arrays, budget_bytes = (64, 512, 512), 8, None
     shard = access.shard and tuple(map(min, access.shard, shape))
-    layout = Layout(shape, access.chunk, shard, compressor)
+    layout = StorageLayout(shape, access.chunk, shard, compressor)
     crop_shape, batch_size = access.crop_and_batch[size]
     return Workload(name, size, content, layout, n_arrays, crop_shape, batch_size, budget_bytes)

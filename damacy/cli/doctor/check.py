@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from damacy.cli.options import DeviceChoice
 
 
-class Level(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     UNUSED = "unused"  # absent or broken, but nothing that is configured needs it
     WARNING = "warning"  # it works, but slower or with a smaller limit
@@ -18,7 +18,7 @@ class Level(StrEnum):
 
 class Check(NamedTuple):
     name: str
-    level: Level
+    level: Severity
     detail: str
     fix: str = ""
 
@@ -26,7 +26,7 @@ class Check(NamedTuple):
 def failure(name: str, error: Exception, general_fix: str) -> Check:
     """Our errors end in their fix."""
     detail, _, fix = str(error).partition("; ")
-    return Check(name, Level.FAILED, detail, fix or general_fix)
+    return Check(name, Severity.FAILED, detail, fix or general_fix)
 
 
 class Case(NamedTuple):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 
 from damacy.cli.doctor import gpu
-from damacy.cli.doctor.check import Case, Check, Level
+from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.isolation import call_isolated
 from damacy.cli.terminal import CommandError
 
@@ -14,7 +14,7 @@ from damacy.cli.terminal import CommandError
 def torch_build(case: Case) -> Iterator[Check]:
     version = gpu.installed("torch").get("torch")
     if not version or not gpu.uses_gpu(case):
-        yield Check("torch", Level.UNUSED, version or "not installed")
+        yield Check("torch", Severity.UNUSED, version or "not installed")
         return
     major, minor = gpu.cuda_version()
     try:  # apart, since it would meet the CUDA libraries that other probes have loaded
@@ -22,13 +22,13 @@ def torch_build(case: Case) -> Iterator[Check]:
     except CommandError as error:
         problem = f"does not load ({error})"
     if not problem:
-        yield Check("torch", Level.OK, f"{version}; it can use the GPU")
+        yield Check("torch", Severity.OK, f"{version}; it can use the GPU")
         return
     fix = (
         f"install a build of torch for CUDA {major}.{minor} or older (see pytorch.org), or give"
         ' the Loader output="cupy"'
     )
-    yield Check("torch", Level.WARNING, f"{version} {problem}", fix)
+    yield Check("torch", Severity.WARNING, f"{version} {problem}", fix)
 
 
 def _why_no_gpu(driver_major: int) -> str | None:

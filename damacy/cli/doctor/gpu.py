@@ -12,7 +12,7 @@ import psutil
 
 from damacy.agent import Agent, AgentError, MemoryKind, Region, Settings
 from damacy.agent.uris import normalize, scheme_of
-from damacy.cli.doctor.check import Case, Check, Level
+from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.doctor.runner import last_logged
 from damacy.cli.terminal import bytes_text
 from damacy.devices.cuda import context, driver
@@ -54,7 +54,7 @@ def _extra() -> str:
 def gpu_driver(case: Case) -> Iterator[Check]:
     name, demanded = "GPU driver", isinstance(case.device, int)
     if case.device == "cpu":
-        yield Check(name, Level.UNUSED, "the device is the CPU")
+        yield Check(name, Severity.UNUSED, "the device is the CPU")
         return
     try:
         driver.call("cuInit", 0, waits=True)
@@ -66,9 +66,9 @@ def gpu_driver(case: Case) -> Iterator[Check]:
         expected = demanded or (DRIVER_MODULE.exists() and hidden not in ("", "-1"))
         fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, pass --gpus all"
         if expected:
-            yield Check(name, Level.FAILED, problem, fix)
+            yield Check(name, Severity.FAILED, problem, fix)
         else:
-            yield Check(name, Level.UNUSED, f'device="auto" uses the CPU: {problem}')
+            yield Check(name, Severity.UNUSED, f'device="auto" uses the CPU: {problem}')
         return
     model, free, total = ctypes.create_string_buffer(256), ctypes.c_size_t(), ctypes.c_size_t()
     driver.call("cuDeviceGetName", model, len(model), gpu.index)
@@ -80,19 +80,19 @@ def gpu_driver(case: Case) -> Iterator[Check]:
         f" sm_{context.architecture(gpu)}, {bytes_text(free.value)} free"
     )
     if major < 12:
-        yield Check(name, Level.FAILED, detail, "install a driver for CUDA 12 or newer")
+        yield Check(name, Severity.FAILED, detail, "install a driver for CUDA 12 or newer")
     else:
-        yield Check(name, Level.OK, detail)
+        yield Check(name, Severity.OK, detail)
 
 
 def cupy(case: Case) -> Iterator[Check]:
     packages = installed("cupy-cuda12x", "cupy-cuda13x", "cupy")
     if not uses_gpu(case):
-        yield Check("CuPy", Level.UNUSED, _listed(packages) or "not installed")
+        yield Check("CuPy", Severity.UNUSED, _listed(packages) or "not installed")
         return
     if len(packages) > 1:
         detail = f"{_listed(packages)} overwrite each other"
-        yield Check("CuPy", Level.FAILED, detail, f"uninstall them all, and {_extra()}")
+        yield Check("CuPy", Severity.FAILED, detail, f"uninstall them all, and {_extra()}")
         return
     from damacy.devices.cuda.kernels import compile_source
 
@@ -105,19 +105,19 @@ def cupy(case: Case) -> Iterator[Check]:
             stream.launch(kernel, (1, 1), 1)
             stream.synchronize()
     except DamacyError as error:
-        yield Check("CuPy", Level.FAILED, str(error).partition("; install")[0], _extra())
+        yield Check("CuPy", Severity.FAILED, str(error).partition("; install")[0], _extra())
     else:
-        yield Check("CuPy", Level.OK, f"{_listed(packages)}; a kernel compiles and runs")
+        yield Check("CuPy", Severity.OK, f"{_listed(packages)}; a kernel compiles and runs")
 
 
 def nvcomp_library(case: Case) -> Iterator[Check]:
     packages = installed("nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13")
     if not uses_gpu(case):
-        yield Check("nvCOMP", Level.UNUSED, _listed(packages) or "not installed")
+        yield Check("nvCOMP", Severity.UNUSED, _listed(packages) or "not installed")
         return
     if "nvidia-libnvcomp-cu13" in packages and cuda_version()[0] < 13:
         detail = f"{_listed(packages)} needs a driver for CUDA 13"
-        yield Check("nvCOMP", Level.FAILED, detail, f"uninstall it, and {_extra()}")
+        yield Check("nvCOMP", Severity.FAILED, detail, f"uninstall it, and {_extra()}")
         return
     from damacy.devices.cuda import nvcomp
     from damacy.plan.tables import Codec
@@ -128,21 +128,21 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
                 nvcomp.alignments(codec)
                 nvcomp.scratch_bytes(codec, 1, _PROBE_BYTES, _PROBE_BYTES)
     except (DamacyError, AttributeError) as error:
-        yield Check("nvCOMP", Level.FAILED, str(error).partition("; install")[0], _extra())
+        yield Check("nvCOMP", Severity.FAILED, str(error).partition("; install")[0], _extra())
     else:
-        yield Check("nvCOMP", Level.OK, _listed(packages) or "the system's library")
+        yield Check("nvCOMP", Severity.OK, _listed(packages) or "the system's library")
 
 
 def gds_settings(case: Case) -> Iterator[Check]:
     from damacy.plugins.files import gds
 
-    bad, has_module = Level.FAILED if case.gds else Level.UNUSED, gds.KERNEL_MODULE.exists()
+    bad, has_module = Severity.FAILED if case.gds else Severity.UNUSED, gds.KERNEL_MODULE.exists()
     if gds.mode() == gds.DMA:
-        yield Check("GDS module", Level.OK, "nvidia_fs is loaded")
+        yield Check("GDS module", Severity.OK, "nvidia_fs is loaded")
     else:
         why = "CUFILE_FORCE_COMPAT_MODE is set" if has_module else "nvidia_fs is not loaded"
         fix = "unset it" if has_module else "install nvidia-gds, and run: modprobe nvidia_fs"
-        level = Level.WARNING if case.gds else Level.UNUSED
+        level = Severity.WARNING if case.gds else Severity.UNUSED
         yield Check("GDS module", level, f"{why}, so GDS would be slower than POSIX", fix)
 
     name, path = "GDS config", cufile.config_path()
@@ -150,7 +150,7 @@ def gds_settings(case: Case) -> Iterator[Check]:
         cufile.read_config()
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not os.environ.get("CUFILE_ENV_PATH_JSON"):
-            yield Check(name, Level.OK, f"there is no {path}, so cuFile has its defaults")
+            yield Check(name, Severity.OK, f"there is no {path}, so cuFile has its defaults")
         else:
             problem = error.strerror if isinstance(error, OSError) else error
             yield Check(name, bad, f"{path}: {problem}", "correct it, or CUFILE_ENV_PATH_JSON")
@@ -159,12 +159,12 @@ def gds_settings(case: Case) -> Iterator[Check]:
         detail = f"{path} forbids the compatibility mode, and nvidia_fs is not loaded"
         yield Check(name, bad, detail, "load the module, or set properties.allow_compat_mode")
     else:
-        yield Check(name, Level.OK, str(path))
+        yield Check(name, Severity.OK, str(path))
 
 
 def gds_read(case: Case) -> Iterator[Check]:
     """Only a read tells for sure whether cuFile takes a filesystem."""
-    name, bad = "NIXL GDS_MT", Level.FAILED if case.gds else Level.UNUSED
+    name, bad = "NIXL GDS_MT", Severity.FAILED if case.gds else Severity.UNUSED
     if not uses_gpu(case):
         fix = "use a GPU, or leave GDS off" if case.gds else ""
         yield Check(name, bad, "GPUDirect Storage needs a GPU", fix)
@@ -175,12 +175,12 @@ def gds_read(case: Case) -> Iterator[Check]:
         except AgentError as error:
             yield Check(name, bad, f"{error} {last_logged(count=2)}".strip(), "see docs/storage.md")
             return
-        yield Check(name, Level.OK, "starts")
+        yield Check(name, Severity.OK, "starts")
         file = _file_at(case.uri)
         if not file:
-            yield Check("GDS filesystem", Level.UNUSED, "give the path of an array to check it")
+            yield Check("GDS filesystem", Severity.UNUSED, "give the path of an array to check it")
             return
-        memory = driver.Memory(gpu, _PROBE_BYTES)
+        memory = driver.DeviceMemory(gpu, _PROBE_BYTES)
         region = Region(memory.address, _PROBE_BYTES, MemoryKind.GPU, memory, gpu.index)
         length = min(os.path.getsize(file), _PROBE_BYTES)
         try:
@@ -190,7 +190,7 @@ def gds_read(case: Case) -> Iterator[Check]:
             yield Check("GDS filesystem", bad, f"{filesystem_of(file)}: {error}", _fix_for(file))
         else:
             movers = ", ".join(transfer.bytes_by_backend)
-            yield Check("GDS filesystem", Level.OK, f"{filesystem_of(file)} is read by {movers}")
+            yield Check("GDS filesystem", Severity.OK, f"{filesystem_of(file)} is read by {movers}")
 
 
 def _file_at(uri: str | None) -> str | None:

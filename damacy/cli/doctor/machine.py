@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from damacy.agent.workers import usable_cores
-from damacy.cli.doctor.check import Case, Check, Level
+from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.terminal import bytes_text, counted
 from damacy.devices.cuda import context, image_cache
 from damacy.version import __version__
@@ -28,40 +28,42 @@ def read_text(path: Path) -> str:
 def program(case: Case) -> Iterator[Check]:
     python, cores = platform.python_version(), counted(usable_cores(), "core")
     yield Check(
-        "damacy", Level.OK, f"{__version__}, Python {python}, {platform.machine()}, {cores}"
+        "damacy", Severity.OK, f"{__version__}, Python {python}, {platform.machine()}, {cores}"
     )
 
 
 def kernel_cache(case: Case) -> Iterator[Check]:
     if not context.gpu_count():
-        yield Check("kernels", Level.UNUSED, "only a GPU needs them")
+        yield Check("kernels", Severity.UNUSED, "only a GPU needs them")
     elif image_cache.is_writable():
-        yield Check("kernels", Level.OK, f"kept in {image_cache.folder()}")
+        yield Check("kernels", Severity.OK, f"kept in {image_cache.folder()}")
     else:
         detail = f"{image_cache.folder()} is not writable, so each start compiles those it lacks"
-        yield Check("kernels", Level.WARNING, detail, "set XDG_CACHE_HOME to a writable folder")
+        yield Check("kernels", Severity.WARNING, detail, "set XDG_CACHE_HOME to a writable folder")
 
 
 def open_files(case: Case) -> Iterator[Check]:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     is_remote = "://" in (case.uri or "") and not (case.uri or "").startswith("file:")
     if limit >= (_AMPLE_FILES if is_remote else _FEW_FILES):
-        yield Check("open files", Level.OK, f"up to {limit}")
+        yield Check("open files", Severity.OK, f"up to {limit}")
     else:
         detail = f"up to {limit}, which limits the reads in flight"
-        yield Check("open files", Level.WARNING, detail, f"run: ulimit -n {_AMPLE_FILES}")
+        yield Check("open files", Severity.WARNING, detail, f"run: ulimit -n {_AMPLE_FILES}")
 
 
 def locked_memory(case: Case) -> Iterator[Check]:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
-        yield Check("locked memory", Level.OK, "unlimited")
+        yield Check("locked memory", Severity.OK, "unlimited")
     elif not any(RDMA_CLASS.glob("*")):
-        yield Check("locked memory", Level.OK, f"up to {bytes_text(limit)}; only RDMA needs more")
+        yield Check(
+            "locked memory", Severity.OK, f"up to {bytes_text(limit)}; only RDMA needs more"
+        )
     else:
         detail = f"up to {bytes_text(limit)}, and RDMA locks all of a rank's host cache"
         fix = "run: ulimit -l unlimited (Docker: --ulimit memlock=-1; Kubernetes: IPC_LOCK)"
-        yield Check("locked memory", Level.WARNING, detail, fix)
+        yield Check("locked memory", Severity.WARNING, detail, fix)
 
 
 def rdma(case: Case) -> Iterator[Check]:
@@ -72,13 +74,13 @@ def rdma(case: Case) -> Iterator[Check]:
         if read_text(port / "state").endswith(": ACTIVE")
     ]
     if not ports:
-        yield Check("RDMA", Level.UNUSED, "no devices; a rank group uses TCP between machines")
+        yield Check("RDMA", Severity.UNUSED, "no devices; a rank group uses TCP between machines")
     elif not active:
         detail = f"no port is active of {', '.join(ports)}, so a rank group uses TCP"
-        yield Check("RDMA", Level.WARNING, detail, "check the cables and subnet manager: ibstat")
+        yield Check("RDMA", Severity.WARNING, detail, "check the cables and subnet manager: ibstat")
     elif not any(os.access(node, os.R_OK | os.W_OK) for node in RDMA_NODES.glob("uverbs*")):
         detail = f"{RDMA_NODES}/uverbs* cannot be opened, so a rank group uses TCP"
         fix = f"load ib_uverbs; in a container, pass --device {RDMA_NODES}"
-        yield Check("RDMA", Level.WARNING, detail, fix)
+        yield Check("RDMA", Severity.WARNING, detail, fix)
     else:
-        yield Check("RDMA", Level.OK, ", ".join(active))
+        yield Check("RDMA", Severity.OK, ", ".join(active))

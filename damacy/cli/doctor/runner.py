@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
-from damacy.cli.doctor.check import Case, Check, Level, Probe
+from damacy.cli.doctor.check import Case, Check, Probe, Severity
 
 _START_S = 120.0  # for Python's imports, which a network filesystem makes slow
 _STARTED, _PROBE_ENDED = b"started\n", b"ended\n"
@@ -36,13 +36,13 @@ def run_probes(
                 limit = case.timeout_s * waiting[0].patience
                 while (line := child.next_line(limit)) and line != _PROBE_ENDED:
                     name, level, detail, fix = json.loads(line)
-                    yield Check(name, Level(level), detail, fix)
+                    yield Check(name, Severity(level), detail, fix)
                 if line:
                     waiting.popleft()
             if not waiting:
                 return
             probe = waiting.popleft()
-            level = Level.FAILED if probe.needed(case) else Level.WARNING
+            level = Severity.FAILED if probe.needed(case) else Severity.WARNING
             if line is None:
                 fix = "; ".join(filter(None, [probe.fix_if_stuck, "--timeout allows more time"]))
                 yield Check(probe.name, level, f"no answer within {limit:g} s", fix)
@@ -50,7 +50,7 @@ def run_probes(
                 yield Check(probe.name, level, child.how_it_ended(), probe.fix_if_stuck)
         for skipped in [each for each in waiting if each.after == probe.name]:
             waiting.remove(skipped)
-            yield Check(skipped.name, Level.UNUSED, f"not checked, since {probe.name} is stuck")
+            yield Check(skipped.name, Severity.UNUSED, f"not checked, since {probe.name} is stuck")
 
 
 class _Subprocess:
@@ -137,4 +137,4 @@ def _checks_of(name: str, run: Callable[[Case], Iterator[Check]], case: Case) ->
     try:
         yield from run(case)
     except Exception as error:
-        yield Check(name, Level.FAILED, f"{type(error).__name__}: {error}", "please report this")
+        yield Check(name, Severity.FAILED, f"{type(error).__name__}: {error}", "please report this")

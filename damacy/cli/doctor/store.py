@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
-from damacy.cli.doctor.check import Case, Check, Level, failure
+from damacy.cli.doctor.check import Case, Check, Severity, failure
 from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
 from damacy.diagnostics.replay.secrets import without_secrets
@@ -33,7 +33,7 @@ _PROBE_BYTES = 4096
 
 def credentials(case: Case) -> Iterator[Check]:
     from damacy.plugins.objects.backend import ObjectStore
-    from damacy.plugins.objects.bucket_client import Session
+    from damacy.plugins.objects.bucket_client import BucketClient
 
     settings = Settings(storage_options=case.storage_options)
     for uri in _stores(case):
@@ -46,14 +46,16 @@ def credentials(case: Case) -> Iterator[Check]:
         url, name = backend.split(uri)[0], f"{backend.name} credentials"
         try:
             connector = backend.connector(url, StorageOptions(case.storage_options).of(url))
-            access = Session(connector, threading.Event()).client().access
+            access = BucketClient(connector, threading.Event()).client().access
         except AgentError as error:
             yield failure(name, error, "see docs/storage.md")
             continue
         signs = access.secrets or not access.config.get("skip_signature", True)
         endpoint = without_secrets(access.config.get("endpoint", ""))
         detail = "found" if signs else "none, so reads are anonymous"
-        yield Check(name, Level.OK, f"{detail}; the endpoint is {endpoint}" if endpoint else detail)
+        yield Check(
+            name, Severity.OK, f"{detail}; the endpoint is {endpoint}" if endpoint else detail
+        )
 
 
 def _stores(case: Case) -> list[str]:
@@ -100,7 +102,7 @@ def _read(requests: Requests, node: Node) -> Iterator[Check]:
     array = chunks.array_of(node)
     metadata = array.metadata
     found = f"{shape_text(metadata.shape)} {metadata.dtype}, {metadata.encoding.description}"
-    yield Check("metadata", Level.OK, f"{node.uri}: {found}")
+    yield Check("metadata", Severity.OK, f"{node.uri}: {found}")
     files = range(min(math.prod(chunks.grid(metadata.shape, metadata.file_shape)), _MAX_FILES))
     seen: list[Blob] = []
     for tally in chunks.check(requests, array, [(number, [0]) for number in files]):
@@ -112,9 +114,9 @@ def _read(requests: Requests, node: Node) -> Iterator[Check]:
             break
     if not seen:
         detail = f"its first {len(files)} files are absent, and read as the fill value"
-        yield Check("data", Level.WARNING, detail, "`damacy verify` checks all of the array")
+        yield Check("data", Severity.WARNING, detail, "`damacy verify` checks all of the array")
         return
     agent, length = requests.agent, min(seen[0].size, _PROBE_BYTES)
     transfer = agent.gather(seen[:1], [(0, 0, length, 0)], agent.register(bytearray(length)))
     transfer.wait()
-    yield Check("data", Level.OK, f"chunks are read by {', '.join(transfer.bytes_by_backend)}")
+    yield Check("data", Severity.OK, f"chunks are read by {', '.join(transfer.bytes_by_backend)}")

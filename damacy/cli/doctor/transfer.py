@@ -11,7 +11,7 @@ from damacy.agent import Agent, AgentError, BackendUnavailable
 from damacy.agent.errors import NixlError, NixlStatus
 from damacy.agent.nixl.capi import NixlAgent, library
 from damacy.agent.nixl.library import bindings, load_plugin, plugin_path, start_failure
-from damacy.cli.doctor.check import Case, Check, Level, failure
+from damacy.cli.doctor.check import Case, Check, Severity, failure
 from damacy.cli.doctor.runner import last_logged
 from damacy.plugins import select_backend
 from damacy.plugins.files import cufile
@@ -33,31 +33,33 @@ def nixl(case: Case) -> Iterator[Check]:
     try:
         library()
     except BackendUnavailable as error:
-        yield Check("NIXL", Level.FAILED, str(error).partition("; run")[0], _INSTALL)
+        yield Check("NIXL", Severity.FAILED, str(error).partition("; run")[0], _INSTALL)
         return
     package = bindings().__name__.partition(".")[0].replace("_", "-")
     found = next(iter(metadata.distributions(name=package)), None)
     detail = f"{package} {found.version}" if found else package
     if found and tuple(map(int, re.findall(r"\d+", found.version)[:2])) < (1, 5):
-        yield Check("NIXL", Level.FAILED, f"{detail} reports short reads as whole", _INSTALL)
+        yield Check("NIXL", Severity.FAILED, f"{detail} reports short reads as whole", _INSTALL)
         return
     if (folder := os.environ.get("NIXL_PLUGIN_DIR")) is not None:
         detail += f", with the plugins in NIXL_PLUGIN_DIR={folder}"
-    yield Check("NIXL", Level.OK, detail)
+    yield Check("NIXL", Severity.OK, detail)
 
     try:
         with Agent(select_backend) as agent:
             _require("POSIX")
             agent.backend("/")
     except AgentError as error:
-        yield _broken("POSIX", Level.FAILED, error, "check sysctl fs.aio-max-nr")
+        yield _broken("POSIX", Severity.FAILED, error, "check sysctl fs.aio-max-nr")
     else:
-        yield Check("NIXL POSIX", Level.OK, "starts")
+        yield Check("NIXL POSIX", Severity.OK, "starts")
 
     cufile.keep_log_out_of_working_folder()
     for plugin, uris in _OBJECT_PLUGINS.items():  # starting them takes a bucket and credentials
         is_wanted = re.match(uris, case.uri or "", re.IGNORECASE)
-        yield _loads(plugin, Level.WARNING if is_wanted else Level.UNUSED, "obstore reads instead")
+        yield _loads(
+            plugin, Severity.WARNING if is_wanted else Severity.UNUSED, "obstore reads instead"
+        )
 
 
 def ucx(case: Case) -> Iterator[Check]:
@@ -65,10 +67,10 @@ def ucx(case: Case) -> Iterator[Check]:
         _require("UCX")
         NixlAgent("UCX", {}).close()
     except AgentError as error:
-        level = Level.FAILED if has_group(case) else Level.UNUSED
+        level = Severity.FAILED if has_group(case) else Severity.UNUSED
         yield _broken("UCX", level, error, "check UCX_TLS and UCX_NET_DEVICES, or unset them")
     else:
-        yield Check("NIXL UCX", Level.OK, "starts")
+        yield Check("NIXL UCX", Severity.OK, "starts")
 
 
 def etcd(case: Case) -> Iterator[Check]:
@@ -90,11 +92,13 @@ def etcd(case: Case) -> Iterator[Check]:
             version = store.version()
             store.revoke(store.grant(_LEASE_S))  # which takes a quorum
             store.snapshot(f"{find_namespace().rstrip('/')}/damacy-doctor/")
-            checks.append(Check("etcd", Level.OK, f"{version} at {endpoint}"))
+            checks.append(Check("etcd", Severity.OK, f"{version} at {endpoint}"))
         except AgentError as error:
             checks.append(failure("etcd", error, f"check that etcd runs, and {ETCD_VARIABLE}"))
-    if any(check.level is Level.OK for check in checks):
-        checks = [c if c.level is Level.OK else c._replace(level=Level.WARNING) for c in checks]
+    if any(check.level is Severity.OK for check in checks):
+        checks = [
+            c if c.level is Severity.OK else c._replace(level=Severity.WARNING) for c in checks
+        ]
     yield from checks
 
 
@@ -106,7 +110,7 @@ def other_plugins(case: Case) -> Iterator[Check]:
     cufile.keep_log_out_of_working_folder()
     for path in sorted(posix.parent.glob("libplugin_*.so")) if posix else ():
         if (plugin := path.stem.removeprefix("libplugin_")) not in _STARTED_ELSEWHERE:
-            yield _loads(plugin, Level.UNUSED)._replace(fix="")
+            yield _loads(plugin, Severity.UNUSED)._replace(fix="")
 
 
 def _require(plugin: str) -> None:
@@ -116,16 +120,16 @@ def _require(plugin: str) -> None:
     load_plugin(plugin)
 
 
-def _loads(plugin: str, level_if_not: Level, consequence: str = "") -> Check:
+def _loads(plugin: str, level_if_not: Severity, consequence: str = "") -> Check:
     try:
         _require(plugin)
     except NixlError as error:
         check = _broken(plugin, level_if_not, error, _INSTALL)
         return check._replace(detail="; ".join(filter(None, [check.detail, consequence])))
-    return Check(f"NIXL {plugin}", Level.OK, "loads")
+    return Check(f"NIXL {plugin}", Severity.OK, "loads")
 
 
-def _broken(plugin: str, level: Level, error: AgentError, fix: str) -> Check:
+def _broken(plugin: str, level: Severity, error: AgentError, fix: str) -> Check:
     name, text = f"NIXL {plugin}", str(error)
     if missing := _MISSING_LIBRARY.search(text):
         fix = _FIXES.get(missing[1], f"install {missing[1]}, or put it on LD_LIBRARY_PATH")

@@ -18,7 +18,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from damacy.agent.group.records import FORMAT, LAYOUT, STATE, Keys, Member
+from damacy.agent.group.records import FORMAT, LAYOUT, STATE, GroupKeys, Member
 from damacy.cli.group.etcd_server import find_server, local_etcd, without_etcd_settings
 from damacy.cli.terminal import CommandError, bytes_text, console, plain, print_line, spinner
 from damacy.distributed.rank_group import check_name, find_endpoints, find_namespace
@@ -66,7 +66,7 @@ def group(
 def _members(name: str, endpoints: str | None) -> list[dict[str, Any]]:
     from damacy.plugins.cluster.etcd import Etcd
 
-    keys = Keys(find_namespace(), name)
+    keys = GroupKeys(find_namespace(), name)
     entries, _ = Etcd(find_endpoints(endpoints)).snapshot(keys.of_all_jobs)
     values = {place: entry.value or b"" for entry in entries if (place := keys.parse(entry.key))}
     members = []
@@ -125,13 +125,13 @@ def _run_ranks(command: Sequence[str], count: int, endpoint: str) -> None:
 
 
 def _demonstrate(name: str, count: int, endpoint: str, folder: Path) -> None:
-    from damacy.cli.group.local_ranks import Trial, epochs_table, run_ranks, write_data
+    from damacy.cli.group.local_ranks import GroupTrial, epochs_table, run_ranks, write_data
 
     with spinner("Writing an array"):
         data = write_data(folder, depth=32)
     cache_bytes = data.stored_bytes * 4 // (3 * count)
     with spinner(f"Reading it with {count} ranks"):
-        epochs = run_ranks(Trial(str(data.path), data, count, cache_bytes, name, endpoint))
+        epochs = run_ranks(GroupTrial(str(data.path), data, count, cache_bytes, name, endpoint))
     print_line(
         f"{count} ranks, each with a cache of {bytes_text(cache_bytes)}, read"
         f" {bytes_text(data.stored_bytes)} of chunks in each epoch. Every sample was checked."

@@ -19,7 +19,7 @@ from rich import box
 from rich.table import Column, Table
 
 import damacy
-from damacy.cli.synthetic import ZSTD, Layout, make_volume, write_array
+from damacy.cli.synthetic import ZSTD, StorageLayout, make_volume, write_array
 from damacy.cli.terminal import EXPECTED_ERRORS, CommandError, bytes_text
 
 EPOCHS = 3
@@ -45,7 +45,7 @@ class Epoch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class GroupTrial:
     uri: str
     data: Data
     ranks: int
@@ -58,14 +58,14 @@ class Trial:
 def write_data(folder: Path, depth: int) -> Data:
     shape, path = (depth, 1024, 1024), folder / "array.zarr"
     volume = make_volume("camera", shape)
-    write_array(path, volume, Layout(shape, _CHUNK, (16, 512, 512), ZSTD))
+    write_array(path, volume, StorageLayout(shape, _CHUNK, (16, 512, 512), ZSTD))
     corners = itertools.product(*map(range, [0] * 3, shape, _CHUNK))
     checksums = {corner: zlib.crc32(volume[_box(corner)].tobytes()) for corner in corners}
     stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     return Data(path, checksums, stored)
 
 
-def run_ranks(trial: Trial) -> list[Epoch]:
+def run_ranks(trial: GroupTrial) -> list[Epoch]:
     """All start each epoch together, and it lasts until the last has ended, as in training."""
     with _started(trial) as pipes:
         epochs = []
@@ -93,7 +93,7 @@ def _box(corner: Corner) -> tuple[slice, ...]:
 
 
 @contextlib.contextmanager
-def _started(trial: Trial) -> Iterator[list[Connection]]:
+def _started(trial: GroupTrial) -> Iterator[list[Connection]]:
     context, pipes, processes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload(["damacy.engine.engine", "damacy.engine.sharing"])  # loads once
     try:
@@ -127,7 +127,7 @@ def _replies(pipes: Sequence[Connection]) -> list[tuple[int, ...]]:
     return replies
 
 
-def _rank(trial: Trial, rank: int, pipe: Connection) -> None:
+def _rank(trial: GroupTrial, rank: int, pipe: Connection) -> None:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     for name in [name for name in os.environ if name.startswith("ETCDCTL_")]:
         del os.environ[name]  # they are for another etcd
@@ -156,7 +156,7 @@ def _rank(trial: Trial, rank: int, pipe: Connection) -> None:
         pipe.send(str(error))
 
 
-def _epoch(trial: Trial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
+def _epoch(trial: GroupTrial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
     used = time.process_time()
     checksums = trial.data.checksums
     mine = np.random.default_rng(number).permutation(list(checksums))[rank :: trial.ranks].tolist()

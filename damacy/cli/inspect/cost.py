@@ -24,7 +24,7 @@ from damacy.engine.planner import Caches, PlannedBatch, Planner
 from damacy.formats.metadata import ArrayMetadata, Compression
 from damacy.plan.compiled import choose_ranges, take_chunks
 from damacy.plan.tables import USAGE, Chunks, Limits, Route
-from damacy.plan.waves import Buffer
+from damacy.plan.waves import WaveBuffer
 from damacy.sample import Sample
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.files import ChunkFile
@@ -90,7 +90,7 @@ class Estimator:
 
     def _bytes_read(self, batch: PlannedBatch) -> int:
         """With the gaps that merged reads span."""
-        buffer = Buffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
+        buffer = WaveBuffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
         usage, rows = np.zeros(1, USAGE), len(batch.plan.chunks)
         taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, usage, rows)
         return int(taken[1][:, LENGTH].sum())

@@ -16,7 +16,7 @@ from damacy.agent import AgentError, Blob
 from damacy.agent.uris import normalize
 from damacy.cli.replay import reference
 from damacy.cli.verify import chunks
-from damacy.cli.verify.chunks import Tally
+from damacy.cli.verify.chunks import ChunkTally
 from damacy.cli.zarr_store import open_through
 from damacy.config import Config
 from damacy.devices.cuda import context, driver
@@ -27,7 +27,7 @@ from damacy.engine.planner import MAX_PLACEMENTS
 from damacy.engine.reader import Reader
 from damacy.errors import BudgetExceeded, DamacyError, OutOfMemory
 from damacy.formats.metadata import Bytes
-from damacy.store.catalog.arrays import Array
+from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.nodes import node_uri, read_array_node
 from damacy.store.requests import Requests
 
@@ -42,12 +42,12 @@ class NoReference(Exception):
 class Rerun:
     def __init__(self, record: Record, requests: Requests, options: Mapping[str, Any]) -> None:
         self._record, self._requests, self._options = record, requests, options
-        self._arrays: dict[int, Array] = {}
+        self._arrays: dict[int, ArrayEntry] = {}
         self._references: dict[int, Any] = {}
 
-    def check_chunks(self) -> Tally:
+    def check_chunks(self) -> ChunkTally:
         """Each chunk that a crop's box touches, whole: more than any device reads of it."""
-        total = Tally()
+        total = ChunkTally()
         crops_by_array = defaultdict(list)
         for crop in self._record.crops:
             crops_by_array[crop.array].append(crop)
@@ -63,7 +63,7 @@ class Rerun:
                 total.faults.append(error)
         return total
 
-    def changed_since(self, checked: Tally) -> list[str]:
+    def changed_since(self, checked: ChunkTally) -> list[str]:
         def has_changed(blob: Blob) -> bool:
             (now,) = self._requests.stat([blob.uri])
             return isinstance(now, Exception) or chunks.has_changed(blob, now)
@@ -142,7 +142,7 @@ def _with_small_caches(config: Config) -> Config:
     )
 
 
-def _wanted(array: Array, crops: list[Crop]) -> list[chunks.Wanted]:
+def _wanted(array: ArrayEntry, crops: list[Crop]) -> list[chunks.Wanted]:
     """What lies outside the array is left for the engine to refuse."""
     shape, sides = array.metadata.shape, array.metadata.chunk_shape
     rows: defaultdict[int, set[int]] = defaultdict(set)

@@ -17,7 +17,7 @@ from damacy.agent.workers import Workers, usable_cores
 from damacy.cli.storage import CONCURRENCY
 from damacy.errors import DamacyError, DecodeError
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
-from damacy.store.catalog.arrays import Array, unravel
+from damacy.store.catalog.arrays import ArrayEntry, unravel
 from damacy.store.catalog.files import ChunkFile, load_files
 from damacy.store.nodes import Node
 from damacy.store.requests import Requests
@@ -31,7 +31,7 @@ _FILES_AT_ONCE = 256
 
 
 @dataclass
-class Tally:
+class ChunkTally:
     sound: int = 0
     absent: int = 0
     failed: int = 0  # chunks that are damaged or could not be read
@@ -43,22 +43,22 @@ class Tally:
     def chunks(self) -> int:
         return self.sound + self.absent + self.failed
 
-    def add_counts(self, other: Tally) -> None:
+    def add_counts(self, other: ChunkTally) -> None:
         self.sound += other.sound
         self.absent += other.absent
         self.failed += other.failed
         self.stored_bytes += other.stored_bytes
 
 
-def array_of(node: Node) -> Array:
-    return Array(node.uri, node.document_blob, node.array(), 0, on_host=True, direct=False)
+def array_of(node: Node) -> ArrayEntry:
+    return ArrayEntry(node.uri, node.document_blob, node.array(), 0, on_host=True, direct=False)
 
 
 def grid(shape: Sequence[int], part: Sequence[int]) -> tuple[int, ...]:
     return tuple(-(-length // side) for length, side in zip(shape, part, strict=True))
 
 
-def locate(array: Array, position: Sequence[int]) -> tuple[int, int]:
+def locate(array: ArrayEntry, position: Sequence[int]) -> tuple[int, int]:
     """The file of the chunk at a position in the array's grid of chunks, and its row there."""
     metadata, file, row = array.metadata, 0, 0
     files = grid(metadata.shape, metadata.file_shape)
@@ -67,25 +67,25 @@ def locate(array: Array, position: Sequence[int]) -> tuple[int, int]:
     return file, row
 
 
-def name_chunk(array: Array, file: int, row: int) -> str:
+def name_chunk(array: ArrayEntry, file: int, row: int) -> str:
     if not array.metadata.shard_index:
         return f"chunk {array.file_uri(file)}"
     return f"chunk {unravel(row, array.chunks_per_file)} of shard {array.file_uri(file)}"
 
 
-def check(requests: Requests, array: Array, wanted: Iterable[Wanted]) -> Iterator[Tally]:
+def check(requests: Requests, array: ArrayEntry, wanted: Iterable[Wanted]) -> Iterator[ChunkTally]:
     """Tallies that together cover what is wanted, as the work goes on."""
     useful = CONCURRENCY if scheme_of(array.uri) else usable_cores() + 2
     threads = max(1, min(useful, _MEMORY_BYTES // (3 * array.chunk_bytes + 2 * _SPAN_BYTES)))
-    workers, running = Workers("verify", threads, frozenset()), deque[Future[Tally]]()
+    workers, running = Workers("verify", threads, frozenset()), deque[Future[ChunkTally]]()
     try:
         for number, rows, file in _files(requests, array, wanted):
             rows = _rows_in_array(array, number) if rows is None else rows
             if isinstance(file, Exception):
-                yield Tally(failed=len(rows), faults=[file])
+                yield ChunkTally(failed=len(rows), faults=[file])
                 continue
             stored = _stored_rows(file, rows)
-            yield Tally(absent=len(rows) - len(stored), files=[file.blob])
+            yield ChunkTally(absent=len(rows) - len(stored), files=[file.blob])
             for span in _spans(stored):
                 running.append(workers.submit(_check, requests, array, number, file.blob, span))
                 if len(running) > 2 * threads:
@@ -97,7 +97,7 @@ def check(requests: Requests, array: Array, wanted: Iterable[Wanted]) -> Iterato
 
 
 def _files(
-    requests: Requests, array: Array, wanted: Iterable[Wanted]
+    requests: Requests, array: ArrayEntry, wanted: Iterable[Wanted]
 ) -> Iterator[tuple[int, Sequence[int] | None, ChunkFile | Exception]]:
     index_bytes = 64 * math.prod(array.chunks_per_file)
     count, wanted = max(1, min(_FILES_AT_ONCE, _MEMORY_BYTES // index_bytes)), iter(wanted)
@@ -107,7 +107,7 @@ def _files(
             yield number, rows, file
 
 
-def _rows_in_array(array: Array, number: int) -> Sequence[int]:
+def _rows_in_array(array: ArrayEntry, number: int) -> Sequence[int]:
     """A shard at the array's edge has rows for chunks beyond it, which nobody reads."""
     metadata, per_file = array.metadata, array.chunks_per_file
     chunks = grid(metadata.shape, metadata.chunk_shape)
@@ -139,14 +139,14 @@ def _spans(stored: Sequence[tuple[int, int, int]]) -> Iterator[list[tuple[int, i
 
 
 def _check(
-    requests: Requests, array: Array, number: int, blob: Blob, span: list[tuple[int, int, int]]
-) -> Tally:
+    requests: Requests, array: ArrayEntry, number: int, blob: Blob, span: list[tuple[int, int, int]]
+) -> ChunkTally:
     start, stop = span[0][0], max(offset + nbytes for offset, nbytes, _ in span)
     try:
         content = np.frombuffer(_read(requests, blob, start, stop), np.uint8)
     except (AgentError, DecodeError) as error:
-        return Tally(failed=len(span), faults=[error])
-    tally, decoded = Tally(), np.empty(array.chunk_bytes, np.uint8)
+        return ChunkTally(failed=len(span), faults=[error])
+    tally, decoded = ChunkTally(), np.empty(array.chunk_bytes, np.uint8)
     for offset, nbytes, row in span:
         try:
             array.metadata.encoding.decode(content[offset - start :][:nbytes], decoded)

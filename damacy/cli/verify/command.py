@@ -88,8 +88,8 @@ def _verify_array(requests: Requests, node: Node) -> bool:
     metadata = array.metadata
     files = math.prod(chunks.grid(metadata.shape, metadata.file_shape))
     count = math.prod(chunks.grid(metadata.shape, metadata.chunk_shape))
-    total, read_failures, previous = chunks.Tally(), 0, ""
-    with _Progress(count) as progress:
+    total, read_failures, previous = chunks.ChunkTally(), 0, ""
+    with _VerifyProgress(count) as progress:
         for tally in chunks.check(requests, array, ((number, None) for number in range(files))):
             total.add_counts(tally)
             for fault in tally.faults:
@@ -106,7 +106,7 @@ def _verify_array(requests: Requests, node: Node) -> bool:
     return not total.failed
 
 
-class _Progress:
+class _VerifyProgress:
     """A bar on a terminal, and in a job's log a line now and then."""
 
     def __init__(self, count: int) -> None:
@@ -129,7 +129,7 @@ class _Progress:
         print_line(result)
         self.__enter__()
 
-    def __enter__(self) -> _Progress:
+    def __enter__(self) -> _VerifyProgress:
         if self._on_terminal:
             self._bar.start()
         return self

@@ -19,14 +19,14 @@ class Role(Enum):
     IMAGE = auto()
 
 
-class Declared(NamedTuple):
+class DeclaredMembers(NamedTuple):
     roles: dict[str, Role]  # by path from the group
     copied: list[str]  # the paths in its consolidated metadata
     names_all: bool  # as far as metadata can
     faults: list[DecodeError]
 
 
-def declared_members(requests: Requests, group: Node) -> Declared:
+def declared_members(requests: Requests, group: Node) -> DeclaredMembers:
     ome = _ome(requests, group)
     copied = list(filter(is_inner_path, consolidated_paths(requests, group)))
     lists = [(pyramid.levels, Role.ARRAY) for pyramid in ome.pyramids]
@@ -52,7 +52,7 @@ def declared_members(requests: Requests, group: Node) -> Declared:
     ]
     is_complete = ome.is_plate_or_well or group.uri.endswith("/OME")
     names_all = is_complete or any(role is not Role.OPTIONAL for role in roles.values())
-    return Declared(roles, copied, names_all, faults)
+    return DeclaredMembers(roles, copied, names_all, faults)
 
 
 def check_role(requests: Requests, group: Node, path: str, member: Node | None, role: Role) -> None:

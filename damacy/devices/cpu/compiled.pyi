@@ -1,10 +1,10 @@
-from damacy.devices.cpu.device import Addresses
+from damacy.devices.cpu.device import SegmentAddresses
 from damacy.formats.codec_library import CodecLibrary
 from damacy.plan.tables import Sources, Streams, Work
 
 # compiled/assemble.py
 def assemble_chunks(
-    tables: Work, stop: int, addresses: Addresses, scratch: int, codec_library: CodecLibrary
+    tables: Work, stop: int, addresses: SegmentAddresses, scratch: int, codec_library: CodecLibrary
 ) -> tuple[int, int]: ...
 def decoded_sizes(
     sources: Sources, streams: Streams, first: int, stop: int

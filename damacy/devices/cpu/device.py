@@ -14,7 +14,7 @@ from damacy.config import Config
 from damacy.devices.budget import Budget
 from damacy.devices.cpu import compiled
 from damacy.devices.dlpack import CPU
-from damacy.devices.interface import Device, Mark, Outcome, Run, Slot, StagedWave
+from damacy.devices.interface import Device, Mark, Outcome, Slot, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -32,7 +32,7 @@ _BYTES_PER_THREAD = 1 << 20  # less work than this is not worth waking another t
 _PAGE = 4096
 
 
-class Addresses(NamedTuple):
+class SegmentAddresses(NamedTuple):
     staged: int
     host_decoded: int
     slot: int
@@ -78,7 +78,7 @@ class CpuDevice(Device):
             zstd_scratch_per_stream=0,
         )
 
-    def plan_run(self, wave: StagedWave) -> Run:
+    def plan_run(self, wave: StagedWave) -> WaveRun:
         return _CpuRun(self, wave)
 
     def stop(self) -> None:
@@ -110,7 +110,7 @@ class HostSlot(Slot):
         return Region.of(self._memory.bytes(start, start + nbytes).copy())
 
 
-class _CpuRun(Run):
+class _CpuRun(WaveRun):
     def __init__(self, device: CpuDevice, wave: StagedWave) -> None:
         self._device = device
         self._wave = wave
@@ -132,7 +132,7 @@ class _CpuRun(Run):
         )
         cursor = np.array([sources.start], np.int64)
         host_space = self._host_space(sources) if wave.host_decoded else 0
-        addresses = Addresses(wave.address, host_space, slot.address, cursor.ctypes.data)
+        addresses = SegmentAddresses(wave.address, host_space, slot.address, cursor.ctypes.data)
 
         @traced("assemble")
         def run() -> tuple[int, int, float]:

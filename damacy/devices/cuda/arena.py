@@ -16,7 +16,7 @@ ALIGNMENT = 256
 PADDING = 4 * ALIGNMENT  # that aligning a wave's parts may add
 
 
-class Room(NamedTuple):
+class ArenaLayout(NamedTuple):
     """Offsets in the arena."""
 
     input: int
@@ -33,14 +33,16 @@ class Arena(NamedTuple):
     input_bytes: int  # of an ordinary wave, at most
     min_scratch_bytes: int
 
-    def room(self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int) -> Room:
+    def room(self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int) -> ArenaLayout:
         inputs, decoded, host = map(_aligned, (input_bytes, decoded_bytes, host_bytes))
         fixed = inputs + decoded + host
         is_ordinary = fixed + self.min_scratch_bytes + self.input_bytes <= self.nbytes
         free = self.input_bytes if is_ordinary else 0
         start, work = (self.nbytes - inputs, free) if wave % 2 else (0, inputs)
         scratch = work + decoded + host
-        return Room(start, work, work + decoded, scratch, self.nbytes - free - fixed, inputs, free)
+        return ArenaLayout(
+            start, work, work + decoded, scratch, self.nbytes - free - fixed, inputs, free
+        )
 
 
 def _aligned(nbytes: int) -> int:

@@ -13,7 +13,7 @@ SOURCES, SOURCE_BYTES, TARGET_BYTES, ACTUAL_BYTES, TARGETS, STATUSES = range(6)
 STREAM_OF_ROW = 6
 
 
-class Call(NamedTuple):
+class DecoderCall(NamedTuple):
     codec: Codec
     rows: range
     longest: int
@@ -21,8 +21,8 @@ class Call(NamedTuple):
 
 
 def split_call(
-    call: Call, decoders: Decoders, target_bytes: Ints, scratch_bytes: int
-) -> list[Call]:
+    call: DecoderCall, decoders: Decoders, target_bytes: Ints, scratch_bytes: int
+) -> list[DecoderCall]:
     """Into as few as the scratch allows: a call takes about as long for few streams as for many."""
     codec, rows, longest, total = call
     if not rows:
@@ -35,6 +35,6 @@ def split_call(
     calls = []
     for part in (rows[start : start + size] for start in range(0, len(rows), size)):
         sizes = target_bytes[part.start : part.stop].tolist()
-        smaller = Call(codec, part, max(sizes), sum(sizes))
+        smaller = DecoderCall(codec, part, max(sizes), sum(sizes))
         calls += split_call(smaller, decoders, target_bytes, scratch_bytes)
     return calls

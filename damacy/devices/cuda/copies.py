@@ -11,7 +11,7 @@ import functools
 from typing import Any
 
 from damacy.devices.cuda import driver
-from damacy.devices.cuda.readers import Readers, own_streams
+from damacy.devices.cuda.readers import StreamReaders, own_streams
 from damacy.devices.dlpack import LEGACY_STREAM
 
 
@@ -38,7 +38,7 @@ def copy_cupy(cupy: Any, array: Any) -> Any:
 
 def _fill(index: int, target: int, source: int, nbytes: int) -> None:
     gpu, stream = _lasting_stream(index)
-    readers = Readers(gpu)
+    readers = StreamReaders(gpu)
     readers.hold_back(stream, [readers.identify(LEGACY_STREAM)])
     stream.copy(target, source, nbytes)
     stream.synchronize()
@@ -46,7 +46,7 @@ def _fill(index: int, target: int, source: int, nbytes: int) -> None:
 
 @functools.cache
 def _wrapped_for_torch(torch: Any, index: int) -> Any:
-    """Once, since `Readers` searches for each new wrapper."""
+    """Once, since `StreamReaders` searches for each new wrapper."""
     _, stream = _lasting_stream(index)
     own_streams.add(stream.handle)
     return torch.cuda.ExternalStream(stream.handle, index)

@@ -26,7 +26,7 @@ class Decoders:
             return zstd.scratch_bytes(streams, total)
         return nvcomp.scratch_bytes(codec, streams, longest, total)
 
-    def decompress(self, codec: Codec, call: zstd.Call, stream: driver.Stream) -> None:
+    def decompress(self, codec: Codec, call: zstd.ZstdCall, stream: driver.Stream) -> None:
         if codec is Codec.ZSTD and self.own_zstd:
             self.own_zstd.decompress(call, stream)
             return

@@ -18,10 +18,10 @@ from damacy.devices.cuda.decoders import Decoders
 from damacy.devices.cuda.direct import GpuStaging
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.programs import compile_programs
-from damacy.devices.cuda.readers import Readers
+from damacy.devices.cuda.readers import StreamReaders
 from damacy.devices.cuda.run import CudaRun, Queues, input_bytes
 from damacy.devices.cuda.slot import CudaSlot
-from damacy.devices.interface import Device, Run, StagedWave
+from damacy.devices.interface import Device, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus, running_on
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import NativeCudaError
@@ -57,11 +57,11 @@ class CudaDevice(Device):
         kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
         self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
 
-        self._memory = driver.Memory(context, self._arena.nbytes + budget.cache_bytes)
+        self._memory = driver.DeviceMemory(context, self._arena.nbytes + budget.cache_bytes)
         if budget.cache_bytes:
             start = self._memory.address + self._arena.nbytes
             self.gpu_cache = Region(start, budget.cache_bytes, MemoryKind.GPU, self._memory)
-        readers = Readers(context)
+        readers = StreamReaders(context)
         self.slots = [CudaSlot(context, readers, budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
         with running_on(self.cpus):  # pages lie where they are first touched
@@ -94,7 +94,7 @@ class CudaDevice(Device):
         self._recycler = start_thread("recycle", partial(_recycle, uploads), self.cpus)
         self._waves = 0
 
-    def plan_run(self, wave: StagedWave) -> Run:
+    def plan_run(self, wave: StagedWave) -> WaveRun:
         room = self._arena.room(self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes)
         self._waves += 1
         return CudaRun(self._queues, wave, room)

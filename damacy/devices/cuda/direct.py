@@ -18,7 +18,7 @@ class GpuStaging(DirectStaging):
         self, context: driver.Context, kernels: Kernels, host: driver.PinnedMemory
     ) -> None:
         nbytes = host.region.nbytes
-        memory = driver.Memory(context, nbytes + DIRECT_ALIGNMENT)
+        memory = driver.DeviceMemory(context, nbytes + DIRECT_ALIGNMENT)
         address = -(-memory.address // DIRECT_ALIGNMENT) * DIRECT_ALIGNMENT
         self.region = Region(address, nbytes, MemoryKind.GPU, memory, context.index)
         self._context = context

@@ -122,7 +122,7 @@ class Context:
         )
 
 
-class Memory:
+class DeviceMemory:
     def __init__(self, context: Context, nbytes: int) -> None:
         self.nbytes = nbytes
         self.address = result_of("cuMemAlloc_v2", nbytes, waits=True)

@@ -13,7 +13,7 @@ extern "C" __global__ void gather(const Move* moves, i64 count, const u8* stagin
   constexpr u32 LOADS = 4;  // in flight per thread, to cover the latency of PCIe
   for (i64 row = blockIdx.x; row < count; row += gridDim.x) {
     const Move move = moves[row];
-    const u8* base = move.way == Way::STAGING ? staging : move.way == Way::DIRECT ? direct : cache;
+    const u8* base = move.way == ByteSource::STAGING ? staging : move.way == ByteSource::DIRECT ? direct : cache;
     const u32 skew = move.target % sizeof(Unit);
     const Unit* source = (const Unit*)(base + move.source - skew);
     Unit* target = (Unit*)(input + move.target - skew);

@@ -18,11 +18,11 @@ _SONAMES = ("libnvcomp.so.6", "libnvcomp.so.5")
 _CUDA_BACKEND = 2  # the hardware decoder of newer GPUs reports no errors
 
 
-class _Options(ctypes.Structure):
+class _NvcompOptions(ctypes.Structure):
     _fields_ = (("backend", ctypes.c_int), ("reserved", ctypes.c_char * 60))
 
 
-class Columns(NamedTuple):
+class NvcompColumns(NamedTuple):
     """Device addresses of the arrays that describe a call's streams."""
 
     sources: int
@@ -32,9 +32,9 @@ class Columns(NamedTuple):
     targets: int
     statuses: int
 
-    def from_row(self, row: int) -> Columns:
+    def from_row(self, row: int) -> NvcompColumns:
         words = (address + 8 * row for address in self[:-1])
-        return Columns(*words, self.statuses + 4 * row)  # type: ignore[call-arg]
+        return NvcompColumns(*words, self.statuses + 4 * row)  # type: ignore[call-arg]
 
 
 @functools.cache
@@ -63,13 +63,13 @@ def _call(codec: Codec, suffix: str, *arguments: Any) -> None:
 def alignments(codec: Codec) -> tuple[int, int]:
     """That a stream's input and its output need."""
     required = (c_size_t * 3)()
-    _call(codec, "GetRequiredAlignments", _Options(_CUDA_BACKEND), required)
+    _call(codec, "GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
     return required[0], required[1]
 
 
 def scratch_bytes(codec: Codec, streams: int, longest: int, total: int) -> int:
     size = c_size_t()
-    arguments = [c_size_t(streams), c_size_t(longest), _Options(_CUDA_BACKEND), byref(size)]
+    arguments = [c_size_t(streams), c_size_t(longest), _NvcompOptions(_CUDA_BACKEND), byref(size)]
     if hasattr(_library(), "nvcompBatchedZstdDecompressGetTempSizeAsync"):
         _call(codec, "GetTempSizeAsync", *arguments, c_size_t(total))
     else:
@@ -78,7 +78,7 @@ def scratch_bytes(codec: Codec, streams: int, longest: int, total: int) -> int:
 
 
 def decompress(
-    codec: Codec, columns: Columns, streams: int, scratch: int, nbytes: int, stream: int
+    codec: Codec, columns: NvcompColumns, streams: int, scratch: int, nbytes: int, stream: int
 ) -> None:
     _call(
         codec,
@@ -88,7 +88,7 @@ def decompress(
         c_void_p(scratch),
         c_size_t(nbytes),
         c_void_p(columns.targets),
-        _Options(_CUDA_BACKEND),
+        _NvcompOptions(_CUDA_BACKEND),
         c_void_p(columns.statuses),
         c_void_p(stream),
     )

@@ -23,7 +23,7 @@ _taking = threading.Lock()
 own_streams: set[int] = set()  # that we have wrapped for a framework, and that read no batch
 
 
-class Export(NamedTuple):
+class StreamExport(NamedTuple):
     """How to wait for the stream that a reader has named."""
 
     is_known: bool = True
@@ -31,10 +31,10 @@ class Export(NamedTuple):
     jax_device: Any = None
 
 
-UNKNOWN = Export(is_known=False)
+UNKNOWN = StreamExport(is_known=False)
 
 
-class Readers:
+class StreamReaders:
     """Of the batches on one GPU."""
 
     def __init__(self, context: driver.Context) -> None:
@@ -43,21 +43,21 @@ class Readers:
         _cupy_streams.alive(context.index)  # the first searches, before batches flow
         _wrapped_streams()
 
-    def identify(self, stream: int) -> Export:
+    def identify(self, stream: int) -> StreamExport:
         """On the reader's thread, while its stream is sure to exist."""
         gpu = self._context.index
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             self._torch_streams = _torch_pool(cuda.Stream, gpu)
         if stream in (LEGACY_STREAM, PER_THREAD_STREAM) or stream in self._torch_streams:
-            return Export()
+            return StreamExport()
         for each in _cupy_streams.alive(gpu):
             if each.ptr == stream:
-                return Export(cupy_stream=each)
+                return StreamExport(cupy_stream=each)
         if device := _jax_device(gpu, stream):
-            return Export(jax_device=device)
+            return StreamExport(jax_device=device)
         return UNKNOWN
 
-    def hold_back(self, writer: driver.Stream, exports: Sequence[Export]) -> None:
+    def hold_back(self, writer: driver.Stream, exports: Sequence[StreamExport]) -> None:
         """Make `writer` wait for all that the program has queued. The context must be current."""
         for device in {each.jax_device for each in exports if each.jax_device}:
             _wait_for_jax(writer, device)
@@ -72,7 +72,7 @@ class Readers:
 
 def wait_for_everything(context: driver.Context) -> None:
     """Freeing memory does, and spares captures. But other threads can queue nothing meanwhile."""
-    driver.Memory(context, 1).free()
+    driver.DeviceMemory(context, 1).free()
 
 
 def _all_in_turn(take: Callable[[], int]) -> set[int]:

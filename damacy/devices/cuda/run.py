@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Pool
 from damacy.devices.cuda import columns, nvcomp, zstd
-from damacy.devices.cuda.arena import Room
+from damacy.devices.cuda.arena import ArenaLayout
 from damacy.devices.cuda.compiled import fill_columns, has_deflate, move_cached_on_host
 from damacy.devices.cuda.decoders import Decoders
 from damacy.devices.cuda.driver import Context, Event, PinnedMemory, Stream
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.slot import CudaSlot
-from damacy.devices.interface import Outcome, Run, Slot, StagedWave
+from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
@@ -33,14 +33,14 @@ _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _NO_FAULT = 2**63 - 1
 _NAMED_FAULTS: dict[int, Fault] = {  # nvCOMP's statuses start above these
-    zstd.Status.DICTIONARY: Fault.DICTIONARY,
-    zstd.Status.CHECKSUM: Fault.CHECKSUM,
-    zstd.Status.TARGET_TOO_SMALL: Fault.SIZE,
+    zstd.ZstdStatus.DICTIONARY: Fault.DICTIONARY,
+    zstd.ZstdStatus.CHECKSUM: Fault.CHECKSUM,
+    zstd.ZstdStatus.TARGET_TOO_SMALL: Fault.SIZE,
 }
 _STATUS_FAULTS = sum(_NAMED_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
 
 
-class _Addresses(NamedTuple):
+class _TableAddresses(NamedTuple):
     """Of a Work's tables, on the GPU."""
 
     sources: int
@@ -67,7 +67,9 @@ class Queues:
     recorder: Recorder
     last_decoded: Event | None = None
     uploads: SimpleQueue[CudaRun | None] = field(default_factory=SimpleQueue)
-    recent: deque[tuple[Room, Event]] = field(default_factory=lambda: deque(maxlen=2))  # and ends
+    recent: deque[tuple[ArenaLayout, Event]] = field(
+        default_factory=lambda: deque(maxlen=2)
+    )  # and ends
 
 
 def _tables_end(wave: StagedWave) -> int:
@@ -86,8 +88,8 @@ def input_bytes(wave: StagedWave) -> int:
     return _tables_end(wave) - wave.address + 8 * sum(_tail_words(wave))
 
 
-class CudaRun(Run):
-    def __init__(self, queues: Queues, wave: StagedWave, room: Room) -> None:
+class CudaRun(WaveRun):
+    def __init__(self, queues: Queues, wave: StagedWave, room: ArenaLayout) -> None:
         self._room = room
         self._queues = queues
         self._wave = wave
@@ -95,7 +97,7 @@ class CudaRun(Run):
         self._decoded = queues.arena_address + room.decoded
         self._host_decoded = queues.arena_address + room.host_decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
-        self._tables = _Addresses(*map(self._on_device, wave.work))
+        self._tables = _TableAddresses(*map(self._on_device, wave.work))
 
         start, tail = _tables_end(wave) - queues.staging.region.address, []
         for words in _tail_words(wave):
@@ -124,7 +126,7 @@ class CudaRun(Run):
             move_cached_on_host(table, cache.region.address, staging, wave.address)
         return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
-    def _plan_calls(self, table: Ints2) -> list[columns.Call]:
+    def _plan_calls(self, table: Ints2) -> list[columns.DecoderCall]:
         wave, decoders, calls = self._wave, self._queues.decoders, []
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
@@ -132,7 +134,7 @@ class CudaRun(Run):
             sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
                 first, stop, longest, total = groups[codec].tolist()
-                call = columns.Call(codec, range(first, stop), longest, total)
+                call = columns.DecoderCall(codec, range(first, stop), longest, total)
                 calls += columns.split_call(call, decoders, sizes, scratch)
         return calls
 
@@ -185,7 +187,7 @@ class CudaRun(Run):
         queues, wave = self._queues, self._wave
         compute, streams = queues.compute, wave.work.streams
         addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
-        table = nvcomp.Columns(*addresses[: columns.STREAM_OF_ROW])
+        table = nvcomp.NvcompColumns(*addresses[: columns.STREAM_OF_ROW])
         scratch = queues.arena_address + self._room.scratch
         start = compute.record()
         if queues.decoders.own_zstd:
@@ -194,7 +196,7 @@ class CudaRun(Run):
             kernel = queues.kernels.read_sizes
             compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
         for codec, rows, longest, total in self._calls:
-            call = zstd.Call(table.from_row(rows.start), len(rows), longest, total, scratch)
+            call = zstd.ZstdCall(table.from_row(rows.start), len(rows), longest, total, scratch)
             queues.decoders.decompress(codec, call, compute)
         decoded = compute.record()
         compute.launch(

@@ -6,17 +6,19 @@ import numpy as np
 
 from damacy.agent import MemoryKind, Region
 from damacy.devices.cuda import driver
-from damacy.devices.cuda.readers import UNKNOWN, Export, Readers
+from damacy.devices.cuda.readers import UNKNOWN, StreamExport, StreamReaders
 from damacy.devices.cuda.stream_waits import wait_for_streams
 from damacy.devices.dlpack import CUDA
 from damacy.devices.interface import Mark, Slot
 
 
 class CudaSlot(Slot):
-    def __init__(self, context: driver.Context, readers: Readers, nbytes: int) -> None:
+    def __init__(self, context: driver.Context, readers: StreamReaders, nbytes: int) -> None:
         self._context, self._readers = context, readers
-        self._memory = driver.Memory(context, nbytes)
-        self._exports: dict[int, dict[int, Export]] = {}  # by the batch's address, and by stream
+        self._memory = driver.DeviceMemory(context, nbytes)
+        self._exports: dict[
+            int, dict[int, StreamExport]
+        ] = {}  # by the batch's address, and by stream
         # Idle while the batch is held. Afterwards it waits for what `release` has named.
         self._fence = driver.Stream(context)
         self.address = self._memory.address
@@ -53,7 +55,7 @@ class CudaSlot(Slot):
                 region = Region.of(np.empty(nbytes, np.uint8))
                 stream.download(region.address, address, nbytes)
             else:
-                memory = driver.Memory(self._context, nbytes)
+                memory = driver.DeviceMemory(self._context, nbytes)
                 region = Region(memory.address, nbytes, MemoryKind.GPU, memory, self._context.index)
                 stream.copy(region.address, address, nbytes)
             stream.synchronize()

@@ -19,7 +19,7 @@ from damacy.diagnostics.replay.record import FORMAT, MAX_CROPS, VERSION
 from damacy.dtype import FLOATS, ITEMSIZES, Dtype
 
 if TYPE_CHECKING:
-    from damacy.engine.planner import Request
+    from damacy.engine.planner import BatchRequest
 
 Value = TypeVar("Value")
 
@@ -95,8 +95,8 @@ class Record:
             np.ndarray(crop.taken, voxel, marks, crop.target, crop.stride)[...] = mark
         return int(np.count_nonzero(marks)) < written
 
-    def request(self) -> Request:
-        from damacy.engine.planner import Request
+    def request(self) -> BatchRequest:
+        from damacy.engine.planner import BatchRequest
         from damacy.plan.tables import Crops
 
         columns = [np.array(column, np.int64) for column in list(zip(*self.crops, strict=True))[:8]]
@@ -106,7 +106,7 @@ class Record:
         else:
             del columns[6:]
         shape, mixed_ranks = tuple(self.batch["shape"]), self.batch["mixed_ranks"]
-        return Request(self.arrays, Crops(*columns), shape, self.nbytes, mixed_ranks)
+        return BatchRequest(self.arrays, Crops(*columns), shape, self.nbytes, mixed_ranks)
 
 
 def parse_record(document: object) -> Record:

@@ -30,7 +30,7 @@ from damacy.errors import DamacyError, printable, raised_again
 from damacy.version import __version__
 
 if TYPE_CHECKING:
-    from damacy.engine.planner import PlannedBatch, Request
+    from damacy.engine.planner import BatchRequest, PlannedBatch
     from damacy.plan.tables import Crops
 
 FORMAT, VERSION = "damacy-replay", 2
@@ -50,7 +50,7 @@ def with_record(
     device: int | str,
     array_uri: Callable[[str], str],
     error: DamacyError,
-    request: Request,
+    request: BatchRequest,
     planned: Future[PlannedBatch],
 ) -> DamacyError:
     """A copy, since one error of the catalog may end several batches."""
@@ -98,7 +98,7 @@ def _record(
     config: Config,
     device: int | str,
     array_uri: Callable[[str], str],
-    request: Request,
+    request: BatchRequest,
     batch: PlannedBatch | None,
 ) -> dict[str, Any]:
     message, crops = str(error), request.crops

@@ -17,7 +17,7 @@ from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
 from damacy.formats.metadata import Bytes, Shape
 
 
-class Kind(IntEnum):
+class CodecKind(IntEnum):
     """In the order that version 3 demands of a chain."""
 
     ARRAY_TO_ARRAY = 0
@@ -60,10 +60,10 @@ class ChunkSpec:
             raise DecodeError(f"{subject} {nbytes} bytes where the metadata implies {expected}")
 
 
-class Codec(ABC):
+class HostCodec(ABC):
     """Immutable once built, so that threads can share it."""
 
-    kind = Kind.BYTES_TO_BYTES
+    kind = CodecKind.BYTES_TO_BYTES
     is_identity = False  # decoding changes nothing
 
     def __init__(self, name: str, decoded: ChunkSpec, encoded: ChunkSpec) -> None:
@@ -90,10 +90,10 @@ class Codec(ABC):
         """
 
 
-class Identity(Codec):
+class IdentityCodec(HostCodec):
     """A lossy filter, such as bitround, whose work is all done when it encodes."""
 
-    kind = Kind.ARRAY_TO_ARRAY
+    kind = CodecKind.ARRAY_TO_ARRAY
     is_identity = True
 
     def __init__(self, name: str, decoded: ChunkSpec) -> None:

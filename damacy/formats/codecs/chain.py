@@ -7,14 +7,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from damacy.errors import BudgetExceeded, DamacyError, DecodeError, OutOfMemory
-from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.codecs.base import ChunkSpec, HostCodec
 from damacy.formats.fields import quote, shorten
 from damacy.formats.limits import MAX_CHUNK_BYTES, MAX_INTERMEDIATE_BYTES
 from damacy.formats.metadata import Bytes
 
 
 class Chain:
-    def __init__(self, codecs: Iterable[Codec], decoded: ChunkSpec) -> None:
+    def __init__(self, codecs: Iterable[HostCodec], decoded: ChunkSpec) -> None:
         self.codecs = tuple(codec for codec in codecs if not codec.is_identity)
         self.decoded = decoded
         self.encoded = self.codecs[-1].encoded if self.codecs else decoded
@@ -45,7 +45,7 @@ class Chain:
             out[:] = data
 
 
-def _run(codec: Codec, data: Bytes, out: Bytes | None) -> Bytes:
+def _run(codec: HostCodec, data: Bytes, out: Bytes | None) -> Bytes:
     try:
         result = codec.decode(data, out)
     except DamacyError:

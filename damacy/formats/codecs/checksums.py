@@ -7,7 +7,7 @@ from typing import Any
 import google_crc32c
 
 from damacy.errors import DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, as_bytes
+from damacy.formats.codecs.base import ChunkSpec, HostCodec, as_bytes
 from damacy.formats.codecs.foreign import build_numcodec
 from damacy.formats.fields import parse_choice
 from damacy.formats.metadata import Bytes
@@ -15,7 +15,7 @@ from damacy.formats.metadata import Bytes
 _CHECKSUM_BYTES = 4
 
 
-class Crc32c(Codec):
+class Crc32c(HostCodec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, decoded, decoded.resized(decoded.nbytes + _CHECKSUM_BYTES))
         location = parse_choice(
@@ -38,7 +38,7 @@ class Crc32c(Codec):
         return payload
 
 
-class Checksum(Codec):
+class ChecksumCodec(HostCodec):
     """numcodecs' other checksums."""
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numcodecs import blosc, lz4
 
-from damacy.formats.codecs.base import ChunkSpec, Codec
+from damacy.formats.codecs.base import ChunkSpec, HostCodec
 from damacy.formats.codecs.blosc_snappy import holds_snappy, without_snappy
 from damacy.formats.metadata import Bytes, Compression
 
@@ -20,7 +20,7 @@ _BLOSC_HEADER = struct.Struct("<BxBxIxxxxI")  # version, flags, nbytes, cbytes
 _BLOSC_VERSION = 2  # of the format that c-blosc 1 writes
 
 
-class Compressor(Codec):
+class Compressor(HostCodec):
     compression = Compression.OTHER
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:

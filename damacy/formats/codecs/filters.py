@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from damacy.errors import DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, Kind, as_bytes
+from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec, as_bytes
 from damacy.formats.codecs.foreign import build_numcodec
 from damacy.formats.fields import quote, required
 from damacy.formats.metadata import Bytes
@@ -25,8 +25,8 @@ TYPE_FIELDS = {
 _SIMPLE_TYPE = re.compile(r"[<>|=]?[\w?]{1,16}")
 
 
-class Filter(Codec):
-    kind = Kind.ARRAY_TO_ARRAY
+class Filter(HostCodec):
+    kind = CodecKind.ARRAY_TO_ARRAY
 
     def __init__(
         self, name: str, configuration: dict[str, Any], decoded: ChunkSpec, encoded: ChunkSpec
@@ -73,7 +73,7 @@ class PackBits(Filter):
 
 
 class Base64(Filter):
-    kind = Kind.BYTES_TO_BYTES
+    kind = CodecKind.BYTES_TO_BYTES
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, configuration, decoded, decoded.resized(-(-decoded.nbytes // 3) * 4))

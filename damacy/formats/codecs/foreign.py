@@ -10,13 +10,13 @@ from typing import Any
 from numcodecs import registry
 
 from damacy.errors import DamacyError, DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, as_bytes
+from damacy.formats.codecs.base import ChunkSpec, HostCodec, as_bytes
 from damacy.formats.codecs.unsafe import refuse_unsafe_class
 from damacy.formats.fields import quote, shorten
 from damacy.formats.metadata import Bytes
 
 
-class ForeignCodec(Codec):
+class ForeignCodec(HostCodec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(shorten(name, 40), decoded, unknown_encoding(decoded))
         self._codec = build_numcodec(name, configuration)

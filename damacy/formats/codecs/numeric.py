@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from damacy.formats.codecs.base import ChunkSpec, Codec, Kind, as_bytes, missing_package
+from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec, as_bytes, missing_package
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
 from damacy.formats.metadata import Bytes
 
@@ -16,10 +16,10 @@ _ZFP_HEADER_BYTES = 24  # at most, in whole words
 _ZFP_BLOCK_HEADER_BITS = 32  # at most
 
 
-class NumberCompressor(Codec):
+class NumberCompressor(HostCodec):
     """Named as its package is."""
 
-    kind = Kind.ARRAY_TO_BYTES
+    kind = CodecKind.ARRAY_TO_BYTES
     requirement: str
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:

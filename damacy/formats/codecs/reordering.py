@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from damacy.errors import DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, Kind
+from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec
 from damacy.formats.fields import parse_choice, parse_integer, quote, required
 from damacy.formats.metadata import Bytes
 
 _MAX_PLANES = 16  # up to here, a copy per byte plane beats NumPy's transposing copy
 
 
-class Transpose(Codec):
-    kind = Kind.ARRAY_TO_ARRAY
+class Transpose(HostCodec):
+    kind = CodecKind.ARRAY_TO_ARRAY
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         axes = list(range(len(decoded.shape)))
@@ -42,10 +42,10 @@ class Transpose(Codec):
         return out
 
 
-class Endian(Codec):
+class Endian(HostCodec):
     """The `bytes` codec. Hosts are little-endian."""
 
-    kind = Kind.ARRAY_TO_BYTES
+    kind = CodecKind.ARRAY_TO_BYTES
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__("big-endian", decoded, decoded)
@@ -63,7 +63,7 @@ class Endian(Codec):
         return out
 
 
-class Shuffle(Codec):
+class ShuffleCodec(HostCodec):
     """In NumPy, because numcodecs' own holds the GIL."""
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:

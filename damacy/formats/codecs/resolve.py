@@ -7,8 +7,14 @@ from functools import partial
 from typing import Any
 
 from damacy.errors import DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, Identity, Kind, missing_package
-from damacy.formats.codecs.checksums import Checksum, Crc32c
+from damacy.formats.codecs.base import (
+    ChunkSpec,
+    CodecKind,
+    HostCodec,
+    IdentityCodec,
+    missing_package,
+)
+from damacy.formats.codecs.checksums import ChecksumCodec, Crc32c
 from damacy.formats.codecs.compressors import Blosc, Lz4
 from damacy.formats.codecs.filters import (
     TYPE_FIELDS,
@@ -19,7 +25,7 @@ from damacy.formats.codecs.filters import (
 )
 from damacy.formats.codecs.foreign import ForeignCodec, is_numcodec
 from damacy.formats.codecs.numeric import Pcodec, Zfpy
-from damacy.formats.codecs.reordering import Endian, Shuffle, Transpose
+from damacy.formats.codecs.reordering import Endian, ShuffleCodec, Transpose
 from damacy.formats.codecs.sharding import Sharding
 from damacy.formats.codecs.streams import Bz2, Gzip, Lzma, Zlib
 from damacy.formats.codecs.unsafe import refuse_unsafe
@@ -27,14 +33,14 @@ from damacy.formats.codecs.zstd import Zstd
 from damacy.formats.fields import Extension, parse_extension, quote
 from damacy.formats.limits import MAX_CHAIN_LENGTH, MAX_SHARD_NESTING
 
-Builder = Callable[[str, dict[str, Any], ChunkSpec], Codec]
+Builder = Callable[[str, dict[str, Any], ChunkSpec], HostCodec]
 
 # By numcodecs' ids. Version 3 puts "numcodecs." before them.
 _NUMCODECS: dict[str, Builder] = {
     **dict.fromkeys(TYPE_FIELDS, ElementFilter),
-    **dict.fromkeys(("adler32", "crc32", "fletcher32", "jenkins_lookup3"), Checksum),
+    **dict.fromkeys(("adler32", "crc32", "fletcher32", "jenkins_lookup3"), ChecksumCodec),
     "base64": Base64,
-    "bitround": lambda name, _, decoded: Identity(name, decoded),
+    "bitround": lambda name, _, decoded: IdentityCodec(name, decoded),
     "blosc": Blosc,
     "bz2": Bz2,
     "crc32c": Crc32c,
@@ -43,7 +49,7 @@ _NUMCODECS: dict[str, Builder] = {
     "lzma": Lzma,
     "packbits": PackBits,
     "pcodec": Pcodec,
-    "shuffle": Shuffle,
+    "shuffle": ShuffleCodec,
     "zfpy": Zfpy,
     "zlib": Zlib,
     "zstd": Zstd,
@@ -68,14 +74,14 @@ _PACKAGES = {
 
 def resolve_v2(
     chunk: ChunkSpec, *, order: str, big_endian: bool, filters: object, compressor: object
-) -> list[Codec]:
+) -> list[HostCodec]:
     """Filters and compressors alike work on the bytes of the chunk in its stored order."""
     entries = [("filters", entry) for entry in _as_chain(filters or [], "filters")]
     if compressor is not None:
         entries.append(("compressor", compressor))
     transpose = Transpose("transpose", {"order": order}, chunk)
     endian = Endian("bytes", {"endian": "big" if big_endian else "little"}, transpose.encoded)
-    codecs: list[Codec] = [transpose, endian]
+    codecs: list[HostCodec] = [transpose, endian]
     for field, entry in entries:
         if isinstance(entry, str):
             entry = {"id": entry}
@@ -93,8 +99,8 @@ def resolve_v2(
     return codecs
 
 
-def resolve_v3(entries: object, chunk: ChunkSpec, depth: int = 0) -> list[Codec]:
-    codecs: list[Codec] = []
+def resolve_v3(entries: object, chunk: ChunkSpec, depth: int = 0) -> list[HostCodec]:
+    codecs: list[HostCodec] = []
     is_array = True
     for entry in _as_chain(entries, "codecs"):
         extension = parse_extension(entry, "codecs")
@@ -103,19 +109,19 @@ def resolve_v3(entries: object, chunk: ChunkSpec, depth: int = 0) -> list[Codec]
             if extension.must_understand:
                 raise _unknown(extension.name, "zarr")
             continue
-        if is_array == (codec.kind is Kind.BYTES_TO_BYTES):
+        if is_array == (codec.kind is CodecKind.BYTES_TO_BYTES):
             raise DecodeError(
                 f"codec {quote(extension.name)} is out of place: codecs lists those for arrays, "
                 "then one such as 'bytes' that turns an array into bytes, then those for bytes"
             )
         codecs.append(codec)
-        chunk, is_array = codec.encoded, codec.kind is Kind.ARRAY_TO_ARRAY
+        chunk, is_array = codec.encoded, codec.kind is CodecKind.ARRAY_TO_ARRAY
     if is_array:
         raise DecodeError("codecs lacks one, such as 'bytes', that turns an array into bytes")
     return codecs
 
 
-def _build_v3(extension: Extension, chunk: ChunkSpec, depth: int) -> Codec | None:
+def _build_v3(extension: Extension, chunk: ChunkSpec, depth: int) -> HostCodec | None:
     name, configuration = extension.name, extension.configuration
     if name == "sharding_indexed":
         if depth >= MAX_SHARD_NESTING:

@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 
 from damacy.errors import BudgetExceeded, DecodeError
-from damacy.formats.codecs.base import ChunkSpec, Codec, Kind
+from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec
 from damacy.formats.codecs.chain import Chain
 from damacy.formats.fields import parse_choice, parse_chunk_shape, quote, required
 from damacy.formats.limits import MAX_SHARD_INDEX_BYTES
 from damacy.formats.metadata import Bytes, Shape
 from damacy.formats.shard_index import ABSENT, ShardIndexFormat
 
-Resolver = Callable[[object, ChunkSpec], list[Codec]]
+Resolver = Callable[[object, ChunkSpec], list[HostCodec]]
 
 _OWNER = "codec 'sharding_indexed'"
 _DEFAULT_INDEX_CODECS = ["bytes", "crc32c"]  # what zarr-python assumes
 
 
-class Sharding(Codec):
-    kind = Kind.ARRAY_TO_BYTES
+class Sharding(HostCodec):
+    kind = CodecKind.ARRAY_TO_BYTES
 
     def __init__(
         self, configuration: dict[str, Any], decoded: ChunkSpec, resolve: Resolver

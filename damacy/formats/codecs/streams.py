@@ -35,7 +35,7 @@ class Decompressor(Protocol):
     def decompress(self, data: memoryview, /, max_length: int) -> bytes: ...
 
 
-class Stream(Compressor):
+class StreamCodec(Compressor):
     magic = b""  # starts each further stream, in formats that may be concatenated
 
     @abstractmethod
@@ -65,14 +65,14 @@ class Stream(Compressor):
                 return target if filled == limit else target[:filled]
 
 
-class Zlib(Stream):
+class Zlib(StreamCodec):
     compression = Compression.ZLIB
 
     def start(self) -> Decompressor:
         return zlib.decompressobj()
 
 
-class Gzip(Stream):
+class Gzip(StreamCodec):
     compression = Compression.GZIP
     magic = b"\x1f\x8b"
 
@@ -80,7 +80,7 @@ class Gzip(Stream):
         return zlib.decompressobj(16 + zlib.MAX_WBITS)
 
 
-class Bz2(Stream):
+class Bz2(StreamCodec):
     magic = b"BZh"
 
     def start(self) -> Decompressor:
@@ -89,7 +89,7 @@ class Bz2(Stream):
         return bz2.BZ2Decompressor()
 
 
-class Lzma(Stream):
+class Lzma(StreamCodec):
     magic = b"\xfd7zXZ\x00"
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:

@@ -18,20 +18,20 @@ from zarr.dtype import parse_dtype
 from zarr.registry import get_codec_class
 
 from damacy.errors import DamacyError
-from damacy.formats.codecs.base import ChunkSpec, Codec, Kind, as_bytes
+from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec, as_bytes
 from damacy.formats.codecs.foreign import setup_error, unknown_encoding
 from damacy.formats.codecs.unsafe import refuse_unsafe_class
 from damacy.formats.fields import Extension, shorten
 from damacy.formats.metadata import Bytes
 
 
-class ZarrCodec(Codec):
+class ZarrCodec(HostCodec):
     def __init__(self, codec_class: Any, extension: Extension, decoded: ChunkSpec) -> None:
         refuse_unsafe_class(extension.name, codec_class)
         if issubclass(codec_class, ArrayArrayCodec):
-            self.kind = Kind.ARRAY_TO_ARRAY
+            self.kind = CodecKind.ARRAY_TO_ARRAY
         elif issubclass(codec_class, ArrayBytesCodec):
-            self.kind = Kind.ARRAY_TO_BYTES
+            self.kind = CodecKind.ARRAY_TO_BYTES
         self._spec = self._array_spec(decoded)
         document = {"name": extension.name, "configuration": extension.configuration}
         self._codec = codec_class.from_dict(document).evolve_from_array_spec(self._spec)
@@ -39,7 +39,7 @@ class ZarrCodec(Codec):
 
     def _array_spec(self, chunk: ChunkSpec) -> ArraySpec:
         fill_value = chunk.fill_value
-        if self.kind is Kind.BYTES_TO_BYTES and chunk.dtype.name == "bfloat16":
+        if self.kind is CodecKind.BYTES_TO_BYTES and chunk.dtype.name == "bfloat16":
             fill_value = fill_value.view(np.uint16)  # zarr-python lacks the type
         return ArraySpec(
             shape=chunk.shape,
@@ -50,7 +50,7 @@ class ZarrCodec(Codec):
         )
 
     def _encoded_spec(self, decoded: ChunkSpec) -> ChunkSpec:
-        if self.kind is Kind.ARRAY_TO_ARRAY:
+        if self.kind is CodecKind.ARRAY_TO_ARRAY:
             spec = self._codec.resolve_metadata(self._spec)
             with np.errstate(all="ignore"):
                 fill_value = np.array([spec.fill_value]).astype(spec.dtype.to_native_dtype())[0]
@@ -65,12 +65,12 @@ class ZarrCodec(Codec):
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         data = data.copy()  # the codec may keep or change its input
-        if self.kind is Kind.ARRAY_TO_ARRAY:
+        if self.kind is CodecKind.ARRAY_TO_ARRAY:
             result = self._run(NDBuffer.from_numpy_array(self.encoded.as_array(data)))
         else:
             result = self._run(Buffer(data))
         array = result.as_numpy_array()
-        if self.kind is Kind.BYTES_TO_BYTES:
+        if self.kind is CodecKind.BYTES_TO_BYTES:
             return as_bytes(array)
         with np.errstate(all="ignore"):
             return as_bytes(np.ascontiguousarray(array, self.decoded.dtype))
@@ -86,7 +86,7 @@ class ZarrCodec(Codec):
         return result
 
 
-def registered_codec(extension: Extension, decoded: ChunkSpec) -> Codec | None:
+def registered_codec(extension: Extension, decoded: ChunkSpec) -> HostCodec | None:
     try:
         codec_class = get_codec_class(extension.name)
     except Exception as error:

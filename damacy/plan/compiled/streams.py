@@ -29,7 +29,7 @@ from cython.cimports.damacy.plan.blosc import (
     STORED,
     TYPESIZE,
 )
-from cython.cimports.damacy.plan.supply import Way
+from cython.cimports.damacy.plan.supply import ByteSource
 from cython.cimports.damacy.plan.tables import (
     ALIGN,
     Axis,
@@ -88,7 +88,7 @@ class FillingView:
 @nogil
 def _base(out: FillingView, plan: PlanView, row: i64, span: pointer[Range]) -> i64:
     """The address that a range's offset in the wave counts from, when the host reads it."""
-    if out.supply.way[row] < Way.CACHED:
+    if out.supply.way[row] < ByteSource.CACHED:
         return out.staged
     return out.supply.home[row] + span.offset - plan.chunks[row].offset - span.staged
 

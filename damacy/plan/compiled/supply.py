@@ -1,4 +1,4 @@
-"""Chooses the `Way` of each chunk's stored bytes."""
+"""Chooses the `ByteSource` of each chunk's stored bytes."""
 
 import cython
 import numpy as np
@@ -9,7 +9,12 @@ from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT, MISS, ROOM
 from cython.cimports.damacy.formats.metadata import Compression
 from cython.cimports.damacy.plan.blosc import CODEC
-from cython.cimports.damacy.plan.supply import FRAMED_BYTES, FRAMED_IS_BLOSC, FRAMED_START, Way
+from cython.cimports.damacy.plan.supply import (
+    FRAMED_BYTES,
+    FRAMED_IS_BLOSC,
+    FRAMED_START,
+    ByteSource,
+)
 from cython.cimports.damacy.plan.tables import Array, Chunk, Codec, Route
 
 if not cython.compiled:
@@ -58,11 +63,11 @@ def choose_ways(plan, direct: Flags, cached):
     for row in range(len(chunks)):
         chunk = ref(chunks[row])
         if len(state) and state[row] == HIT:
-            ways[row] = Way.CACHED
+            ways[row] = ByteSource.CACHED
         elif len(state) and state[row] == CLAIMED:
-            ways[row] = Way.ADMITTED
+            ways[row] = ByteSource.ADMITTED
         elif direct[chunk.array] and _needs_only_headers_on_host(ref(arrays[chunk.array]), chunk):
-            ways[row] = Way.DIRECT
+            ways[row] = ByteSource.DIRECT
     return ways.base
 
 
@@ -71,7 +76,7 @@ def cached_bytes(plan, supply, first: i64, stop: i64):
     way: Ints = supply.way
     total: i64 = 0
     for row in range(first, stop):
-        total += chunks[row].fetched_bytes if way[row] == Way.CACHED else 0
+        total += chunks[row].fetched_bytes if way[row] == ByteSource.CACHED else 0
     return total
 
 
@@ -86,7 +91,7 @@ def framed_ranges(tables, supply, first: i64, stop: i64, safe_zstd: bint):
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
         unread: bint = safe_zstd and plan.arrays[chunk.array].compression == Compression.ZSTD
-        if way[row] == Way.DIRECT and chunk.route != Route.RAW_RUNS and not unread:
+        if way[row] == ByteSource.DIRECT and chunk.route != Route.RAW_RUNS and not unread:
             for i in range(chunk.n_ranges):
                 span = ref(plan.ranges[chunk.first_range + i])
                 table[count, FRAMED_START], table[count, FRAMED_BYTES] = span.staged, span.nbytes
@@ -116,7 +121,7 @@ def unmerged_reads(tables, way: Ints, first: i64, stop: i64, start: i64, files: 
     count: i64 = 0
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
-        if way[row] != Way.STAGING:
+        if way[row] != ByteSource.STAGING:
             continue
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])

@@ -6,7 +6,7 @@ from cython import address as ref
 from cython import bint, cfunc, nogil, pointer, struct, void
 from cython.cimports.damacy.agent.arrays import FEW_ROWS, Ints3, i64, round_up
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from cython.cimports.damacy.plan.supply import Way
+from cython.cimports.damacy.plan.supply import ByteSource
 from cython.cimports.damacy.plan.tables import ALIGN, Chunk, Limits, Route, Usage
 from cython.cimports.damacy.plan.waves import (
     DIRECT_ALIGNMENT,
@@ -18,7 +18,7 @@ from cython.cimports.damacy.plan.waves import (
     MOVE_TARGET,
     MOVE_WAY,
     VERDICT_BYTES,
-    Buffer,
+    WaveBuffer,
 )
 
 if not cython.compiled:
@@ -72,8 +72,8 @@ def _append(lists: pointer[Lists], way: i64, a: i64, b: i64, c: i64, d: i64) -> 
 @cfunc
 @nogil
 def _add_moves(lists: pointer[Lists], way: i64, source: i64, target: i64, size: i64) -> void:
-    if lists.counts[Way.CACHED]:
-        last = _last_row(lists, Way.CACHED)
+    if lists.counts[ByteSource.CACHED]:
+        last = _last_row(lists, ByteSource.CACHED)
         joined = target + size - last[MOVE_TARGET]
         same_shift: bint = source - last[MOVE_SOURCE] == target - last[MOVE_TARGET]
         if last[MOVE_WAY] == way and same_shift and joined <= LONGEST_MOVE:
@@ -82,15 +82,15 @@ def _add_moves(lists: pointer[Lists], way: i64, source: i64, target: i64, size: 
     done: i64 = 0
     while done < size:
         length = min(size - done, LONGEST_MOVE)
-        _append(lists, Way.CACHED, way, source + done, target + done, length)
+        _append(lists, ByteSource.CACHED, way, source + done, target + done, length)
         done += length
 
 
 @cfunc
 @nogil
 def _align_direct_reads(lists: pointer[Lists], file_bytes: pointer[i64]) -> void:
-    for row in range(lists.counts[Way.DIRECT]):
-        read = lists.rows + 4 * (Way.DIRECT * lists.most + row)
+    for row in range(lists.counts[ByteSource.DIRECT]):
+        read = lists.rows + 4 * (ByteSource.DIRECT * lists.most + row)
         head = read[OFFSET] % DIRECT_ALIGNMENT
         stop = read[OFFSET] + read[LENGTH]
         stop = max(stop, min(round_up(stop, DIRECT_ALIGNMENT), file_bytes[read[BLOB]]))
@@ -106,7 +106,7 @@ def take_chunks(tables, sources, first: i64, device_limits, lease, usage: Usage[
     """
     plan, supply = PlanView(*tables), SupplyView(*sources)
     limits: Limits = device_limits._asdict()
-    buffer: Buffer = lease._asdict()
+    buffer: WaveBuffer = lease._asdict()
     most: i64 = plan.n_ranges - plan.chunks[first].first_range
     if buffer.lists_moves:
         most += max(limits.input_bytes, plan.chunks[first].fetched_bytes) // LONGEST_MOVE
@@ -120,10 +120,10 @@ def take_chunks(tables, sources, first: i64, device_limits, lease, usage: Usage[
     listed, counts = room.base, lists.counts
     return (
         stop,
-        listed[Way.STAGING, : counts[Way.STAGING]],
-        listed[Way.DIRECT, : counts[Way.DIRECT]],
-        listed[Way.ADMITTED, : counts[Way.ADMITTED]],
-        listed[Way.CACHED, : counts[Way.CACHED]],
+        listed[ByteSource.STAGING, : counts[ByteSource.STAGING]],
+        listed[ByteSource.DIRECT, : counts[ByteSource.DIRECT]],
+        listed[ByteSource.ADMITTED, : counts[ByteSource.ADMITTED]],
+        listed[ByteSource.CACHED, : counts[ByteSource.CACHED]],
     )
 
 
@@ -134,7 +134,7 @@ def _take(
     supply: SupplyView,
     first: i64,
     limits: pointer[Limits],
-    buffer: pointer[Buffer],
+    buffer: pointer[WaveBuffer],
     used: pointer[Usage],
     lists: pointer[Lists],
 ) -> i64:
@@ -149,23 +149,23 @@ def _take(
         if used.chunks and (spare < 0 or work > limits.work_bytes or used.chunks >= limits.chunks):
             break
 
-        moves_before = lists.counts[Way.CACHED]
-        if way == Way.ADMITTED:
+        moves_before = lists.counts[ByteSource.CACHED]
+        if way == ByteSource.ADMITTED:
             at = supply.home[row] - buffer.cache_address
             _append(lists, way, chunk.file, chunk.offset, chunk.nbytes, at)
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
-            if way >= Way.CACHED:
+            if way >= ByteSource.CACHED:
                 address = supply.home[row] + span.offset - chunk.offset
                 if not buffer.lists_moves:
                     span.staged = address - buffer.address
                     continue
                 skew: i64 = (address - used.staged_bytes) % MOVE_ALIGNMENT
-                last = _last_row(lists, Way.CACHED)
+                last = _last_row(lists, ByteSource.CACHED)
                 source = address - buffer.cache_address
-                if last_way != Way.CACHED or last[MOVE_SOURCE] + last[MOVE_BYTES] != source:
+                if last_way != ByteSource.CACHED or last[MOVE_SOURCE] + last[MOVE_BYTES] != source:
                     skew += MOVE_ALIGNMENT  # moves are rounded out, and must not meet
-                span.staged, last_way = used.staged_bytes + skew, Way.CACHED
+                span.staged, last_way = used.staged_bytes + skew, ByteSource.CACHED
             else:
                 last = _last_row(lists, way)
                 gap: i64 = -1
@@ -180,7 +180,7 @@ def _take(
                     spare -= gap
                 else:
                     span.staged = round_up(used.staged_bytes, ALIGN)
-                    if way == Way.DIRECT:
+                    if way == ByteSource.DIRECT:
                         span.staged = round_up(span.staged, DIRECT_ALIGNMENT)
                         span.staged += span.offset % DIRECT_ALIGNMENT
                     at = buffer.start + span.staged
@@ -195,7 +195,7 @@ def _take(
         used.placements += chunk.n_placements
         used.axes += chunk.n_axes
         used.streams += chunk.n_streams
-        moves = lists.counts[Way.CACHED] - moves_before
+        moves = lists.counts[ByteSource.CACHED] - moves_before
         used.table_bytes += chunk.table_bytes + moves * MOVE_ROW_BYTES
         used.decoded_bytes += chunk.decoded_bytes
         used.scratch_bytes += chunk.scratch_bytes

@@ -48,7 +48,7 @@ def device_decodes(metadata: ArrayMetadata, codecs: int, stream_bytes: int) -> b
     return codec is not None and bool(codecs >> codec & 1)
 
 
-class Array:
+class ArrayEntry:
     nbytes = 4096  # about what the cache holds for one
 
     def __init__(

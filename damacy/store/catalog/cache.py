@@ -19,7 +19,7 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value", bound=Sized)
 
 
-class Cache(Generic[Key, Value]):
+class LruCache(Generic[Key, Value]):
     """Drops the least recently used entries when it has too many, or too many bytes."""
 
     def __init__(self, max_entries: int, max_bytes: int) -> None:

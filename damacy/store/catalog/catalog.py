@@ -15,8 +15,8 @@ from damacy.diagnostics.stats import Recorder
 from damacy.formats.codec_library import codec_library
 from damacy.plan.compiled import lacking_layouts
 from damacy.plan.tables import Arrays, Chunks, Limits, Placements
-from damacy.store.catalog.arrays import Array, device_decodes
-from damacy.store.catalog.cache import Cache
+from damacy.store.catalog.arrays import ArrayEntry, device_decodes
+from damacy.store.catalog.cache import LruCache
 from damacy.store.catalog.changes import Changes
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader
@@ -46,8 +46,10 @@ class Catalog:
         self._requests = requests
         self._limits = limits
         self._recorder = recorder
-        self._arrays = Cache[str, Array](config.n_array_meta_cache or _MAX_ARRAYS, _CACHE_BYTES)
-        self._files = Cache[FileKey, ChunkFile](
+        self._arrays = LruCache[str, ArrayEntry](
+            config.n_array_meta_cache or _MAX_ARRAYS, _CACHE_BYTES
+        )
+        self._files = LruCache[FileKey, ChunkFile](
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
         is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or sharing)
@@ -55,7 +57,7 @@ class Catalog:
         self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)
 
-    def arrays(self, uris: Sequence[str]) -> list[Array]:
+    def arrays(self, uris: Sequence[str]) -> list[ArrayEntry]:
         arrays, misses = self._arrays.get_all(uris, partial(self._requests.each, self._load_array))
         self._recorder.count(array_meta_hits=len(uris) - misses, array_meta_misses=misses)
         if misses:
@@ -118,7 +120,7 @@ class Catalog:
             self._swept_at = arrays.evictions
             files.keep_only(lambda key: arrays.holds(key[0].uri, key[0]))
 
-    def _load_array(self, uri: str) -> Array:
+    def _load_array(self, uri: str) -> ArrayEntry:
         now = self.changes.current_round()
         node = read_array_node(self._requests, uri)
         metadata = node.array()
@@ -128,6 +130,8 @@ class Catalog:
         backend = self._requests.agent.backend(uri)
         direct = MemoryKind.GPU in backend.memory
         request_bytes = backend.request_bytes
-        array = Array(uri, node.document_blob, metadata, request_bytes, not on_device, direct, now)
+        array = ArrayEntry(
+            uri, node.document_blob, metadata, request_bytes, not on_device, direct, now
+        )
         array.dimension_names = node.document.get("dimension_names")
         return array

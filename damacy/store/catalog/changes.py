@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from damacy.agent import Blob
 from damacy.errors import StorageError
-from damacy.store.catalog.cache import Cache
+from damacy.store.catalog.cache import LruCache
 from damacy.store.catalog.files import ChunkFile, FileKey, load_files, reload_files
 from damacy.store.catalog.redefinition import Packings, check_documents
 from damacy.store.requests import Requests
@@ -29,7 +29,7 @@ class Changes:
     """With `is_caching`, chunks may be delivered without a read that would notice a change."""
 
     def __init__(
-        self, requests: Requests, files: Cache[FileKey, ChunkFile], is_caching: bool
+        self, requests: Requests, files: LruCache[FileKey, ChunkFile], is_caching: bool
     ) -> None:
         self.packings = Packings(requests)
         self._requests = requests

@@ -15,11 +15,11 @@ from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
 from damacy.plan.compiled import index_without_layouts
 from damacy.plan.tables import INDEX_LAYOUT
-from damacy.store.catalog.arrays import Array
+from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.documents import naming
 from damacy.store.requests import Requests
 
-FileKey = tuple[Array, int]  # the number counts files in C order
+FileKey = tuple[ArrayEntry, int]  # the number counts files in C order
 
 _ENTRY_BYTES = 900  # about what Python takes for a cached file, besides its tables
 _KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for separator in "/."]
@@ -112,7 +112,7 @@ def _shards(
     return dict(zip(shards, loaded, strict=True))
 
 
-def _shard(requests: Requests, array: Array, number: int, now: int) -> ChunkFile:
+def _shard(requests: Requests, array: ArrayEntry, number: int, now: int) -> ChunkFile:
     uri, format = array.file_uri(number), array.metadata.shard_index
     assert format
     span = slice(format.nbytes) if format.at_start else slice(-format.nbytes, None)
@@ -124,7 +124,7 @@ def _shard(requests: Requests, array: Array, number: int, now: int) -> ChunkFile
         return ChunkFile(blob, index_without_layouts(format.parse(content, blob.size)), now)
 
 
-def _confirm_absent(requests: Requests, array: Array, numbers: list[int]) -> None:
+def _confirm_absent(requests: Requests, array: ArrayEntry, numbers: list[int]) -> None:
     """Absent files read as fill, so rule out the other reasons for not finding them."""
     declared = array.metadata.key_encoding
     elsewhere = {}

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from damacy.agent import AgentClosed, AgentError, Blob
 from damacy.errors import DamacyError, StorageError
-from damacy.store.catalog.arrays import Array, storage_format
+from damacy.store.catalog.arrays import ArrayEntry, storage_format
 from damacy.store.nodes import read_attributes, read_node, stated_packing
 from damacy.store.requests import Requests
 
@@ -21,12 +21,12 @@ class Packings:
         self._requests = requests
         self._compared: dict[str, tuple[Blob | None, str]] = {}  # the attributes' file, with what
 
-    def start_checks(self, arrays: Iterable[Array]) -> dict[Array, Future[None]]:
+    def start_checks(self, arrays: Iterable[ArrayEntry]) -> dict[ArrayEntry, Future[None]]:
         """That of an array which is now packed in another way raises."""
         stated, start = self.stated, self._requests.start
         return {a: start(self._check, a, stated[a.uri]) for a in arrays if a.uri in stated}
 
-    def _check(self, array: Array, stated: str) -> None:
+    def _check(self, array: ArrayEntry, stated: str) -> None:
         uri, requests = array.uri, self._requests
         name = ".zattrs" if array.metadata.zarr_format == 2 else "zarr.json"
         (blob,) = requests.stat([f"{uri}/{name}"], again=True)
@@ -45,9 +45,11 @@ class Packings:
         self._compared[uri] = blob, stated
 
 
-def check_documents(requests: Requests, arrays: Sequence[Array]) -> dict[Array, Exception]:
+def check_documents(
+    requests: Requests, arrays: Sequence[ArrayEntry]
+) -> dict[ArrayEntry, Exception]:
     """The error of each array that has changed, other than by growing or in its attributes."""
-    faults: dict[Array, Exception] = {}
+    faults: dict[ArrayEntry, Exception] = {}
     blobs = requests.stat([array.document.uri for array in arrays], again=True)
     for array, blob in zip(arrays, blobs, strict=True):
         if isinstance(blob, Exception):
@@ -62,7 +64,7 @@ def check_documents(requests: Requests, arrays: Sequence[Array]) -> dict[Array, 
     return faults
 
 
-def _compare(requests: Requests, array: Array) -> None:
+def _compare(requests: Requests, array: ArrayEntry) -> None:
     node = read_node(requests, array.uri)
     if not node:
         raise _removed(array)
@@ -79,5 +81,5 @@ def _compare(requests: Requests, array: Array) -> None:
     array.document = node.document_blob
 
 
-def _removed(array: Array) -> StorageError:
+def _removed(array: ArrayEntry) -> StorageError:
     return StorageError(f"{array.uri} was removed or unmounted while in use")

@@ -9,7 +9,7 @@ from cython.cimports.damacy.training.fields.expand import Box, Pad, Side
 
 @final
 @cclass
-class CropsView:
+class CropColumns:
     array: Ints
     start: Ints2
     extent: Ints2
@@ -75,7 +75,7 @@ def expand(
     sample_bytes: Ints = tables.sample_bytes
     means: double[:, ::1] = tables.mean
     stds: double[:, ::1] = tables.std
-    out = CropsView(crops)
+    out = CropColumns(crops)
     rank: i64 = origin.shape[1]
     room: i64 = len(out.array)
     passed: Ints = new_ints(rank)

@@ -11,7 +11,7 @@ from damacy.training.fields.frame import Frame
 from damacy.training.fields.selection import Use
 
 
-class Room(NamedTuple):
+class OriginBounds(NamedTuple):
     """Each has a value for every axis; in a Layout, for every source and axis."""
 
     low: Any
@@ -22,7 +22,7 @@ class Room(NamedTuple):
 
 def room_in(
     uses: Sequence[Use], frame: Frame, window: Sequence[int | None], lengths: dict[int, int]
-) -> Room:
+) -> OriginBounds:
     """`lengths` are those of the arrays that origins count on."""
     rows = []
     for axis, extent in enumerate(window):
@@ -45,4 +45,4 @@ def room_in(
                 low, high = max(low, -first), min(high, pick.length - 1 - last)
         wraps = bool(extent and moved) and all(pick.pad is Pad.WRAP for _, pick in moved)
         rows.append((low, high, length, wraps))
-    return Room(*zip(*rows, strict=True))
+    return OriginBounds(*zip(*rows, strict=True))

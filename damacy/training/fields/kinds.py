@@ -11,7 +11,7 @@ from damacy.training.fields.selection import Pick, Picker, Use
 from damacy.training.fields.sources import Source
 
 
-class Kind:
+class SourceKind:
     def __init__(
         self, source: Source, positions: Positions, pickers: Iterable[Picker], frame: Frame
     ) -> None:
@@ -48,7 +48,7 @@ class Kind:
         return Use(picker, name, array, picks)
 
 
-def free_axes(kinds: Sequence[Kind], frame: Frame, window: Sequence[int | None]) -> list[int]:
+def free_axes(kinds: Sequence[SourceKind], frame: Frame, window: Sequence[int | None]) -> list[int]:
     """The axes that `shape` leaves out, but of which the fields take only a few offsets.
 
     An origin that stayed at 0 there would leave nearly all of the data out.

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
-from damacy.engine.planner import MAX_PLACEMENTS, Request
+from damacy.engine.planner import MAX_PLACEMENTS, BatchRequest
 from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.formats.cf import is_packed, packing_of
 from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.compiled import expand
-from damacy.training.fields.bounds import Room, room_in
+from damacy.training.fields.bounds import OriginBounds, room_in
 from damacy.training.fields.channels import align_channels
 from damacy.training.fields.expand import BOX, SIDE, Tables
 from damacy.training.fields.field import Field, is_scaled
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.kinds import Kind, free_axes
+from damacy.training.fields.kinds import SourceKind, free_axes
 from damacy.training.fields.positions import positions_in
 from damacy.training.fields.recipe import Box, FieldRecipe, Moves
 from damacy.training.fields.selection import Picker, Use
@@ -42,7 +42,7 @@ class Output(NamedTuple):
     start: int  # in the batch
 
 
-class Layout:
+class BatchLayout:
     """`origins_are_given` is true for the user's own samples."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Layout:
             for kind, its_window in zip(self._kinds, self._windows, strict=True)
         ]
         kinds = self._kind_numbers
-        self.room = Room(*(np.array(column)[kinds] for column in zip(*rooms, strict=True)))
+        self.room = OriginBounds(*(np.array(column)[kinds] for column in zip(*rooms, strict=True)))
         recipes = [self._recipes(self._kinds[0], dtypes, {})]
         recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
@@ -121,7 +121,7 @@ class Layout:
         )
         self._crops_per_sample = int(np.diff(ends).max())
 
-    def request(self, drawn: Drawn) -> Request:
+    def request(self, drawn: Drawn) -> BatchRequest:
         self._check_channels(drawn)
         count, rank = drawn.origin.shape
         samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
@@ -144,7 +144,9 @@ class Layout:
         uris = [self._uris[number] for number in self._used[:arrays].tolist()]
         crops = Crops(*(column[:rows] for column in crops))
         nbytes = count * self._sample_bytes
-        return Request(uris, crops, (count,), nbytes, mixed_ranks=True, packings=self._packings)
+        return BatchRequest(
+            uris, crops, (count,), nbytes, mixed_ranks=True, packings=self._packings
+        )
 
     @property
     def starts(self) -> dict[str, list[int]]:
@@ -158,7 +160,7 @@ class Layout:
                     )
         return starts
 
-    def kind_of(self, source: int) -> Kind:
+    def kind_of(self, source: int) -> SourceKind:
         return self._kinds[self._kind_numbers[source]]
 
     def covered(self, source: int, axis: int) -> tuple[int, int]:
@@ -169,19 +171,19 @@ class Layout:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
 
-    def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[Kind], list[int]]:
+    def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[SourceKind], list[int]]:
         """The kinds, and the number of each source's."""
         pickers = self._pickers.values()
         known: dict[Hashable, int] = {}
-        kinds: list[Kind] = []
+        kinds: list[SourceKind] = []
         numbers = []
         for source, positions in zip(self.sources, self.positions, strict=True):
             packings = [packing_of(source[name]) for name in decoded]
-            key = Kind.key(source, positions, self.frame), *packings
+            key = SourceKind.key(source, positions, self.frame), *packings
             numbers.append(known.setdefault(key, len(kinds)))
             if numbers[-1] == len(kinds):
                 self._check_axes(source)
-                kinds.append(Kind(source, positions, pickers, self.frame))
+                kinds.append(SourceKind(source, positions, pickers, self.frame))
         return kinds, numbers
 
     def _check_axes(self, source: Source) -> None:
@@ -214,7 +216,7 @@ class Layout:
         return dtype
 
     def _recipes(
-        self, kind: Kind, dtypes: dict[str, Dtype], like: Mapping[str, FieldRecipe]
+        self, kind: SourceKind, dtypes: dict[str, Dtype], like: Mapping[str, FieldRecipe]
     ) -> dict[str, FieldRecipe]:
         uses: dict[str, list[Use]] = {name: [] for name in dtypes}
         for use in kind.uses:

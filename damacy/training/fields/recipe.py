@@ -35,7 +35,7 @@ class Box(NamedTuple):
     missing: tuple[float, ...]
 
 
-class Columns(Enum):
+class StatisticsColumns(Enum):
     """What the columns of a field's `mean` and `std` stand for."""
 
     FOR_ALL = auto()
@@ -86,7 +86,9 @@ class FieldRecipe:
         """The channel axis, if the origin decides which channels are taken."""
         return self._channel if any(use.follows(self._channel) for use in self._uses) else None
 
-    def boxes(self, number: int, column: int, columns: Columns, moves: Moves) -> list[Box]:
+    def boxes(
+        self, number: int, column: int, columns: StatisticsColumns, moves: Moves
+    ) -> list[Box]:
         """The field's columns of `mean` and `std` start at `column`."""
         field, channel = self._field, self._channel
         turned = self._turned_strides(moves)
@@ -98,7 +100,7 @@ class FieldRecipe:
         boxes: list[Box] = []
         firsts = itertools.accumulate(self._widths, initial=0)
         stored_firsts = itertools.accumulate(self._lengths, initial=0)
-        per_channel = columns is not Columns.FOR_ALL
+        per_channel = columns is not StatisticsColumns.FOR_ALL
         for use, first, stored_first in zip(self._uses, firsts, stored_firsts, strict=False):
             member, picks = self._frame.members.index(use.name), use.picks
             packing = packing_of(use.array) if field.decode_cf else Packing()
@@ -112,7 +114,7 @@ class FieldRecipe:
                     f"falls into more than {_MAX_BOXES} pieces; use ranges in place of index lists"
                 )
             target = first * self._strides.get(channel, 0) if channel is not None else 0
-            by_channel = columns is Columns.BY_CHANNEL
+            by_channel = columns is StatisticsColumns.BY_CHANNEL
             column_side = order.index(channel or 0) if by_channel and use.follows(channel) else -1
             for chosen in itertools.product(*choices):
                 within = next((at for at, side in chosen if side[0] == channel), 0)

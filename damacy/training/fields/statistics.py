@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from damacy.errors import InvalidArgument
-from damacy.training.fields.bounds import Room
+from damacy.training.fields.bounds import OriginBounds
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.recipe import Columns, FieldRecipe
+from damacy.training.fields.recipe import FieldRecipe, StatisticsColumns
 from damacy.training.fields.selection import Picker
 
 
 class Statistics(NamedTuple):
     mean: Any  # with a row for each source
     std: Any
-    columns: Columns
+    columns: StatisticsColumns
     fixed_axis: int | None  # on which all the given samples of a source must start alike
 
 
@@ -25,7 +25,7 @@ def statistics_of(
     picker: Picker,
     recipes: Sequence[FieldRecipe],
     frame: Frame,
-    room: Room,
+    room: OriginBounds,
     origins_are_given: bool,
 ) -> Statistics:
     """`recipes` has the field's for each kind of source."""
@@ -41,11 +41,11 @@ def statistics_of(
     is_stack = axis is not None and frame.is_time_or_space(axis)
     stored = sorted({recipe.stored_channels for recipe in recipes})
     by_place = not moves or is_stack or origins_are_given
-    columns, channels = Columns.BY_PLACE, [recipes[0].channels]
+    columns, channels = StatisticsColumns.BY_PLACE, [recipes[0].channels]
     if width == 1:
-        columns = Columns.FOR_ALL
+        columns = StatisticsColumns.FOR_ALL
     elif not by_place or (stored == [width] and (moves or channels != [width])):
-        columns, channels = Columns.BY_CHANNEL, stored
+        columns, channels = StatisticsColumns.BY_CHANNEL, stored
     for option, table in tables.items():
         rows, values = table.shape
         if rows not in (1, count) or not (values == 1 or channels == [values]):
@@ -57,5 +57,5 @@ def statistics_of(
                 "create",
             )
     mean, std = (np.broadcast_to(table, (count, width)) for table in tables.values())
-    is_fixed = columns is Columns.BY_PLACE and origins_are_given and not is_stack
+    is_fixed = columns is StatisticsColumns.BY_PLACE and origins_are_given and not is_stack
     return Statistics(mean, std, columns, axis if is_fixed else None)

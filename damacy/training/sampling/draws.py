@@ -10,7 +10,7 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
 from damacy.store.members import StorageOptions
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground import Foreground
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 from damacy.training.sampling.samplers import RandomCrops, Tiles
@@ -61,7 +61,7 @@ class Draws(ABC):
         """Later attempts give the stand-ins for a sample that cannot be read."""
 
 
-def _check_room(layout: Layout) -> None:
+def _check_room(layout: BatchLayout) -> None:
     if len(cramped := np.argwhere(layout.room.high < layout.room.low)):
         source, axis = cramped[0]
         array = layout.sources[source][layout.frame.members[0]]
@@ -78,7 +78,7 @@ def _check_room(layout: Layout) -> None:
 class RandomDraws(Draws):
     equal_steps = True
 
-    def __init__(self, crops: RandomCrops, layout: Layout, options: StorageOptions) -> None:
+    def __init__(self, crops: RandomCrops, layout: BatchLayout, options: StorageOptions) -> None:
         _check_room(layout)
         room, frame = layout.room, layout.frame
         self.total = crops.n
@@ -152,7 +152,7 @@ class RandomDraws(Draws):
 
 
 class TileDraws(Draws):
-    def __init__(self, tiles: Tiles, layout: Layout) -> None:
+    def __init__(self, tiles: Tiles, layout: BatchLayout) -> None:
         _check_room(layout)
         window = np.array([extent or 1 for extent in layout.window])
         if isinstance(tiles.overlap, int):

@@ -13,7 +13,7 @@ from damacy.diagnostics.log import log
 from damacy.engine.whole_arrays import Box, read_boxes
 from damacy.errors import InvalidArgument
 from damacy.store.members import StorageOptions, some_of
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.masks import Mask
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 
@@ -29,7 +29,7 @@ class Foreground:
     """
 
     def __init__(
-        self, layout: Layout, name: str, weights: Floats | None, options: StorageOptions
+        self, layout: BatchLayout, name: str, weights: Floats | None, options: StorageOptions
     ) -> None:
         masks = [Mask(layout, number, name) for number in range(len(layout.sources))]
         self._shapes = np.array([mask.shape for mask in masks])
@@ -83,7 +83,7 @@ class Foreground:
         return source, point.astype(np.int64), known
 
 
-class _Found:
+class _VoxelSample:
     """A count of voxels, and a random part of them, as flat indices."""
 
     def __init__(self, most: int) -> None:
@@ -103,7 +103,7 @@ class _Found:
 class _Voxels:
     """Those of all masks, in one array."""
 
-    def __init__(self, found: Sequence[_Found]) -> None:
+    def __init__(self, found: Sequence[_VoxelSample]) -> None:
         self.counts = np.array([each.count for each in found], np.float64)
         self.sizes = np.array([len(each.voxels) for each in found])
         self.voxels = np.concatenate([each.voxels for each in found])
@@ -118,11 +118,15 @@ class _Voxels:
         return self.voxels.take(rows, mode="clip")
 
 
-def _scan(masks: Sequence[Mask], options: StorageOptions) -> tuple[list[_Found], list[_Found]]:
+def _scan(
+    masks: Sequence[Mask], options: StorageOptions
+) -> tuple[list[_VoxelSample], list[_VoxelSample]]:
     """For each mask its positive voxels, and those of them that a crop can cover."""
     most = max(_VOXELS // len(masks), _LEAST_VOXELS)
-    positive = [_Found(most) for _ in masks]
-    in_reach = [_Found(most) if m.is_limited else f for m, f in zip(masks, positive, strict=True)]
+    positive = [_VoxelSample(most) for _ in masks]
+    in_reach = [
+        _VoxelSample(most) if m.is_limited else f for m, f in zip(masks, positive, strict=True)
+    ]
     for number, box, values in read_boxes([mask.array for mask in masks], options):
         mask = masks[number]
         for voxels in _positive_in(mask, box, values):

@@ -17,7 +17,7 @@ from damacy.errors import InvalidArgument, RankMismatch
 from damacy.sample import Sample
 from damacy.store.members import Array
 from damacy.store.nodes import node_uri
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.draws import Drawn, Draws
 from damacy.training.state import digest
 
@@ -75,7 +75,7 @@ class ListedDraws(Draws):
             )
         return list(dict.fromkeys(_checked(sample).uri for sample in self._samples))
 
-    def bind(self, layout: Layout) -> None:
+    def bind(self, layout: BatchLayout) -> None:
         """A sample names its source by any of its arrays that no other source has."""
         self._frame, self._rank = layout.frame, layout.frame.rank
         self._shifts = layout.starts

@@ -10,7 +10,7 @@ import numpy as np
 from damacy.agent.arrays import Ints
 from damacy.errors import InvalidArgument
 from damacy.formats.cf import is_packed, packing_of
-from damacy.training.fields.layout import Layout
+from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.positions import REMEDY, Position
 
 _ROUNDING = 1e-6  # of a mask's voxel
@@ -19,7 +19,7 @@ _ROUNDING = 1e-6  # of a mask's voxel
 class Mask:
     """The lists have an entry for each axis of the frame."""
 
-    def __init__(self, layout: Layout, source: int, name: str) -> None:
+    def __init__(self, layout: BatchLayout, source: int, name: str) -> None:
         self.array = layout.sources[source][name]
         self._layout, self._source, self._name = layout, source, name
         self._kind, self._positions = layout.kind_of(source), layout.positions[source]

@@ -18,7 +18,7 @@ from cython.cimports.damacy.agent.arrays import (
     ints_at,
     round_up,
 )
-from cython.cimports.damacy.devices.cpu.device import Addresses
+from cython.cimports.damacy.devices.cpu.device import SegmentAddresses
 from cython.cimports.damacy.devices.cpu.vectors import has_avx2
 from cython.cimports.damacy.formats.codec_library import CodecLibrary
 from cython.cimports.damacy.plan.tables import Adjust, Axis, Placement, Source, Space, Stream
@@ -187,7 +187,7 @@ def assemble_chunks(tables, stop: i64, addresses, scratch: i64, codec_library):
     axes: Axis[::1] = tables.axes
     streams: Stream[::1] = tables.streams
     work = Work(ref(sources[0]), ref(blocks[0]), ref(placements[0]), ref(axes[0]), ref(streams[0]))
-    at: Addresses = addresses._asdict()
+    at: SegmentAddresses = addresses._asdict()
     library: CodecLibrary = codec_library._asdict()
     room: Ints = np.empty(3 * _RUN + 2 * _ROWS + _MAX_AXES + 8, np.int64)
     spare = round_up(cast(i64, ref(room[0])), 64)

@@ -21,7 +21,7 @@ from cython.cimports.damacy.devices.cuda.columns import (
     TARGETS,
 )
 from cython.cimports.damacy.devices.cuda.decoders import DEFLATE_ALIGNMENT
-from cython.cimports.damacy.plan.supply import Way
+from cython.cimports.damacy.plan.supply import ByteSource
 from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Codec, Stream
 from cython.cimports.damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
 
@@ -98,6 +98,9 @@ def move_cached_on_host(moves: Ints2, cache: i64, staging: i64, wave: i64):
     with nogil:
         for row in range(len(moves)):
             move = ref(moves[row, 0])
-            if move[MOVE_WAY] == Way.CACHED:
+            if move[MOVE_WAY] == ByteSource.CACHED:
                 copy_bytes(wave + move[MOVE_TARGET], cache + move[MOVE_SOURCE], move[MOVE_BYTES])
-                move[MOVE_WAY], move[MOVE_SOURCE] = Way.STAGING, wave - staging + move[MOVE_TARGET]
+                move[MOVE_WAY], move[MOVE_SOURCE] = (
+                    ByteSource.STAGING,
+                    wave - staging + move[MOVE_TARGET],
+                )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.zstd import program
-from damacy.devices.cuda.zstd.launches import Call, Launch, launches
+from damacy.devices.cuda.zstd.launches import Launch, ZstdCall, launches
 
 
 class Decoder:
@@ -21,7 +21,7 @@ class Decoder:
             for name in program.KERNELS
         }
 
-    def decompress(self, call: Call, stream: Stream) -> None:
+    def decompress(self, call: ZstdCall, stream: Stream) -> None:
         """Queues the work. Every stream gets a Status and an actual size (0 on failure)."""
         for each in launches(call, self.tuning):
             self.launch(each, stream)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from damacy.devices.cuda.nvcomp import Columns
+from damacy.devices.cuda.nvcomp import NvcompColumns
 from damacy.devices.cuda.zstd import program
 
 _ALIGNMENT = 128
@@ -14,10 +14,10 @@ _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
 
 
-class Call(NamedTuple):
+class ZstdCall(NamedTuple):
     """`total` is the sum of the streams' target sizes, and `longest` the largest of them."""
 
-    columns: Columns
+    columns: NvcompColumns
     streams: int
     longest: int
     total: int
@@ -52,7 +52,7 @@ def scratch_bytes(streams: int, total: int) -> int:
     return _ALIGNMENT + sum(_part_bytes(streams, total))
 
 
-def launches(call: Call, tuning: program.Tuning) -> list[Launch]:
+def launches(call: ZstdCall, tuning: program.Tuning) -> list[Launch]:
     streams, total = call.streams, call.total
     if not streams:
         return []

@@ -32,7 +32,7 @@ SPARE_BLOCKS, BYTES_PER_BLOCK = 4, 4096
 PARSE_THREADS = 32
 
 
-class Status(IntEnum):
+class ZstdStatus(IntEnum):
     """Of a stream. Most name the part of the format that is damaged."""
 
     OK = 0
@@ -71,7 +71,7 @@ def source(tuning: Tuning = DEFAULT_TUNING) -> str:
         "BYTES_PER_BLOCK": BYTES_PER_BLOCK,
         "PARSE_THREADS": PARSE_THREADS,
     }
-    statuses = ", ".join(f"{status.name} = {status.value}" for status in Status)
+    statuses = ", ".join(f"{status.name} = {status.value}" for status in ZstdStatus)
     lines = [
         "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned;",
         "using u64 = unsigned long long; using i64 = long long;",
