@@ -98,7 +98,7 @@ def udev_record(tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     from benchmarks.s3_server import seaweedfs
-    from storage.stores import program  # most tests run without obstore
+    from stores import program  # most tests run without obstore
 
     with seaweedfs(program("weed", "conda/bin"), tmp_path_factory.mktemp("s3")) as server:
         yield server

@@ -22,7 +22,7 @@ from damacy.agent import Agent, MemoryKind, Region, Settings
 from damacy.devices.cuda import context, driver
 from damacy.plugins import select_backend
 
-SERVERS = Path(os.environ.get("DAMACY_TEST_SERVERS", Path(__file__).parents[2] / ".servers"))
+SERVERS = Path(os.environ.get("DAMACY_TEST_SERVERS", Path(__file__).parents[1] / ".servers"))
 ACCOUNT, ACCOUNT_KEY = "loopback", base64.b64encode(b"a key for the tests alone").decode()
 CUOBJ_LIBRARY = str(SERVERS / "conda/lib/libcuobjclient.so.1")
 UNTOUCHED = 0x5A

@@ -26,7 +26,7 @@ DEPLOY = ROOT / "deploy"
 
 
 def tool(name):
-    from storage.stores import program
+    from stores import program
 
     return program(name, "conda/bin")
 

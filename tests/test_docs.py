@@ -106,7 +106,7 @@ def test_training(tmp_path):
 
 
 def test_distributed(tmp_path, monkeypatch):
-    from storage.stores import program
+    from stores import program
 
     from damacy.cli.group.etcd_server import local_etcd
 

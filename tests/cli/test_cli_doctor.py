@@ -14,7 +14,7 @@ from cli_support import call_damacy
 from format_helpers import v3_document
 from pipeline_helpers import store as store_files
 from pipeline_helpers import volume, write
-from storage.stores import program
+from stores import program
 
 from damacy.cli.doctor import framework, gpu, machine, store, transfer
 from damacy.cli.doctor.check import Case, Probe, Severity

@@ -8,8 +8,8 @@ import pytest
 import zarr
 from cli_support import call_damacy, error_of
 from format_helpers import CRC32C, LITTLE, ZSTD, v3_document
+from loopback_http import RangeServer
 from pipeline_helpers import store, volume, write
-from storage.loopback_http import RangeServer
 
 from damacy.cli.verify import chunks, members
 

@@ -13,8 +13,8 @@ import time
 import numpy as np
 import pytest
 from format_helpers import LITTLE, codec
+from loopback_http import FaultProxy, RangeServer
 from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
-from storage.loopback_http import FaultProxy, RangeServer
 
 import damacy
 from damacy.diagnostics.report import report

@@ -39,7 +39,7 @@ def write_arrays(folder):
 def faulty_s3(folder, arrays, port):
     """Yields the same voxels by their S3 and HTTP URIs, and the storage options."""
     from benchmarks.s3_server import PUBLIC_BUCKET, S3Server, seaweedfs
-    from storage.stores import CUOBJ_LIBRARY, program
+    from stores import CUOBJ_LIBRARY, program
 
     for name in list(os.environ):
         if name.startswith("AWS_") or name.lower().endswith("_proxy"):
@@ -69,7 +69,7 @@ def faulty_s3(folder, arrays, port):
 
 
 def loopback_etcd(folder):
-    from storage.stores import program
+    from stores import program
 
     from damacy.cli.group.etcd_server import local_etcd
 
@@ -98,7 +98,7 @@ def _proxy_process(port, folder):
 
 
 def _serve(parent, port, folder):
-    from storage.loopback_http import PASSING_FAULTS, FaultProxy
+    from loopback_http import PASSING_FAULTS, FaultProxy
 
     def whole_object(path):
         return (folder / path.split("/", 3)[3]).read_bytes()

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import zarr
-from storage.loopback_http import FaultProxy, RangeServer
+from loopback_http import FaultProxy, RangeServer
 
 import damacy
 

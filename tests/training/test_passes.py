@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 import pytest
-from storage.loopback_http import RangeServer, refusal
+from loopback_http import RangeServer, refusal
 from training_data import loader_for, numbered, ome_image, places
 
 import damacy

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pipeline_helpers import volume, write
 from ranks import CHUNK, Rank, eventually, join, members
-from storage.stores import program
+from stores import program
 
 from damacy.cli.group.etcd_server import etcd_command, free_ports, without_etcd_settings
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from changing import TILE, TILES, keep_times, write_moved
+from loopback_http import RangeServer
 from pipeline_helpers import write
 from ranks import PATIENT, here, on_all, read, session
-from storage.loopback_http import RangeServer
 
 import damacy
 

@@ -25,7 +25,7 @@ from ranks import (
     session,
     tiles,
 )
-from storage.stores import program
+from stores import program
 
 import damacy
 from damacy.agent.group import pull

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from cli_support import call_damacy, error_of
-from storage.stores import program
+from stores import program
 
 import damacy
 from damacy.agent.group import messages

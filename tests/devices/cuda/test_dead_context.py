@@ -239,7 +239,7 @@ def check_one_traceback(finished):
 
 def test_stderr_holds_one_traceback(emulated_libraries, uri):
     script = SCRIPT.format(set_up=EMULATED_SET_UP)
-    check_one_traceback(run_script(script, uri, Path(__file__).parents[1]))
+    check_one_traceback(run_script(script, uri, Path(__file__).parents[2]))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """Fuzzes the kernels, guided by coverage. It needs clang++ and the system's libzstd.
 
-PYTHONPATH=.:tests python tests/zstd/zstd_fuzz.py FOLDER SECONDS
+PYTHONPATH=.:tests python tests/devices/cuda/zstd/zstd_fuzz.py FOLDER SECONDS
 """
 
 import subprocess

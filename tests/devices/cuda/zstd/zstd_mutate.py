@@ -1,6 +1,6 @@
 """Mutated frames, for any device. As a script, on the host under ASan and UBSan.
 
-PYTHONPATH=.:tests python tests/zstd/zstd_mutate.py COUNT [SEED]
+PYTHONPATH=.:tests python tests/devices/cuda/zstd/zstd_mutate.py COUNT [SEED]
 """
 
 import collections
