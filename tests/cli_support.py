@@ -22,8 +22,9 @@ def _without_colour():
 
 
 def environment(**variables):
-    """The subprocess imports the damacy under test, installed or not."""
-    paths = [str(Path(damacy.__file__).parent.parent), os.environ.get("PYTHONPATH")]
+    """The subprocess imports the damacy under test, installed or not, and the tests' helpers."""
+    roots = Path(damacy.__file__).parents[1], Path(__file__).parent
+    paths = [*map(str, roots), os.environ.get("PYTHONPATH")]
     changes = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
     return _without_colour() | {name: str(value) for name, value in changes.items()}
 

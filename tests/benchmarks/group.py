@@ -1,4 +1,7 @@
-"""python -m benchmarks.group: ranks with and without a group, behind a capped store."""
+"""Times ranks with and without a group, behind a capped store.
+
+PYTHONPATH=tests python -m benchmarks.group
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""python -m benchmarks.s3: damacy beside tensorstore and zarr-python, on distant S3."""
+"""Times damacy beside tensorstore and zarr-python, on distant S3.
+
+PYTHONPATH=tests python -m benchmarks.s3
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Times Loader, with a normalised image, beside Pipeline and a torch DataLoader, on the same crops.
 
-python -m benchmarks.training FOLDER_OR_ARRAYS... --crop 128,128,128 --batch-size 128
+PYTHONPATH=tests python -m benchmarks.training FOLDER --crop 128,128,128 --batch-size 128
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Checks our zstd decoder against libzstd on a GPU, then times it beside nvCOMP.
 
-python -m benchmarks.zstd_decoder
+PYTHONPATH=tests python -m benchmarks.zstd_decoder
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ def test_deeply_nested_options_are_a_usage_error(tmp_path):
     assert call_damacy("verify", tmp_path, "--storage-options", '{"a":' * 100_000).returncode == 2
 
 
-def test_only_bench_needs_the_measuring_scripts():
+def test_no_other_command_imports_bench():
     folder = Path(damacy.cli.__file__).parent
     users = [path for path in folder.rglob("*.py") if "damacy.cli.bench" in path.read_text()]
-    assert {path.relative_to(folder).parts[0] for path in users} == {"bench.py", "benchmark"}
+    assert {path.relative_to(folder).parts[0] for path in users} == {"__init__.py", "bench"}

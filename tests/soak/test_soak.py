@@ -15,10 +15,9 @@ FOLDER = Path(__file__).parent
 
 
 def soak(*arguments):
-    paths = os.pathsep.join([str(FOLDER.parent), environment()["PYTHONPATH"]])
     command = [sys.executable, FOLDER / "soak.py", *arguments]
     finished = subprocess.run(
-        command, env=environment(PYTHONPATH=paths), capture_output=True, text=True, timeout=280
+        command, env=environment(), capture_output=True, text=True, timeout=280
     )
     print(finished.stdout)
     assert finished.returncode == 0, finished.stderr

@@ -1,15 +1,20 @@
 """What the process that ranks are forked from has loaded. None of it starts a thread."""
 
-import importlib
+# ruff: noqa: F401
 
-import botocore.session  # noqa: F401
-import ranks  # noqa: F401
+import botocore.session
+import ranks
 
+import damacy.devices.cpu.device
+import damacy.engine.engine
+import damacy.engine.feed
+import damacy.engine.sharing
+import damacy.plugins.cluster.node
+import damacy.plugins.files.posix
+import damacy.plugins.objects.s3
+import damacy.store.crawl
+import damacy.training.binding
+import damacy.training.steps
 from damacy.agent.nixl import capi
 
-MODULES = """engine.engine cpu.device feed sharing plugins.node plugins.posix plugins.s3
-    training.binding training.crawl training.steps"""
-
-for module in MODULES.split():
-    importlib.import_module(f"damacy.{module}")
 capi.library()

@@ -29,8 +29,7 @@ import damacy
 from damacy.agent import BackendUnavailable
 from damacy.agent.nixl.library import NixlError
 from damacy.cli.bench import workloads
-from damacy.plugins.objects import bucket, nixl_route
-from damacy.plugins.objects import nixl_client as lane
+from damacy.plugins.objects import bucket, nixl_client, nixl_route
 
 
 @pytest.mark.usefixtures("obj_plugin")
@@ -129,7 +128,7 @@ def test_s3_works_where_obj_does_not_load(open_store, monkeypatch):
     def unloadable(*arguments):
         raise NixlError("NIXL_ERR_NOT_FOUND")
 
-    monkeypatch.setattr(nixl_route, "Lane", unloadable)
+    monkeypatch.setattr(nixl_route, "NixlObjectClient", unloadable)
     place = open_store("s3-obstore")
     uri, buffer = place.put("blob", b"content"), bytearray(3)
     with place.agent(nixl=None) as agent:
@@ -141,7 +140,7 @@ def test_s3_works_where_obj_does_not_load(open_store, monkeypatch):
 
 
 def test_keys_are_not_confused_when_an_agent_forgets_some(open_store, monkeypatch):
-    monkeypatch.setattr(lane, "_MAX_KEYS", 2)
+    monkeypatch.setattr(nixl_client, "_MAX_KEYS", 2)
     place = open_store("s3-nixl")
     with place.agent(max_requests=4) as agent:
         blobs = [agent.stat(place.put(str(i), bytes([i, 0]))) for i in range(8)]
