@@ -14,15 +14,10 @@ TEXT = json.dumps(DOCUMENT, indent=2, ensure_ascii=False).replace("\n", "\r\n") 
 
 @pytest.mark.parametrize(
     "encoding",
-    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"],
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"],
 )
 def test_encodings_of_editors(encoding):
     assert parse_document(TEXT.encode(encoding)) == DOCUMENT
-
-
-@pytest.mark.parametrize("end", [b"\0", b"\x1a", b"\n\n"])
-def test_end_marks(end):
-    assert parse_document(TEXT.encode() + end) == DOCUMENT
 
 
 def test_bare_non_finite_numbers():
@@ -38,6 +33,8 @@ def test_bare_non_finite_numbers():
         (b"\xef\xbb\xbf\r\n", "empty"),
         (b'{\n"a": 1\n"b": 2}', "line 3, column 1"),
         (b"<html>Access denied</html>", "<html>Access denied"),
+        (TEXT.encode("cp1252"), "save it as UTF-8"),
+        (TEXT.encode() + b"\0", "Extra data"),
         (b"[1]", "must be a JSON object"),
         (b'{"a": ' + b"1" * 5000 + b"}", "too many digits"),
         (b"[" * 200 + b'"' + b'\\"' * 200_000, "nested deeper"),
@@ -54,9 +51,11 @@ def test_size_limit():
         parse_document(bytes(MAX_METADATA_BYTES + 1))
 
 
-def test_nesting_limit_counts_depth_outside_strings():
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_nesting_limit_counts_depth_outside_strings(encoding):
     def nested(depth):
-        return b'{"b": "\\"[[[[{{{{", "a": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+        text = '{"b": "\\"[[[[{{{{", "a": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+        return text.encode(encoding)
 
     assert parse_document(nested(MAX_METADATA_NESTING))["b"] == '"[[[[{{{{'
     with pytest.raises(DecodeError, match="nested deeper"):
