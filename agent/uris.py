@@ -1,9 +1,10 @@
-"""One spelling for each way that people name a location."""
+"""Splits URLs, and gives one spelling to each way that people name a location."""
 
 from __future__ import annotations
 
 import os
 import re
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from damacy.agent.errors import BackendUnavailable, TransferError
@@ -13,6 +14,30 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _BROKEN_URL = re.compile(r"\s*(?:\w+::)*(https?|s3a?|gc?s|az|abfss?):/", re.IGNORECASE)
 _ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 _FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*))?(?P<path>/.*)?", re.IGNORECASE | re.DOTALL)
+
+
+class Url(NamedTuple):
+    """The parts of `scheme://authority/path`, as they are written."""
+
+    scheme: str
+    authority: str  # a bucket, an export, a host and port, or container@account
+    path: str  # without the slash before it
+
+    @property
+    def root(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+def split_url(url: str) -> Url:
+    """Unlike `urlsplit`, it keeps "?", "#" and control characters, which a key may hold."""
+    scheme, _, rest = url.partition("://")
+    authority, _, path = rest.partition("/")
+    return Url(scheme, authority, path)
+
+
+def with_scheme(server: str, default: str) -> str:
+    """The URL of a server that may be given as host:port."""
+    return server if "://" in server else f"{default}://{server}"
 
 
 def scheme_of(uri: str) -> str:

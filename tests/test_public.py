@@ -72,7 +72,7 @@ def test_the_docs_name_all_of_it():
 
 
 def test_import_loads_nothing_slow():
-    slow = ["botocore", "cupy", "etcd3gw", "obstore", "requests", "rich", "torch", "zarr"]
+    slow = ["botocore", "cupy", "obstore", "requests", "rich", "torch", "zarr"]
     script = "import sys, damacy; print(*sorted(sys.modules.keys() & sys.argv))"
     finished = run_script(script, *slow)
     assert (finished.returncode, finished.stdout.strip()) == (0, ""), finished.stderr

@@ -1,4 +1,4 @@
-"""etcd, through its JSON gateway. TLS and users are set as for etcdctl.
+"""Talks to etcd through its JSON gateway. TLS and users are set as for etcdctl.
 
 NIXL's own exchange through etcd is not used: its keys have no lease, and it does not outlive an
 outage.
@@ -16,12 +16,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
-from etcd3gw.client import Etcd3Client
-from etcd3gw.exceptions import Etcd3Exception
 from urllib3.exceptions import ReadTimeoutError, SSLError
 
 from damacy.agent.group.records import KeyValue
 from damacy.agent.group.settings import GroupError, StoreUnreachable
+from damacy.agent.uris import with_scheme
 
 _DEFAULT_PORT = 2379
 _TIMEOUT_S = 3.0
@@ -58,7 +57,7 @@ class Etcd:
         self._login = {"name": user, "password": password} if user else None
         self._token: str | None = None
         scheme = "https" if authority or certificate else "http"
-        self._clients = [self._client(each, scheme) for each in endpoints]
+        self._servers = [_server_url(each, scheme) for each in endpoints]
         self._current = first % len(endpoints)
 
     def version(self) -> str:
@@ -101,14 +100,13 @@ class Etcd:
         return list(map(_entry, result.get("kvs", ()))), int(result["header"]["revision"])
 
     def watch(self, prefix: str, revision: int, quiet_s: float) -> Iterator[list[KeyValue]]:
-        """etcd3gw's own hides the end of its stream, and keeps the process from exiting."""
-        client = self._clients[self._current]
+        server = self._servers[self._current]
         try:
             with self._session.post(
-                client.get_url("watch"),
+                f"{server}/v3/watch",
                 json={"create_request": {**_span(prefix), "start_revision": revision + 1}},
                 # Without this, a member that is cut off from its cluster would just be quiet.
-                headers={"Grpc-Metadata-hasleader": "true", **self._authorization(client)},
+                headers={"Grpc-Metadata-hasleader": "true", **self._authorization(server)},
                 stream=True,
                 timeout=(_TIMEOUT_S, quiet_s),
             ) as response:
@@ -121,81 +119,74 @@ class Etcd:
         except requests.ConnectionError as error:
             if isinstance(error.args[0], ReadTimeoutError):
                 return
-        except (OSError, ValueError, LookupError, Etcd3Exception, _EtcdFailure):
+        except (OSError, ValueError, LookupError, _EtcdFailure):
             pass
-        raise StoreUnreachable(f"the watch on {client.base_url} broke off")
-
-    def _client(self, endpoint: str, scheme: str) -> Etcd3Client:
-        url = urlsplit(endpoint if "://" in endpoint else f"{scheme}://{endpoint}")
-        assert url.hostname
-        port = url.port or _DEFAULT_PORT
-        return Etcd3Client(
-            url.hostname,
-            port,
-            url.scheme,
-            timeout=_TIMEOUT_S,
-            api_path="/v3/",
-            session=self._session,
-        )
+        raise StoreUnreachable(f"the watch on {server} broke off")
 
     def _call(self, path: str, body: Mapping[str, Any]) -> Any:
         problems, refusal = [], None
-        first, count = self._current, len(self._clients)
+        first, count = self._current, len(self._servers)
         for number in range(first, first + count):
-            client = self._clients[number % count]
+            server = self._servers[number % count]
             try:
-                result = self._post_as_user(client, path, body)
+                result = self._post_as_user(server, path, body)
                 self._current = number % count
                 return result
             except _EtcdFailure as error:
-                problem = f"etcd at {client.base_url} says: {error}"
+                problem = f"etcd at {server} says: {error}"
                 if error.code in _REFUSALS:
                     raise GroupError(f"{problem}; {_FIX_FOR_USERS}") from None
                 if error.code == _NOT_FOUND and "lease" not in problem:
                     refusal = f"{problem}; etcd 3.4 or newer is needed"
                 problems.append(problem)
-            except (Etcd3Exception, OSError, ValueError) as error:
+            except (OSError, ValueError) as error:
                 cause = _cause(error)
-                problems.append(f"etcd at {client.base_url} does not answer ({cause})")
+                problems.append(f"etcd at {server} does not answer ({cause})")
                 if isinstance(cause, _MAY_BE_TLS):
                     problems[-1] += f"; if it uses TLS, {_FIX_FOR_TLS}"
                 if isinstance(cause, ssl.SSLCertVerificationError):
                     refusal = problems[-1]
         raise GroupError(refusal) if refusal else StoreUnreachable("; ".join(problems))
 
-    def _post_as_user(self, client: Etcd3Client, path: str, body: Mapping[str, Any]) -> Any:
+    def _post_as_user(self, server: str, path: str, body: Mapping[str, Any]) -> Any:
         try:
-            return _post(client, path, body, self._authorization(client))
+            return self._post(server, path, body, self._authorization(server))
         except _EtcdFailure as error:
             if not (self._token and _STALE_TOKEN.search(str(error))):
                 raise
         self._token = None
-        return _post(client, path, body, self._authorization(client))
+        return self._post(server, path, body, self._authorization(server))
 
-    def _authorization(self, client: Etcd3Client) -> dict[str, str]:
+    def _authorization(self, server: str) -> dict[str, str]:
         if self._login and not self._token:
             try:
-                self._token = _post(client, "auth/authenticate", self._login, {})["token"]
+                self._token = self._post(server, "auth/authenticate", self._login, {})["token"]
             except _EtcdFailure as error:
                 if "authentication is not enabled" not in str(error):
                     raise
         return {"Authorization": token} if (token := self._token) else {}
 
+    def _post(
+        self, server: str, path: str, body: Mapping[str, Any], headers: dict[str, str]
+    ) -> Any:
+        url = f"{server}/v3/{path}"
+        reply = self._session.post(url, json=body, headers=headers, timeout=_TIMEOUT_S)
+        if reply.status_code != 200:
+            try:
+                failure = dict(reply.json())
+            except (ValueError, TypeError):
+                failure = {"message": ascii(reply.text.strip()), "code": _NOT_FOUND}
+            raise _EtcdFailure({"error": failure})
+        result = reply.json()
+        if not isinstance(result, dict) or not result.keys() & {"header", "result"}:
+            raise _EtcdFailure(result if isinstance(result, dict) else {})
+        return result
 
-def _post(client: Etcd3Client, path: str, body: Mapping[str, Any], headers: dict[str, str]) -> Any:
-    try:
-        result = client.post(client.get_url(path), json=body, headers=headers)
-    except Etcd3Exception as error:
-        if error.__context__:  # there was no answer
-            raise
-        try:
-            result = {"error": dict(json.loads(error.detail_text or ""))}
-        except (ValueError, TypeError):
-            text = ascii(str(error.detail_text).strip())
-            raise _EtcdFailure({"message": text, "code": _NOT_FOUND}) from None
-    if not isinstance(result, dict) or not result.keys() & {"header", "result"}:
-        raise _EtcdFailure(result if isinstance(result, dict) else {})
-    return result
+
+def _server_url(endpoint: str, default_scheme: str) -> str:
+    url = urlsplit(with_scheme(endpoint, default_scheme))
+    host = url.netloc if url.port else f"{url.netloc.removesuffix(':')}:{_DEFAULT_PORT}"
+    return f"{url.scheme}://{host}"
 
 
 def _cause(error: BaseException) -> BaseException:

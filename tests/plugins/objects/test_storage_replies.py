@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import sys
 import threading
 import time
 import zlib
@@ -66,6 +67,7 @@ def ignore_tokens(server):
     [
         ("gzip", gzip.compress),
         ("deflate", zlib.compress),
+        ("deflate", lambda text: zlib.compress(text, wbits=-15)),
         ("br", lambda text: bytes(cramjam.brotli.compress(text))),
         ("zstd", lambda text: bytes(cramjam.zstd.compress(text))),
         ("GZIP, gzip", lambda text: gzip.compress(gzip.compress(text))),
@@ -100,6 +102,14 @@ def test_metadata_compressed_on_the_way(server, bucket, framing):
 def test_document_that_cannot_be_decoded_is_refused(server, content):
     server.alter = lambda request, reply: Reply(200, {"content-encoding": "gzip"}, content)
     with agent_with({}) as agent, pytest.raises(TransferError, match="damaged or holds over 1000"):
+        agent.backend(server.url).fetch(f"{server.url}/zarr.json", slice(1000))
+
+
+def test_brotli_without_its_package_says_what_to_install(server, monkeypatch):
+    content = bytes(cramjam.brotli.compress(b"{}"))
+    server.alter = lambda request, reply: Reply(200, {"content-encoding": "br"}, content)
+    monkeypatch.setitem(sys.modules, "cramjam", None)
+    with agent_with({}) as agent, pytest.raises(TransferError, match="pip install cramjam"):
         agent.backend(server.url).fetch(f"{server.url}/zarr.json", slice(1000))
 
 
