@@ -85,7 +85,7 @@ def container_of(manifest):
     return container
 
 
-def test_dockerfile():
+def test_dockerfile_is_valid_and_installs_a_fitting_torch():
     import dockerfile
 
     commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
@@ -152,7 +152,7 @@ def test_rank_crops_any_array_or_image(tmp_path, monkeypatch, shape, crop):
         assert names["crops"].shape == crop
 
 
-def test_shell_scripts():
+def test_shell_scripts_pass_shellcheck():
     scripts = [DEPLOY / "slurm.sh", *(ROOT / ".ci" / name for name in ("run", "servers", "wheel"))]
     output_of([tool("shellcheck"), *scripts])
 
@@ -161,7 +161,7 @@ def test_cufile_json_allows_the_fallback():
     assert json.loads((DEPLOY / "cufile.json").read_text())["properties"]["allow_compat_mode"]
 
 
-def test_kubernetes_schemas(manifests):
+def test_kubernetes_manifests_are_valid_and_agree(manifests):
     import kubernetes_validate
 
     for manifest in manifests.values():
@@ -173,7 +173,9 @@ def test_kubernetes_schemas(manifests):
     assert manifests["Service"]["spec"]["selector"] == labels
 
 
-def test_a_rank_of_compose_and_one_of_kubernetes(services, manifests, s3_server, tmp_path):
+def test_a_rank_of_compose_and_one_of_kubernetes_form_a_group(
+    services, manifests, s3_server, tmp_path
+):
     _, port = free_job()
     service = manifests["Service"]
     etcd = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
@@ -221,7 +223,7 @@ SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $!
 """
 
 
-def test_slurm_script(tmp_path):
+def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path):
     values = np.random.default_rng(0).integers(0, 1001, (2, 1, 16, 128, 128), np.uint16)
     write(tmp_path / "array", values, (1, 1, 16, 64, 64))
     (tmp_path / "srun").write_text(SRUN)

@@ -37,7 +37,7 @@ def test_each_page_with_code_has_a_test_here():
         assert not examples(name) or f'("{name}"' in Path(__file__).read_text()
 
 
-def test_agent(tmp_path, monkeypatch):
+def test_agent_example_reads_its_ranges(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     content = np.random.default_rng(0).bytes(10_000)
     Path("data.bin").write_bytes(content)
@@ -45,7 +45,7 @@ def test_agent(tmp_path, monkeypatch):
     assert bytes(buffer[:150]) == content[512:612] + content[9000:9050]
 
 
-def test_pipeline(real_device, tmp_path):
+def test_pipeline_example_gives_the_voxels(real_device, tmp_path):
     values = write(tmp_path, volume((16, 96, 96)), (8, 64, 64))
     names = {"crops": [(tmp_path, np.s_[:16, :96, :96])] * 8, "steps": 2}
     (ours,), (theirs,) = examples("docs/api.md"), examples("docs/c-library.md")
@@ -56,7 +56,7 @@ def test_pipeline(real_device, tmp_path):
         assert (names.pop("x").cpu().numpy() == values).all()
 
 
-def test_readme(tmp_path, monkeypatch):
+def test_readme_example_gives_images_and_labels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "ab":
         write(f"{name}.zarr/image", np.full((40, 130, 130), 500, np.uint16), (16, 64, 64))
@@ -70,13 +70,13 @@ def test_readme(tmp_path, monkeypatch):
     assert seen == {("torch.bfloat16", 1.0, "torch.int64", 7)}
 
 
-def test_storage_options():
+def test_storage_example_sets_options_and_shows_no_secret():
     config = run_only_example("docs/storage.md", damacy=damacy, token="hush")["config"]
     assert config.storage_options["profile"] == "lab"
     assert "hush" not in repr(config) + repr(config.storage_options)
 
 
-def test_training(tmp_path):
+def test_training_examples_run_and_resume(tmp_path):
     import torch
 
     for name, value in ("0", 3), ("labels/nuclei/0", 1):
@@ -105,7 +105,7 @@ def test_training(tmp_path):
     assert names["crops"].mix == 8
 
 
-def test_distributed(tmp_path, monkeypatch):
+def test_distributed_example_gives_the_voxels(tmp_path, monkeypatch):
     from stores import program
 
     from damacy.cli.group.etcd_server import local_etcd

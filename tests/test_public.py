@@ -63,7 +63,7 @@ def test_the_public_face_is_as_pinned():
     assert list(public_face()) == (ROOT / "tests/public.txt").read_text().splitlines()
 
 
-def test_the_docs_name_all_of_it():
+def test_the_docs_name_all_that_is_public():
     text = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     words = set(re.findall(r"\w+", text))
     families = tuple(re.findall(r"`(\w+_)\*`", text))  # as in `shard_index_*`

@@ -56,7 +56,7 @@ def test_short_read_fails_its_own_range_alone(file):
     assert (buffer == CONTENT[50:80]).all()
 
 
-def test_bad_requests(file):
+def test_bad_requests_are_refused(file):
     with Agent(select_backend) as agent:
         region = agent.register(bytearray(8))
         for ranges in [(0, 9, 0)], [(-1, 1, 0)], [(0, 1)], [(0.5, 1, 0)]:
@@ -70,7 +70,7 @@ def test_bad_requests(file):
         agent.read(file, [(0, 1, 0)], region)
 
 
-def test_deadline_and_close_with_a_stalled_read(file, monkeypatch):
+def test_stalled_read_holds_neither_wait_nor_close_past_its_deadline(file, monkeypatch):
     reading, resume = threading.Event(), threading.Event()
 
     def stalled(*arguments):
@@ -116,7 +116,7 @@ def test_nixl_leaves_the_programs_logging_alone(file):
     assert "still here" in file.with_suffix(".log").read_text()
 
 
-def test_a_buffer_in_place_of_its_region(file):
+def test_a_buffer_in_place_of_its_region_is_a_type_error(file):
     with Agent(select_backend) as agent, pytest.raises(TypeError, match="register"):
         agent.register(buffer := np.zeros(8, np.uint8))
         agent.read(file, [(0, 8, 0)], buffer)

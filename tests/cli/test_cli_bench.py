@@ -63,7 +63,7 @@ def test_json_has_every_loader(data):
     assert {"plan", "io"} <= set(run["outcomes"][0]["stage_ms_per_batch"])
 
 
-def test_tables_on_reused_data(data, monkeypatch):
+def test_bench_reuses_its_data_and_prints_tables(data, monkeypatch):
     written = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
     monkeypatch.setenv("COLUMNS", "30")
     finished = call_damacy(*QUICK, "--loader", "damacy", "--data", data)
@@ -73,7 +73,7 @@ def test_tables_on_reused_data(data, monkeypatch):
     assert written == {path: path.stat().st_mtime_ns for path in data.rglob("*")}
 
 
-def test_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
+def test_bench_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(CommandError, match="tensorstore is not installed"):
         bench(loaders=[TimedLoader.TENSORSTORE])
@@ -117,14 +117,14 @@ def test_incomplete_data_is_written_again_around_other_files(tmp_path):
     assert (array / "notes.txt").read_text() == "mine"
 
 
-def test_refuses_a_folder_that_it_did_not_write(tmp_path):
+def test_bench_refuses_a_folder_that_it_did_not_write(tmp_path):
     theirs = datasets.array_paths(tmp_path, RAW)[0]
     theirs.mkdir(parents=True)
     assert "did not write" in error_of(call_damacy(*QUICK, "--data", tmp_path))
     assert set(tmp_path.rglob("*")) == {theirs, theirs.parent}
 
 
-def test_refuses_data_that_the_disk_cannot_hold(tmp_path):
+def test_bench_refuses_data_that_the_disk_cannot_hold(tmp_path):
     with pytest.raises(CommandError, match="--data"):
         datasets.check_room(tmp_path / "new", [dataclasses.replace(RAW, n_arrays=10**12)])
 

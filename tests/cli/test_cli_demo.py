@@ -23,7 +23,7 @@ def run_demo(*arguments):
     return call_damacy("demo", "--seconds", 0.05, *arguments)
 
 
-def test_streams_an_example_and_removes_it(tmp_path, monkeypatch):
+def test_demo_streams_an_example_and_removes_it(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     finished = run_demo()
     assert finished.returncode == 0, finished.stderr
@@ -44,12 +44,12 @@ def test_streams_an_example_and_removes_it(tmp_path, monkeypatch):
     ],
     ids=lambda values: f"{values.dtype}-rank{values.ndim}",
 )
-def test_streams_any_rank_and_type(tmp_path, capsys, values):
+def test_demo_streams_any_rank_and_type(tmp_path, capsys, values):
     demo(write(tmp_path / "a", values), seconds=0.01)
     assert "all equal what zarr-python reads" in capsys.readouterr().out
 
 
-def test_streams_another_writers_array(corpus):
+def test_demo_streams_another_writers_array(corpus):
     finished = run_demo(corpus / "zarr-java/ome/v0.5/0")
     assert finished.returncode == 0, finished.stderr
     assert "all equal what zarr-python reads" in finished.stdout
@@ -107,7 +107,7 @@ def test_a_group_lists_its_arrays(tmp_path):
     ("shape", "dtype", "message"),
     [((), "u1", "nothing to crop"), ((3, 0), "u1", "nothing to crop"), ((3,), "c8", "complex64")],
 )
-def test_refuses_what_cannot_be_cropped(tmp_path, shape, dtype, message):
+def test_demo_refuses_what_cannot_be_cropped(tmp_path, shape, dtype, message):
     zarr.create_array(tmp_path, shape=shape, chunks=(1,) * len(shape), dtype=dtype)
     assert message in error_of(run_demo(tmp_path))
 
@@ -120,7 +120,7 @@ def test_a_bad_option_is_a_usage_error(option, value):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
-def test_a_signal_ends_it_cleanly(tmp_path, number):
+def test_a_signal_ends_the_demo_cleanly(tmp_path, number):
     # Both unwind alike, so one run with the example, which is slow to write, is enough.
     array = [write(tmp_path / "a", np.arange(100))] if number == signal.SIGINT else []
     with subprocess.Popen(

@@ -65,7 +65,7 @@ def in_this_process(monkeypatch, *probes):
     monkeypatch.setattr(doctor, "run_probes", run)
 
 
-def test_sound_machine_with_a_broken_ucx(tmp_path, monkeypatch):
+def test_sound_machine_passes_despite_a_broken_ucx(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "nonsense")
     write(tmp_path / "plate/well/0", volume(), (16, 16))
     ok, checks = report(tmp_path / "plate", "--device", "cpu")
@@ -79,7 +79,7 @@ def test_sound_machine_with_a_broken_ucx(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_gpu_host(tmp_path, monkeypatch, udev_record):
+def test_gpu_host_passes_each_gpu_check(tmp_path, monkeypatch, udev_record):
     store_files(
         tmp_path, {"cufile.json": b'// no log\n{"properties": {"allow_compat_mode": true}}'}
     )
@@ -107,7 +107,9 @@ def test_gpu_host(tmp_path, monkeypatch, udev_record):
         ("12.8", None, Severity.WARNING, "does not load"),
     ],
 )
-def test_torch_beside_a_gpu(monkeypatch, built_for, is_available, level, text):
+def test_torchs_build_is_checked_only_beside_a_gpu(
+    monkeypatch, built_for, is_available, level, text
+):
     def ask():
         warnings.warn("its reason", stacklevel=1)
         return is_available
@@ -145,7 +147,7 @@ def test_probes_that_hang_or_crash_do_not_stop_the_others():
     ]
 
 
-def test_stalled_server(monkeypatch):
+def test_stalled_server_fails_the_data_check_in_time(monkeypatch):
     monkeypatch.setattr(doctor, "PROBES", [each for each in doctor.PROBES if each.name == "data"])
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ok, checks = report(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "--timeout", "0.5")
@@ -180,7 +182,7 @@ def test_gpu_and_gds_fail_only_if_demanded(monkeypatch, tmp_path):
         (None, Severity.FAILED, "No such file"),
     ],
 )
-def test_gds_config(tmp_path, monkeypatch, content, level, text):
+def test_faults_of_the_gds_config_are_named(tmp_path, monkeypatch, content, level, text):
     monkeypatch.setattr(gds, "KERNEL_MODULE", tmp_path / "absent")
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
     store_files(tmp_path, {"cufile.json": content} if content else {})
@@ -209,7 +211,9 @@ def test_plugin_that_does_not_load_says_why(tmp_path, monkeypatch):
         ("1: DOWN", True, Severity.WARNING, "no port is active"),
     ],
 )
-def test_rdma_and_limits(tmp_path, monkeypatch, state, has_node, level, text):
+def test_faults_of_rdma_and_of_the_file_limit_are_named(
+    tmp_path, monkeypatch, state, has_node, level, text
+):
     port = {"state": state, "link_layer": "InfiniBand", "rate": "400 Gb/sec"}
     store_files(tmp_path / "class/mlx5_0/ports/1", {k: f"{v}\n".encode() for k, v in port.items()})
     store_files(tmp_path, {"dev/uverbs0": b""} if has_node else {})
@@ -250,7 +254,7 @@ def test_endpoint_of_a_profile_is_shown_without_its_password(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("store_name", ["S3", "Azure"])
-def test_badly_pasted_credentials(monkeypatch, store_name):
+def test_badly_pasted_credentials_get_a_fix(monkeypatch, store_name):
     in_this_process(monkeypatch, store.credentials)
     variables = {
         "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
@@ -265,7 +269,7 @@ def test_badly_pasted_credentials(monkeypatch, store_name):
     assert report()[1][f"{store_name} credentials"]["fix"].startswith("copy it")
 
 
-def test_etcd(tmp_path, monkeypatch):
+def test_etcd_is_reported_as_down_or_up(tmp_path, monkeypatch):
     in_this_process(monkeypatch, transfer.etcd)
     monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", f"http://user:{SECRET}@127.0.0.1:1")
     assert report()[1]["etcd"]["fix"] == "set ETCDCTL_USER in its place"
@@ -279,7 +283,7 @@ def test_etcd(tmp_path, monkeypatch):
     assert up.detail.endswith(f" at {url}")
 
 
-def test_faults_of_the_data(tmp_path, monkeypatch):
+def test_faults_of_the_data_are_named(tmp_path, monkeypatch):
     in_this_process(monkeypatch, store.credentials, store.data)
     assert report(tmp_path / "typo")[1]["data"]["fix"] == "check the path"
     assert "not supported" in report("ftp://127.0.0.1/a")[1]["data"]["detail"]

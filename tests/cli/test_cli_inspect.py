@@ -79,7 +79,7 @@ def test_estimates_equal_a_pipelines_stats(tmp_path, shown, name):
     ],
 )
 @pytest.mark.usefixtures("emulator")
-def test_names_the_decoder_that_a_pipeline_uses(
+def test_inspect_names_the_decoder_that_a_pipeline_uses(
     tmp_path, shown, codecs, chunks, beside_gpu, on_cpu
 ):
     write(tmp_path, volume((16, 16)), chunks, codecs)
@@ -90,7 +90,7 @@ def test_names_the_decoder_that_a_pipeline_uses(
         assert bool(stats.chunks_host_decoded) == said.startswith("host")
 
 
-def test_says_when_chunk_headers_overrule_the_metadata(tmp_path, shown):
+def test_inspect_says_when_chunk_headers_overrule_the_metadata(tmp_path, shown):
     write(tmp_path, volume((64, 64)), (64, 64), [LITTLE, blosc("blosclz", clevel=9)])
     document = tmp_path / "zarr.json"
     document.write_text(document.read_text().replace("blosclz", "zstd"))
@@ -131,7 +131,7 @@ def test_suited_chunks_are_of_a_useful_size(shape, crop):
     assert amplification(shape, chunk, crop) <= 2
 
 
-def test_hierarchy(tmp_path, shown):
+def test_each_node_of_a_hierarchy_is_described(tmp_path, shown):
     for name in "10", "2":
         write(tmp_path / name, volume(), (16, 16))
     write(tmp_path / "labels/nuclei", volume(dtype="uint8"), (8, 8), shards=(16, 16), box=0)
@@ -155,7 +155,7 @@ def test_hierarchy(tmp_path, shown):
     assert "nothing to crop" in text
 
 
-def test_a_group_that_lists_nothing(tmp_path, shown):
+def test_a_group_that_lists_nothing_says_so(tmp_path, shown):
     assert "nothing is listed" in shown(store(tmp_path, {"zarr.json": GROUP}))
 
 
@@ -167,7 +167,7 @@ def test_a_listing_that_is_cut_short_says_so(tmp_path, shown, monkeypatch):
     assert "past 3 folders" in shown(tmp_path)
 
 
-def test_a_vast_array_of_tiny_chunks(tmp_path, shown):
+def test_a_vast_array_of_tiny_chunks_is_sampled(tmp_path, shown):
     write(tmp_path, volume((2, 2, 2)), (1, 1, 1))
     document = tmp_path / "zarr.json"
     document.write_text(document.read_text().replace("[2,2,2]", "[10000,10000,10000]"))
@@ -184,12 +184,12 @@ def test_what_cannot_be_read_is_an_error(tmp_path, shown):
 
 
 @pytest.mark.parametrize("text", ["4,8,16", "4x8X16", " (4, 8, 16) ", "[4 8 16]", "4 x 8 x 016"])
-def test_crop_spellings(text):
+def test_spellings_of_a_crop_are_one_value(text):
     assert parse_crop(text) == (4, 8, 16)
 
 
 @pytest.mark.parametrize("text", ["", "0,4", "-1", "1.5", "4,,4", "Z,Y,X", "9" * 20, "1," * 32])
-def test_bad_crop(text):
+def test_bad_crop_is_a_usage_error(text):
     with pytest.raises(typer.BadParameter):
         parse_crop(text)
 
@@ -199,7 +199,7 @@ def test_a_crop_covers_the_last_axes_within_the_array():
     assert fit_crop((4, 8, 16), (99, 99)) == (8, 16)
 
 
-def test_needs_no_gpu_library_and_keeps_names_as_text(tmp_path, monkeypatch):
+def test_inspect_needs_no_gpu_library_and_keeps_names_as_text(tmp_path, monkeypatch):
     blocked = {f"{name}/__init__.py": b"raise ImportError" for name in ("cupy", "nvidia")}
     write(tmp_path / "data/[/bold]\x1b[2J\n", volume(), (16, 16), [LITTLE, ZSTD])
     monkeypatch.setenv("PYTHONPATH", store(tmp_path / "path", blocked), prepend=":")

@@ -8,18 +8,18 @@ from damacy.cli import COMMANDS
 from damacy.cli.options import parse_device
 
 
-def test_version():
+def test_version_option_prints_the_version():
     finished = call_damacy("--version")
     assert (finished.returncode, finished.stdout) == (0, f"damacy {damacy.__version__}\n")
 
 
 @pytest.mark.parametrize("name", [command.__name__ for command in COMMANDS])
-def test_help(name):
+def test_each_command_has_help(name):
     finished = call_damacy(name, "-h")
     assert (finished.returncode, f"damacy {name}" in finished.stdout) == (0, True)
 
 
-def test_devices_as_people_spell_them():
+def test_devices_are_parsed_as_people_spell_them():
     assert list(map(parse_device, ["CPU", "cuda", "cuda:1", " 2"])) == ["cpu", 0, 1, 2]
 
 

@@ -15,28 +15,28 @@ def compiled(monkeypatch, tmp_path):
     return asked
 
 
-def test_compiles_both_programs_for_each_named_architecture(compiled, tmp_path):
+def test_precompile_builds_both_programs_for_each_named_architecture(compiled, tmp_path):
     finished = call_damacy("precompile", "sm_90", "8.6", "120")
     assert (finished.returncode, str(tmp_path) in finished.stdout) == (0, True)
     assert compiled == {(name, sm) for name in ("assemble", "zstd") for sm in (86, 90, 120)}
 
 
-def test_compiles_for_the_gpus_here_by_default(emulator, compiled):
+def test_precompile_builds_for_the_gpus_here_by_default(emulator, compiled):
     assert call_damacy("precompile").returncode == 0
     assert {sm for _, sm in compiled} == {context.architecture(context.primary(0))}
 
 
-def test_without_a_gpu_it_succeeds_and_says_how_to_name_one(compiled, monkeypatch):
+def test_precompile_without_a_gpu_succeeds_and_says_how_to_name_one(compiled, monkeypatch):
     monkeypatch.setattr(context, "gpu_count", lambda: 0)
     finished = call_damacy("precompile")
     assert (finished.returncode, "precompile sm_90" in finished.stdout) == (0, True)
     assert not compiled
 
 
-def test_refuses_what_is_no_architecture(compiled):
+def test_precompile_refuses_what_is_no_architecture(compiled):
     assert "H100 is no GPU architecture" in error_of(call_damacy("precompile", "H100"))
 
 
-def test_fails_where_nothing_can_be_kept(compiled, monkeypatch, tmp_path):
+def test_precompile_fails_where_nothing_can_be_kept(compiled, monkeypatch, tmp_path):
     (tmp_path / "damacy").touch()
     assert "set XDG_CACHE_HOME" in error_of(call_damacy("precompile", "sm_90"))

@@ -289,7 +289,7 @@ def test_skipped_samples_leave_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_version_1_still_opens(tmp_path, monkeypatch, encoding):
+def test_record_of_version_1_still_opens(tmp_path, monkeypatch, encoding):
     """Never change the stored file: users keep theirs."""
     monkeypatch.chdir(tmp_path)
     image, label = write_fields(Path("data"))

@@ -15,7 +15,7 @@ from damacy.cli.verify import chunks, members
 
 
 @pytest.mark.parametrize("shards", [None, (32, 32)])
-def test_sound_array(tmp_path, shards):
+def test_sound_array_passes_with_a_count_of_its_chunks(tmp_path, shards):
     write(tmp_path, volume((40, 48)), (16, 16), shards=shards, box=np.s_[16:])
     for spelling in tmp_path, f"{tmp_path}/zarr.json", f"{tmp_path.as_uri()}/":
         finished = call_damacy("verify", spelling)
@@ -44,7 +44,7 @@ def test_every_fault_is_named(tmp_path, monkeypatch):
     assert summary.endswith("6 DAMAGED or unreadable")
 
 
-def test_folder_of_arrays(tmp_path):
+def test_each_array_of_a_folder_is_verified(tmp_path):
     write(tmp_path / "good", volume(), (16, 16))
     store(tmp_path, {"empty/zarr.json": json.dumps(v3_document(shape=[0, 6])).encode()})
     shutil.copytree(tmp_path / "good", tmp_path / "cut")
@@ -228,7 +228,7 @@ def test_files_under_other_keys_are_not_taken_for_fill(tmp_path):
     assert finished.stdout.count("another key layout") == 1
 
 
-def test_stops_when_storage_keeps_failing(tmp_path):
+def test_verify_stops_when_storage_keeps_failing(tmp_path):
     store(tmp_path, {"zarr.json": json.dumps(v3_document((1, 1), shape=[10**6] * 2)).encode()})
     (tmp_path / "c").symlink_to("unmounted")
     assert "stopped after 32 failed reads" in error_of(call_damacy("verify", tmp_path))
@@ -242,7 +242,7 @@ def test_progress_shows_in_a_log(tmp_path, monkeypatch):
     assert call_damacy("verify", tmp_path).stderr.endswith("6 of 6 chunks\n")
 
 
-def test_bad_input(tmp_path):
+def test_bad_input_is_refused_and_shows_no_secret(tmp_path):
     assert "holds no zarr.json or .zarray" in error_of(call_damacy("verify", tmp_path))
     for options in '{"secret_access_key": hush}', '{"secret": "hush"}', "key=hush":
         finished = call_damacy("verify", tmp_path, "--storage-options", options)

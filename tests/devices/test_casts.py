@@ -73,7 +73,7 @@ def sources(tmp_path_factory):
 
 
 @pytest.mark.parametrize("output", TYPES, ids=str)
-def test_cast(device, sources, output):
+def test_each_cast_is_right_to_the_bit(device, sources, output):
     allowed = [source for source in TYPES if output in FLOATS or is_lossless(source, output)]
     with pipeline_for(device, (COUNT,), len(allowed), dtype=output) as pipeline:
         pipeline.push(damacy.Sample(sources / source.name, [(0, COUNT)]) for source in allowed)
@@ -87,9 +87,9 @@ def test_cast(device, sources, output):
 
 
 @pytest.mark.parametrize("output", TYPES, ids=str)
-def test_cast_on_a_processor_without_avx2(sources, output, monkeypatch):
+def test_each_cast_is_right_on_a_processor_without_avx2(sources, output, monkeypatch):
     monkeypatch.setattr("damacy.devices.cpu.device.compiled", compiled)
-    test_cast(CPU, sources, output)
+    test_each_cast_is_right_to_the_bit(CPU, sources, output)
 
 
 @pytest.mark.parametrize(

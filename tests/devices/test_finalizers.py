@@ -52,7 +52,7 @@ def test_steps_run_once_and_in_order(early):
     assert done == [1, 2]
 
 
-def test_nothing_runs_in_a_forked_child_or_at_exit():
+def test_no_finalizer_runs_in_a_forked_child_or_at_exit():
     script = """
         import os, functools, damacy.devices.finalizers
         class Owner: pass

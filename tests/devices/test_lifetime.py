@@ -102,7 +102,7 @@ def test_copy_on_export_is_the_consumers_own(real_device, rows):
         assert [number_in(copy) for copy in copies] == list(range(6))
 
 
-def test_export_to_the_host(device, rows):
+def test_export_to_the_host_has_the_batchs_values(device, rows):
     with started(device, rows[:6]) as pipeline:
         for step, batch in enumerate(pipeline):
             with batch:
@@ -125,7 +125,7 @@ def test_capsule_says_whether_it_is_a_copy(safe_device, rows, copy):
         assert ctypes.c_float.from_address(data + 4 * (WIDTH - 1)).value == 3
 
 
-def test_released_batch(device, rows):
+def test_released_batch_refuses_an_export(device, rows):
     with started(device, rows) as pipeline:
         batch = pipeline.pop()
         assert batch.__dlpack_device__() == ((1, 0) if device is CPU else (2, 0))

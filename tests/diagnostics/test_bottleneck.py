@@ -61,7 +61,7 @@ def moving(name):
         ({"plan_wait": 90, "metadata_backend_read": 10}, "planning."),
     ],
 )
-def test_verdicts(busy, verdict):
+def test_verdict_names_the_busiest_stage(busy, verdict):
     assert conclusion(made_up(busy)).startswith(verdict)
     assert "lookahead_samples" not in made_up(busy)
 
@@ -149,19 +149,19 @@ def endless(uri, box=BOX):
     return itertools.repeat(damacy.Sample(uri, box))
 
 
-def test_a_slow_loop(uri):
+def test_a_slow_loop_is_named(uri):
     found = after_running(
         pipeline_for(CPU, (16, 16)), endless(uri), 3, lambda batch: time.sleep(4 * DELAY_S)
     )
     assert found.startswith("your loop")
 
 
-def test_a_slow_iterable(uri):
+def test_a_slow_iterable_is_named(uri):
     samples = (time.sleep(DELAY_S) or each for each in endless(uri))
     assert after_running(pipeline_for(CPU, (16, 16)), samples, 4).startswith("samples")
 
 
-def test_slow_metadata(tmp_path):
+def test_slow_metadata_is_named(tmp_path):
     write(tmp_path, volume((64, 4)), (1, 4), shards=(1, 4))
     latency = damacy.LatencyModel(baseline_ns=int(DELAY_S * 1e9))
     pipeline = pipeline_for(CPU, (1, 4), metadata_latency=latency, metadata_io_concurrency=1)
@@ -169,7 +169,7 @@ def test_slow_metadata(tmp_path):
     assert after_running(pipeline, samples, 4).startswith("metadata. Raise metadata_io_concurrency")
 
 
-def test_slow_storage_under_a_loader_and_the_advice_works(uri):
+def test_slow_storage_under_a_loader_is_named_and_the_advice_works(uri):
     with RangeServer(uri.parent) as server, FaultProxy(server.server_port, None) as proxy:
         crops = damacy.RandomCrops([f"{proxy.url}/{uri.name}"], (16, 16), n=36)
         proxy.choose = lambda request: time.sleep(DELAY_S / 2) if "/c/" in request.path else None
@@ -192,7 +192,7 @@ def test_slow_storage_under_a_loader_and_the_advice_works(uri):
     [(codec("numcodecs.bz2", level=1), "host codecs"), (codec("zstd", level=1), "decoding")],
     ids=["bz2", "zstd"],
 )
-def test_slow_decoding(tmp_path, compressor, named):
+def test_slow_decoding_is_named(tmp_path, compressor, named):
     import zarr
 
     shape = (512, 512) if named == "host codecs" else (4096, 4096)
@@ -205,7 +205,7 @@ def test_slow_decoding(tmp_path, compressor, named):
     assert after_running(pipeline, endless(tmp_path, box), 4).startswith(named)
 
 
-def test_held_slots(tmp_path):
+def test_held_slots_are_named(tmp_path):
     """Two slots, of which the loop keeps one: a batch is made only while the loop waits for it."""
     write(tmp_path, volume((4096, 2048)), (64, 2048), codecs=[LITTLE], box=np.s_[:1, :1])
     pipeline = pipeline_for(CPU, (4096, 2048), max_gpu_memory_bytes=80 * MiB)
@@ -221,7 +221,7 @@ def test_held_slots(tmp_path):
     kept.release()
 
 
-def test_the_table(device, uri):
+def test_the_table_says_what_was_delivered_and_from_where(device, uri):
     with pipeline_for(device, (16, 16)) as pipeline:
         assert "No batch has been delivered yet" in str(pipeline.stats())
         pipeline.push([damacy.Sample(uri, BOX)] * 2)

@@ -3,7 +3,7 @@ from pipeline_helpers import CPU, drain, pipeline_for, volume, write
 import damacy
 
 
-def test_counts_and_reset(device, tmp_path):
+def test_stats_count_the_work_and_reset_keeps_the_caches_counts(device, tmp_path):
     write(tmp_path, volume(), (16, 16), shards=(32, 48))
     with pipeline_for(device, (20, 16), 2) as pipeline:
         for _ in range(3):

@@ -19,7 +19,7 @@ def test_an_engine_that_fails_to_start_leaves_no_thread(emulator, monkeypatch):
         assert not thread.is_alive(), thread.name
 
 
-def test_ctrl_c_while_a_pipeline_is_closed_or_dropped(tmp_path):
+def test_ctrl_c_while_a_pipeline_is_closed_or_dropped_leaves_no_thread(tmp_path):
     write(tmp_path, volume(), (8, 16))
     script = """
         import os, signal, sys, threading, time, damacy

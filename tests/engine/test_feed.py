@@ -6,7 +6,7 @@ import damacy
 
 
 @pytest.mark.parametrize("start", [0, 2**31 - 6, 2**31 - 2, 2**40])
-def test_boxes_beyond_32_bits(tmp_path, start):
+def test_boxes_beyond_32_bits_are_read(tmp_path, start):
     array = zarr.create_array(tmp_path, shape=(2**41,), chunks=(16,), dtype="u1")
     array[start : start + 4] = [1, 2, 3, 4]
     with damacy.Pipeline(damacy.Config(samples_per_batch=1, sample_shape=(4,), device="cpu")) as p:

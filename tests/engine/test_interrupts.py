@@ -23,7 +23,7 @@ def interruption(request, monkeypatch):
     return kind
 
 
-def test_pipeline_stops(tmp_path, interruption):
+def test_interrupted_pipeline_stops(tmp_path, interruption):
     write(tmp_path, volume(), (8, 16))
     with pipeline_for(CPU, (5, 7)) as pipeline:
         with pytest.raises(interruption):
@@ -32,7 +32,7 @@ def test_pipeline_stops(tmp_path, interruption):
             list(pipeline)
 
 
-def test_loader_is_right_in_its_next_pass(tmp_path, interruption):
+def test_interrupted_loader_is_right_in_its_next_pass(tmp_path, interruption):
     values = write(tmp_path, volume(), (8, 16))
     crops = damacy.RandomCrops([str(tmp_path)], (5, 7), 20)
     settings = {"device": "cpu", "output": "numpy", "max_gpu_memory_bytes": 32 * MiB}

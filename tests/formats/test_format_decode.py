@@ -50,7 +50,7 @@ ZSTD_FRAMINGS = {
 
 
 @pytest.mark.parametrize("framing", ZSTD_FRAMINGS)
-def test_zstd_framings(framing):
+def test_each_zstd_framing_is_decoded(framing):
     frame = ZSTD_FRAMINGS[framing]
     assert decode(array_of("zstd"), frame(DATA)).tobytes() == DATA
     assert decode(array_of("lz4", "zstd"), frame(encode("lz4", DATA))).tobytes() == DATA
@@ -60,21 +60,21 @@ def test_zstd_framings(framing):
 
 
 @pytest.mark.parametrize(("name", "module"), [("gzip", gzip), ("bz2", bz2), ("lzma", lzma)])
-def test_concatenated_streams(name, module):
+def test_concatenated_streams_are_decoded_up_to_the_chunks_size(name, module):
     stored = b"".join(map(module.compress, (DATA[:10], b"", DATA[10:])))
     assert decode(array_of(name), stored).tobytes() == DATA
     with pytest.raises(DecodeError, match="more than"):
         decode(array_of(name), stored + module.compress(b"x"))
 
 
-def test_stream_longer_than_one_feed():
+def test_stream_longer_than_one_feed_is_decoded():
     data = np.random.default_rng(0).bytes(9 * 2**20)
     stored = gzip.compress(data[: 5 * 2**20], 0) + gzip.compress(data[5 * 2**20 :], 0)
     assert decode(array_of("gzip", nbytes=len(data)), stored).tobytes() == data
 
 
 @pytest.mark.parametrize("name", ["blosc", "gzip", "zlib"])
-def test_trailing_bytes(name):
+def test_trailing_zeros_are_ignored(name):
     assert decode(array_of(name), encode(name, DATA) + bytes(16)).tobytes() == DATA
 
 
@@ -98,7 +98,7 @@ def snappy_files(values, **settings):
     ("length", "settings"),
     [(3, {}), (200, {}), (5000, {"clevel": 0}), (5003, {"blocksize": 512}), (300_007, {})],
 )
-def test_blosc_snappy(shuffle, dtype, length, settings):
+def test_blosc_snappy_is_decoded(shuffle, dtype, length, settings):
     rng = np.random.default_rng(0)
     values = rng.integers(1, 3, length).astype(dtype)
     values[: length // 3] = rng.integers(256, size=length // 3)  # some streams stay raw
@@ -112,7 +112,7 @@ def test_blosc_snappy_names_its_package(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*COMPRESSORS, *CHECKSUMS, "shuffle", "base64"])
-def test_wrong_size_and_truncation(name):
+def test_truncated_or_wrongly_sized_stream_is_refused(name):
     stored = encode(name, DATA)
     truncated = [stored[:length] for length in (0, 1, 4, 15, 16, len(stored) // 2, -1)]
     for wrong in (encode(name, DATA[:-4]), encode(name, DATA + b"four"), *truncated):
@@ -121,13 +121,13 @@ def test_wrong_size_and_truncation(name):
 
 
 @pytest.mark.parametrize("stored", [b"", DATA[:-1], DATA + b"x"], ids=len)
-def test_raw_chunk_of_wrong_size(stored):
+def test_raw_chunk_of_wrong_size_is_refused(stored):
     with pytest.raises(DecodeError, match=f"{len(stored)} bytes .* 4096"):
         decode(array_of(), stored)
 
 
 @pytest.mark.parametrize("name", CHECKSUMS)
-def test_bad_checksum(name):
+def test_bad_checksum_is_refused(name):
     stored = bytearray(encode(name, DATA))
     stored[100] ^= 1
     with pytest.raises(DecodeError, match=name):
@@ -148,14 +148,14 @@ def assert_refused_in_little_memory(name, bomb):
 
 
 @pytest.mark.parametrize("name", COMPRESSORS)
-def test_bomb(name):
+def test_bomb_is_refused_in_little_memory(name):
     zeros = bytes(8 * 2**20)
     # lzma's dictionary counts as memory too, and its default one is large.
     bomb = lzma.compress(zeros, preset=0) if name == "lzma" else encode(name, zeros)
     assert_refused_in_little_memory(name, bomb)
 
 
-def test_zstd_bomb_that_declares_no_size():
+def test_zstd_bomb_that_declares_no_size_is_refused_in_little_memory():
     def run_of_zeros(is_last):
         return (2**17 << 3 | 1 << 1 | is_last).to_bytes(3, "little") + b"\0"
 
@@ -164,7 +164,7 @@ def test_zstd_bomb_that_declares_no_size():
 
 
 @pytest.mark.parametrize("name", ["pcodec", "zfpy"])
-def test_optional_compressor_of_wrong_size(name):
+def test_optional_compressors_chunk_of_wrong_size_is_refused(name):
     pytest.importorskip(name)
     metadata = parse_array(v2_document(dtype="<f4", compressor={"id": name}))
     values = np.random.default_rng(0).random((5, 6), np.float32)

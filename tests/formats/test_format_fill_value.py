@@ -64,7 +64,7 @@ def test_missing_is_zero(document):
         ("bfloat16", -1.5, 0xBFC0),
     ],
 )
-def test_spellings(data_type, value, bits):
+def test_each_spelling_gives_its_bits(data_type, value, bits):
     assert fill_bits(data_type, value) == bits
 
 
@@ -89,6 +89,6 @@ def test_big_endian_fill_is_native():
         ("float32", {}),
     ],
 )
-def test_values_that_the_type_cannot_hold(data_type, value):
+def test_values_that_the_type_cannot_hold_are_refused(data_type, value):
     with pytest.raises(DecodeError, match=re.escape(f"fill_value {value!r}") + f".*{data_type}"):
         fill_bits(data_type, value)

@@ -69,7 +69,7 @@ def test_native_chain_is_recognised(document, shuffle_bytes, compression, crc32c
     assert found == (shuffle_bytes, compression, crc32c)
 
 
-def test_description_and_blosc_compressor():
+def test_encoding_describes_itself_and_names_its_blosc_compressor():
     encoding = parse_array(
         v3_chain(transpose(1, 0), BIG, codec("blosc", cname="zstd"), CRC32C)
     ).encoding
@@ -118,11 +118,11 @@ def test_wrapped_shard_is_one_chunk():
         (v3_document(chunk_key_encoding={"name": "v2"}), "1.2"),
     ],
 )
-def test_keys(document, key):
+def test_chunk_keys_follow_the_key_encoding(document, key):
     assert parse_array(document).key_encoding.key((1, 2)) == key
 
 
-def test_lenient_shapes():
+def test_loosely_written_shapes_are_accepted():
     assert parse_array(v2_document(shape=[0, 12], chunks=[0, 6])).chunk_shape == (1, 6)
     assert parse_array(v3_document(shape=[0, 12.0])).shape == (0, 12)
     assert parse_array(v2_document(shape=8, chunks=4)).shape == (8,)
@@ -236,7 +236,7 @@ def shard_of(n_chunks):
         ),
     ],
 )
-def test_limits(document_of, limit, error):
+def test_metadata_past_a_limit_is_refused(document_of, limit, error):
     parse_array(document_of(limit))
     with pytest.raises(error):
         parse_array(document_of(limit + 1))

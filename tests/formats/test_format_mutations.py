@@ -93,7 +93,7 @@ def mutate_bytes(rng, data):
 
 
 @pytest.mark.parametrize("document", DOCUMENTS)
-def test_mutated_metadata(document):
+def test_mutated_metadata_gives_only_typed_errors(document):
     rng = random.Random(0)
     n_refused = 0
     for _ in range(ROUNDS):
@@ -112,7 +112,7 @@ def test_mutated_metadata(document):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_mutated_metadata_text(encoding):
+def test_mutated_metadata_text_gives_only_typed_errors(encoding):
     rng = random.Random(0)
     text = json.dumps(DOCUMENTS[-1]).encode(encoding)
     n_refused = 0
@@ -125,7 +125,7 @@ def test_mutated_metadata_text(encoding):
 
 
 @pytest.mark.parametrize("location", ["start", "end"])
-def test_mutated_shard_index(location):
+def test_mutated_shard_index_is_refused_or_stays_within_its_file(location):
     shard = sharding([2, 3], index_codecs=[LITTLE], index_location=location)
     index = parse_array(v3_document(codecs=[shard])).shard_index
     start, stop = (64, 1000) if index.at_start else (0, 936)
@@ -172,7 +172,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_mutated_chunk(name):
+def test_mutated_chunk_gives_only_typed_errors(name):
     if name in ("pcodec", "zfpy"):
         pytest.importorskip(name)
     codecs, is_guarded = CHAINS[name]

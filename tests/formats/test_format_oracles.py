@@ -27,14 +27,14 @@ WRITERS = pytest.mark.parametrize("write", [write_with_zarr, write_with_tensorst
 
 @WRITERS
 @pytest.mark.parametrize("seed", range(60))
-def test_random_v3_array(write, seed):
+def test_random_v3_array_is_read_to_the_bit(write, seed):
     files, expected = random_v3_array(np.random.default_rng(seed), write)
     assert_same_bits(read_array(files), expected)
 
 
 @WRITERS
 @pytest.mark.parametrize("seed", range(40))
-def test_random_v2_array(write, seed):
+def test_random_v2_array_is_read_to_the_bit(write, seed):
     files, expected = random_v2_array(np.random.default_rng(seed), write)
     assert_same_bits(read_array(files), expected)
 
@@ -48,7 +48,7 @@ def test_random_v2_array(write, seed):
         v3_document([], shape=[], chunk_key_encoding={"name": "v2"}),
     ],
 )
-def test_rank_0(write, document):
+def test_array_of_rank_0_is_read(write, document):
     files, _ = write(document, np.array(513, np.uint16))
     assert_same_bits(read_array(files), np.array(513, np.uint16))
 
@@ -56,7 +56,7 @@ def test_rank_0(write, document):
 @pytest.mark.parametrize(
     "document", [v2_document(dtype="bfloat16"), v3_document(data_type="bfloat16")]
 )
-def test_bfloat16(document):
+def test_bfloat16_is_read_to_the_bit(document):
     values = random_values(np.random.default_rng(0), (8, 12), BFLOAT16)
     files, _ = write_with_tensorstore(document, values)
     assert_same_bits(read_array(files), values)
@@ -96,7 +96,7 @@ def check_against_zarr(document, dtype):
 
 
 @pytest.mark.parametrize("config", BYTE_CODECS, ids=str)
-def test_numcodecs_byte_codec(config):
+def test_numcodecs_byte_codec_reads_as_in_zarr_python(config):
     check_against_zarr(v2_document(compressor=config), "uint16")
     check_against_zarr(v2_document(filters=[config], compressor={"id": "zstd"}), "uint16")
     check_against_zarr(v3_document(codecs=[LITTLE, in_v3(config)]), "uint16")
@@ -104,7 +104,7 @@ def test_numcodecs_byte_codec(config):
 
 @pytest.mark.parametrize(("dtype", "config"), FILTERS, ids=str)
 @pytest.mark.parametrize("order", "CF")
-def test_numcodecs_filter_in_v2(dtype, config, order):
+def test_numcodecs_filter_in_v2_reads_as_in_zarr_python(dtype, config, order):
     document = v2_document(
         dtype=np.dtype(dtype).str, order=order, filters=[config], compressor={"id": "zlib"}
     )
@@ -112,12 +112,12 @@ def test_numcodecs_filter_in_v2(dtype, config, order):
 
 
 @pytest.mark.parametrize(("dtype", "config"), FILTERS[:-1], ids=str)
-def test_numcodecs_filter_in_v3(dtype, config):
+def test_numcodecs_filter_in_v3_reads_as_in_zarr_python(dtype, config):
     document = v3_document(data_type=dtype, codecs=[transpose(1, 0), in_v3(config), LITTLE, ZSTD])
     check_against_zarr(document, dtype)
 
 
-def test_filter_on_big_endian_v2_array():
+def test_filter_on_big_endian_v2_array_reads_as_in_zarr_python():
     filters = [{"id": "delta", "dtype": ">i4"}, {"id": "base64"}]
     check_against_zarr(v2_document(dtype=">i4", filters=filters), "int32")
 
@@ -131,7 +131,7 @@ def test_byte_order_is_undone_before_a_v3_filter():
 
 
 @pytest.mark.parametrize("config", [{"id": "pcodec"}, {"id": "zfpy", "tolerance": 0.01}], ids=str)
-def test_optional_compressor(config):
+def test_optional_compressor_reads_as_in_zarr_python(config):
     pytest.importorskip(config["id"])
     check_against_zarr(v2_document(dtype="<f4", compressor=config), "float32")
     check_against_zarr(v3_document(data_type="float64", codecs=[in_v3(config)]), "float64")

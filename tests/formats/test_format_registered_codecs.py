@@ -111,26 +111,26 @@ def _register(monkeypatch):
         [sharding([2, 3], index_codecs=[LITTLE, codec("example.reverse")])],
     ],
 )
-def test_zarr_codec(codecs):
+def test_registered_zarr_codec_decodes_and_leaves_no_thread(codecs):
     files, _ = write_with_zarr(v3_document(codecs=codecs), VALUES)
     threads = set(threading.enumerate())
     assert_same_bits(read_array(files), VALUES)
     assert set(threading.enumerate()) <= threads
 
 
-def test_zarr_codec_under_a_running_event_loop():
+def test_zarr_codec_decodes_under_a_running_event_loop():
     async def read():
         return decode(parse_array(v3_document(codecs=["example.text"])), b"7 " * 24)
 
     assert (asyncio.run(read()) == 7).all()
 
 
-def test_zarr_codec_that_fails():
+def test_zarr_codec_that_fails_is_a_typed_error():
     with pytest.raises(DecodeError, match=r"example\.text"):
         decode(parse_array(v3_document(codecs=["example.text"])), b"seven")
 
 
-def test_scale_offset():
+def test_scale_offset_is_decoded():
     pytest.importorskip("zarr.codecs.scale_offset")
     codecs = [codec("scale_offset", offset=3, scale=0.1), LITTLE]
     document = v3_document(data_type="float32", codecs=codecs)
@@ -138,7 +138,7 @@ def test_scale_offset():
     assert_same_bits(read_array(files), expected)
 
 
-def test_numcodec():
+def test_registered_numcodec_decodes_and_its_size_is_checked():
     document = v2_document(filters=[{"id": "example_mirror"}], compressor={"id": "zstd"})
     files, _ = write_with_zarr(document, VALUES)
     assert_same_bits(read_array(files), VALUES)

@@ -18,7 +18,7 @@ def with_checksum(entries):
     return data + google_crc32c.value(data).to_bytes(4, "little")
 
 
-def test_entries_in_any_order_with_gaps_and_repeats():
+def test_entries_may_come_in_any_order_with_gaps_and_repeats():
     index = index_format(sharding([2, 3]))
     assert (index.nbytes, index.n_chunks, index.at_start) == (68, 4, False)
     entries = index.parse(with_checksum([[90, 10], [ABSENT, ABSENT], [0, 7], [0, 7]]), 168)
@@ -50,7 +50,7 @@ def test_rows_follow_the_arrays_axes():
         ("end", [5, 2**64 - 2], "past the end"),
     ],
 )
-def test_bad_entry(location, entry, message):
+def test_bad_entry_is_named(location, entry, message):
     index = index_format(sharding([2, 6], index_location=location))
     with pytest.raises(DecodeError, match=f"entry 1 .*{message}"):
         index.parse(with_checksum([[40, 5], entry]), 100)
@@ -62,7 +62,7 @@ def test_entry_may_fill_the_file(location, entry):
     assert index.parse(with_checksum([entry, entry]), 100).tolist() == [entry, entry]
 
 
-def test_bad_checksum():
+def test_bad_checksum_is_refused():
     stored = bytearray(with_checksum([[0, 5]]))
     stored[0] ^= 1
     with pytest.raises(DecodeError, match=r"shard index.*crc32c"):
@@ -70,6 +70,6 @@ def test_bad_checksum():
 
 
 @pytest.mark.parametrize(("n_read", "file_size"), [(0, 0), (19, 19), (19, 100), (20, 19)])
-def test_truncated_file(n_read, file_size):
+def test_truncated_file_is_refused(n_read, file_size):
     with pytest.raises(DecodeError, match="truncated"):
         index_format(sharding([4, 6])).parse(with_checksum([[ABSENT, ABSENT]])[:n_read], file_size)

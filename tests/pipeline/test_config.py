@@ -57,14 +57,14 @@ def test_config_is_a_frozen_keyword_dataclass():
         Config(4, (2, 3))
 
 
-def test_coercion():
+def test_enums_are_coerced_from_each_spelling():
     spellings = [1, "bf16", "BF16", "bfloat16", torch.bfloat16]
     assert {Dtype.coerce(each) for each in spellings} == {Dtype.BF16}
     assert {Dtype.coerce(each) for each in ("u8", np.uint8, np.dtype("u1"))} == {Dtype.U8}
     assert [NumaStrategy.coerce(each) for each in (0, "Disabled", "pin_to")] == [0, 1, 2]
 
 
-def test_torchs_spellings_of_a_device():
+def test_torchs_spellings_of_a_device_are_accepted():
     spelled = ["cuda:1", torch.device("cuda", 1), "cuda", torch.device("cpu")]
     assert [Config(**REQUIRED, device=each).device for each in spelled] == [1, 1, None, "cpu"]
 
@@ -91,12 +91,12 @@ def test_sample_spellings_are_one_value():
         (np.s_[0:, 0:4], ValueError),
     ],
 )
-def test_bad_box(box, error):
+def test_bad_box_names_its_axis(box, error):
     with pytest.raises(error, match="axis 0"):
         Sample("a", box)
 
 
-def test_log_level_and_the_derived_budget(caplog):
+def test_derived_budget_shows_at_the_log_level_that_was_set(caplog):
     logger = logging.getLogger("damacy")
     try:
         damacy.set_log_level(damacy.LOG_INFO)

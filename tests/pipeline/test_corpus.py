@@ -74,7 +74,7 @@ def manifest(corpus):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_corpus(device, corpus, manifest, part):
+def test_each_array_reads_as_its_manifest_says(device, corpus, manifest, part):
     readable = sorted(itertools.filterfalse(lacks_package, manifest), key=kind)
     groups = [list(entries) for _, entries in itertools.groupby(readable, kind)][part::PARTS]
     rng = np.random.default_rng(part)

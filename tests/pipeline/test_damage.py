@@ -40,7 +40,7 @@ def flip(path, offset):
 @pytest.mark.parametrize("length", [0, 1, 20, -1])
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("decoder", ["damacy", "nvcomp"])
-def test_truncated_chunk(safe_device, tmp_path, name, length, decoder):
+def test_truncated_chunk_is_named(safe_device, tmp_path, name, length, decoder):
     write(tmp_path, volume(), SHAPE, CHAINS[name])
     chunk = tmp_path / "c/0/0"
     chunk.write_bytes(chunk.read_bytes()[:length])
@@ -50,7 +50,7 @@ def test_truncated_chunk(safe_device, tmp_path, name, length, decoder):
 
 @pytest.mark.parametrize("rows", [31, 33])
 @pytest.mark.parametrize("name", CHAINS)
-def test_chunk_of_another_size(safe_device, tmp_path, name, rows):
+def test_chunk_of_another_size_is_named(safe_device, tmp_path, name, rows):
     write(tmp_path / "other", volume((rows, 48)), (rows, 48), CHAINS[name])
     write(tmp_path, volume(), SHAPE, CHAINS[name])
     shutil.copy(tmp_path / "other/c/0/0", tmp_path / "c/0/0")
@@ -69,7 +69,7 @@ def test_chunk_of_another_size(safe_device, tmp_path, name, rows):
     ids=["raw crc32c", "zstd crc32c", "zstd", "gzip"],
 )
 @pytest.mark.parametrize("decoder", ["damacy", "nvcomp"])
-def test_bad_checksum(device, tmp_path, chain, offset, decoder):
+def test_chunk_with_a_bad_checksum_is_named(device, tmp_path, chain, offset, decoder):
     """The compressed streams are sound, so a real GPU may see them."""
     write(tmp_path, volume(), SHAPE, chain)
     flip(tmp_path / "c/0/0", offset)
@@ -100,7 +100,7 @@ def test_damaged_zstd_payload_names_its_chunk_after_the_good_batches(device, tmp
     ],
     ids=["checksum", "too short", "offsets past the end"],
 )
-def test_damaged_shard_index(tmp_path, damage):
+def test_shard_with_a_damaged_index_is_named(tmp_path, damage):
     write(tmp_path, volume(), (16, 48), [LITTLE], shards=SHAPE)
     damage(tmp_path / "c/0/0")
     with pytest.raises(damacy.DecodeError, match="c/0/0"):
@@ -116,7 +116,7 @@ def test_zstd_dictionary_is_refused_by_name(device, tmp_path):
 
 
 @pytest.mark.parametrize("size", [0, 5, 2**31])
-def test_blosc_stream_of_a_wrong_size(device, tmp_path, size):
+def test_chunk_with_a_blosc_stream_of_a_wrong_size_is_named(device, tmp_path, size):
     values = np.random.default_rng(0).integers(0, 700, (8, 128, 128), np.uint16)
     write(tmp_path, values, values.shape, [LITTLE, blosc(blocksize=8192)])
     content = bytearray((tmp_path / "c/0/0/0").read_bytes())
@@ -128,7 +128,7 @@ def test_blosc_stream_of_a_wrong_size(device, tmp_path, size):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_mutated_blosc_header(safe_device, tmp_path, seed):
+def test_mutated_blosc_header_is_refused_or_read_as_by_c_blosc(safe_device, tmp_path, seed):
     """What c-blosc reads we read alike or refuse; what it refuses never gives other voxels."""
     rng = np.random.default_rng(seed)
     values = rng.integers(0, 700, (8, 128, 128), np.uint16)
@@ -150,7 +150,7 @@ def test_mutated_blosc_header(safe_device, tmp_path, seed):
         assert_same_bits(crops, crops_of(reinterpreted.reshape(values.shape), boxes))
 
 
-def test_files_under_another_key_layout(tmp_path):
+def test_files_under_another_key_layout_are_not_fill(tmp_path):
     write(tmp_path, volume(), (16, 16))
     document = json.loads((tmp_path / "zarr.json").read_text())
     document["chunk_key_encoding"] = codec("default", separator=".")
@@ -191,7 +191,7 @@ def test_unreadable_chunk_is_not_fill(tmp_path):
 
 
 @pytest.mark.parametrize("change", ["replaced", "removed"])
-def test_array_changes_while_in_use(tmp_path, change):
+def test_chunk_that_changes_while_in_use_is_named(tmp_path, change):
     root = tmp_path / "array"
     write(root, volume(), (16, 48), shards=SHAPE)
     with pipeline_for(CPU, (16, 48)) as pipeline:

@@ -44,7 +44,7 @@ def test_statuses_count_from_zero():
     assert issubclass(damacy.DamacyError, RuntimeError)
 
 
-def test_no_current_context():
+def test_default_device_without_a_context_is_refused():
     script = """
         import damacy
         try:
@@ -55,12 +55,12 @@ def test_no_current_context():
     assert run_script(script).stdout.startswith("create device=None takes")
 
 
-def test_gpu_that_does_not_exist():
+def test_gpu_that_does_not_exist_is_refused():
     with pytest.raises(damacy.InvalidArgument, match="device=99"):
         Pipeline(Config(samples_per_batch=1, sample_shape=[1], device=99))
 
 
-def test_context_of_another_gpu(emulator, monkeypatch):
+def test_context_of_another_gpu_is_refused_or_warned_of(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "gpus", 2)
     with context.primary(1):
         with pytest.raises(damacy.InvalidArgument, match="context is on GPU 1"):
@@ -85,7 +85,7 @@ def test_auto_takes_the_local_ranks_gpu(emulator, monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"])
-def test_auto_under_srun_or_mpirun(emulator, monkeypatch, variable):
+def test_auto_takes_the_local_ranks_gpu_under_srun_or_mpirun(emulator, monkeypatch, variable):
     monkeypatch.setattr(emulator, "gpus", 2)
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     monkeypatch.setenv(variable, "1")
@@ -94,18 +94,18 @@ def test_auto_under_srun_or_mpirun(emulator, monkeypatch, variable):
         assert pipeline.device == 1
 
 
-def test_host_cache_over_the_machine():
+def test_host_cache_over_the_machine_is_out_of_memory():
     with pytest.raises(damacy.OutOfMemory, match="host_cache_bytes"):
         pipeline_for(CPU, [1], host_cache_bytes=2**60)
 
 
-def test_batch_over_the_budget(device):
+def test_batch_over_the_budget_is_refused(device):
     with pytest.raises(damacy.BudgetExceeded, match="2 x 67108864 for output") as caught:
         pipeline_for(device, (256, 256, 256))
     assert (caught.value.status, caught.value.what) == (Status.BUDGET, "create")
 
 
-def test_budget_over_the_machine(device):
+def test_budget_over_the_machine_is_out_of_memory(device):
     with pytest.raises(damacy.OutOfMemory, match="max_gpu_memory_bytes"):
         pipeline_for(device, (2**24, 2**24), max_gpu_memory_bytes=2**60)
 
@@ -166,7 +166,7 @@ def test_terminal_error_follows_every_good_batch(device, uri, case):
 
 
 @pytest.mark.parametrize("start", [-1, 2**63, -(2**70)])
-def test_box_far_outside(uri, start):
+def test_box_far_outside_is_refused(uri, start):
     with pipeline_for(CPU, (8, 8)) as pipeline, pytest.raises(damacy.InvalidArgument):
         pipeline.push([Sample(uri, [(start, start + 8), (0, 8)])])
         pipeline.pop()
@@ -187,12 +187,12 @@ def test_unsupported_is_refused_by_name(tmp_path, document, error, name):
         read_whole(CPU, described(tmp_path, document), (8, 12))
 
 
-def test_unknown_scheme():
+def test_unknown_scheme_is_refused():
     with pytest.raises(damacy.InvalidArgument, match="ftp://"):
         read_whole(CPU, "ftp://127.0.0.1/array", (8, 8))
 
 
-def test_try_again_and_partial_batch(device, uri):
+def test_pop_without_a_whole_batch_says_why(device, uri):
     with pipeline_for(device, (8, 8), 2, pop_timeout_s=0.05) as pipeline:
         with pytest.raises(damacy.TryAgain):
             pipeline.pop()
@@ -214,7 +214,7 @@ def pop_patiently(pipeline):
                 raise
 
 
-def test_starved_by_held_slots(device, uri):
+def test_starved_pop_names_held_slots(device, uri):
     with pipeline_for(device, (8, 8), pop_timeout_s=0.05) as pipeline:
         pipeline.push([Sample(uri, BOX)] * 20)
         held = []
@@ -226,7 +226,7 @@ def test_starved_by_held_slots(device, uri):
         assert pop_patiently(pipeline).info.batch_id == count
 
 
-def test_starved_by_storage(uri):
+def test_starved_pop_names_slow_storage(uri):
     latency = damacy.LatencyModel(baseline_ns=10**12)
     with pipeline_for(CPU, (8, 8), pop_timeout_s=0.05, metadata_latency=latency) as pipeline:
         pipeline.push([Sample(uri, BOX)])
@@ -234,7 +234,7 @@ def test_starved_by_storage(uri):
             pipeline.pop()
 
 
-def test_after_close(device):
+def test_closed_pipeline_gives_shutdown_errors(device):
     pipeline = pipeline_for(device, (8, 8))
     assert pipeline.device == device.setting
     pipeline.close()

@@ -94,7 +94,7 @@ def test_users_exception_passes_through_and_loses_nothing(uri):
         assert drain(CPU, pipeline).ravel().tolist() == [0, 1, 2, 3]
 
 
-def test_push_and_pop_from_different_threads(uri):
+def test_push_and_pop_from_different_threads_keep_the_order(uri):
     with pipeline_for(CPU, [1], 3) as pipeline:
         pusher = threading.Thread(
             target=lambda: [pipeline.push(numbered(uri, [number])) for number in range(300)]
@@ -164,12 +164,12 @@ capsule = batch.__dlpack__()
 """
 
 
-def test_interpreter_exit_without_close(real_device, uri):
+def test_interpreter_exits_cleanly_without_close(real_device, uri):
     finished = run_script(RUNNING, uri, real_device)
     assert (finished.returncode, finished.stderr) == (0, "")
 
 
-def test_ctrl_c(real_device, uri):
+def test_ctrl_c_ends_the_program_with_one_traceback(real_device, uri):
     script = RUNNING + "print(flush=True)\nwhile True: pipeline.pop()"
     command = [sys.executable, "-c", script, str(uri), str(real_device)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

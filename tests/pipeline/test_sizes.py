@@ -22,13 +22,13 @@ import damacy
 
 
 @pytest.mark.parametrize("shards", [None, (8, 8)])
-def test_one_voxel_chunks(device, tmp_path, shards):
+def test_one_voxel_chunks_are_read(device, tmp_path, shards):
     values = write(tmp_path, volume((12, 12)), (1, 1), shards=shards)
     check_crops(device, tmp_path, values, [[(1, 12), (0, 11)]])
 
 
 @pytest.mark.parametrize("compressor", [[], [ZSTD], [blosc("lz4")]], ids=["raw", "zstd", "blosc"])
-def test_256_mib_chunk_with_the_default_budget(real_device, tmp_path, compressor):
+def test_256_mib_chunk_fits_the_default_budget(real_device, tmp_path, compressor):
     values = np.arange(64 * MiB, dtype=np.uint32).reshape(64, 1024, 1024) % 100_003
     write(tmp_path, values, values.shape, [LITTLE, *compressor])
     boxes = [[(z, z + 2), (1000, 1024), (500, 600)] for z in (0, 62)]
@@ -36,13 +36,13 @@ def test_256_mib_chunk_with_the_default_budget(real_device, tmp_path, compressor
     (tmp_path / "c/0/0/0").unlink()
 
 
-def test_chunk_over_the_budget(device, tmp_path):
+def test_chunk_over_the_budget_is_named(device, tmp_path):
     write(tmp_path, np.ones((2048, 2048), np.uint8), (2048, 2048))
     with pytest.raises(damacy.BudgetExceeded, match=r"c/0/0 needs .* raise max_gpu_memory_bytes"):
         read_crops(device, tmp_path, [[(0, 1), (0, 1)]], max_gpu_memory_bytes=2 * MiB)
 
 
-def test_trillion_voxels_in_a_million_shards(device, tmp_path):
+def test_trillion_voxels_in_a_million_shards_are_cropped(device, tmp_path):
     codecs = [sharding((50, 50, 50), [LITTLE, ZSTD])]
     document = v3_document((100,) * 3, shape=[10_000] * 3, fill_value=9, codecs=codecs)
     spec = {"driver": "zarr3", "kvstore": f"file://{tmp_path}/", "metadata": document}
@@ -61,13 +61,13 @@ def test_trillion_voxels_in_a_million_shards(device, tmp_path):
     ],
     ids=["chunk", "shard index", "chunks in a batch"],
 )
-def test_past_a_limit(tmp_path, document, extent):
+def test_size_past_a_limit_is_refused(tmp_path, document, extent):
     store(tmp_path, {"zarr.json": json.dumps(document).encode()})
     with pytest.raises(damacy.BudgetExceeded, match="limit"):
         read_crops(CPU, tmp_path, [[(0, extent)] * 2])
 
 
-def test_more_chunk_files_than_descriptors(tmp_path):
+def test_more_chunk_files_than_descriptors_are_read(tmp_path):
     write(tmp_path, np.arange(1, 2001, dtype=np.uint16), (1,), [LITTLE])
     script = """
         import resource, sys, numpy, damacy

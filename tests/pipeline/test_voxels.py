@@ -66,14 +66,14 @@ def stats_of_checked_crops(device, root, values, extent, count=6, **fields):
 
 @pytest.mark.parametrize("shards", [None, (24, 128, 128)], ids=["chunks", "shards"])
 @pytest.mark.parametrize("name", ON_THE_DEVICE)
-def test_codec_on_the_device(device, tmp_path, name, shards):
+def test_usual_codec_is_decoded_on_the_device(device, tmp_path, name, shards):
     write(tmp_path, camera((30, 130, 150)), (12, 64, 64), ON_THE_DEVICE[name], shards)
     values = zarr.open_array(tmp_path, mode="r")[...]
     assert stats_of_checked_crops(device, tmp_path, values, (5, 70, 33)).chunks_host_decoded == 0
 
 
 @pytest.mark.parametrize("name", ["zstd-checksum", "blosc-zstd-bitshuffle"])
-def test_nvcomp_as_the_zstd_decoder(device, tmp_path, name):
+def test_nvcomp_decodes_zstd_on_request(device, tmp_path, name):
     values = write(tmp_path, camera((30, 130, 150)), (12, 64, 64), ON_THE_DEVICE[name])
     stats = stats_of_checked_crops(device, tmp_path, values, (5, 70, 33), zstd_decoder="nvcomp")
     assert stats.chunks_host_decoded == 0
@@ -101,7 +101,9 @@ def test_deflate_goes_to_the_gpu_on_request(device, tmp_path, name, opt_in):
     ],
     ids=str,
 )
-def test_v2_codec(device, tmp_path, filters, compressor, on_gpu):
+def test_v2_codec_is_decoded_on_the_device_where_it_can_be(
+    device, tmp_path, filters, compressor, on_gpu
+):
     document = v2_document(shape=[90, 100], chunks=[40, 32], filters=filters, compressor=compressor)
     files, values = write_with_zarr(document, volume((90, 100)))
     store(tmp_path, files)
@@ -111,7 +113,7 @@ def test_v2_codec(device, tmp_path, filters, compressor, on_gpu):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_geometry(device, tmp_path, seed):
+def test_random_geometry_gives_the_right_crops(device, tmp_path, seed):
     rng = np.random.default_rng(seed)
     rank = seed % 5 + 1
     chunks = rng.integers(1, [3000, 90, 20, 9, 6][rank - 1], rank)
@@ -128,7 +130,7 @@ def test_random_geometry(device, tmp_path, seed):
 @pytest.mark.parametrize("writer", [write_with_zarr, write_with_tensorstore])
 @pytest.mark.parametrize("make", [random_v2_array, random_v3_array])
 @pytest.mark.parametrize("seed", range(1000, 1020))
-def test_random_format(device, tmp_path, seed, make, writer):
+def test_random_format_gives_the_right_crops(device, tmp_path, seed, make, writer):
     rng = np.random.default_rng(seed)
     files, values = make(rng, writer)
     boxes = random_boxes(rng, values.shape, 4)
@@ -149,13 +151,13 @@ def test_one_batch_mixes_layouts_and_types(device, tmp_path):
 
 @pytest.mark.parametrize("name", ["raw", "zstd", "blosc-lz4-shuffle"])
 @pytest.mark.parametrize(("batch", "count"), [(1, 120), (24, 72)], ids=["joined", "split"])
-def test_batches_and_waves_do_not_line_up(device, tmp_path, name, batch, count):
+def test_batches_that_do_not_line_up_with_waves_are_right(device, tmp_path, name, batch, count):
     values = write(tmp_path, camera((64, 128, 128)), (8, 32, 32), ON_THE_DEVICE[name])
     boxes = random_boxes(np.random.default_rng(2), values.shape, count, (9, 20, 20))
     check_crops(device, tmp_path, values, boxes, batch=batch, max_gpu_memory_bytes=3 * MiB)
 
 
-def test_chunks_larger_than_a_wave_among_small_ones(device, tmp_path):
+def test_chunks_larger_than_a_wave_are_read_among_small_ones(device, tmp_path):
     values = camera((8, 512, 512))
     write(tmp_path / "0", values, (4, 512, 512), [LITTLE, CRC32C])
     write(tmp_path / "1", values, (2, 64, 64))
@@ -189,7 +191,7 @@ def zstd_without_size(content):
     ],
     ids=["no size", "two frames", "two without size", "skippable frame"],
 )
-def test_zstd_as_other_writers_frame_it(device, tmp_path, encode):
+def test_zstd_is_read_as_other_writers_frame_it(device, tmp_path, encode):
     values = write(tmp_path, volume(), (32, 48))
     (tmp_path / "c/0/0").write_bytes(encode(values.tobytes()))
     check_crops(device, tmp_path, values, [[(1, 31), (0, 48)]])
@@ -220,7 +222,7 @@ def reordered_blocks(frame, gap=b""):
     ],
     ids=["reordered", "gaps", "trailing bytes"],
 )
-def test_blosc_as_other_writers_leave_it(device, tmp_path, change, extent):
+def test_blosc_is_read_as_other_writers_leave_it(device, tmp_path, change, extent):
     chain = ON_THE_DEVICE["blosc-zstd-shuffle"]
     values = write(tmp_path, camera((7, 100, 100)), (7, 100, 100), chain)
     chunk = tmp_path / "c/0/0/0"
@@ -228,7 +230,7 @@ def test_blosc_as_other_writers_leave_it(device, tmp_path, change, extent):
     assert stats_of_checked_crops(device, tmp_path, values, extent).chunks_host_decoded == 0
 
 
-def test_blosc_headers_differ_between_chunks(device, tmp_path):
+def test_blosc_headers_may_differ_between_chunks(device, tmp_path):
     values = write(tmp_path, camera((4, 200, 200)), (1, 200, 200), [LITTLE, blosc()])
     for z, name in enumerate(["lz4", "blosclz", "zlib", "zstd"]):
         encoder = numcodecs.Blosc(name, shuffle=z % 3, blocksize=4096 << z)
@@ -237,7 +239,7 @@ def test_blosc_headers_differ_between_chunks(device, tmp_path):
         stats_of_checked_crops(device, tmp_path, values, extent)
 
 
-def test_shard_with_gaps_and_chunks_in_reverse(device, tmp_path):
+def test_shard_with_gaps_and_chunks_in_reverse_is_read(device, tmp_path):
     values = write(tmp_path, volume((64,)), (16,), [LITTLE], shards=(64,))
     body, index = b"", np.empty((4, 2), "<u8")
     for number in reversed(range(4)):

@@ -60,7 +60,7 @@ def test_ranges_land_where_asked_and_nowhere_else(place, longest):
 
 
 @pytest.mark.parametrize("count", [1, 12])
-def test_sizes_and_absence(place, count):
+def test_stat_gives_sizes_and_none_for_what_is_absent(place, count):
     present = {place.put(f"a/c/{i}/0", bytes(i)): i for i in range(count)}
     absent = [place.uri(key) for key in ("a/c/0/1", "a/c/77/0", "b/0")]
     with place.agent() as agent:
@@ -152,7 +152,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_crops_with_absent_chunks_as_fill(place, tmp_path, layout):
+def test_crops_have_fill_where_chunks_are_absent(place, tmp_path, layout):
     written = np.s_[:32, :80]
     values = write(
         tmp_path / "array", volume((64, 96)), (16, 16), box=written, fill_value=7, **LAYOUTS[layout]

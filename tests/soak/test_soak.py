@@ -25,13 +25,13 @@ def soak(*arguments):
     return finished.stdout
 
 
-def test_with_storage_faults(s3_server):
+def test_soak_passes_with_storage_faults(s3_server):
     report = soak("--seconds=2", "--cycles=20", f"--s3-port={s3_server.port}")
     assert int(re.search(r"(\d+) faults injected", report)[1]) > 0
 
 
 @pytest.mark.gpu
-def test_beside_a_training_step():
+def test_soak_passes_beside_a_training_step():
     shared = ["--shared-gpu"] * ("PYTEST_XDIST_WORKER" in os.environ)
     report = soak("--seconds=8", "--cycles=20", "--gpu", "--no-s3", *shared)
     assert "on the GPU" in report

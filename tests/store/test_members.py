@@ -204,7 +204,7 @@ def test_array_that_lost_its_metadata_is_named_in_a_warning(root, zarr_format, c
 
 
 @all_stores
-def test_names_that_a_web_address_must_escape(root, store):
+def test_names_that_a_web_address_must_escape_are_opened(root, store):
     names = ["a%20b", "a b", "q?x", "h#1", "100%"]
     group = zarr.create_group(root)
     for number, name in enumerate(names):

@@ -46,7 +46,7 @@ def test_shuffle_of_size_0_reads_as_its_writer_meant(tmp_path, options):
     np.testing.assert_array_equal(damacy.open(tmp_path)["g/v"].read(), VALUES)
 
 
-def test_pipeline_and_demo_read_it_too(tmp_path):
+def test_pipeline_and_demo_read_netcdfs_shuffle(tmp_path):
     path = write_variable(tmp_path, sort=False)
     np.testing.assert_array_equal(np.squeeze(read_whole(CPU, path, VALUES.shape)), VALUES)
     finished = call_damacy("demo", path, "--device", "cpu", "--seconds", "0.01")

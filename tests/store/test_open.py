@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated")
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
-def test_plate(tmp_path, version):
+def test_plate_gives_its_images_and_labels(tmp_path, version):
     truth = write_plate(tmp_path, version, wells=("B/2", "A/1"))
     plate = damacy.open(tmp_path)
     assert [image.uri for image in plate.images] == [f"{tmp_path}/B/2/0", f"{tmp_path}/A/1/0"]
@@ -35,7 +35,7 @@ def test_plate(tmp_path, version):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("consolidated", [False, True])
-def test_xarray_store(tmp_path, zarr_format, consolidated):
+def test_xarray_store_gives_its_variables(tmp_path, zarr_format, consolidated):
     write_weather(tmp_path, zarr_format, consolidated)
     store = damacy.open(tmp_path)
     assert list(store) == ["level", "sea_temperature", "temperature", "time", "wind"]
@@ -86,7 +86,7 @@ def test_many_arrays_keep_their_order_and_show_progress(tmp_path, monkeypatch, c
 
 
 @pytest.mark.parametrize("slab_bytes", [12, 100, 700])
-def test_read_in_slabs(tmp_path, monkeypatch, slab_bytes):
+def test_array_is_read_whole_in_slabs(tmp_path, monkeypatch, slab_bytes):
     monkeypatch.setattr(slabs, "_SLAB_BYTES", slab_bytes)
     uri, values = numbered(tmp_path / "a", (5, 7, 9))
     np.testing.assert_array_equal(damacy.open(uri).read(), values, strict=True)

@@ -23,7 +23,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_path(tmp_path, monkeypatch, spelling):
+def test_path_is_read_as_people_type_it(tmp_path, monkeypatch, spelling):
     values = write(tmp_path / NAME, volume(), (16, 16))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -32,7 +32,7 @@ def test_path(tmp_path, monkeypatch, spelling):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_metadata_saved_on_windows(tmp_path, encoding):
+def test_metadata_saved_on_windows_is_read(tmp_path, encoding):
     values = write(tmp_path, volume(), (16, 16))
     text = json.dumps(json.loads((tmp_path / "zarr.json").read_text()), indent=2)
     (tmp_path / "zarr.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
@@ -47,7 +47,7 @@ def test_group_lists_its_arrays(tmp_path):
         read_whole(CPU, tmp_path, (4, 4))
 
 
-def test_archive(tmp_path):
+def test_archive_is_refused_with_the_advice_to_unpack_it(tmp_path):
     store(tmp_path, {"image.zip": b"PK"})
     with pytest.raises(damacy.NotFound, match="unpack it"):
         read_whole(CPU, tmp_path / "image.zip", (4, 4))
@@ -64,20 +64,20 @@ def test_path_inside_an_array_names_the_array(tmp_path, inside):
 
 
 @pytest.mark.parametrize("name", ["zarr.json.txt", ".zarray.txt", "zarr.JSON"])
-def test_misnamed_metadata_file(tmp_path, name):
+def test_misnamed_metadata_file_is_named(tmp_path, name):
     store(tmp_path, {name: b"{}"})
     with pytest.raises(damacy.NotFound, match=f"rename its {name}"):
         read_whole(CPU, tmp_path, (4, 4))
 
 
 @pytest.mark.parametrize("name", [".zarray", ".zattrs"])
-def test_v2_array_named_by_a_metadata_file(tmp_path, name):
+def test_v2_array_may_be_named_by_a_metadata_file(tmp_path, name):
     files, values = write_with_zarr(v2_document(), volume((8, 12)))
     store(tmp_path, files | {".zattrs": b"{}"})
     assert_same_bits(read_whole(CPU, tmp_path / name, values.shape, dtype="u16"), values)
 
 
-def test_box_of_narrow_numpy_integers(tmp_path):
+def test_box_of_narrow_numpy_integers_does_not_overflow(tmp_path):
     values = write(tmp_path, volume((255, 255)), (100, 100))
     box = np.array([[200, 255], [1, 254]], np.uint8)
     with pipeline_for(CPU, (55, 253), dtype="u16") as pipeline:

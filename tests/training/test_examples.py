@@ -80,7 +80,7 @@ def check_training(steps, samples):
     assert np.mean(losses[-8:]) < 0.5 * np.mean(losses[:4])
 
 
-def test_segmentation(real_device, tmp_path):
+def test_segmentation_example_learns_and_resumes(real_device, tmp_path):
     import torch
 
     truth = write_plate(tmp_path / "plate.zarr")
@@ -93,7 +93,7 @@ def test_segmentation(real_device, tmp_path):
     assert (found & nuclei).sum() > 0.8 * (found | nuclei).sum()
 
 
-def test_segmentation_with_lightning(real_device, tmp_path):
+def test_lightning_example_learns_and_resumes(real_device, tmp_path):
     write_plate(tmp_path / "plate.zarr", "0.4")
     paths = tmp_path / "plate.zarr", tmp_path
     launches, preloaded = [(2, *paths, 15), (2, *paths)], [*SLOW_IMPORTS, "lightning"]
@@ -131,7 +131,7 @@ def upload(s3_server, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated")
-def test_forecasting_from_s3(tmp_path, upload):
+def test_forecasting_example_learns_from_s3(tmp_path, upload):
     write_weather(tmp_path / "weather.zarr")
     uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
     check_training(*torchrun(None, "forecasting.py", (2, uri), preloaded=SLOW_IMPORTS), 256)
@@ -146,7 +146,7 @@ def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server)
         np.testing.assert_array_equal(labels[1].read()[0, 0], truth[1]["label"])
 
 
-def test_benchmark(tmp_path):
+def test_training_benchmark_compares_loader_with_the_others(tmp_path):
     for name in "ab":
         numbered(tmp_path / name, (64, 64))
     options = "--crop 8,8 --batch-size 4 --device cpu --workers 2 --seconds 0.05"

@@ -27,7 +27,7 @@ def check_voxels(batches, values, convert=np.asarray):
         np.testing.assert_array_equal(convert(batch["image"]), expected)
 
 
-def test_epochs_and_breaks(device, stored):
+def test_epochs_differ_and_a_named_one_starts_over_after_a_break(device, stored):
     uri, values = stored
     loader = loader_for(RandomCrops(uri, (5, 6), n=42), 4, device)
     start = places(itertools.islice(loader, 2))
@@ -46,7 +46,7 @@ def test_epochs_and_breaks(device, stored):
 
 
 @pytest.mark.parametrize("locality", [{}, {"crops_per_region": 3, "mix": 15}], ids=str)
-def test_resume_at_another_world_size(stored, locality):
+def test_a_state_resumes_at_another_world_size(stored, locality):
     crops = RandomCrops(stored[0], (5, 6), n=53, seed=3, **locality)
 
     def run(world_size, batch_size, state, steps):

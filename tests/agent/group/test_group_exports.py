@@ -70,7 +70,7 @@ def opened(uri):
     return list(node) if isinstance(node, damacy.Group) else node.read()
 
 
-def test_open_and_errors(form, nodes, tmp_path):
+def test_node_uri_opens_and_an_unknown_export_is_refused(form, nodes, tmp_path):
     (tmp_path / "nvme1/zarr.json").write_text('{"zarr_format": 3, "node_type": "group"}')
     write(tmp_path / "private", volume(), CHUNK)
     (tmp_path / "nvme0/out").symlink_to(tmp_path / "private")
@@ -100,7 +100,7 @@ def test_a_file_that_changes_is_named(form, nodes, tmp_path):
         reader(read, "node://n1/a", nodes[1][1])
 
 
-def test_a_range_longer_than_a_request(form, tmp_path):
+def test_exported_range_longer_than_a_request_arrives_whole(form, tmp_path):
     values = write(tmp_path, volume((2200, 2048)), (2200, 2048), [LITTLE])
     config = {"max_gpu_memory_bytes": 400 * MiB, "max_read_op_bytes": 64 * MiB}
     ranks = form(2, [{}, {"exports": {"n": tmp_path}}], shape=values.shape, config=config)
@@ -130,7 +130,7 @@ def test_a_reader_outlasts_a_restart_and_turns_to_another_exporter(form, spawn, 
     assert reader.result().bytes_from_peers
 
 
-def test_one_name_for_two_folders(spawn, name, tmp_path):
+def test_one_export_name_for_two_folders_is_refused(spawn, name, tmp_path):
     ranks = [spawn().start(join, name, n, 2, exports={"n": [tmp_path, "/"][n]}) for n in range(2)]
     for rank in ranks:
         with pytest.raises(damacy.InvalidArgument, match="give each folder its own"):
@@ -147,7 +147,9 @@ def test_an_exporter_that_has_closed_serves_until_the_others_are_done(form, etcd
     eventually(lambda: f":{name}:" not in etcd.ctl("get", "--prefix", "--keys-only", "/"))
 
 
-def test_and_so_does_one_whose_program_has_ended(spawn, etcd, name, nodes, tmp_path):
+def test_an_exporter_whose_program_has_ended_serves_until_the_others_are_done(
+    spawn, etcd, name, nodes, tmp_path
+):
     script = f"""
         import damacy
         group = damacy.RankGroup({name!r}, 1, 2, exports={{"n1": {str(tmp_path / "nvme1")!r}}})

@@ -53,7 +53,7 @@ def before_next_read(action, *arguments):
 
 
 @TRANSPORTS
-def test_kill_and_restart(form, spawn, name, array, variables):
+def test_a_killed_rank_is_done_without_until_it_restarts(form, spawn, name, array, variables):
     survivor, victim = form(2, variables=variables, data=array[0], **HASTY)
     eventually(lambda: is_served(survivor, array))
     survivor(before_next_read, os.kill, victim.pid, signal.SIGKILL)
@@ -91,7 +91,7 @@ def test_a_dead_rank_expires_and_the_others_take_its_chunks(form, etcd, name, ar
 
 
 @TRANSPORTS
-def test_freeze_and_thaw(form, array, variables):
+def test_a_frozen_rank_is_done_without_until_it_thaws(form, array, variables):
     reader, sleeper = form(2, variables=variables, data=array[0], **HASTY)
     eventually(lambda: is_served(reader, array))
     with sleeper.frozen():
@@ -169,14 +169,14 @@ def stall_storage():
     session().stock.hold = lambda *arguments: threading.Event().wait()
 
 
-def test_an_owner_whose_storage_hangs(form, array):
+def test_an_owner_whose_storage_hangs_is_done_without(form, array):
     reader, owner = form(2, [{"cache": 0}, {}], data=array[0], peer_timeout_s=0.2)
     owner(stall_storage)
     assert reader(read, *array).bytes_from_peers == 0
     assert "doing without rank 1" in reader(logged)
 
 
-def test_a_rank_that_finishes_first(form, spawn, name, array):
+def test_a_rank_that_finishes_first_holds_nobody_up(form, spawn, name, array):
     first, second, third = form(3, data=array[0])
     second(read, *array)
     first(leave)
@@ -187,7 +187,7 @@ def test_a_rank_that_finishes_first(form, spawn, name, array):
     eventually(lambda: is_served(third, array))
 
 
-def test_a_rank_that_wakes_to_find_its_place_taken(form, spawn, name, array):
+def test_a_rank_that_wakes_to_find_its_place_taken_gets_an_error(form, spawn, name, array):
     (sleeper,) = form(1)
     with sleeper.frozen():
         spawn()(join, name, 0, 1, **HASTY)
@@ -196,7 +196,7 @@ def test_a_rank_that_wakes_to_find_its_place_taken(form, spawn, name, array):
 
 
 @pytest.mark.parametrize("loses_data", [False, True])
-def test_etcd_outage(form, own_etcd, spawn, name, array, loses_data):
+def test_a_group_outlasts_an_etcd_outage(form, own_etcd, spawn, name, array, loses_data):
     etcd = own_etcd()
     terms = {"endpoints": etcd.url, "data": array[0], "lease_s": 1}
     first, second = form(2, **terms)
@@ -245,7 +245,7 @@ def start_etcd(command, folder):
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root, and ip")
-def test_over_tcp_between_network_namespaces(spawn, name, array, tmp_path):
+def test_ranks_share_over_tcp_and_outlast_a_cut_link(spawn, name, array, tmp_path):
     url = "http://10.77.0.1:2379"
     variables = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "NIXL_ETCD_ENDPOINTS": url}
     near, far = ranks = spawn(**variables), spawn(**variables)

@@ -83,14 +83,14 @@ def test_ctrl_c_ends_a_join_on_another_thread(spawn, etcd, name):
     assert rank.result()
 
 
-def test_two_processes_claim_one_rank(form, spawn, name, array):
+def test_a_second_claim_to_a_rank_is_refused(form, spawn, name, array):
     ranks = form(2)
     with pytest.raises(damacy.InvalidArgument, match=rf"rank 1 \(process {ranks[1].pid} .* too"):
         spawn()(join, name, 1, 2)
     assert all(stats.bytes_from_peers for stats in on_all(ranks, read, *array))
 
 
-def test_both_hear_that_they_disagree_on_the_world_size(spawn, name):
+def test_ranks_that_disagree_on_the_world_size_both_get_an_error(spawn, name):
     ranks = spawn().start(join, name, 0, 2), spawn().start(join, name, 1, 3)
     for rank in ranks:
         with pytest.raises(damacy.InvalidArgument, match=r"has world_size=[23], but rank .* has"):
@@ -104,7 +104,7 @@ def test_a_latecomer_that_disagrees_leaves_the_group_as_it_was(form, spawn, name
     assert list(rank(members)) == [0]
 
 
-def test_stale_keys_of_an_earlier_run(form, spawn, etcd, name, array):
+def test_stale_keys_of_an_earlier_run_count_for_no_rank(form, spawn, etcd, name, array):
     """It had more ranks. One key is of no known format, and has no lease."""
     for rank in form(3):
         rank.kill()
@@ -136,7 +136,7 @@ def test_any_of_several_endpoints_will_do(form, etcd):
     assert not ranks[0](logged)
 
 
-def test_no_etcd(spawn, name):
+def test_absent_etcd_is_an_error_that_says_what_to_check(spawn, name):
     dead = f"http://127.0.0.1:{free_ports(1)[0]}"
     with pytest.raises(damacy.InvalidArgument, match=f"{dead} does not answer .*refused.*check"):
         spawn()(join, name, 0, 1, endpoints=dead, join_timeout_s=0.3)
@@ -145,7 +145,7 @@ def test_no_etcd(spawn, name):
     assert "does not answer" in error_of(call_damacy("group", name, "--endpoints", dead))
 
 
-def test_a_transport_that_cannot_start(spawn, name):
+def test_a_transport_that_cannot_start_is_named(spawn, name):
     with pytest.raises(damacy.InvalidArgument, match="NIXL's UCX backend"):
         spawn(UCX_TLS="none-such")(join, name, 0, 1)
     if not ctypes.util.find_library("fabric"):
@@ -166,7 +166,9 @@ def certificate(tmp_path):
     return paths
 
 
-def test_tls_and_users(form, spawn, own_etcd, name, array, certificate, monkeypatch):
+def test_etcd_with_tls_and_users_admits_only_the_right_credentials(
+    form, spawn, own_etcd, name, array, certificate, monkeypatch
+):
     cert, key = certificate
     options = f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={cert}"
     etcd = own_etcd(*options, "--client-cert-auth", "--bcrypt-cost=4", scheme="https")

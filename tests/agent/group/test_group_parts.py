@@ -145,13 +145,13 @@ def test_damaged_messages_and_records_raise_nothing_else():
         ({"peer_timeout_s": float("nan")}, "positive number"),
     ],
 )
-def test_bad_settings(arguments, message):
+def test_bad_settings_are_refused_and_show_no_secret(arguments, message):
     with pytest.raises(ValueError, match=message) as refusal:
         damacy.RankGroup(**{"name": "g"} | arguments)
     assert "secret" not in str(refusal.value)
 
 
-def test_settings_as_people_write_them(tmp_path):
+def test_settings_as_people_write_them_are_one_value(tmp_path):
     plain = damacy.RankGroup("g", 0, 2, ["a:1", "b"], data=[str(tmp_path)], transport="LIBFABRIC")
     typed = damacy.RankGroup(
         "g", np.int64(0), 2, " a:1, b,", data=f"file://{tmp_path}/", transport="libfabric"
@@ -167,7 +167,7 @@ def finds_etcd(monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(program("etcd", "conda/bin")), prepend=os.pathsep)
 
 
-def test_a_local_group(finds_etcd, spawn):
+def test_a_local_group_reports_what_each_rank_read(finds_etcd, spawn):
     spawn()  # so that the command's ranks, too, are forked from the tests' own server
     finished = call_damacy("group", "demo", "--local", 2)
     assert finished.returncode == 0, finished.stderr

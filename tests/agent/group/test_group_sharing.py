@@ -98,7 +98,7 @@ def test_the_headers_of_blosc_chunks_come_from_their_owners_too(form, tmp_path):
     assert on_all([first, second], storage_bytes) == [0, 0]
 
 
-def test_every_kind_of_chunk(form, tmp_path):
+def test_every_kind_of_chunk_is_shared(form, tmp_path):
     """Whole chunks, blosc blocks, rows of raw chunks, and absent chunks."""
     ranks, values = form(2, shape=(20, 100), data=tmp_path), volume((300, 400))
     boxes = random_boxes(np.random.default_rng(0), values.shape, 24, (20, 100))
@@ -115,7 +115,7 @@ def test_every_kind_of_chunk(form, tmp_path):
         assert ranks[1](read, uri, held, boxes).bytes_from_cache
 
 
-def test_a_chunk_longer_than_a_request(form, tmp_path):
+def test_a_chunk_longer_than_a_request_comes_from_its_owner(form, tmp_path):
     values = write(tmp_path, volume((2200, 2048)), (2200, 2048), [LITTLE])
     config = {"max_gpu_memory_bytes": 400 * MiB}
     ranks = form(
@@ -149,7 +149,7 @@ def test_a_cached_version_is_not_served_for_a_newer_one(form, tmp_path):
     assert ranks[1](read, tmp_path, new).bytes_from_peers
 
 
-def test_ranks_that_disagree_on_metadata(form, tmp_path):
+def test_ranks_that_disagree_on_metadata_get_an_error(form, tmp_path):
     values = write(tmp_path, volume((256, 256)), CHUNK)
     ranks = form(2, data=tmp_path)
     ranks[0](read, tmp_path, values)
@@ -331,7 +331,7 @@ def idle_share():
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_gpu(form, array):
+def test_two_ranks_on_one_gpu_share_their_chunks(form, array):
     ranks = form(2, gpu=True, lease_s=10, peer_timeout_s=2, data=array[0])
     on_all(ranks, read, *array)
     for stats in on_all(ranks, read, *array):

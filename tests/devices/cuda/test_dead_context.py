@@ -71,7 +71,7 @@ def nth_call(wanted, n):
 
 
 @pytest.mark.parametrize("call", ["cuMemcpyHtoD", "cuMemcpyDtoH", "cuEventElapsedTime"])
-def test_whichever_stage_meets_it_there_is_one_error(gpu, uri, call):
+def test_a_dead_context_is_one_error_whichever_stage_meets_it(gpu, uri, call):
     gpu.dies_after = nth_call(call, 3)
     with pipeline_for(EMULATED, (16, 16)) as pipeline:
         pipeline.push(endless(uri))
@@ -106,7 +106,7 @@ def test_finished_batches_are_not_handed_out_of_a_dead_context(gpu, uri):
     check_message(str(caught.value), 1)
 
 
-def test_an_error_that_it_causes_elsewhere_is_traced_back(gpu, uri):
+def test_an_error_that_a_dead_context_causes_elsewhere_is_traced_back(gpu, uri):
     """As when cuFile or nvCOMP fails, which do not say that the context is dead."""
     with pipeline_for(EMULATED, (16, 16)) as pipeline:
         gpu.dead = True
@@ -126,7 +126,7 @@ def test_the_frameworks_own_error_gets_the_explanation(gpu, uri):
     check_message(caught.value.__notes__[0], 1)
 
 
-def test_a_loader_does_not_skip_it_and_a_cpu_pipeline_goes_on(gpu, uri):
+def test_a_loader_does_not_skip_a_dead_context_and_a_cpu_pipeline_goes_on(gpu, uri):
     with loader_for(uri, on_error="skip") as loader:
         batches = iter(loader)
         next(batches)

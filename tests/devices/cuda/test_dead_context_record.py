@@ -13,7 +13,7 @@ from damacy.training.outputs import Lender
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "loader"])
-def test_it_has_a_batch_that_was_in_flight(gpu, uri, tmp_path, kind):  # noqa: F811
+def test_dead_context_record_holds_a_batch_that_was_in_flight(gpu, uri, tmp_path, kind):  # noqa: F811
     gpu.dies_after = nth_call("cuMemcpyHtoD", 3)
     if kind == "loader":
         source = loader_for(uri, replay_dir=tmp_path)
@@ -29,7 +29,7 @@ def test_it_has_a_batch_that_was_in_flight(gpu, uri, tmp_path, kind):  # noqa: F
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_also_when_it_dies_while_a_batch_is_handed_over(gpu, uri, tmp_path, monkeypatch):  # noqa: F811
+def test_context_dying_in_a_handover_leaves_a_record(gpu, uri, tmp_path, monkeypatch):  # noqa: F811
     def finish(bundler, result):  # the batches after the first stay unfinished
         real_finish(bundler, result)
         test_ended.wait()

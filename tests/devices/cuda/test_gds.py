@@ -68,7 +68,7 @@ def gpu(request, monkeypatch):
 
 @pytest.mark.parametrize("shards", [None, (40, 128, 128)], ids=["chunks", "shards"])
 @pytest.mark.parametrize("name", DIRECT | THROUGH_THE_HOST)
-def test_codec(gpu, tmp_path, name, shards):
+def test_each_codec_gives_the_same_voxels_through_gds(gpu, tmp_path, name, shards):
     chain = (DIRECT | THROUGH_THE_HOST)[name]
     values = write(tmp_path, camera((50, 130, 150)), (20, 64, 64), chain, shards)
     boxes = random_boxes(np.random.default_rng(1), values.shape, 12, (21, 70, 33))
@@ -85,7 +85,7 @@ def test_codec(gpu, tmp_path, name, shards):
     assert stats.gpu_bytes_committed <= 32 * MiB
 
 
-def test_one_batch_mixes_every_way(gpu, tmp_path):
+def test_one_batch_mixes_every_byte_source(gpu, tmp_path):
     values = camera((8, 100, 100))
     for name, chain in (DIRECT | THROUGH_THE_HOST).items():
         write(tmp_path / name, values, (4, 64, 64), chain, (8, 128, 128))
@@ -113,7 +113,7 @@ def test_truncated_chunk_is_named(gpu, tmp_path, name):
         read_whole(gpu, tmp_path, (32, 48), enable_gds=True)
 
 
-def test_refused_on_the_cpu(monkeypatch):
+def test_gds_is_refused_on_the_cpu(monkeypatch):
     with pytest.raises(damacy.InvalidArgument, match="enable_gds=False"):
         pipeline_for(CPU, [1], enable_gds=True)
     monkeypatch.setenv("DAMACY_GDS_ENABLE", "1")
@@ -122,7 +122,7 @@ def test_refused_on_the_cpu(monkeypatch):
     pipeline_for(CPU, [1], enable_gds=False).close()
 
 
-def test_refused_at_once_without_a_driver(emulator):
+def test_gds_is_refused_at_once_without_a_driver(emulator):
     before = emulator.allocated_bytes
     with pytest.raises(damacy.InvalidArgument, match=r"nvidia-smi.*enable_gds=False") as caught:
         pipeline_for(EMULATED, [1], enable_gds=True)

@@ -78,7 +78,7 @@ def side_stream(output, kind="plain"):
         ("loader", THREE_SLOTS, 4),
     ],
 )
-def test_dropped_while_a_side_stream_has_yet_to_read(uri, front, budget, kept, output, kind):
+def test_dropped_batch_is_kept_until_a_side_stream_has_read(uri, front, budget, kept, output, kind):
     results, recent = [], deque(maxlen=kept)
     with rows_from(front, uri, output, budget) as rows:
         on_side, handle = side_stream(output, kind)
@@ -104,7 +104,7 @@ def test_kept_batches_are_complete_while_the_default_stream_is_busy(uri, output)
 
 @pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
 @pytest.mark.parametrize("owner", ["cupy", "another library"])
-def test_reader_on_a_stream_that_is_destroyed_at_once(uri, owner):
+def test_reader_on_a_stream_that_is_destroyed_at_once_gets_its_batch(uri, owner):
     import cupy
 
     results = cupy.zeros((ROWS, WIDTH), "f4")
@@ -127,7 +127,7 @@ def test_reader_on_a_stream_that_is_destroyed_at_once(uri, owner):
 
 @pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
 @pytest.mark.parametrize("output", ["torch", "cupy"])
-def test_dropped_while_another_librarys_stream_has_yet_to_read(uri, output):
+def test_dropped_batch_is_kept_until_another_librarys_stream_has_read(uri, output):
     import cupy
 
     handle, results = cupy.cuda.runtime.streamCreateWithFlags(1), []
@@ -141,7 +141,7 @@ def test_dropped_while_another_librarys_stream_has_yet_to_read(uri, output):
 
 
 @pytest.mark.parametrize(("front", "keeps"), [("pipeline", 0), ("loader", 0), ("loader", 1)])
-def test_dropped_while_jax_has_yet_to_read(uri, front, keeps, monkeypatch):
+def test_dropped_batch_is_kept_until_jax_has_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
     if not can_use_gpu("jax"):
         pytest.skip("this JAX has no GPU backend")
@@ -160,7 +160,7 @@ def test_dropped_while_jax_has_yet_to_read(uri, front, keeps, monkeypatch):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("front", ["pipeline", "loader"])
 @pytest.mark.parametrize("meanwhile", ["reads ahead", "drop", "take", "take on a thread"])
-def test_torch_capture(uri, front, mode, meanwhile):
+def test_torch_captures_a_graph_beside_a_running_loader(uri, front, mode, meanwhile):
     total, count = torch.zeros(1, device="cuda"), 1000
     with rows_from(front, uri, budget=BUNDLES, count=count) as rows, ThreadPoolExecutor(1) as other:
         numbered = zip(itertools.cycle(range(ROWS)), rows)
@@ -188,7 +188,7 @@ def test_torch_capture(uri, front, mode, meanwhile):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("front", ["pipeline", "loader"])
-def test_opening_and_closing_during_a_capture(uri, front, mode):
+def test_opening_and_closing_spare_a_capture(uri, front, mode):
     total = torch.zeros(1, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode=mode):
         total += 1
@@ -202,7 +202,7 @@ def test_opening_and_closing_during_a_capture(uri, front, mode):
 
 
 @pytest.mark.parametrize("non_blocking", [True, False])
-def test_cupy_capture_on_a_stream_that_has_yet_to_read(uri, non_blocking):
+def test_cupy_captures_on_a_stream_that_has_yet_to_read(uri, non_blocking):
     import cupy
 
     stream = cupy.cuda.Stream(non_blocking=non_blocking)
@@ -225,7 +225,7 @@ def test_cupy_capture_on_a_stream_that_has_yet_to_read(uri, non_blocking):
 
 
 @pytest.mark.parametrize("decoder", ["lz4", "nvcomp"])
-def test_capture_beside_nvcomp(tmp_path, decoder):
+def test_nvcomp_spares_a_capture(tmp_path, decoder):
     values = np.arange(ROWS, dtype=np.float32).repeat(WIDTH).reshape(ROWS, -1)
     codec = blosc("lz4", typesize=4) if decoder == "lz4" else ZSTD
     write(tmp_path, values, (1, 1 << 14), [LITTLE, codec])
@@ -238,7 +238,7 @@ def test_capture_beside_nvcomp(tmp_path, decoder):
     assert (total.item(), numbers_in(kept)) == (1, list(range(ROWS)))
 
 
-def test_capture_beside_gds(uri, udev_record):
+def test_gds_spares_a_thread_local_capture(uri, udev_record):
     """cuFile's threads are not in the relaxed mode, so the capture cannot be a global one."""
     total = torch.zeros(1, device="cuda")
     with rows_from("loader", uri, budget=BUNDLES, count=10 * ROWS, enable_gds=True) as rows:
@@ -250,7 +250,7 @@ def test_capture_beside_gds(uri, udev_record):
     assert (total.item(), numbers_in(kept)) == (1, list(range(ROWS)) * 10)
 
 
-def test_training_under_torch_compile_with_cuda_graphs(uri):
+def test_torch_compile_with_cuda_graphs_sees_the_right_batches(uri):
     script = """
         import sys, damacy, torch
         from torch._dynamo.utils import counters

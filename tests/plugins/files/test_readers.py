@@ -34,7 +34,7 @@ def cold_file(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [None, 2])
-def test_cold_reads(cold_file, monkeypatch, threads):
+def test_cold_reads_get_more_readers_unless_threads_is_set(cold_file, monkeypatch, threads):
     monkeypatch.setattr("damacy.plugins.files.posix.usable_cores", lambda: 2)
     path, content = cold_file
     target, before = np.zeros_like(content), readers()

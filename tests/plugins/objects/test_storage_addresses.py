@@ -111,7 +111,7 @@ def test_both_clients_address_a_virtual_host(server, monkeypatch):
         ),
     ],
 )
-def test_url_of_a_bucket(bucket, options, url):
+def test_url_of_a_bucket_follows_its_options(bucket, options, url):
     """No request is made."""
     options = StorageOptions({"anonymous": True, **options}).of("")
     access = _S3Connector(f"s3://{bucket}", options).access()
@@ -154,7 +154,7 @@ def test_azure_account_name_signs_requests(open_store):
 
 
 @pytest.mark.parametrize("kind", ["external_account", "impersonated_service_account"])
-def test_google_login_that_obstore_lacks(server, tmp_path, monkeypatch, kind):
+def test_google_login_that_obstore_lacks_is_refused_by_name(server, tmp_path, monkeypatch, kind):
     (tmp_path / "login").write_text(json.dumps({"type": kind}))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login"))
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)

@@ -13,7 +13,9 @@ CONTENT = np.random.default_rng(0).bytes(6000)
 
 
 @pytest.mark.parametrize(("nixl", "sent"), [(True, 32), (True, 200), (False, 1)])
-def test_resumed_reply_ignores_range_and_is_cut_again(open_store, monkeypatch, nixl, sent):
+def test_resumed_reply_that_ignores_range_and_is_cut_again_gives_the_right_bytes(
+    open_store, monkeypatch, nixl, sent
+):
     def reply_in_part(self, status, headers, body, length=None):
         if status != 200:
             return reply(self, status, headers, body, length)

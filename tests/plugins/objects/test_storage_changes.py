@@ -79,7 +79,7 @@ def web_server(folder, last_modified):
 
 @pytest.mark.parametrize("cache", [{}, {"host_cache_bytes": MiB}], ids=str)
 @pytest.mark.parametrize("times", ["different", "same second", "none"])
-def test_server_without_etags(tmp_path, times, cache):
+def test_change_is_noticed_on_a_server_without_etags(tmp_path, times, cache):
     soon = time.time() + 60
     stamps = {"different": [1000, 2000], "same second": [soon, soon], "none": [None, None]}[times]
     old = write_moved(tmp_path / "a", 0)

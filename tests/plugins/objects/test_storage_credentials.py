@@ -49,7 +49,7 @@ def s3(open_store):
 
 
 @pytest.mark.parametrize("name", ["URL", "URL_S3", "OVERRIDE"])
-def test_aws_variables(s3, s3_server, monkeypatch, name):
+def test_aws_variables_give_credentials(s3, s3_server, monkeypatch, name):
     monkeypatch.setenv(f"AWS_ENDPOINT_{name}", f"{s3.proxy.url}/")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.access_key)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_server.secret_key)
@@ -70,7 +70,7 @@ def test_options_win_over_variables(s3, open_store, monkeypatch):
     assert "wrong" not in str(s3.proxy.requests)
 
 
-def test_aws_profile(s3, s3_server, monkeypatch, tmp_path):
+def test_aws_profile_gives_credentials_and_region(s3, s3_server, monkeypatch, tmp_path):
     keys = keys_file(tmp_path / "keys", s3_server.access_key, s3_server.secret_key, "lab")
     config = f"[profile lab]\nregion = eu-north-1\nendpoint_url = {s3.proxy.url}\n"
     (tmp_path / "config").write_text(config)
@@ -123,7 +123,7 @@ def test_keys_are_read_again_when_refused(s3, s3_server, monkeypatch, tmp_path):
         assert "OBJ" in movers(s3, agent, uri)
 
 
-def test_bucket_in_another_region(s3):
+def test_bucket_in_another_region_is_followed(s3):
     s3.proxy.choose = lambda r: (
         None if "/eu-west-2/" in r.headers.get("authorization", "") else "moved"
     )
@@ -131,7 +131,7 @@ def test_bucket_in_another_region(s3):
     assert s3.proxy.injected["moved"] == 2  # the first request, and the question
 
 
-def test_anonymous_s3(s3):
+def test_anonymous_s3_is_read_by_obstore(s3):
     uri, endpoint = s3.public.put("blob", CONTENT), {"endpoint_url": s3.proxy.url}
     assert read_with(s3, uri, anonymous=True, **endpoint) == {"obstore"}
     assert read_with(s3, uri, **endpoint) == {"obstore"}  # there are no credentials
@@ -159,7 +159,7 @@ def shared_access_signature():
         f"https://{ACCOUNT}.blob.core.windows.net/data",
     ],
 )
-def test_azure_uris(open_store, monkeypatch, root):
+def test_each_kind_of_azure_uri_is_read(open_store, monkeypatch, root):
     """The connection string names the account's endpoint, which is on loopback."""
     place = open_store("azure")
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(place.proxy.url))
@@ -167,7 +167,9 @@ def test_azure_uris(open_store, monkeypatch, root):
 
 
 @pytest.mark.parametrize("secret", ["ACCOUNT_KEY", "SAS_TOKEN"])
-def test_azure_account_url(open_store, monkeypatch, secret):
+def test_azure_account_url_takes_a_secret_from_options_or_variables(
+    open_store, monkeypatch, secret
+):
     place = open_store("azure")
     uri, url = place.put("blob", CONTENT), f"{place.proxy.url}/{ACCOUNT}"
     value = ACCOUNT_KEY if secret == "ACCOUNT_KEY" else f"?{shared_access_signature()}"
@@ -177,7 +179,7 @@ def test_azure_account_url(open_store, monkeypatch, secret):
     assert "AZURE_BLOB" in read_with(place, uri)
 
 
-def test_azure_without_credentials(open_store):
+def test_azure_without_credentials_is_read_anonymously_or_refused(open_store):
     place = open_store("azure", "public")
     uri, url = place.put("blob", CONTENT), f"{place.proxy.url}/{ACCOUNT}"
     assert read_with(place, uri, account_url=url, anonymous=True) == {"obstore"}
@@ -195,7 +197,7 @@ def test_headers_go_to_their_server_alone(open_store):
 
 
 @pytest.mark.parametrize("kind", ["s3-nixl", "azure", "http", "http with headers"])
-def test_private_certificate_authority(open_store, tmp_path, kind):
+def test_private_certificate_authority_is_trusted_only_with_ca_bundle(open_store, tmp_path, kind):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=loopback"
     request += " -keyout key -out certificate -addext subjectAltName=IP:127.0.0.1"
     request += " -addext basicConstraints=CA:FALSE"

@@ -41,7 +41,7 @@ def start_read(remote, agent, choose):
     return agent.gather([blob], [(0, *each) for each in RANGES], region), content()
 
 
-def test_200_batches_with_a_tenth_of_requests_failing(remote, tmp_path):
+def test_200_batches_are_right_with_a_tenth_of_requests_failing(remote, tmp_path):
     # Raw chunks: no decoder would notice a wrong byte.
     arrays = {}
     for seed, shards in enumerate([(32, 64), None]):
@@ -70,7 +70,9 @@ def test_200_batches_with_a_tenth_of_requests_failing(remote, tmp_path):
 @pytest.mark.parametrize("offset", [0, 3000])
 @pytest.mark.parametrize("length", [2, 100, 2000])
 @pytest.mark.parametrize("sound_requests", [0, 1], ids=["first request", "second"])
-def test_range_is_ignored_when_a_cut_body_is_resumed(remote, offset, length, sound_requests):
+def test_resumed_body_that_ignores_its_range_gives_the_right_bytes(
+    remote, offset, length, sound_requests
+):
     """Azure's client resumes by itself, and takes the object's start for the rest."""
     content = np.random.default_rng(0).bytes(6000)
     uri, buffer = remote.put("blob", content), bytearray(length)

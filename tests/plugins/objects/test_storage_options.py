@@ -43,7 +43,7 @@ def config_with(options):
         ({"s3://bucket": {"max_requests": 1}}, "for all stores"),
     ],
 )
-def test_bad_options(options, message):
+def test_bad_options_are_refused_and_show_no_secret(options, message):
     with pytest.raises(ValueError, match=f"storage_options.*{message}") as refusal:
         config_with(options)
     assert SECRET[:7] not in str(refusal.value)
@@ -80,7 +80,7 @@ def test_options_of_a_bucket_lie_over_the_general_ones():
         ("http://host:80/a@b/c%20d/", "http://host:80/a@b/c%20d"),
     ],
 )
-def test_urls_as_typed(typed, clean):
+def test_urls_as_typed_are_normalized(typed, clean):
     assert normalize(typed) == clean
 
 
@@ -103,6 +103,6 @@ def test_url_with_a_secret_is_refused_unquoted(uri):
     assert SECRET[:7] not in str(refusal.value)
 
 
-def test_unknown_scheme():
+def test_unknown_scheme_is_refused_with_the_known_ones():
     with pytest.raises(BackendUnavailable, match=r"ftp:// URIs are not supported.* s3://"):
         select_backend("ftp", Settings())

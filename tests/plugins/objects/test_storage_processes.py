@@ -86,7 +86,7 @@ def test_child_exits_cleanly_while_its_parent_reads_with_nixl(tmp_path, obj_plug
         assert any(request.by_nixl for request in server.requests)
 
 
-def test_child_of_a_program_that_used_obstore_itself(open_store):
+def test_child_of_a_program_that_used_obstore_itself_can_read(open_store):
     script = """
         import os, signal, sys
         from obstore.store import HTTPStore

@@ -75,7 +75,7 @@ def ignore_tokens(server):
         ("utf-8", bytes),
     ],
 )
-def test_metadata_stored_with_an_encoding(server, tmp_path, encoding, compress):
+def test_metadata_stored_with_an_encoding_is_read(server, tmp_path, encoding, compress):
     document = tmp_path / "bucket/array/zarr.json"
     document.write_bytes(compress(document.read_bytes()))
     server.alter = lambda request, reply: (
@@ -87,7 +87,7 @@ def test_metadata_stored_with_an_encoding(server, tmp_path, encoding, compress):
 
 
 @pytest.mark.parametrize("framing", [{}, CHUNKED, {"connection": "close"}], ids=str)
-def test_metadata_compressed_on_the_way(server, bucket, framing):
+def test_metadata_compressed_on_the_way_is_read(server, bucket, framing):
     def alter(request, reply):
         if "json" not in request.path or reply.status == 404:
             return None
@@ -136,7 +136,7 @@ def test_raw_chunks_that_were_compressed_on_upload_give_no_voxels(server, tmp_pa
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
-def test_no_reply_has_a_length(server, bucket, has_ranges):
+def test_replies_without_a_length_are_read(server, bucket, has_ranges):
     def alter(request, reply):
         reply = reply if has_ranges or reply.status > 206 else whole_file(server, request)
         return reply._replace(headers=reply.headers | CHUNKED)
@@ -335,7 +335,7 @@ def listing_of(folders, is_truncated):
 
 
 @pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
-def test_listing_of_folders_that_is_cut_short(server, bucket):
+def test_listing_of_folders_that_is_cut_short_goes_on_or_is_an_error(server, bucket):
     names, (root, options) = ["a", "a0", "b c", "d", "é"], bucket
 
     def two_at_a_time(request, reply):

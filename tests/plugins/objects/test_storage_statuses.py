@@ -92,7 +92,7 @@ def test_stalled_object_read_is_stuck_in_progress(open_store):
             agent.gather([blob], [(0, 0, 10, 0)], region).wait()
 
 
-def test_statuses_of_the_c_api():
+def test_statuses_of_the_c_api_are_explained():
     agent = NixlAgent("POSIX", {})
     try:
         with pytest.raises(NixlError, match="POSIX backend reports NIXL_ERR_INVALID_PARAM"):
@@ -118,7 +118,7 @@ def test_exceptions_of_the_bindings_keep_their_status():
         assert nixl_error(RuntimeError(status.value), "UCX", "read").status is status
 
 
-def test_ucx_warning_timeout(monkeypatch):
+def test_ucx_warning_timeout_is_read_in_milliseconds(monkeypatch):
     monkeypatch.setenv("NIXL_UCX_WARNING_TIMEOUT", "250")
     assert ucx_warning_timeout_s() == 0.25
     monkeypatch.setenv("NIXL_UCX_WARNING_TIMEOUT", "5s")

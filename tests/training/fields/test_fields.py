@@ -149,7 +149,7 @@ def case(request, tmp_path_factory):
     return sources, arrays, window, fields
 
 
-def test_random_fields(device, case):
+def test_random_fields_equal_numpys(device, case):
     sources, arrays, window, fields = case
     crops = RandomCrops(sources, window, n=10, flip=("y", "x"), turn=("y", "x"))
     given = {name: Field(**options) for name, options in fields.items()}
@@ -170,7 +170,7 @@ def test_random_fields(device, case):
 
 @pytest.mark.parametrize("way", [-7, "edge", "reflect", "wrap"])
 @pytest.mark.parametrize("shape", [(1, 3), (2, 1500)], ids=str)
-def test_padding_of_a_source_smaller_than_the_crop(device, tmp_path, way, shape):
+def test_a_source_smaller_than_the_crop_is_padded(device, tmp_path, way, shape):
     uri, values = numbered(tmp_path / "a", shape)
     field = Field(pad=way, offsets={0: range(-3, 5), 1: range(-1100, 2700)})
     (batch,) = loader_for(damacy.Tiles(uri, (4, 2000)), 1, device, fields={"image": field})
@@ -180,7 +180,7 @@ def test_padding_of_a_source_smaller_than_the_crop(device, tmp_path, way, shape)
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
-def test_channels_by_name_and_exact_labels(device, tmp_path, version):
+def test_channels_are_taken_by_name_and_labels_stay_exact(device, tmp_path, version):
     truth = write_plate(tmp_path, version)
     fields = {
         "image": Field(select={"c": ["Phase", "DAPI"]}, offsets={"t": 0}),

@@ -58,7 +58,7 @@ def test_crops_of_a_region_share_chunks(uris):
     assert (origins != origins[:, :1]).any()
 
 
-def test_weights_flips_and_turns(uris):
+def test_weights_flips_and_turns_come_in_their_shares(uris):
     drawn = drawn_from(RandomCrops(uris, (3, 3), 20_000, weights=[3, 1], flip=1, turn=(0, 1)))
     np.testing.assert_allclose(drawn.source.mean(), 0.25, atol=0.02)
     np.testing.assert_allclose(drawn.flips.mean(axis=0), [0, 0.5], atol=0.02)
@@ -68,7 +68,7 @@ def test_weights_flips_and_turns(uris):
 
 @pytest.mark.parametrize("coarser", [1, 4])
 @pytest.mark.parametrize("thinned", [False, True])
-def test_foreground(tmp_path, monkeypatch, coarser, thinned):
+def test_crops_hold_foreground_in_the_share_asked_for(tmp_path, monkeypatch, coarser, thinned):
     if thinned:
         monkeypatch.setattr(foreground, "_VOXELS", 0)
         monkeypatch.setattr(foreground, "_LEAST_VOXELS", 24)
@@ -180,7 +180,7 @@ def test_an_srun_typed_into_an_interactive_shell_has_its_ranks(monkeypatch, has_
         ("RANK=2 WORLD_SIZE=2", None),
     ],
 )
-def test_rank_from_the_launcher(monkeypatch, variables, expected):
+def test_rank_comes_from_the_launcher(monkeypatch, variables, expected):
     monkeypatch.setattr("os.environ", dict(each.split("=") for each in variables.split()))
     if expected:
         assert find_rank() == expected
@@ -193,7 +193,7 @@ def own_samples(uris, count=200):
     return [Sample(uris[i % 2], [(i % 4, i % 4 + 2), (i % 7, i % 7 + 3)]) for i in range(count)]
 
 
-def test_a_list_of_samples(uris):
+def test_a_list_of_samples_is_divided_among_the_ranks(uris):
     loaders = [loader_for(own_samples(uris), 8, rank=rank, world_size=3) for rank in range(3)]
     assert [len(loader) for loader in loaders] == [9, 9, 9]
     for _ in range(2):

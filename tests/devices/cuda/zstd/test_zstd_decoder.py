@@ -48,7 +48,7 @@ def check(decoder, cases):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_level_and_size(decoder, kind):
+def test_every_level_and_size_is_decoded(decoder, kind):
     sizes = [0, 1, 2, 3, 15, 16, 17, 255, 256, 1023, 1024, 5000, 20000, 65791, 65792]
     cases = [(3, size) for size in sizes] + [(level, 7000 + level) for level in range(-5, 23)]
     cases += [(-5, 128 * KiB), (1, 128 * KiB + 1), (3, 400 * KiB), (19, 150 * KiB)]
@@ -56,11 +56,11 @@ def test_every_level_and_size(decoder, kind):
     check(decoder, [(compress(data, level=level), data) for level, data in contents])
 
 
-def test_every_framing(decoder):
+def test_every_framing_is_decoded(decoder):
     check(decoder, sound_streams(200, 100 * KiB, seed=1))
 
 
-def test_64_mib_with_far_matches(decoder):
+def test_64_mib_with_far_matches_are_decoded(decoder):
     parts = [make_data(kind, MiB // 4) for kind in KINDS]
     data = b"".join(parts).ljust(64 * MiB - 3 * len(parts[0]), b"\0") + b"".join(parts[:3])
     check(decoder, [(compress(data, level=3, window_log=26), data)])
@@ -68,23 +68,23 @@ def test_64_mib_with_far_matches(decoder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", [-5, 1, 9, 22])
-def test_64_mib_of_every_kind(level):
+def test_64_mib_of_every_kind_are_decoded(level):
     data = b"".join(make_data(kind, MiB) for kind in KINDS) * 8
     check(Gpu(), [(compress(data[: 64 * MiB], level=level), data[: 64 * MiB])])
 
 
-def test_frames_that_libzstd_never_writes(decoder):
+def test_frames_that_libzstd_never_writes_are_decoded(decoder):
     for source in unusual_frames().values():  # each alone, so with the least scratch
         check(decoder, [(source, reference(source, 8 * MiB))])
 
 
-def test_tiny_blocks(decoder):
+def test_tiny_blocks_are_decoded(decoder):
     data = make_data("text", 20 * KiB)
     cases = [(data[:500], 1), (data, 40), (data, 700)]
     check(decoder, [(compress(part, flush_every=step), part) for part, step in cases])
 
 
-def test_the_frames_in_the_corpus(decoder, corpus):
+def test_the_frames_in_the_corpus_are_decoded(decoder, corpus):
     """Whole files, the chunks of shards, and the streams of blosc chunks."""
     cases = []
     for path in sorted(corpus.rglob("*")):
@@ -164,18 +164,18 @@ def test_scratch_is_less_than_half_of_nvcomps():
 
 
 @pytest.mark.usefixtures("host")
-def test_mutated_frames_under_sanitizers():
+def test_mutated_frames_trip_no_sanitizer():
     assert run_sanitized(2000) == 0
 
 
 @pytest.mark.gpu
-def test_a_sample_of_mutated_frames_on_a_gpu():
+def test_a_sample_of_mutated_frames_gets_libzstds_verdicts_on_a_gpu():
     """Few enough to run under compute-sanitizer."""
     assert len(check_mutations(Gpu(), 500, seed=1)) > 4
 
 
 @pytest.mark.gpu
-def test_mutated_frames_on_a_gpu():
+def test_mutated_frames_get_libzstds_verdicts_on_a_gpu():
     gpu = Gpu()
     statuses = check_mutations(gpu, 10000, seed=0)
     assert statuses[ZstdStatus.OK] > 500 and statuses[ZstdStatus.OFFSET] > 50
