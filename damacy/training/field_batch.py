@@ -1,4 +1,4 @@
-"""What a Loader yields."""
+"""`FieldBatch`, which a Loader yields, and its registration as a JAX pytree."""
 
 from __future__ import annotations
 
@@ -28,17 +28,24 @@ class Skipped(NamedTuple):
     error: DamacyError
 
 
+# Not a dict, since DistributedDataParallel rebuilds those on a GPU, without their attributes.
+# A dataclass, since Lightning and FSDP keep the attributes of those when they cast tensors.
 @dataclass(eq=False, repr=False)
 class FieldBatch(UserDict[str, Any]):
-    """A tensor for each field. The attributes say, row by row, where the samples came from.
+    """Maps each field's name to its tensor, samples first.
 
-    Not a dict, since DistributedDataParallel rebuilds those on a GPU, without their attributes.
-    A dataclass, since Lightning and FSDP keep the attributes of those when they cast tensors.
+    Attributes:
+        index: Each sample's index in the epoch. Like the next four, a NumPy array.
+        source: Its source's number in `sources`.
+        origin: Its origin, on each axis.
+        flips: Whether each axis was mirrored.
+        turns: Its quarter turns.
+        skipped: The `row`, `source`, `origin` and `error` of each sample that was replaced.
     """
 
     data: dict[str, Any] = field(default_factory=dict)
     _: KW_ONLY
-    index: NDArray[np.int64] = _UNKNOWN  # in the epoch
+    index: NDArray[np.int64] = _UNKNOWN
     source: NDArray[np.int64] = _UNKNOWN
     origin: NDArray[np.int64] = _UNKNOWN
     flips: NDArray[np.bool_] = _UNKNOWN
@@ -54,7 +61,14 @@ class FieldBatch(UserDict[str, Any]):
         return joined
 
     def to(self, *arguments: Any, **options: Any) -> Self:
-        """`Tensor.to` on each tensor, also within entries that you added. The rest is kept."""
+        """Call `Tensor.to` with these arguments on each tensor, also in entries that you added.
+
+        Returns:
+            A new batch, with the same attributes.
+
+        Raises:
+            TypeError: The fields are not torch tensors.
+        """
 
         def moved(entry: Any) -> Any:
             if hasattr(entry, "to"):
@@ -70,14 +84,14 @@ class FieldBatch(UserDict[str, Any]):
 
 @dataclass(frozen=True)
 class _TreeNode:
-    """Batches with the same fields are equal to JAX, or `jit` would compile for each."""
+    """Makes batches with the same fields equal to JAX, or `jit` would compile for each."""
 
     names: tuple[str, ...]
     attributes: dict[str, Any] = field(compare=False, repr=False)
 
 
 def register_with_jax() -> None:
-    """If the program uses JAX, a batch is a pytree whose leaves are its fields."""
+    """Make a batch a pytree whose leaves are its fields, if the program uses JAX."""
     if sys.modules.get("jax"):
         _register_pytree()
 

@@ -57,7 +57,7 @@ def align_axis(
 
 
 def _check_selections(placed: Sequence[tuple[Use, Position]], frame: Frame, axis: int) -> None:
-    """`select` counts in each array, so equal indices are meant to be the same place."""
+    """Refuse a `select` of equal indices in two arrays, where those are not the same place."""
     selected = [(use, at) for use, at in placed if axis in use.picker.select]
     for (use, at), (other, other_at) in itertools.combinations(selected, 2):
         pick, other_pick = use.picks[axis], other.picks[axis]

@@ -1,4 +1,4 @@
-"""The origins at which a sample has all its voxels, in a source or by padding."""
+"""Finds the origins at which a sample has all its voxels, in a source or by padding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from damacy.training.fields.selection import Use
 
 
 class OriginBounds(NamedTuple):
-    """Each has a value for every axis; in a Layout, for every source and axis."""
+    """Where origins may lie, by axis; in a BatchLayout, by source and axis."""
 
     low: Any
     high: Any  # the last origin; below `low` if there is none
@@ -20,10 +20,10 @@ class OriginBounds(NamedTuple):
     wraps: Any  # every field continues past the end, at the start
 
 
-def room_in(
+def origin_bounds(
     uses: Sequence[Use], frame: Frame, window: Sequence[int | None], lengths: dict[int, int]
 ) -> OriginBounds:
-    """`lengths` are those of the arrays that origins count on."""
+    """Bound the origins in one kind of source. `lengths` are of the arrays that they count on."""
     rows = []
     for axis, extent in enumerate(window):
         moved = [(use.array, use.picks[axis]) for use in uses if use.follows(axis)]

@@ -18,7 +18,7 @@ Names = list[str | None]
 def align_channels(
     kinds: Sequence[Sequence[Use]], window: Sequence[int | None], origins_are_given: bool
 ) -> None:
-    """Change the picks. `kinds` has, for each kind of source, the same uses in the same order."""
+    """Reorder the picks of channels. `kinds` has the same uses for each kind of source."""
     guides: list[Use] = []  # of fields that have one array
     for column in zip(*kinds, strict=True):
         named = [use for use in column if use.array.channels and use.channel_axis is not None]

@@ -1,4 +1,4 @@
-"""One output of a sample."""
+"""`Field`, and the checks of its options."""
 
 from __future__ import annotations
 
@@ -21,9 +21,31 @@ _FARTHEST = 2**53
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """What a Loader makes of one or more of a source's arrays. docs/training-api.md has the rules.
+    """Describes one tensor of a Loader's batches: its arrays, its voxels, and their scaling.
 
-    An axis is given by its name or number.
+    An axis is given by its name or number. A single index or offset drops its axis.
+
+    Args:
+        arrays: An array's name in the sources, or a list of names to stack. Default: the field's.
+        dtype: As for `Config`. Default: the array's own, or float32 with `mean`, `std`,
+            `decode_cf` or `missing`.
+        select: `{axis: indices}` in the array, wherever the origin is: an index, a channel name,
+            a list of those, a range or a slice.
+        offsets: `{axis: offsets}` from the origin: an integer, a list or a range. Default: the
+            sampler's window.
+        pad: What lies past the array's edge: a number, "edge", "reflect" or "wrap", or a dict of
+            those by axis. Default: samples stay inside.
+        mean: Gives `(x - mean) / std`. A number, a list by channel, or a table of sources by
+            channels. Default: 0.
+        std: Like `mean`, and positive. Default: 1.
+        channel_axis: Along which arrays are stacked, and `mean` and `std` run. Default: the
+            array's channel axis, else the first that `select` has a list for, else a new one.
+        decode_cf: Whether to apply the CF attributes first, as xarray does. Default: no; but an
+            array that has them needs True or False beside `mean`, `std` or `missing`.
+        missing: What a missing value or a NaN becomes. Default: NaN.
+
+    Raises:
+        ValueError: An option is malformed. `Loader()` raises for one that does not fit the data.
     """
 
     arrays: str | Sequence[str] | None = None
@@ -113,13 +135,13 @@ def _indices(option: str, axis: Axis, value: Any) -> Any:
 
 
 def _padding(value: Any) -> Any:
-    ways = list(value.values()) if isinstance(value, Mapping) else [value]
-    for way in ways:
+    pads = list(value.values()) if isinstance(value, Mapping) else [value]
+    for pad in pads:
         if not (
-            way is None or isinstance(way, Real) or (isinstance(way, str) and way in PAD_MODES)
+            pad is None or isinstance(pad, Real) or (isinstance(pad, str) and pad in PAD_MODES)
         ):
-            raise ValueError(f"pad takes a number or one of {PAD_MODES}, not {way!r}")
-    if len({repr(float(way)) for way in ways if isinstance(way, Real)}) > 1:
+            raise ValueError(f"pad takes a number or one of {PAD_MODES}, not {pad!r}")
+    if len({repr(float(pad)) for pad in pads if isinstance(pad, Real)}) > 1:
         raise ValueError(f"pad takes one constant for all axes, not {value!r}")
     return dict(value) if isinstance(value, Mapping) else value
 

@@ -20,7 +20,7 @@ _TIME_OR_SPACE = {"t", "time", "z", "y", "x", "lat", "latitude", "lon", "longitu
 
 
 class Frame:
-    """The axes of the array with the most, then any further named axes of the others.
+    """Numbers the axes of origins: the fullest array's, then further named axes of the others.
 
     `members` names the arrays that fields read. The sources may hold a mask too.
     """
@@ -87,7 +87,7 @@ class Frame:
         return found
 
     def per_axis(self, values: Extents, option: str) -> list[int | None]:
-        """None for an axis that is left out."""
+        """List the values by axis, with None for one that is left out."""
         if isinstance(values, Mapping):
             given = self.by_axis(values, option)
         elif len(values) in (self._own_rank, self.rank):
@@ -101,7 +101,7 @@ class Frame:
         return [given.get(axis) for axis in range(self.rank)]
 
     def axes_of(self, array: Array) -> list[int]:
-        """By name where both have names, and else mostly from the last, as NumPy broadcasts."""
+        """Match an array's axes to the frame's: by name, or else mostly as NumPy broadcasts."""
         if array not in self._axes:
             self._axes[array] = self._find_axes(array)
         return self._axes[array]
@@ -152,13 +152,13 @@ class Frame:
         )
 
     def _number(self, name: str, array: Array | None = None) -> int | None:
-        """Some writers spell OME-Zarr's axes in capitals."""
+        """Find an axis by name. Some writers spell OME-Zarr's axes in capitals."""
         other = name.swapcase()
         is_distinct = len(name) > 1 or (array and other in (array.dims or ()))
         return self._numbers.get(name, None if is_distinct else self._numbers.get(other))
 
     def _follow_names(self, arrays: Sequence[Array]) -> None:
-        """The reference has no names, but those of the other arrays still hold among them."""
+        """Line the named arrays up with each other, where the reference has no names."""
         numbers: dict[str, int] = {}
         for array in sorted(arrays, key=lambda each: -len(each.shape)):
             if not array.dims:
@@ -176,7 +176,7 @@ class Frame:
                     )
 
     def _check_partly_named(self, arrays: Sequence[Array]) -> None:
-        """They are lined up as if they had no names, which the names must not contradict."""
+        """Refuse partial names that contradict the order in which their arrays were lined up."""
         partly_named = [array for array in arrays if array._axes.some_dims]
         places: dict[str, tuple[int, Array]] = {}
         for array in [*partly_named, *arrays] if partly_named else ():
@@ -229,7 +229,7 @@ def _axes_from_the_first(shapes: set[tuple[Shape, Shape]], is_mask: bool) -> lis
 
 
 def checked_extents(option: str, value: Any, least: int) -> Extents:
-    """A tuple or a dict of integers or None."""
+    """Check a tuple or a dict of integers or None, and give it with plain integers."""
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         given = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
         if all(n is None or (is_integer(n) and least <= n < 2**53) for n in given.values()):

@@ -12,6 +12,8 @@ from damacy.training.fields.sources import Source
 
 
 class SourceKind:
+    """Holds the picks of all sources with the same shapes, types, axes and positions."""
+
     def __init__(
         self, source: Source, positions: Positions, pickers: Iterable[Picker], frame: Frame
     ) -> None:

@@ -17,7 +17,7 @@ from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.formats.cf import is_packed, packing_of
 from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.compiled import expand
-from damacy.training.fields.bounds import OriginBounds, room_in
+from damacy.training.fields.bounds import OriginBounds, origin_bounds
 from damacy.training.fields.channels import align_channels
 from damacy.training.fields.expand import BOX, SIDE, Tables
 from damacy.training.fields.field import Field, is_scaled
@@ -43,7 +43,10 @@ class Output(NamedTuple):
 
 
 class BatchLayout:
-    """`origins_are_given` is true for the user's own samples."""
+    """Lays the fields out in a batch, and turns drawn samples into requests for the engine.
+
+    `origins_are_given` is true for the user's own samples.
+    """
 
     def __init__(
         self,
@@ -72,12 +75,14 @@ class BatchLayout:
             frame.check_cropped(use.array, self.window, {*use.picker.select, *use.picker.offsets})
         align_channels([kind.uses for kind in self._kinds], self.window, origins_are_given)
         self._windows = [kind.align(self.window) for kind in self._kinds]
-        rooms = [
-            room_in(kind.uses, frame, its_window, kind.lengths)
+        bounds = [
+            origin_bounds(kind.uses, frame, its_window, kind.lengths)
             for kind, its_window in zip(self._kinds, self._windows, strict=True)
         ]
         kinds = self._kind_numbers
-        self.room = OriginBounds(*(np.array(column)[kinds] for column in zip(*rooms, strict=True)))
+        self.bounds = OriginBounds(
+            *(np.array(column)[kinds] for column in zip(*bounds, strict=True))
+        )
         recipes = [self._recipes(self._kinds[0], dtypes, {})]
         recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
@@ -98,7 +103,7 @@ class BatchLayout:
         self._local, self._used = np.full(len(uris), -1), np.empty(len(uris), np.int64)
         statistics = {
             name: statistics_of(
-                picker, [r[name] for r in recipes], frame, self.room, origins_are_given
+                picker, [r[name] for r in recipes], frame, self.bounds, origins_are_given
             )
             for name, picker in self._pickers.items()
         }
@@ -127,17 +132,17 @@ class BatchLayout:
         samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
         more_missing = self._tables.missing.shape[1] - 1
         while True:
-            room = min(count * self._crops_per_sample, MAX_PLACEMENTS)
-            array, target, dtype = np.empty((3, room), np.int64)
-            start, extent, stride, taken, step = np.empty((5, room, rank), np.int64)
-            adjustment = np.empty((room, len(ADJUSTMENT) + more_missing), np.int64)
+            capacity = min(count * self._crops_per_sample, MAX_PLACEMENTS)
+            array, target, dtype = np.empty((3, capacity), np.int64)
+            start, extent, stride, taken, step = np.empty((5, capacity, rank), np.int64)
+            adjustment = np.empty((capacity, len(ADJUSTMENT) + more_missing), np.int64)
             crops = Crops(array, start, extent, target, stride, dtype, taken, step, adjustment)
             rows, arrays = expand(self._tables, *samples, crops, self._local, self._used)
-            if rows <= room:
+            if rows <= capacity:
                 break
-            if room == MAX_PLACEMENTS:
+            if capacity == MAX_PLACEMENTS:
                 raise BudgetExceeded(
-                    f"index lists and padding cut one batch into more than {room} pieces;"
+                    f"index lists and padding cut one batch into more than {capacity} pieces;"
                     " use smaller batches, ranges in place of lists, or less padding"
                 )
             self._crops_per_sample *= 2
@@ -165,14 +170,14 @@ class BatchLayout:
 
     def covered(self, source: int, axis: int) -> tuple[int, int]:
         """The first voxel that a window can hold, and that after the last."""
-        low, high, length, wraps = (int(column[source, axis]) for column in self.room)
+        low, high, length, wraps = (int(column[source, axis]) for column in self.bounds)
         extent = self._windows[self._kind_numbers[source]][axis]
         if not extent:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
 
     def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[SourceKind], list[int]]:
-        """The kinds, and the number of each source's."""
+        """Group the sources that are alike. Gives the kinds, and the number of each source's."""
         pickers = self._pickers.values()
         known: dict[Hashable, int] = {}
         kinds: list[SourceKind] = []
@@ -236,7 +241,7 @@ class BatchLayout:
     def _boxes(
         self, recipes: Sequence[dict[str, FieldRecipe]], statistics: Sequence[Statistics]
     ) -> tuple[list[Box], list[int]]:
-        """Those of all kinds of source, and the bounds between the kinds."""
+        """List the boxes of all kinds of source, and where each kind's end."""
         boxes: list[Box] = []
         ends = [0]
         for of_kind in recipes:
@@ -248,7 +253,7 @@ class BatchLayout:
         return boxes, ends
 
     def _check_channels(self, drawn: Drawn) -> None:
-        """Statistics for the places of a crop hold only while those are the same channels."""
+        """Refuse samples that start at other channels than those that the statistics are for."""
         for (name, axis), firsts in self._channel_starts.items():
             starts = zip(drawn.source.tolist(), drawn.origin[:, axis].tolist(), strict=True)
             if any(firsts.setdefault(source, start) != start for source, start in starts):
@@ -260,7 +265,7 @@ class BatchLayout:
 
 
 def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:
-    """Statistics may be of stored values or of decoded ones, and only the user knows."""
+    """Demand `decode_cf` on a packed array: statistics may be of stored or decoded values."""
     if picker.field.decode_cf is None and is_scaled(picker.field):
         arrays = (source[name] for source in sources for name in picker.arrays)
         if packed := next(filter(is_packed, arrays), None):

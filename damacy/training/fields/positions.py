@@ -32,7 +32,7 @@ class Position(NamedTuple):
 
     @property
     def shift(self) -> int | None:
-        """None unless it has the same voxels."""
+        """The start in whole voxels; None unless the array has the same grid."""
         return int(self.start) if self.step == 1 and self.start.is_integer() else None
 
     def covers(self, length: int, base_length: int) -> bool:
@@ -73,7 +73,7 @@ def bases_of(source: Source, frame: Frame) -> dict[int, tuple[str, int]]:
 
 
 def positions_in(sources: Sequence[Source], frame: Frame) -> list[Positions]:
-    """For each source, those of the fields' arrays and of a mask."""
+    """Place the fields' arrays and the mask, in each source."""
     found = [_positions_in(source, frame) for source in sources]
     pairs = (_lone_translation(*each, frame) for each in zip(sources, found, strict=True))
     if pair := next(filter(None, pairs), None):

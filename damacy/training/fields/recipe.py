@@ -44,7 +44,7 @@ class StatisticsColumns(Enum):
 
 
 class FieldRecipe:
-    """With `like`, the recipe for another kind of source, the axes come in its order."""
+    """Finds a field's shape and boxes. Its axes take the order of `like`, another kind's recipe."""
 
     def __init__(
         self, uses: Sequence[Use], frame: Frame, dtype: Dtype, like: FieldRecipe | None
@@ -89,7 +89,7 @@ class FieldRecipe:
     def boxes(
         self, number: int, column: int, columns: StatisticsColumns, moves: Moves
     ) -> list[Box]:
-        """The field's columns of `mean` and `std` start at `column`."""
+        """Cut the field into boxes. Its columns of `mean` and `std` start at `column`."""
         field, channel = self._field, self._channel
         turned = self._turned_strides(moves)
         adjust = Adjust.SCALE if is_scaled(field) else Adjust.CAST
@@ -140,7 +140,7 @@ class FieldRecipe:
         ]
 
     def _axes_in_order(self) -> list[int]:
-        """That of the arrays, but with the reference's axes in its order, so that fields match.
+        """Order the axes as stored, but the reference's as it has them, so that fields match.
 
         Channels stay first or last, as they are stored.
         """
@@ -188,7 +188,7 @@ class FieldRecipe:
         return {a: self._strides.get(b, 0), b: self._strides.get(a, 0)}
 
     def _bits(self, value: Any) -> int:
-        """Of an output voxel."""
+        """Encode a value as the bits of an output voxel."""
         dtype = NUMPY_DTYPES[self._dtype]
         if self._dtype in FLOATS:
             with np.errstate(over="ignore"):

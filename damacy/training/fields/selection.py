@@ -14,6 +14,8 @@ from damacy.training.fields.frame import Frame
 
 
 class Pick(NamedTuple):
+    """The voxels that a field takes on one axis of one array."""
+
     indices: Sequence[int]
     length: int  # of the array; 1 on an axis that it lacks
     follows: bool = False  # the indices count from the origin
@@ -36,7 +38,7 @@ class Pick(NamedTuple):
         return last - first + step >= self.length
 
     def shifted(self, start: int) -> Pick:
-        """For an array whose first voxel is at `start`."""
+        """Move the indices for an array whose first voxel is at `start`."""
         old = self.indices
         if isinstance(old, range):
             indices: Sequence[int] = range(old.start - start, old.stop - start, old.step)
@@ -64,7 +66,7 @@ class Use(NamedTuple):
 
 
 class Picker:
-    """A field's options, with their axes resolved."""
+    """Applies one field's `select`, `offsets` and `pad` to the axes of its arrays."""
 
     def __init__(self, name: str, field: Field, frame: Frame, window: list[int | None]) -> None:
         self.name, self.field = name, field
@@ -76,7 +78,7 @@ class Picker:
         self._pads = dict.fromkeys(range(frame.rank), field.pad)
         if isinstance(field.pad, Mapping):
             self._pads = frame.by_axis(field.pad, f"pad of the field {name!r}")
-        self.constant: Any = next((way for way in self._pads.values() if isinstance(way, Real)), 0)
+        self.constant: Any = next((pad for pad in self._pads.values() if isinstance(pad, Real)), 0)
         if both := self.select.keys() & self.offsets.keys():
             raise self.refusal(f"has select and offsets on {frame.label(min(both))}; keep one")
 
@@ -90,7 +92,7 @@ class Picker:
             )
 
     def pick(self, array: Array, own: int, axis: int, broadcasts: bool) -> Pick:
-        """`own` numbers the array's axes. With `broadcasts`, a single voxel stands for all."""
+        """Choose the voxels on the array's axis `own`. With `broadcasts`, one may stand for all."""
         length = array.shape[own]
         if not length:
             raise self.refusal(f"reads {array.uri}, which is empty; leave that source out")
@@ -102,8 +104,8 @@ class Picker:
         kept = not isinstance(offsets, int)
         if length == 1 and broadcasts:
             return Pick([0], 1, kept=kept, repeats=True)
-        way = self._pads.get(axis)
-        pad = Pad[way.upper()] if isinstance(way, str) else Pad(way is not None)
+        given = self._pads.get(axis)
+        pad = Pad[given.upper()] if isinstance(given, str) else Pad(given is not None)
         return Pick(offsets if kept else [offsets], length, True, pad, kept)
 
     def _selected(self, array: Array, own: int, chosen: Any) -> Sequence[int]:
@@ -138,7 +140,7 @@ class Picker:
 
 
 def runs_of(indices: Sequence[int], singly: bool) -> list[tuple[int, int, int, int]]:
-    """Evenly spaced stretches, as (position, first, step, voxels)."""
+    """Split indices into evenly spaced stretches, as (position, first, step, voxels)."""
     if isinstance(indices, range) and not singly:
         return [(0, indices.start, indices.step, len(indices))]
     runs: list[tuple[int, int, int, int]] = []

@@ -19,7 +19,7 @@ _LOCATION = str, os.PathLike
 
 
 def as_list(sources: Any) -> list[Any]:
-    """One source may stand for a list of one."""
+    """Check the sources, and list them. One source may stand for a list of one."""
     sources = _path_of_zarr_node(sources)
     single = isinstance(sources, (*_LOCATION, Array, Mapping))
     listed = [sources] if single or not isinstance(sources, Iterable) else list(sources)
@@ -34,7 +34,7 @@ def as_list(sources: Any) -> list[Any]:
 def open_sources(
     sources: Sequence[Any], names: Sequence[str] | None, mask: str | None, options: StorageOptions
 ) -> list[Source]:
-    """With no `names`, those of the first source."""
+    """Open the named arrays of each source; with no `names`, those that the first one has."""
     masks = [] if mask is None else [mask]
     needed = names and [*names, *masks]
     members = (member for source in sources for member in _members(source, needed))
@@ -59,7 +59,7 @@ def open_sources(
 
 
 def storage_options_of(sources: Sequence[Source]) -> StorageOptions:
-    """Those that the arrays were opened with."""
+    """The options that the arrays were opened with, which must be the same for all."""
     given = [a._storage_options for s in sources for a in s.values() if a._storage_options]
     if any(options != given[0] for options in given):
         raise InvalidArgument(

@@ -25,18 +25,18 @@ def statistics_of(
     picker: Picker,
     recipes: Sequence[FieldRecipe],
     frame: Frame,
-    room: OriginBounds,
+    bounds: OriginBounds,
     origins_are_given: bool,
 ) -> Statistics:
-    """`recipes` has the field's for each kind of source."""
+    """Fit a field's `mean` and `std`. `recipes` has its recipe for each kind of source."""
     given = {"mean": picker.field.mean, "std": picker.field.std}
     tables = {
         option: np.atleast_2d(float(option == "std") if value is None else value)
         for option, value in given.items()
     }
-    count, width = len(room.low), max(table.shape[1] for table in tables.values())
+    count, width = len(bounds.low), max(table.shape[1] for table in tables.values())
     axis = recipes[0].moving_channel_axis
-    moves = axis is not None and (room.wraps | (room.high > room.low))[:, axis].any()
+    moves = axis is not None and (bounds.wraps | (bounds.high > bounds.low))[:, axis].any()
     # Neighbouring slices or frames may stand in for channels; those go by their place.
     is_stack = axis is not None and frame.is_time_or_space(axis)
     stored = sorted({recipe.stored_channels for recipe in recipes})

@@ -38,6 +38,8 @@ class Drawn(NamedTuple):
 
 
 class Draws(ABC):
+    """Gives a sampler's samples by their index in the epoch."""
+
     total: int | None  # samples in an epoch, if that is known
     settings: object  # all that the samples depend on, but for the sources and the epoch
     equal_steps = False  # rather drop a few samples than leave a rank a step short
@@ -58,11 +60,11 @@ class Draws(ABC):
 
     @abstractmethod
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
-        """Later attempts give the stand-ins for a sample that cannot be read."""
+        """Give the samples at `indices`. Later attempts give stand-ins for unreadable ones."""
 
 
-def _check_room(layout: BatchLayout) -> None:
-    if len(cramped := np.argwhere(layout.room.high < layout.room.low)):
+def _check_samples_fit(layout: BatchLayout) -> None:
+    if len(cramped := np.argwhere(layout.bounds.high < layout.bounds.low)):
         source, axis = cramped[0]
         array = layout.sources[source][layout.frame.members[0]]
         is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
@@ -79,12 +81,12 @@ class RandomDraws(Draws):
     equal_steps = True
 
     def __init__(self, crops: RandomCrops, layout: BatchLayout, options: StorageOptions) -> None:
-        _check_room(layout)
-        room, frame = layout.room, layout.frame
+        _check_samples_fit(layout)
+        bounds, frame = layout.bounds, layout.frame
         self.total = crops.n
         self._crops, self._moves, self._rank = crops, layout.moves, frame.rank
-        self._low = room.low
-        self._stop = np.where(room.wraps, room.length, room.high + 1)
+        self._low = bounds.low
+        self._stop = np.where(bounds.wraps, bounds.length, bounds.high + 1)
         self._window = np.array([extent or 1 for extent in layout.window])
         given = None if crops.weights is None else np.asarray(crops.weights, np.float64)
         volumes = (self._stop - self._low).prod(axis=1, dtype=np.float64)
@@ -121,7 +123,7 @@ class RandomDraws(Draws):
         return self._moved(Drawn.unmoved(indices, source, origin), own[:, rank:])
 
     def _anywhere(self, source: Ints, shared: Floats, own: Floats) -> Ints2:
-        """The region around a uniform origin is chosen by its size, so its origins stay uniform."""
+        """Draw uniform origins, through regions that are chosen by their size."""
         low, stop, size = self._low[source], self._stop[source], self._regions[source]
         corner = (low + below(shared, stop - low)) // size * size
         low, stop = np.maximum(low, corner), np.minimum(stop, corner + size)
@@ -139,13 +141,13 @@ class RandomDraws(Draws):
         elsewhere = self._anywhere(source, shared[:, 3 : 3 + self._rank], own)
         return source, np.where(known, around, elsewhere)
 
-    def _moved(self, drawn: Drawn, chances: Floats) -> Drawn:
+    def _moved(self, drawn: Drawn, fractions: Floats) -> Drawn:
         flip, turn = list(self._moves.flip), self._moves.turn
-        drawn.flips[:, flip] = chances[:, flip] < 0.5
+        drawn.flips[:, flip] = fractions[:, flip] < 0.5
         drawn.mirrored[:] = drawn.flips @ (1 << np.arange(self._rank))
         if turn:  # as np.rot90 does it
             a, b = 1 << turn[0], 1 << turn[1]
-            drawn.turns[:] = below(chances[:, -1], 4)
+            drawn.turns[:] = below(fractions[:, -1], 4)
             drawn.mirrored[:] ^= np.array([0, b, a | b, a])[drawn.turns]
             drawn.exchanged[:] = drawn.turns & 1
         return drawn
@@ -153,7 +155,7 @@ class RandomDraws(Draws):
 
 class TileDraws(Draws):
     def __init__(self, tiles: Tiles, layout: BatchLayout) -> None:
-        _check_room(layout)
+        _check_samples_fit(layout)
         window = np.array([extent or 1 for extent in layout.window])
         if isinstance(tiles.overlap, int):
             overlap = np.where(window > 1, tiles.overlap, 0)
@@ -165,7 +167,7 @@ class TileDraws(Draws):
                 f" {layout.frame.label(int((overlap >= window).argmax()))}; give one for each axis",
                 "create",
             )
-        self._step, self._low, self._high = window - overlap, layout.room.low, layout.room.high
+        self._step, self._low, self._high = window - overlap, layout.bounds.low, layout.bounds.high
         self._grid = -((self._low - self._high) // self._step) + 1
         if self._grid.prod(axis=1, dtype=np.float64).sum() > _MAX_TILES:
             raise BudgetExceeded("there are more than 2**53 tiles; use larger ones", "create")

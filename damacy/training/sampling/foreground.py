@@ -65,18 +65,18 @@ class Foreground:
         self._sources = Weighted(self._all.counts * volumes if weights is None else weights)
         self._other_sources = Weighted(self._in_reach.counts * volumes) if weights is None else None
 
-    def choose(self, chances: Floats, within: Floats) -> tuple[Ints, Ints2, Any]:
-        """Sources, points, and the axes on which the mask tells places apart.
+    def choose(self, fractions: Floats, within: Floats) -> tuple[Ints, Ints2, Any]:
+        """Draw sources and points, and give the axes on which the mask tells places apart.
 
-        `chances` has four columns: for a source and a voxel, and for the second draw of each.
+        `fractions` has four columns: for a source and a voxel, and for the second draw of each.
         """
-        source = self._sources.choose(chances[:, 0])
-        row = self._all.choose(source, chances[:, 1])
+        source = self._sources.choose(fractions[:, 0])
+        row = self._all.choose(source, fractions[:, 1])
         voxel = self._all.at(row)
         again = np.flatnonzero(~self._is_in_reach[row])
         if self._other_sources:
-            source[again] = self._other_sources.choose(chances[again, 2])
-        voxel[again] = self._in_reach.at(self._in_reach.choose(source[again], chances[again, 3]))
+            source[again] = self._other_sources.choose(fractions[again, 2])
+        voxel[again] = self._in_reach.at(self._in_reach.choose(source[again], fractions[again, 3]))
         cell = voxel[:, None] // self._strides[source] % self._shapes[source]
         point = np.floor(self._starts[source] + (cell + within) * self._cells[source])
         known = self._known[source] & (self._in_reach.sizes[source, None] > 0)
@@ -101,7 +101,7 @@ class _VoxelSample:
 
 
 class _Voxels:
-    """Those of all masks, in one array."""
+    """The kept voxels of all masks, in one array."""
 
     def __init__(self, found: Sequence[_VoxelSample]) -> None:
         self.counts = np.array([each.count for each in found], np.float64)
@@ -109,9 +109,9 @@ class _Voxels:
         self.voxels = np.concatenate([each.voxels for each in found])
         self._firsts = self.sizes.cumsum() - self.sizes
 
-    def choose(self, source: Ints, chances: Floats) -> Ints:
+    def choose(self, source: Ints, fractions: Floats) -> Ints:
         """Rows of `voxels`. For a source that has none, the row means nothing."""
-        rows: Ints = self._firsts[source] + below(chances, self.sizes[source])
+        rows: Ints = self._firsts[source] + below(fractions, self.sizes[source])
         return rows
 
     def at(self, rows: Ints) -> Ints:

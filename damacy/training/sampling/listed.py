@@ -76,10 +76,10 @@ class ListedDraws(Draws):
         return list(dict.fromkeys(_checked(sample).uri for sample in self._samples))
 
     def bind(self, layout: BatchLayout) -> None:
-        """A sample names its source by any of its arrays that no other source has."""
+        """Number the sources. A sample names one by any of its arrays that no other source has."""
         self._frame, self._rank = layout.frame, layout.frame.rank
         self._shifts = layout.starts
-        self._geometry = layout.window, *layout.room
+        self._geometry = layout.window, *layout.bounds
         first: dict[str, list[str]] = {}
         for number, source in enumerate(layout.sources):
             uris = [array.uri for array in source.values()]
@@ -91,7 +91,7 @@ class ListedDraws(Draws):
             }
 
     def set_epoch(self, epoch: int) -> None:
-        """Told early, since the iterable's length may depend on it."""
+        """Tell the iterable its epoch; early, since its length may depend on it."""
         set_epoch = getattr(self._samples, "set_epoch", None)
         if set_epoch and self.restarts and epoch != self._epoch_told:
             set_epoch(epoch)
@@ -128,7 +128,7 @@ class ListedDraws(Draws):
             )
 
     def passed(self, position: int) -> None:
-        """A resume skips in stretches, so that an error or Ctrl-C leaves the count right."""
+        """Drop handed-out samples, in stretches, so that an error or Ctrl-C keeps the count."""
         while (surplus := position - _NEIGHBOURS - self._first) > 0:
             self._pull(self._first + min(surplus, _SKIPPED_AT_A_TIME))
             if not (count := min(surplus, len(self._held))):
@@ -137,12 +137,12 @@ class ListedDraws(Draws):
             self._first += count
 
     def left(self, position: int, most: int) -> int:
-        """An error is not the end: the steps before it are as they would have been."""
+        """Count the samples left, up to `most`. An error is no end: steps before it stay whole."""
         self._pull(position + most + _NEIGHBOURS)
         return most if self._error else max(min(self._first + len(self._held) - position, most), 0)
 
     def reported(self, error: Exception) -> None:
-        """An iterator that can go on after its error does so, in the next pass."""
+        """Forget the error, so that an iterator that can go on does so in the next pass."""
         if error is self._error:
             self._error = None
 
@@ -175,7 +175,7 @@ class ListedDraws(Draws):
             )
 
     def _order_of(self, samples: Iterable[Sample]) -> str:
-        """Sources count by number, so that the digest holds when they have moved."""
+        """Digest the samples, with sources by number, so that it holds when they have moved."""
         boxes = hashlib.sha256()
         for sample in map(_checked, samples):
             boxes.update(f"{self._number_of(sample.uri)}{sample.aabb}".encode())
@@ -202,7 +202,7 @@ class ListedDraws(Draws):
         return bool(names) and len(dims) == rank and dims != names[:rank]
 
     def _number_of(self, uri: str) -> int:
-        """-1 unless it names exactly one source."""
+        """The number of the one source that `uri` names; else -1."""
         if uri not in self._numbers:
             plain = node_uri(normalize(uri))
             self._numbers[uri] = self._numbers.get(plain, -1)
@@ -243,7 +243,7 @@ class ListedDraws(Draws):
 
 
 def _digest(samples: Iterable[Sample]) -> str:
-    """Of a list's boxes, in order. Other iterables may be endless, or differ by epoch."""
+    """Digest a list's boxes, in order. Other iterables may be endless, or differ by epoch."""
     boxes, numbers = hashlib.sha256(), dict[str, int]()
     for sample in map(_checked, samples if isinstance(samples, list | tuple) else ()):
         boxes.update(f"{numbers.setdefault(sample.uri, len(numbers))}{sample.aabb}".encode())

@@ -17,7 +17,7 @@ _ROUNDING = 1e-6  # of a mask's voxel
 
 
 class Mask:
-    """The lists have an entry for each axis of the frame."""
+    """Places one source's mask. The lists have an entry for each axis of the frame."""
 
     def __init__(self, layout: BatchLayout, source: int, name: str) -> None:
         self.array = layout.sources[source][name]
@@ -26,7 +26,7 @@ class Mask:
         readers = [use.picker.field for use in self._kind.uses if use.name == name]
         is_decoded = is_packed(self.array) and all(each.decode_cf is not False for each in readers)
         self._packing = packing_of(self.array) if is_decoded else None
-        rank, lengths = layout.frame.rank, layout.room.length[source].tolist()
+        rank, lengths = layout.frame.rank, layout.bounds.length[source].tolist()
         self.shape, self.strides = [1] * rank, [1] * rank
         self.starts, self.steps = [0.0] * rank, [float(length) for length in lengths]
         self.tells_places = [False] * rank
@@ -53,7 +53,7 @@ class Mask:
         return (self._packing.decode(stored) if self._packing else stored) > 0
 
     def is_in_reach(self, voxels: Ints) -> Any:
-        """For each flat index."""
+        """Whether a crop can cover the voxel, for each flat index."""
         inside = np.full(len(voxels), True)
         for axis, (starts, stops) in self._reach.items():
             index = voxels // self.strides[axis] % self.shape[axis]
@@ -76,7 +76,7 @@ class Mask:
         return position
 
     def _check_stretch(self, own: int, axis: int) -> None:
-        """The data has no placement, so a mask with a translation must be of the data's size."""
+        """Refuse a translated mask of another size than the data, where that has no placement."""
         if not (placement := self.array.placement) or not placement.scale[own]:
             return
         scale, finest = placement.scale[own], (placement.finest_scale or placement.scale)[own]

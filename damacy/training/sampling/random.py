@@ -26,9 +26,9 @@ def uniforms(key: tuple[int | str, ...], counters: NDArray[np.int64], columns: i
     return ((bits ^ bits >> np.uint64(31)) >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
-def below(chances: Floats, stop: Any) -> NDArray[np.int64]:
-    """Integers from 0 up to `stop`."""
-    return np.asarray(chances * stop).astype(np.int64)
+def below(fractions: Floats, stop: Any) -> NDArray[np.int64]:
+    """Scale numbers in [0, 1) to integers from 0 up to `stop`."""
+    return np.asarray(fractions * stop).astype(np.int64)
 
 
 class Weighted:
@@ -36,5 +36,5 @@ class Weighted:
         total = weights.cumsum()
         self._ends = total / total[-1]
 
-    def choose(self, chances: Floats) -> NDArray[np.int64]:
-        return np.asarray(self._ends.searchsorted(chances, side="right"))
+    def choose(self, fractions: Floats) -> NDArray[np.int64]:
+        return np.asarray(self._ends.searchsorted(fractions, side="right"))

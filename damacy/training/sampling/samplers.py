@@ -19,7 +19,26 @@ _MAX_COUNT = 2**53
 
 @dataclass(frozen=True, eq=False)
 class RandomCrops:
-    """`n` crops an epoch, over all ranks. Each is a pure function of seed, epoch and index."""
+    """Samples random crops, with replacement. Each is a pure function of seed, epoch and index.
+
+    Args:
+        sources: A list of sources, or one: a URI, a result of `damacy.open`, or a dict of those
+            by name, such as `{"image": ..., "label": ...}`.
+        shape: The window's extent on each axis, or a dict of some. The others are taken whole.
+        n: Crops in an epoch, over all ranks.
+        seed: The same on all ranks. Default: 0.
+        weights: Each source's share of the crops. Default: its share of the possible crops.
+        foreground: The name of a mask in each source. Crops then cover a voxel above 0 in it.
+        foreground_share: The share of crops that are placed so. Default: 1.
+        flip: Axes, each mirrored in half of the samples. Default: none.
+        turn: Two axes, in whose plane a sample gets 0 to 3 quarter turns. Default: none.
+        crops_per_region: Crops whose origins share a chunk, to save decoding. Default: 1.
+        mix: The run of samples over which those are spread. Default: `crops_per_region`.
+
+    Raises:
+        ValueError: An option is malformed, or there are no sources.
+        TypeError: A source is of another type.
+    """
 
     sources: Any = field(repr=False)
     shape: Extents
@@ -63,7 +82,17 @@ class RandomCrops:
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """Covers each source, in order. The last tile of an axis moves back to end at the edge."""
+    """Covers each source with tiles, in order. An axis's last tile moves back to end at the edge.
+
+    Args:
+        sources: As for `RandomCrops`.
+        shape: A tile's extent on each axis, or a dict of some. The others are taken whole.
+        overlap: Voxels that neighbours share: one number, or one by axis like `shape`. Default: 0.
+
+    Raises:
+        ValueError: An option is malformed, or there are no sources.
+        TypeError: A source is of another type.
+    """
 
     sources: Any = field(repr=False)
     shape: Extents
