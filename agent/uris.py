@@ -69,7 +69,7 @@ def normalize(uri: str | os.PathLike[str], cwd: str | None = None) -> str:
     # Not abspath: it drops "link/..", which the system resolves through the link.
     text = os.path.expanduser(text)
     path = text if text.startswith("/") else os.path.join(cwd or os.getcwd(), text)
-    return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+    return "/" + "/".join(_names_in(path))
 
 
 def uri_below(uri: str, path: str) -> str:
@@ -85,7 +85,7 @@ def _normal_url(text: str) -> str:
     scheme = scheme.lower()
     is_web = scheme in ("http", "https")
     if scheme.startswith("abfs"):  # which has container@account
-        has_user = ":" in rest.partition("/")[0]
+        has_user = ":" in split_url(text).authority
     else:  # a secret may hold slashes
         has_user = bool(re.match(r"[^/@]*@|[^/:\[]*:(?!\d*/)[^@]*@", rest))
     if has_user:
@@ -98,8 +98,12 @@ def _normal_url(text: str) -> str:
             f"{scheme}://{rest[: query.start()]} is followed by {query[0]!r}; give a token in"
             " storage_options (sas_token or headers), and write %3F or %23 in a name"
         )
-    name, *parts = rest.split("/")
-    return "/".join([f"{scheme}://{name}", *(part for part in parts if part not in ("", "."))])
+    url = split_url(text)._replace(scheme=scheme)
+    return "/".join([url.root, *_names_in(url.path)])
+
+
+def _names_in(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]
 
 
 def _path_of_file_url(path: str) -> str:

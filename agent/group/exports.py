@@ -17,16 +17,11 @@ from damacy.agent.group.compiled import reads_end_to_end, shift_reads
 from damacy.agent.group.messages import MAX_WANTED_BYTES
 from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.memory import Lease, Pool, allocate_host
+from damacy.agent.uris import split_url
 
 _RELAY_BYTES = 16 * MAX_WANTED_BYTES
 _MAX_LOANS = 256
 _EXPIRY_CHECK_S = 0.05
-
-
-def split(uri: str) -> tuple[str, str]:
-    """The export's name, and the path in it."""
-    name, _, path = uri.removeprefix(f"{NODE_SCHEME}://").partition("/")
-    return name, path
 
 
 def file_label(blob: Blob) -> str:
@@ -118,9 +113,9 @@ class Exports:
             raise TransferError("the request names no version of a file") from None
 
     def _path(self, uri: str) -> str:
-        name, inner = split(uri)
+        scheme, name, inner = split_url(uri)
         folder = self._folders.get(name)
-        if folder is None or not uri.startswith(f"{NODE_SCHEME}://"):
+        if folder is None or scheme != NODE_SCHEME:
             raise TransferError(f"{uri} is in no folder that this rank exports")
         named = os.path.join(folder, inner)
         try:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from damacy.agent import AgentError
 from damacy.agent.group.settings import TRANSPORTS, GroupError, GroupSettings
-from damacy.agent.uris import normalize
+from damacy.agent.uris import normalize, with_scheme
 
 Location = str | os.PathLike[str]
 
@@ -136,7 +136,7 @@ def check_name(what: str, name: object) -> None:
 
 def _is_endpoint(text: str) -> bool:
     try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
+        url = urlsplit(with_scheme(text, "http"))
         is_bare = url.path in ("", "/") and not url.query and not url.fragment
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and is_bare
     except ValueError:

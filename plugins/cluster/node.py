@@ -24,13 +24,14 @@ from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
 from damacy.agent.compiled import prepare_ranges
 from damacy.agent.errors import StoreDown
 from damacy.agent.group.compiled import copy_own, deal, request_table
-from damacy.agent.group.exports import file_label, split
+from damacy.agent.group.exports import file_label
 from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Message, MessageKind
 from damacy.agent.group.pull import Wanted
 from damacy.agent.group.records import Member
 from damacy.agent.group.serving import ABSENT
 from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import PeerError
+from damacy.agent.uris import split_url
 from damacy.agent.workers import Workers
 from damacy.plugins.cluster.handles import open_seats
 from damacy.plugins.files.status import blob_of
@@ -59,7 +60,7 @@ class NodeBackend(Backend):
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
         by_export: dict[str, list[str]] = {}
         for uri in uris:
-            by_export.setdefault(split(uri)[0], []).append(uri)
+            by_export.setdefault(split_url(uri).authority, []).append(uri)
         found: dict[str, Blob | TransferError | None] = {}
         for its_uris in by_export.values():
             for first in range(0, len(its_uris), MAX_ROWS):
@@ -89,7 +90,9 @@ class NodeBackend(Backend):
 
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
         numbers: dict[str, int] = {}
-        of_blob = [numbers.setdefault(split(blob.uri)[0], len(numbers)) for blob in blobs]
+        of_blob = [
+            numbers.setdefault(split_url(blob.uri).authority, len(numbers)) for blob in blobs
+        ]
         # A job is a run of rows, so each run of one export is dealt as if it had its own owner.
         exports = np.array(of_blob)[ranges[:, BLOB]]
         runs = np.cumsum(np.diff(exports, prepend=exports[0]) != 0)
@@ -115,7 +118,7 @@ class NodeBackend(Backend):
         return True
 
     def _export(self, uri: str) -> _ExportClient:
-        name = split(uri)[0]
+        name = split_url(uri).authority
         session = None if name in self._exports else _session_with(name)
         with self._lock:
             if self._stopped.is_set():

@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 from obstore.store import AzureStore
 
 from damacy.agent import BackendUnavailable
+from damacy.agent.uris import split_url
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, NixlAccess, address_under, variable
 from damacy.plugins.objects.options import BucketOptions
@@ -137,17 +138,17 @@ class AzureConnector(Connector):
 
 def names_other_server(uri: str) -> bool:
     """Whether an abfs URI would send the environment's credentials to a host outside Azure."""
-    host = _container_and_host("/".join(uri.split("/")[:3]))[1] or ""
+    host = _container_and_host(split_url(uri).root)[1] or ""
     is_account = re.fullmatch("[a-z0-9]*", host)
     return not (is_account or _DIRECT_ENDPOINT.fullmatch(f"https://{host}"))
 
 
 def _container_and_host(url: str) -> tuple[str, str | None]:
-    scheme, _, rest = url.partition("://")
+    scheme, authority, path = split_url(url)
     if scheme == "https":
-        host, _, container = rest.partition("/")
+        host, container = authority, path
     else:
-        container, _, host = rest.partition("@")
+        container, _, host = authority.partition("@")
     return container, host.lower() or None
 
 

@@ -37,6 +37,7 @@ from damacy.agent import (
 )
 from damacy.agent.backend import Job, Ranges
 from damacy.agent.errors import NixlError
+from damacy.agent.uris import split_url
 from damacy.agent.workers import ThreadRefused, Workers, join_threads
 from damacy.plugins.objects.bucket import Bucket, Entry
 from damacy.plugins.objects.confirm import Confirmer
@@ -92,9 +93,8 @@ class ObjectStore(Backend):
 
     def split(self, uri: str) -> tuple[str, str]:
         """The URL of the bucket, and the key in it."""
-        scheme, _, rest = uri.partition("://")
-        name, _, key = rest.partition("/")
-        return f"{scheme}://{name}", key
+        url = split_url(uri)
+        return url.root, url.path
 
     def register(self, region: Region) -> None:
         """Bytes are copied into it, as delivery.py explains."""

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from obstore.store import GCSStore
 
 from damacy.agent import BackendUnavailable
+from damacy.agent.uris import split_url, with_scheme
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import Access, Connector, address_under, variable
 from damacy.plugins.objects.options import BucketOptions
@@ -63,9 +64,9 @@ class _GcsConnector(Connector):
             config["service_account"] = self.options.service_account
         server = "https://storage.googleapis.com"
         if emulator := variable("STORAGE_EMULATOR_HOST"):
-            server = (emulator if "://" in emulator else f"http://{emulator}").rstrip("/")
+            server = with_scheme(emulator, "http").rstrip("/")
             config["base_url"] = server
-        name = self.url.partition("://")[2]
+        name = split_url(self.url).authority
         access = Access(GCSStore, name, config, ca_bundle=self.options.ca_bundle)
         if self._anonymous:
             address = partial(address_under, f"{server}/{quote(name, safe='')}")

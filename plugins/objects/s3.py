@@ -18,6 +18,7 @@ from urllib.parse import quote, urlsplit
 from obstore.store import S3Store
 
 from damacy.agent import BackendUnavailable
+from damacy.agent.uris import scheme_of, split_url, with_scheme
 from damacy.plugins.objects.backend import ObjectStore
 from damacy.plugins.objects.connector import (
     Access,
@@ -75,7 +76,7 @@ class _S3Connector(Connector):
 
     def __init__(self, url: str, options: BucketOptions) -> None:
         super().__init__(url, options)
-        self._bucket = url.partition("://")[2]
+        self._bucket = split_url(url).authority
         self._session: Any = None
         self._keyless = False
         self._latest: Access | None = None
@@ -97,7 +98,7 @@ class _S3Connector(Connector):
             options.endpoint_url or variable(*_ENDPOINT_VARIABLES) or profile.get("endpoint_url")
         )
         if endpoint:
-            endpoint = (endpoint if "://" in endpoint else f"https://{endpoint}").rstrip("/")
+            endpoint = with_scheme(endpoint, "https").rstrip("/")
         region = (
             self._found_region
             or options.region
@@ -140,7 +141,7 @@ class _S3Connector(Connector):
             "secret_key": keys.secret_key,
             "session_token": keys.token,
             "endpoint_override": endpoint,
-            "scheme": endpoint and endpoint.partition("://")[0].lower(),
+            "scheme": endpoint and scheme_of(endpoint),
             "use_virtual_addressing": "true" if host_url else "false",
             "ca_bundle": ca_bundle or system_ca_bundle(),
             "resp_checksum": "required",  # a whole object's checksum does not fit a range of it

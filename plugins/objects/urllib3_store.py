@@ -26,6 +26,7 @@ from urllib.parse import quote, unquote, urlencode, urljoin
 import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
+from damacy.agent.uris import with_scheme
 from damacy.plugins.objects.connector import Address, system_ca_bundle
 from damacy.plugins.objects.content_encoding import compressions, decoded
 from damacy.plugins.objects.faults import (
@@ -179,7 +180,7 @@ def _new_pool(url: str, settings: dict[str, Any]) -> urllib3.PoolManager:
         from requests import utils  # slow to import
 
         if proxy := utils.select_proxy(url, utils.get_environ_proxies(url)):
-            parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+            parts = urllib3.util.parse_url(with_scheme(proxy, "http"))
             login = urllib3.make_headers(proxy_basic_auth=parts.auth and unquote(parts.auth))
             return urllib3.ProxyManager(parts.url, proxy_headers=login, **settings)
     return urllib3.PoolManager(**settings)

@@ -8,6 +8,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from damacy.agent.uris import scheme_of
 from damacy.agent.workers import usable_cores
 from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.terminal import bytes_text, counted
@@ -44,7 +45,7 @@ def kernel_cache(case: Case) -> Iterator[Check]:
 
 def open_files(case: Case) -> Iterator[Check]:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    is_remote = "://" in (case.uri or "") and not (case.uri or "").startswith("file:")
+    is_remote = scheme_of(case.uri or "") not in ("", "file")
     if limit >= (_AMPLE_FILES if is_remote else _FEW_FILES):
         yield Check("open files", Severity.OK, f"up to {limit}")
     else:
