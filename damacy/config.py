@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,12 +13,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from damacy.agent.arguments import UNLIMITED, checked_flag, checked_integer, is_positive, set_fields
 from damacy.distributed.rank_group import RankGroup
 from damacy.dtype import Dtype
 from damacy.plugins.objects.options import StorageOptions
 
 MAX_RANK = 31
-_UNLIMITED = 2**63 - 1
 
 
 class NumaStrategy(IntEnum):
@@ -60,20 +59,20 @@ class _Derived(int):
 
 
 _RANGES = {
-    "host_cache_bytes": (0, _UNLIMITED),
-    "gpu_cache_bytes": (0, _UNLIMITED),
-    "max_gpu_memory_bytes": (1, _UNLIMITED),
-    "max_chunk_uncompressed_bytes": (1, _UNLIMITED),
-    "max_read_op_bytes": (1, _UNLIMITED),
+    "host_cache_bytes": (0, UNLIMITED),
+    "gpu_cache_bytes": (0, UNLIMITED),
+    "max_gpu_memory_bytes": (1, UNLIMITED),
+    "max_chunk_uncompressed_bytes": (1, UNLIMITED),
+    "max_read_op_bytes": (1, UNLIMITED),
     "n_io_threads": (1, 1024),
     "metadata_io_concurrency": (1, 4096),
     "host_buffer_waves": (2, 8),
     "max_chunks_per_wave": (1, 65535),
     "max_substreams_per_chunk": (1, 65535),
-    "n_array_meta_cache": (1, _UNLIMITED),
-    "n_shard_index_cache": (1, _UNLIMITED),
-    "n_chunk_layout_cache": (1, _UNLIMITED),
-    "max_shards_per_sample": (1, _UNLIMITED),
+    "n_array_meta_cache": (1, UNLIMITED),
+    "n_shard_index_cache": (1, UNLIMITED),
+    "n_chunk_layout_cache": (1, UNLIMITED),
+    "max_shards_per_sample": (1, UNLIMITED),
 }
 
 
@@ -121,20 +120,22 @@ class Config:
         return cls(**fields)
 
     def __post_init__(self) -> None:
-        batch = _integer("samples_per_batch", self.samples_per_batch, 1)
+        batch = checked_integer("samples_per_batch", self.samples_per_batch, 1)
         strategy = NumaStrategy.coerce(self.numa_strategy)
         checked = {
             "samples_per_batch": batch,
             "sample_shape": _shape(self.sample_shape),
             "dtype": Dtype.coerce(self.dtype),
             "device": _device(self.device),
-            "drop_last": _flag("drop_last", self.drop_last),
+            "drop_last": checked_flag("drop_last", self.drop_last),
             "lookahead_samples": _lookahead(self.lookahead_samples, batch),
             "pop_timeout_s": _timeout(self.pop_timeout_s),
-            "debug_sync": _flag("debug_sync", self.debug_sync),
-            "gpu_deflate": _flag("gpu_deflate", self.gpu_deflate),
+            "debug_sync": checked_flag("debug_sync", self.debug_sync),
+            "gpu_deflate": checked_flag("gpu_deflate", self.gpu_deflate),
             "zstd_decoder": _zstd_decoder(self.zstd_decoder),
-            "enable_gds": None if self.enable_gds is None else _flag("enable_gds", self.enable_gds),
+            "enable_gds": None
+            if self.enable_gds is None
+            else checked_flag("enable_gds", self.enable_gds),
             "host_cache_bytes": 0,  # for None
             "gpu_cache_bytes": 0,
             "replay_dir": _folder("replay_dir", self.replay_dir),
@@ -148,36 +149,18 @@ class Config:
             checked["storage_options"] = StorageOptions(self.storage_options)
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
-                checked[name] = _integer(name, value, low, high)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+                checked[name] = checked_integer(name, value, low, high)
+        set_fields(self, **checked)
 
 
 def wants_gds(enable_gds: bool | None) -> bool:
     return os.environ.get("DAMACY_GDS_ENABLE") == "1" if enable_gds is None else enable_gds
 
 
-def _integer(name: str, value: Any, low: int, high: int = _UNLIMITED) -> int:
-    if isinstance(value, float) and value.is_integer():  # people write 4e9 for a size
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ValueError(f"{name} must be an integer, not {value!r}")
-    if not low <= value <= high:
-        allowed = f"at least {low}" if high == _UNLIMITED and value < low else f"{low} to {high}"
-        raise ValueError(f"{name} must be {allowed}, not {value}")
-    return operator.index(value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
 def _shape(value: Any) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise ValueError(f"sample_shape must be a sequence of integers, not {value!r}")
-    shape = tuple(_integer("each axis of sample_shape", extent, 1) for extent in value)
+    shape = tuple(checked_integer("each axis of sample_shape", extent, 1) for extent in value)
     if not 1 <= len(shape) <= MAX_RANK:
         raise ValueError(f"sample_shape must have 1 to {MAX_RANK} axes, not {len(shape)}")
     return shape
@@ -192,7 +175,7 @@ def _device(value: Any) -> int | str | None:
         if value not in ("cpu", "auto"):
             raise ValueError(f'device must be a GPU index, None, "cpu" or "auto", not {value!r}')
         return value
-    return None if value is None else _integer("device", value, 0, 2**31 - 1)
+    return None if value is None else checked_integer("device", value, 0, 2**31 - 1)
 
 
 def _folder(name: str, value: Any) -> str | None:
@@ -214,19 +197,19 @@ def _zstd_decoder(value: Any) -> str:
 def _lookahead(value: Any, batch: int) -> int:
     if value is None or isinstance(value, _Derived):
         return _Derived(2 * batch)
-    return _integer("lookahead_samples", value, batch)
+    return checked_integer("lookahead_samples", value, batch)
 
 
 def _timeout(value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+    if not is_positive(value):
         raise ValueError(f"pop_timeout_s must be positive or None, not {value!r}")
     return float(value)
 
 
 def _numa_node(value: Any, strategy: NumaStrategy) -> int:
-    node = _integer("numa_node", value, -1)
+    node = checked_integer("numa_node", value, -1)
     if (node >= 0) != (strategy is NumaStrategy.PIN_TO):
         raise ValueError(
             f"numa_node must be 0 or more with numa_strategy PIN_TO, and -1 otherwise;"

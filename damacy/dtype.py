@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from damacy.agent.arguments import is_integer
+
 
 class Dtype(IntEnum):
     F32 = 0
@@ -32,7 +34,7 @@ class Dtype(IntEnum):
 
         Names count bits, as the members do: "u8" is uint8, not NumPy's eight-byte code.
         """
-        if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        if is_integer(value):
             found = {member.value: member for member in cls}.get(operator.index(value))
         elif isinstance(value, str) or type(value).__module__ == "torch":
             found = _BY_NAME.get(str(value).strip().lower().removeprefix("torch."))

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral, Real
 from typing import Any
 from urllib.parse import urlsplit
 
 from damacy.agent import AgentError
+from damacy.agent.arguments import checked_integer, is_positive, set_fields
 from damacy.agent.group.settings import TRANSPORTS, GroupError, GroupSettings
 from damacy.agent.uris import normalize, with_scheme
 
@@ -59,11 +59,10 @@ class RankGroup:
             raise ValueError(f'transport must be "UCX" or "LIBFABRIC", not {self.transport!r}')
         for name in _TIMES:
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e7:
+            if not (is_positive(value) and value < 1e7):
                 raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
             checked[name] = float(value)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        set_fields(self, **checked)
 
 
 def terms_of(group: RankGroup) -> GroupSettings:
@@ -150,14 +149,14 @@ def _job() -> str:
 
 
 def _place(rank: Any, world_size: Any) -> dict[str, int]:
-    given = {"rank": rank, "world_size": world_size}
-    for least, (name, value) in enumerate(given.items()):
-        is_number = isinstance(value, Integral) and not isinstance(value, bool)
-        if value is not None and not (is_number and least <= value <= MAX_WORLD_SIZE):
-            raise ValueError(f"{name} must be {least} to {MAX_WORLD_SIZE}, not {value!r}")
-    if None not in given.values() and rank >= world_size:
+    place = {}
+    if rank is not None:
+        place["rank"] = checked_integer("rank", rank, 0, MAX_WORLD_SIZE)
+    if world_size is not None:
+        place["world_size"] = checked_integer("world_size", world_size, 1, MAX_WORLD_SIZE)
+    if len(place) == 2 and rank >= world_size:
         raise ValueError(f"rank must be less than world_size={world_size}, not {rank}")
-    return {name: int(value) for name, value in given.items() if value is not None}
+    return place
 
 
 def _location(name: str, value: object) -> str:

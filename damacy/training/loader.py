@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from damacy.agent.arguments import checked_integer
 from damacy.config import Config
 from damacy.devices.cuda.context import gpu_count
 from damacy.diagnostics.log import log
@@ -23,7 +24,7 @@ from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
-from damacy.training.sampling.samplers import RandomCrops, Tiles, checked_count
+from damacy.training.sampling.samplers import MAX_COUNT, RandomCrops, Tiles
 from damacy.training.state import restored, saved
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Loader:
         if unknown := sorted(settings.keys() - known):
             raise TypeError(f"Loader has no option {unknown[0]!r}; docs/training-api.md lists them")
         self._config = Config(
-            samples_per_batch=checked_count("batch_size", batch_size, 1, 2**31),
+            samples_per_batch=checked_integer("batch_size", batch_size, 1, 2**31),
             sample_shape=(1,),
             device=device,
             drop_last=drop_last,
@@ -128,7 +129,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """The next pass is this epoch: from its start, or from where a loaded state left it."""
         before = self._epochs.latest
-        self._epochs.set_epoch(checked_count("epoch", epoch, 0))
+        self._epochs.set_epoch(checked_integer("epoch", epoch, 0, MAX_COUNT))
         if self._listed and self._epochs.latest is not before:  # no pass is using the iterable
             self._listed.set_epoch(self.epoch)
 
@@ -321,5 +322,5 @@ def _checked_rank(rank: int | None, world_size: int | None) -> tuple[int, int] |
         return None
     if world_size is None or (rank is None and world_size != 1):
         raise ValueError("give both rank and world_size, or neither")
-    size = checked_count("world_size", world_size, 1, 2**31)
-    return checked_count("rank", rank or 0, 0, size - 1), size
+    size = checked_integer("world_size", world_size, 1, 2**31)
+    return checked_integer("rank", rank or 0, 0, size - 1), size

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from damacy.agent.arguments import is_integer
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
 from damacy.training.epochs import EpochPosition
-from damacy.training.fields.field import is_integer
 
 _VERSION = 2  # 1 had no `order`
 
@@ -76,7 +76,7 @@ def restored(
             " the same arrays in a new place, pass moved=True"
         )
     epoch, position, finished = state.get("epoch"), state.get("position"), state.get("finished")
-    counts = all(is_integer(count) and count >= 0 for count in (epoch, position))  # type: ignore[operator]
+    counts = all(is_integer(count) and count >= 0 for count in (epoch, position))
     most = total if total and not is_migrated else 2**62
     if not (counts and isinstance(finished, bool)) or state["position"] > most:
         raise refusal("is damaged: its epoch or position is not valid; use an earlier checkpoint")

@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any
 
 from damacy.agent import Settings
+from damacy.agent.arguments import is_integer, is_positive
 
 MAX_REQUESTS = 1024
 _MAX_SECONDS = 86400
@@ -158,14 +158,12 @@ def _flag(value: object) -> bool | None:
 
 
 def _seconds(value: object) -> float | None:
-    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else 0
-    return float(number) if 0 < number <= _MAX_SECONDS else None
+    return float(value) if is_positive(value) and value <= _MAX_SECONDS else None
 
 
 def _count(low: int, high: int) -> _Check:
     def convert(value: object) -> int | None:
-        number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else -1
-        return number if low <= number <= high else None
+        return int(value) if is_integer(value) and low <= value <= high else None
 
     return convert, f"an integer from {low} to {high}"
 

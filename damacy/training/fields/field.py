@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from damacy.agent.arguments import is_integer
 from damacy.dtype import FLOATS, Dtype
 
 Axis = str | int
@@ -87,10 +88,6 @@ def arrays_of(name: str, field: Field) -> Sequence[str]:
 def is_scaled(field: Field) -> bool:
     options = field.mean, field.std, field.missing
     return bool(field.decode_cf) or any(option is not None for option in options)
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def _names(value: Any) -> str | tuple[str, ...] | None:

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from damacy.agent.arguments import is_integer
 from damacy.config import MAX_RANK
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.store.members import Array
-from damacy.training.fields.field import Axis, is_integer
+from damacy.training.fields.field import Axis
 
 Extents = Sequence[int | None] | Mapping[Axis, int | None]
 Shape = tuple[int, ...]

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from damacy.training.fields.field import Axis, is_integer
+from damacy.agent.arguments import checked_integer, set_fields
+from damacy.training.fields.field import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
 
-_MAX_COUNT = 2**53
+MAX_COUNT = 2**53
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,8 @@ class RandomCrops:
 
     def __post_init__(self) -> None:
         sources = as_list(self.sources)
-        per_region = checked_count("crops_per_region", self.crops_per_region, 1)
-        mix = per_region if self.mix is None else checked_count("mix", self.mix, 1)
+        per_region = checked_integer("crops_per_region", self.crops_per_region, 1, MAX_COUNT)
+        mix = per_region if self.mix is None else checked_integer("mix", self.mix, 1, MAX_COUNT)
         if mix % per_region:
             raise ValueError(f"mix must be a multiple of crops_per_region={per_region}, not {mix}")
         share = self.foreground_share
@@ -64,12 +65,12 @@ class RandomCrops:
             raise ValueError(f"foreground_share must be from 0 to 1, not {share!r}")
         if not isinstance(self.foreground, str | None):
             raise ValueError("foreground must be the name of an array in each source")
-        _assign(
+        set_fields(
             self,
             sources=sources,
             shape=checked_extents("shape", self.shape, 1),
-            n=checked_count("n", self.n, 1),
-            seed=checked_count("seed", self.seed, 0, 2**64 - 1),
+            n=checked_integer("n", self.n, 1, MAX_COUNT),
+            seed=checked_integer("seed", self.seed, 0, 2**64 - 1),
             weights=_weights(self.weights, len(sources)),
             flip=_axes(self.flip),
             turn=_axes(self.turn),
@@ -99,26 +100,17 @@ class Tiles:
     overlap: int | Extents = 0
 
     def __post_init__(self) -> None:
-        check: Any = checked_extents if isinstance(self.overlap, Iterable) else checked_count
-        _assign(
+        overlap: int | Extents
+        if isinstance(self.overlap, Iterable):
+            overlap = checked_extents("overlap", self.overlap, 0)
+        else:
+            overlap = checked_integer("overlap", self.overlap, 0, MAX_COUNT)
+        set_fields(
             self,
             sources=as_list(self.sources),
             shape=checked_extents("shape", self.shape, 1),
-            overlap=check("overlap", self.overlap, 0),
+            overlap=overlap,
         )
-
-
-def checked_count(option: str, value: Any, least: int, most: int = _MAX_COUNT) -> int:
-    if isinstance(value, float) and value.is_integer():  # people write 1e6
-        value = int(value)
-    if not (is_integer(value) and least <= value <= most):
-        raise ValueError(f"{option} must be an integer from {least} to {most}, not {value!r}")
-    return int(value)
-
-
-def _assign(sampler: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(sampler, name, value)
 
 
 def _axes(value: Any) -> tuple[Axis, ...]:

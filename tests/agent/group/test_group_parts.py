@@ -133,7 +133,7 @@ def test_damaged_messages_and_records_raise_nothing_else():
     [
         ({"name": "a/b"}, "the group's name must be"),
         ({"rank": 2, "world_size": 2}, "rank must be less than"),
-        ({"rank": True}, "rank must be 0 to"),
+        ({"rank": True}, "rank must be an integer"),
         ({"world_size": 0}, "world_size must be 1 to"),
         ({"endpoints": "http://me:secret@host"}, "set ETCDCTL_USER"),
         ({"endpoints": "ftp://host"}, "must be written as"),
