@@ -33,10 +33,10 @@ from damacy.errors import (
     StorageError,
     TryAgain,
 )
+from damacy.hierarchy.group import Array, Group
+from damacy.hierarchy.opening import open as open  # not in __all__, where it would hide the builtin
 from damacy.pipeline import Pipeline
 from damacy.sample import Sample
-from damacy.store.members import Array, Group
-from damacy.store.opening import open as open  # not in __all__, where it would hide the builtin
 from damacy.training.field_batch import FieldBatch
 from damacy.training.fields.field import Field
 from damacy.training.loader import Loader

@@ -19,8 +19,8 @@ from damacy.dtype import Dtype
 from damacy.engine.planner import BatchRequest
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
+from damacy.hierarchy.group import Array, StorageOptions
 from damacy.plan.tables import Crops
-from damacy.store.members import Array, StorageOptions
 
 _SLAB_BYTES = 128 << 20
 _SLAB_CHUNKS = 1 << 18

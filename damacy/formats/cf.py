@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.errors import DecodeError, raised_again
+from damacy.hierarchy.group import Array
 from damacy.plan.tables import MAX_MISSING_VALUES
-from damacy.store.members import Array
 from damacy.store.nodes import PACKING_ATTRIBUTES
 
 _BASE64_DOUBLE_LENGTH = 12

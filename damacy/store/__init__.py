@@ -1,1 +1,1 @@
-"""Finds arrays and groups in storage, and reads their metadata."""
+"""Reads and caches the metadata in storage: documents, listings and shard indexes."""

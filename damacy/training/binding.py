@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
 from damacy.formats.cf import is_packed
+from damacy.hierarchy.group import StorageOptions
 from damacy.sample import Sample
-from damacy.store.members import StorageOptions
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.layout import BatchLayout

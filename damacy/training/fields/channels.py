@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from damacy.errors import InvalidArgument
-from damacy.store.members import some_of
+from damacy.hierarchy.group import some_of
 from damacy.training.fields.expand import Pad
 from damacy.training.fields.field import Field
 from damacy.training.fields.selection import Use

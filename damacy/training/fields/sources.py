@@ -9,8 +9,8 @@ from typing import Any
 
 from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, InvalidArgument, NotFound
-from damacy.store import opening
-from damacy.store.members import Array, Group, StorageOptions, some_of
+from damacy.hierarchy import opening
+from damacy.hierarchy.group import Array, Group, StorageOptions, some_of
 
 Source = dict[str, Array]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
-from damacy.store.members import StorageOptions
+from damacy.hierarchy.group import StorageOptions
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground import Foreground
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms

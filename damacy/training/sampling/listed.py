@@ -14,8 +14,8 @@ from damacy.agent.arrays import Ints
 from damacy.agent.uris import normalize
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument, RankMismatch
+from damacy.hierarchy.group import Array
 from damacy.sample import Sample
-from damacy.store.members import Array
 from damacy.store.nodes import node_uri
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.draws import Drawn, Draws

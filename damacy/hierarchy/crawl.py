@@ -15,12 +15,12 @@ from damacy.diagnostics.progress import Progress
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.formats.ome import Ome
+from damacy.hierarchy.ancestors import follow_links, read_ancestors
+from damacy.hierarchy.group import Array, Group, Member, StorageOptions, Unlisted
+from damacy.hierarchy.pyramids import Pyramids, axes_of
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
-from damacy.store.ancestors import follow_links, read_ancestors
-from damacy.store.members import Array, Group, Member, StorageOptions, Unlisted
 from damacy.store.nodes import Node, no_node, node_uri, stated_packing
-from damacy.store.pyramids import Pyramids, axes_of
 from damacy.store.requests import Requests
 from damacy.store.trees import Lead, Tree, TreeEntry, TreeReader, Unreadable, as_open_error
 

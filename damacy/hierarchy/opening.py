@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, overload
 
-from damacy.store.members import StorageOptions
+from damacy.hierarchy.group import StorageOptions
 
 Location = str | os.PathLike[str]
 
@@ -17,7 +17,7 @@ def open(uri: Location, *, storage_options: StorageOptions = None) -> Any: ...
 def open(uri: Iterable[Location], *, storage_options: StorageOptions = None) -> list[Any]: ...
 def open(uri: Location | Iterable[Location], *, storage_options: StorageOptions = None) -> Any:
     """The Array at `uri`, or the Group with all that is under it. Many URIs give a list."""
-    from damacy.store.crawl import crawl  # loads the codecs
+    from damacy.hierarchy.crawl import crawl  # loads the codecs
 
     if isinstance(uri, str | bytes | os.PathLike):
         return crawl([os.fsdecode(uri)], storage_options)[0]

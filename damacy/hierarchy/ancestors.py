@@ -10,8 +10,8 @@ from damacy.agent import BackendUnavailable
 from damacy.agent.uris import scheme_of
 from damacy.errors import DamacyError
 from damacy.formats.ome import Ome
+from damacy.hierarchy.pyramids import Pyramids
 from damacy.store.documents import as_object, read_optional
-from damacy.store.pyramids import Pyramids
 from damacy.store.requests import Requests
 from damacy.store.trees import TreeReader, as_open_error
 

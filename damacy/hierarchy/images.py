@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, DecodeError, NotFound
 from damacy.formats.ome import Ome, is_series_number
-from damacy.store.members import Array, Group, some_of
+from damacy.hierarchy.group import Array, Group, some_of
 
 _REMEDY = "restore its attributes, or pick the other images by their paths"
 

@@ -108,7 +108,7 @@ class Group(Mapping[str, Any]):
 
         Raises if one may be missing from the list.
         """
-        from damacy.store.images import images_of
+        from damacy.hierarchy.images import images_of
 
         return images_of(self)
 
@@ -196,7 +196,7 @@ class Unlisted:
     asked: dict[str, Member | None]
 
     def find(self, uri: str, path: str) -> Member | None:
-        from damacy.store.crawl import look_up
+        from damacy.hierarchy.crawl import look_up
 
         if path not in self.asked and is_inner_path(path):
             self.asked[path] = look_up(uri_below(uri, path), self.options)

@@ -1,0 +1,1 @@
+"""`damacy.open`, and the arrays and groups that it returns."""
