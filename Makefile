@@ -22,6 +22,7 @@ test: install-test servers
 lint: install-lint
 	$(python) -m ruff check
 	$(python) -m ruff format --check
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(python) -m mypy
 
 servers:

@@ -33,7 +33,8 @@ from damacy.errors import (
     StorageError,
     TryAgain,
 )
-from damacy.hierarchy.group import Array, Group
+from damacy.hierarchy.array import Array
+from damacy.hierarchy.group import Group
 from damacy.hierarchy.opening import open as open  # not in __all__, where it would hide the builtin
 from damacy.pipeline import Pipeline
 from damacy.sample import Sample

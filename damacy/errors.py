@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import traceback
 from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
+
+from damacy.agent import AgentError, BackendUnavailable
+from damacy.agent.errors import AgentForked, TransferError
+from damacy.agent.workers import ThreadRefused
 
 
 class Status(IntEnum):
@@ -117,6 +122,29 @@ def raised_again(error: _Error, what: str) -> _Error:
     vars(copy).update(vars(error), what=what)
     copy.__cause__ = error.__cause__
     return copy
+
+
+def typed(error: Exception) -> DamacyError:
+    """Turn any error into the DamacyError that the user gets."""
+    traceback.clear_frames(error.__traceback__)  # else the error keeps their memory allocated
+    if isinstance(error, DamacyError):
+        return error
+    result: DamacyError
+    if isinstance(error, BackendUnavailable):
+        result = InvalidArgument(str(error))
+    elif isinstance(error, AgentForked):
+        result = ShutdownError(str(error))
+    elif isinstance(error, ThreadRefused):
+        result = OutOfMemory(str(error))
+    elif isinstance(error, AgentError):
+        result = StorageError(str(error))
+        result.is_outage = isinstance(error, TransferError) and error.is_outage
+    elif isinstance(error, MemoryError):
+        result = OutOfMemory(f"the host is out of memory ({error}); use smaller batches")
+    else:
+        result = DamacyError(f"internal error, please report it: {error!r}")
+    result.__cause__ = error
+    return result
 
 
 def printable(text: str) -> str:

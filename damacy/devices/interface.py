@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from damacy.agent import Region
+from damacy.agent.arrays import Ints2
 from damacy.devices.budget import Budget
 from damacy.errors import DamacyError
-
-if TYPE_CHECKING:
-    from damacy.agent.arrays import Ints2
-    from damacy.formats.metadata import Bytes
-    from damacy.plan.tables import Fault, Limits, Work
+from damacy.formats.metadata import Bytes
+from damacy.plan.tables import Fault, Limits, Work
 
 
 class AssemblyStep(NamedTuple):

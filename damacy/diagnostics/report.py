@@ -8,13 +8,15 @@ them waits for them.
 from __future__ import annotations
 
 import io
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from damacy.diagnostics.stats import FEW_BATCHES, Stats, Window
+from damacy.diagnostics.window import FEW_BATCHES, Window
+
+Counts: TypeAlias = Any  # anything with the fields of Stats
 
 _WIDTH = 100
 _HARDLY_WAITS, _OFTEN_WAITS = 0.05, 0.2  # of the loop's time
@@ -41,7 +43,7 @@ class _Row(NamedTuple):
     meaning: str
 
 
-def report(stats: Stats, window: Window) -> str:
+def report(stats: Counts, window: Window) -> str:
     text = io.StringIO()
     console = Console(
         file=text, width=_WIDTH, color_system=None, markup=False, emoji=False, force_jupyter=False
@@ -68,7 +70,7 @@ def _heading(window: Window, waiting: float) -> str:
     )
 
 
-def _rows(stats: Stats, window: Window) -> list[_Row]:
+def _rows(stats: Counts, window: Window) -> list[_Row]:
     def share(*names: str) -> float:
         seconds = sum(window.busy.get(name, 0.0) for name in names)
         return min(1.0, max(0.0, seconds / window.seconds))
@@ -92,7 +94,7 @@ def _rows(stats: Stats, window: Window) -> list[_Row]:
     return [row for row in rows if row.nbytes or row.name not in ("host codecs", "upload")]
 
 
-def _table(stats: Stats, window: Window, rows: list[_Row]) -> Table:
+def _table(stats: Counts, window: Window, rows: list[_Row]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("stage")
     for heading in "busy", "ms/batch", "bytes/batch":
@@ -105,14 +107,14 @@ def _table(stats: Stats, window: Window, rows: list[_Row]) -> Table:
     return table
 
 
-def _hit_rate(stats: Stats, window: Window, cache: str) -> float | None:
+def _hit_rate(stats: Counts, window: Window, cache: str) -> float | None:
     """Since the latest reset, like the rest of the table."""
     names = f"{cache}_hits", f"{cache}_misses"
     hits, misses = (int(getattr(stats, name)) - window.at_reset.get(name, 0) for name in names)
     return hits / (hits + misses) if hits + misses else None
 
 
-def _sources(stats: Stats, window: Window) -> list[str]:
+def _sources(stats: Counts, window: Window) -> list[str]:
     backends = stats.bytes_by_backend
     moved = [
         f"{decimal(nbytes) if len(backends) > 1 else 'all'} by {name}"
@@ -141,7 +143,7 @@ def _stall(window: Window) -> str:
     return f"Stalled for {window.unanswered:.2f} s: {window.holdup}. {_STALLS[window.holdup]}"
 
 
-def _conclusion(stats: Stats, window: Window, shares: dict[str, float]) -> str:
+def _conclusion(stats: Counts, window: Window, shares: dict[str, float]) -> str:
     usual = (window.seconds - window.unanswered) / window.batches
     if window.unanswered >= min(window.setup.pop_timeout_s, max(_STALL_S, _STALL_BATCHES * usual)):
         return _stall(window)
@@ -168,12 +170,12 @@ def _conclusion(stats: Stats, window: Window, shares: dict[str, float]) -> str:
     return f"Bottleneck: your loop.{gain}{after}"
 
 
-def _advice(name: str, stats: Stats, window: Window) -> str:
+def _advice(name: str, stats: Counts, window: Window) -> str:
     ways = ", or ".join(filter(None, _remedies(name, stats, window)))
     return f"{ways[0].upper()}{ways[1:]}."
 
 
-def _remedies(name: str, stats: Stats, window: Window) -> list[str]:
+def _remedies(name: str, stats: Counts, window: Window) -> list[str]:
     """Empty strings stand for those that are followed already, or that cannot help."""
     setup = window.setup
     keep_decoded = _cache_remedy(stats, window, "gpu_cache", "to keep decoded chunks")
@@ -223,7 +225,7 @@ def _remedies(name: str, stats: Stats, window: Window) -> list[str]:
     return ["use larger batches"]
 
 
-def _cache_remedy(stats: Stats, window: Window, cache: str, purpose: str) -> str:
+def _cache_remedy(stats: Counts, window: Window, cache: str, purpose: str) -> str:
     setting = f"{cache}_bytes"
     if not getattr(window.setup, setting):
         return f"set {setting} {purpose}"

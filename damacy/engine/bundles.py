@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.arrays import Ints, ints
-from damacy.engine.planner import BatchRequest
 from damacy.engine.results import Failed, Finished
 from damacy.engine.slots import Slots
 from damacy.plan.compiled import relocate
+from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Crops
 
 _BEFORE_FIRST_PLAN = 4  # batches that start one by one; the rest wait to learn a bundle's size

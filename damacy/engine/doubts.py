@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from damacy.agent import AgentClosed, AgentError
 from damacy.engine.planner import PlannedBatch
-from damacy.engine.results import typed
 from damacy.engine.wave import Segment
-from damacy.errors import DamacyError, StorageError
+from damacy.errors import DamacyError, StorageError, typed
 from damacy.store.catalog.catalog import Catalog
 
 if TYPE_CHECKING:

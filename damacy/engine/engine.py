@@ -34,18 +34,20 @@ from damacy.config import Config
 from damacy.devices.interface import Device, Outcome, Slot, WaveRun
 from damacy.diagnostics.log import log
 from damacy.diagnostics.replay.record import with_record
-from damacy.diagnostics.stats import Recorder, Setup
+from damacy.diagnostics.stats import Recorder
+from damacy.diagnostics.window import Setup
 from damacy.engine.bundles import Bundler
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
 from damacy.engine.pace import Pace
-from damacy.engine.planner import BatchRequest, Caches, PlannedBatch, Planner
+from damacy.engine.planner import Caches, PlannedBatch, Planner
 from damacy.engine.prepare import Preparer, damaged
-from damacy.engine.results import Failed, Finished, interrupted, typed
+from damacy.engine.results import Failed, Finished, interrupted
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
-from damacy.errors import DamacyError, InvalidArgument
+from damacy.errors import DamacyError, InvalidArgument, typed
 from damacy.plan.compiled import lone_input_bytes
+from damacy.plan.request import BatchRequest
 from damacy.plan.waves import range_padding
 from damacy.plugins import select_backend
 from damacy.store.agent_settings import agent_settings
@@ -109,7 +111,8 @@ class Engine:
         )
         recorder.count(gpu_bytes_committed=device.committed_bytes)
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, self._sharing)
+        headers = self._sharing.gather_headers if self._sharing else None
+        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, headers)
         max_chunk_bytes = config.max_chunk_uncompressed_bytes
         planner = Planner(
             self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
@@ -319,7 +322,9 @@ class Engine:
     def _of_next_batch(self, error: Exception) -> DamacyError:
         """Typed, and with the record of the batch in whose place it is delivered."""
         jobs = self._intake.undelivered.copy()  # another thread may take from it
-        return self._with_record(typed(error), *jobs[0]) if jobs else typed(error)
+        if not jobs:
+            return typed(error)
+        return self._with_record(typed(error), jobs[0].request, jobs[0].planned_chunks())
 
 
 def _start_agent(config: Config, device: Device) -> Agent:

@@ -13,9 +13,9 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.planner import BatchRequest
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.plan.compiled import read_starts
+from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Crops
 from damacy.sample import Sample
 

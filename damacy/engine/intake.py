@@ -9,9 +9,11 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from damacy.agent.workers import Workers
+from damacy.diagnostics.replay.record import PlannedChunks
 from damacy.engine.pace import Pace
-from damacy.engine.planner import MAX_PLACEMENTS, BatchRequest, PlannedBatch, Planner
+from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner
 from damacy.engine.slots import Slots
+from damacy.plan.request import BatchRequest
 
 MAX_DEPTH = 64
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
@@ -20,6 +22,12 @@ _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 class PlanJob(NamedTuple):
     request: BatchRequest
     planned: Future[PlannedBatch]
+
+    def planned_chunks(self) -> PlannedChunks | None:
+        if not self.planned.done() or self.planned.cancelled() or self.planned.exception():
+            return None
+        batch = self.planned.result()
+        return PlannedChunks(batch.plan.chunks, batch.blobs, [each.uri for each in batch.arrays])
 
 
 class Intake:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from damacy.plan.compiled import (
     stored_pieces,
     use_cache,
 )
+from damacy.plan.request import BatchRequest
 from damacy.plan.supply import ChunkSources
 from damacy.plan.tables import (
     ARRAY,
@@ -56,21 +57,6 @@ _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
 _CHUNK_BYTES, _CACHED_AS = attrgetter("chunk_bytes"), attrgetter("cached_as")
 _BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("size")
-
-
-@dataclass(frozen=True)
-class BatchRequest:
-    """A batch, as crops of the arrays at `uris`."""
-
-    uris: Sequence[str]
-    crops: Crops
-    shape: tuple[int, ...]
-    nbytes: int
-    mixed_ranks: bool = False  # an array with fewer axes than the crops gets leading ones
-    batches: int = 1  # more in a bundle
-    alone: bool = False  # neither bundled nor cached, so only what its crops need can fail it
-    uncached: bool = False  # takes nothing from the caches either
-    packings: Mapping[str, str] | None = None  # by URI, the CF packing that the crops undo
 
 
 @dataclass

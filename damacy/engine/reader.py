@@ -15,9 +15,9 @@ from damacy.devices.interface import Slot
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.engine import Engine
 from damacy.engine.front import closer, holdup, starved, stopped_on_failure
-from damacy.engine.planner import BatchRequest
 from damacy.engine.results import Failed, Finished
 from damacy.errors import DamacyError, ShutdownError, raised_again
+from damacy.plan.request import BatchRequest
 
 
 class Reader:

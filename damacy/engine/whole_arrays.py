@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,9 @@ from damacy.config import Config
 from damacy.devices.dlpack import host_view
 from damacy.diagnostics.progress import Progress
 from damacy.dtype import Dtype
-from damacy.engine.planner import BatchRequest
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
-from damacy.hierarchy.group import Array, StorageOptions
+from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Crops
 
 _SLAB_BYTES = 128 << 20
@@ -29,7 +28,20 @@ _AHEAD = 32
 Box = tuple[slice, ...]
 
 
-def read_array(array: Array, options: StorageOptions) -> NDArray[Any]:
+class StoredArray(Protocol):
+    """What is needed of a `damacy.Array` to read it."""
+
+    @property
+    def uri(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def chunks(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def read_array(array: StoredArray, options: Mapping[str, object] | None) -> NDArray[Any]:
     values = np.empty(array.shape, array.dtype)
     for _, box, voxels in read_boxes([array], options):
         values[box] = voxels
@@ -37,7 +49,7 @@ def read_array(array: Array, options: StorageOptions) -> NDArray[Any]:
 
 
 def read_boxes(
-    arrays: Sequence[Array], options: StorageOptions
+    arrays: Sequence[StoredArray], options: Mapping[str, object] | None
 ) -> Iterator[tuple[int, Box, NDArray[Any]]]:
     """Yields an array's number, a box in it, and the box's voxels, which last until the next."""
     boxes = [(n, box, _request(a, box)) for n, a in enumerate(arrays) for box in _boxes(a)]
@@ -66,7 +78,7 @@ def read_boxes(
             progress.advance(1)
 
 
-def _boxes(array: Array) -> Iterator[Box]:
+def _boxes(array: StoredArray) -> Iterator[Box]:
     """They cover the array, and hold whole chunks, so that none is read twice."""
     shape = array.shape
     if not math.prod(shape):
@@ -81,7 +93,7 @@ def _boxes(array: Array) -> Iterator[Box]:
         yield tuple(map(slice, start, np.minimum(np.add(start, extent), shape).tolist()))
 
 
-def _request(array: Array, box: Box) -> BatchRequest:
+def _request(array: StoredArray, box: Box) -> BatchRequest:
     sides = box or (slice(0, 1),)  # an array of no axes is read as one of a single voxel
     extent, size = [side.stop - side.start for side in sides], array.dtype.itemsize
     crops = Crops(

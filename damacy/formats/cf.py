@@ -5,16 +5,16 @@ from __future__ import annotations
 import base64
 import math
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.errors import DecodeError, raised_again
-from damacy.hierarchy.group import Array
+from damacy.errors import DecodeError
 from damacy.plan.tables import MAX_MISSING_VALUES
-from damacy.store.nodes import PACKING_ATTRIBUTES
 
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _BASE64_DOUBLE_LENGTH = 12
 
 
@@ -32,43 +32,28 @@ class Packing(NamedTuple):
         return np.where(np.isin(values, self.missing), np.nan, values * self.scale + self.offset)
 
 
-def packing_of(array: Array) -> Packing:
-    if array._attrs_denial:  # which may hide a scale_factor
-        raise raised_again(array._attrs_denial, "create")
+def parse_packing(
+    uri: str, attrs: Mapping[str, Any], dtype: np.dtype[Any], own_fill: float | None
+) -> Packing:
+    """Read an array's packing from its attributes. `own_fill` is Zarr 2's fill value."""
     # As in xarray, only these spellings count, and the array's own fill value hides the attribute.
-    unsigned = array.attrs.get("_Unsigned"), array.dtype.kind
+    unsigned = attrs.get("_Unsigned"), dtype.kind
     other_sign = unsigned in (("true", "i"), ("false", "u"))
-    own_fill = array._v2_fill_value
-    fills = _numbers(array, "_FillValue") if own_fill is None else [own_fill]
+    fills = _numbers(uri, attrs, "_FillValue") if own_fill is None else [own_fill]
     if other_sign:
-        fills = [_with_other_sign(fill, array.dtype) for fill in fills]
-    markers = fills + _numbers(array, "missing_value")
-    if array.dtype.kind not in "iub":  # JSON has 1e20 where the array has the float32 next to it
+        fills = [_with_other_sign(fill, dtype) for fill in fills]
+    markers = fills + _numbers(uri, attrs, "missing_value")
+    if dtype.kind not in "iub":  # JSON has 1e20 where the array has the float32 next to it
         with np.errstate(over="ignore"):
-            markers = np.array(markers, float).astype(array.dtype).astype(np.float64).tolist()
+            markers = np.array(markers, float).astype(dtype).astype(np.float64).tolist()
     missing = tuple(sorted({float(marker) for marker in markers if not math.isnan(marker)}))
     if len(missing) > MAX_MISSING_VALUES:
         raise DecodeError(
-            f"{array.uri} has {len(missing)} missing values; list at most {MAX_MISSING_VALUES}",
+            f"{uri} has {len(missing)} missing values; list at most {MAX_MISSING_VALUES}",
             "create",
         )
-    scale, offset = _finite(array, "scale_factor", 1.0), _finite(array, "add_offset", 0.0)
+    scale, offset = _finite(uri, attrs, "scale_factor", 1.0), _finite(uri, attrs, "add_offset", 0.0)
     return Packing(scale, offset, missing, other_sign)
-
-
-def is_packed(array: Array) -> bool:
-    """Whether its stored values clearly are not the ones that are meant.
-
-    A fill value of 0 does not tell, nor does that of an array which does not follow xarray.
-    """
-    is_xarrays = array._v2_fill_value and "_ARRAY_DIMENSIONS" in array.attrs
-    if not (is_xarrays or array.attrs.keys() & PACKING_ATTRIBUTES):
-        return False
-    try:
-        packing = packing_of(array)
-    except DecodeError:
-        return True
-    return any(packing.missing) or packing._replace(missing=()) != Packing()
 
 
 def _with_other_sign(value: float, stored: np.dtype[Any]) -> float:
@@ -78,20 +63,20 @@ def _with_other_sign(value: float, stored: np.dtype[Any]) -> float:
     return value - span if span / 2 <= value < span else value
 
 
-def _finite(array: Array, name: str, default: float) -> float:
-    values = _numbers(array, name) or [default]
+def _finite(uri: str, attrs: Mapping[str, Any], name: str, default: float) -> float:
+    values = _numbers(uri, attrs, name) or [default]
     if len(values) > 1 or not math.isfinite(values[0]):
-        raise _malformed(array, name)
+        raise _malformed(uri, attrs, name)
     return float(values[0])
 
 
-def _numbers(array: Array, name: str) -> list[float]:
-    value = array.attrs.get(name)
+def _numbers(uri: str, attrs: Mapping[str, Any], name: str) -> list[float]:
+    value = attrs.get(name)
     try:
         values = value if isinstance(value, list) else [value]
         return [_number(each) for each in values if each is not None]
     except (TypeError, ValueError, OverflowError, struct.error):
-        raise _malformed(array, name) from None
+        raise _malformed(uri, attrs, name) from None
 
 
 def _number(value: Any) -> float:
@@ -101,8 +86,8 @@ def _number(value: Any) -> float:
     return int(value) if is_exact else float(value)
 
 
-def _malformed(array: Array, name: str) -> DecodeError:
+def _malformed(uri: str, attrs: Mapping[str, Any], name: str) -> DecodeError:
     return DecodeError(
-        f"{array.uri}: the attribute {name} is {array.attrs[name]!r:.80}; make it a number",
+        f"{uri}: the attribute {name} is {attrs[name]!r:.80}; make it a number",
         "create",
     )

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from damacy.formats.shard_index import ShardIndexFormat
+from damacy.formats.shard_index import ShardIndexFormat
 
 Shape = tuple[int, ...]
 Bytes = NDArray[np.uint8]

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.errors import DecodeError
-from damacy.formats.metadata import Bytes, Shape
 
 ABSENT = -1  # the specification's 2**64 - 1, as an int64
 
@@ -19,15 +18,17 @@ ABSENT = -1  # the specification's 2**64 - 1, as an int64
 class ShardIndexFormat:
     nbytes: int  # as stored
     at_start: bool
-    grid: Shape  # chunks per shard, along the axes in `axis_order`
-    axis_order: Shape  # the array's axes as the index lists them, slowest first
-    decode: Callable[[Bytes, Bytes], None]  # undoes the index codecs
+    grid: tuple[int, ...]  # chunks per shard, along the axes in `axis_order`
+    axis_order: tuple[int, ...]  # the array's axes as the index lists them, slowest first
+    decode: Callable[[NDArray[np.uint8], NDArray[np.uint8]], None]  # undoes the index codecs
 
     @property
     def n_chunks(self) -> int:
         return math.prod(self.grid)
 
-    def parse(self, data: bytes | memoryview | Bytes, file_size: int) -> NDArray[np.int64]:
+    def parse(
+        self, data: bytes | memoryview | NDArray[np.uint8], file_size: int
+    ) -> NDArray[np.int64]:
         """Each chunk's (offset, nbytes), in C order of the array's axes; (-1, -1) if absent.
 
         `data` is the first or last `nbytes` bytes of a file of `file_size` bytes.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
@@ -16,7 +17,8 @@ from damacy.diagnostics.stats import Recorder
 from damacy.errors import DamacyError, NotFound, raised_again
 from damacy.formats.ome import Ome
 from damacy.hierarchy.ancestors import follow_links, read_ancestors
-from damacy.hierarchy.group import Array, Group, Member, StorageOptions, Unlisted
+from damacy.hierarchy.array import Array, StorageOptions
+from damacy.hierarchy.group import Group, Member, Unlisted
 from damacy.hierarchy.pyramids import Pyramids, axes_of
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
@@ -105,6 +107,7 @@ class _Builder:
         self._pyramids = pyramids
         self._faults_above = faults_above
         self._options = options
+        self._look_up = partial(look_up, options=options)
         self._groups: dict[str, Group] = {}
 
     def build(self) -> Member | None:
@@ -168,12 +171,12 @@ class _Builder:
         """With no `entry`, it is known only as a part of a member's path."""
         group = Group(uri_below(self._root, path), entry.attrs if entry else {})
         if entry is None:
-            group._unlisted = Unlisted(self._options, None, {})
+            group._unlisted = Unlisted(self._look_up, None, {})
         elif entry.listing_fault:
             fault = (
                 None if self._names_members(path, entry) else _unknown_members(entry.listing_fault)
             )
-            group._unlisted = Unlisted(self._options, fault, {})
+            group._unlisted = Unlisted(self._look_up, fault, {})
         return group
 
     def _names_members(self, path: str, entry: TreeEntry) -> bool:

@@ -1,94 +1,20 @@
-"""Arrays and groups, as `damacy.open` gives them."""
+"""A group, as `damacy.open` returns it, and the OME-Zarr images in it."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from damacy.agent.uris import uri_below
+from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, DecodeError, NotFound, raised_again
-from damacy.formats.ome import MemberPaths, Ome, is_inner_path
-from damacy.formats.placement import Placement
-
-StorageOptions = Mapping[str, object] | None
+from damacy.formats.ome import MemberPaths, Ome, is_inner_path, is_series_number
+from damacy.hierarchy.array import Array
 
 _NAMES_IN_A_HINT = 12
-
-
-class Axes(NamedTuple):
-    """What an array's own metadata, and that of the image that it is a level of, say of them."""
-
-    dims: tuple[str, ...] | None = None
-    channels: tuple[str | None, ...] | None = None
-    channel_axis: int | None = None
-    placement: Placement | None = None
-    some_dims: tuple[str | None, ...] = ()  # in place of `dims`, if not every axis has a name
-
-
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Array:
-    """An array's metadata. `dims`, `channels` and `placement` are None where the store has none.
-
-    They raise if they may be in the metadata of a group above that cannot be read.
-    """
-
-    uri: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: tuple[int, ...]
-    attrs: Mapping[str, Any]
-    _axes: Axes
-    _v2_fill_value: int | float | None  # xarray keeps _FillValue there
-    _stated_packing: str
-    _storage_options: StorageOptions
-    _group_fault: DamacyError | None = None
-    _attrs_denial: DamacyError | None = None  # where that cannot be told from their absence
-
-    @property
-    def dims(self) -> tuple[str, ...] | None:
-        return self._axes.dims or self._known_axes().dims
-
-    @property
-    def channels(self) -> tuple[str | None, ...] | None:
-        return self._known_axes().channels
-
-    @property
-    def placement(self) -> Placement | None:
-        return self._known_axes().placement
-
-    @property
-    def _channel_axis(self) -> int | None:
-        return self._known_axes().channel_axis
-
-    def __repr__(self) -> str:
-        return (
-            f"Array(uri={self.uri!r}, shape={self.shape}, dtype={self.dtype!r},"
-            f" chunks={self.chunks}, dims={self._axes.dims}, channels={self._axes.channels})"
-        )
-
-    def _known_axes(self) -> Axes:
-        if self._group_fault:
-            raise raised_again(self._group_fault, "open")
-        return self._axes
-
-    def _without_group_names(self) -> Array:
-        """For an array that has to line up with no other."""
-        return replace(self, _group_fault=None) if self._group_fault else self
-
-    def without_placement(self) -> Array:
-        """The same array, to be lined up with others by index."""
-        return replace(self, _axes=self._axes._replace(placement=None))
-
-    def read(self) -> NDArray[Any]:
-        """All of it, as stored. For coordinates and other small arrays."""
-        from damacy.engine.whole_arrays import read_array
-
-        return read_array(self, self._storage_options)
+_REMEDY = "restore its attributes, or pick the other images by their paths"
 
 
 class Group(Mapping[str, Any]):
@@ -108,8 +34,6 @@ class Group(Mapping[str, Any]):
 
         Raises if one may be missing from the list.
         """
-        from damacy.hierarchy.images import images_of
-
         return images_of(self)
 
     @property
@@ -191,15 +115,13 @@ Member = Array | Group | DamacyError
 class Unlisted:
     """Finds by name the members of a group that its store does not list."""
 
-    options: StorageOptions
+    look_up: Callable[[str], Member | None]  # by URI
     fault: DamacyError | None  # unless metadata names the members
     asked: dict[str, Member | None]
 
     def find(self, uri: str, path: str) -> Member | None:
-        from damacy.hierarchy.crawl import look_up
-
         if path not in self.asked and is_inner_path(path):
-            self.asked[path] = look_up(uri_below(uri, path), self.options)
+            self.asked[path] = self.look_up(uri_below(uri, path))
         return self.asked.get(path)
 
 
@@ -257,3 +179,91 @@ def some_of(names: Iterable[object]) -> str:
     return (
         ", ".join(first[:_NAMES_IN_A_HINT] + ["..."] * (len(first) > _NAMES_IN_A_HINT)) or "nothing"
     )
+
+
+def images_of(group: Group) -> list[Group]:
+    images = _images(group)
+    taken = {image.uri for image in images}
+    if others := [uri for uri in _image_uris(group) if uri not in taken]:
+        log.warning(
+            "%r holds images that its OME metadata does not list, and `images` leaves them out: %s",
+            group.uri,
+            some_of(uri.removeprefix(f"{group.uri}/") for uri in others),
+        )
+    return images
+
+
+def _image_uris(group: Group) -> Iterator[str]:
+    if Ome(group.attrs).is_image:
+        yield group.uri
+        return
+    for member in group._members.values():
+        if isinstance(member, Group):
+            yield from _image_uris(member)
+
+
+def _images(group: Group) -> list[Group]:
+    ome = Ome(group.attrs)
+    if ome.is_image:
+        if not ome.levels.valid:
+            raise DecodeError(f"{group.uri} names no level in 'multiscales'; {_REMEDY}", "open")
+        return [group]
+    if parts := group._well_formed(ome.parts, "plate or well"):
+        return _declared_images(group, parts)
+    if ome.has_series:
+        return _series(group)
+    if group.uri.endswith("/labels"):  # elsewhere, an attribute `labels` may mean anything
+        for path in ome.labels.valid:
+            group._declared(path)
+    return _held_images(group, list(group))
+
+
+def _series(group: Group) -> list[Group]:
+    if "OME" in group and any(series := Ome(group["OME"].attrs).series):
+        return _declared_images(group, group._well_formed(series, "series"))
+    # They are numbered from 0, so one that is absent shows as a gap.
+    numbers = [str(n) for n in range(max(1, sum(map(is_series_number, group))))]
+    others = [name for name in group if name != "OME" and not is_series_number(name)]
+    return _declared_images(group, numbers) + _held_images(group, others)
+
+
+def _declared_images(group: Group, paths: list[str]) -> list[Group]:
+    images = []
+    for path in paths:
+        member = group._declared(path, Group)
+        found = _images(member)
+        if not found and not Ome(member.attrs).is_plate_or_well:
+            raise NotFound(
+                f"{group.uri} lists {path!r} in its OME metadata, but that is no image and holds"
+                f" none; {_REMEDY}",
+                "open",
+            )
+        images += found
+    return images
+
+
+def _held_images(group: Group, names: list[str]) -> list[Group]:
+    images, bare = [], []
+    for name in names:
+        if name in group._unreadable_arrays:
+            continue
+        try:
+            member = group[name]
+        except DamacyError as error:
+            raise type(error)(
+                f"{error}. It may be an image: mend it, or pick the others by their paths", "open"
+            ) from error.__cause__
+        if isinstance(member, Group):
+            found = _images(member)
+            images += found
+            if not found and Ome(member.attrs).may_be_unfinished:
+                bare.append(member)
+    finest = {Ome(image.attrs).levels.valid[0] for image in images} if bare else set()
+    for member in bare:
+        if level := next((p for p in sorted(finest) if isinstance(member._find(p), Array)), None):
+            raise NotFound(
+                f"{member.uri} holds an array {level!r}, as the images beside it do, but no"
+                f" 'multiscales' names it; {_REMEDY}",
+                "open",
+            )
+    return images

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import Any, overload
 
-from damacy.hierarchy.group import StorageOptions
+from damacy.hierarchy.array import StorageOptions
+from damacy.hierarchy.crawl import crawl
 
 Location = str | os.PathLike[str]
 
@@ -17,8 +18,6 @@ def open(uri: Location, *, storage_options: StorageOptions = None) -> Any: ...
 def open(uri: Iterable[Location], *, storage_options: StorageOptions = None) -> list[Any]: ...
 def open(uri: Location | Iterable[Location], *, storage_options: StorageOptions = None) -> Any:
     """The Array at `uri`, or the Group with all that is under it. Many URIs give a list."""
-    from damacy.hierarchy.crawl import crawl  # loads the codecs
-
     if isinstance(uri, str | bytes | os.PathLike):
         return crawl([os.fsdecode(uri)], storage_options)[0]
     if not isinstance(uri, Iterable):

@@ -9,7 +9,7 @@ from unicodedata import normalize
 from damacy.agent.uris import uri_below
 from damacy.formats.ome import Ome, Pyramid
 from damacy.formats.placement import Placement
-from damacy.hierarchy.group import Axes
+from damacy.hierarchy.array import Axes
 from damacy.store.netcdf import netcdf_dimensions
 from damacy.store.nodes import Node
 

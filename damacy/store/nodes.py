@@ -16,6 +16,7 @@ from damacy.agent.errors import AccessDenied
 from damacy.agent.uris import scheme_of
 from damacy.errors import BudgetExceeded, DamacyError, NotFound
 from damacy.formats import is_group, parse_array
+from damacy.formats.cf import PACKING_ATTRIBUTES
 from damacy.formats.metadata import ArrayMetadata
 from damacy.store.documents import (
     Document,
@@ -29,7 +30,6 @@ from damacy.store.netcdf import settle_shuffle
 from damacy.store.other_formats import format_of_file, format_of_folder
 from damacy.store.requests import Requests
 
-PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 # Notepad adds ".txt", and Explorer hides it.
 _MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON": "zarr.json"}

@@ -17,8 +17,7 @@ from damacy.agent.errors import AccessDenied
 from damacy.agent.uris import uri_below
 from damacy.diagnostics.log import log
 from damacy.diagnostics.progress import Progress
-from damacy.engine.results import typed
-from damacy.errors import BudgetExceeded, DamacyError, raised_again
+from damacy.errors import BudgetExceeded, DamacyError, raised_again, typed
 from damacy.formats.ome import SERIES_AHEAD, Ome, is_inner_path, is_series_number
 from damacy.store.documents import Document, read_optional
 from damacy.store.nodes import (

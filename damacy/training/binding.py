@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
-from damacy.formats.cf import is_packed
-from damacy.hierarchy.group import StorageOptions
+from damacy.hierarchy.array import StorageOptions, is_packed
 from damacy.sample import Sample
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame

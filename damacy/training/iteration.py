@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from damacy.config import Config
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.replay.record import keep_record
+from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, PoolStarved
 from damacy.training.epochs import EpochPosition, PassProgress
 from damacy.training.field_batch import FieldBatch
-
-if TYPE_CHECKING:
-    from damacy.config import Config
-    from damacy.engine.reader import Reader
-    from damacy.training.fields.layout import BatchLayout
-    from damacy.training.outputs import Lender
-    from damacy.training.sampling.draws import Draws
-    from damacy.training.steps import Pass
+from damacy.training.fields.layout import BatchLayout
+from damacy.training.outputs import Lender
+from damacy.training.sampling.draws import Draws
+from damacy.training.steps import Pass
 
 
 @dataclass

@@ -17,8 +17,9 @@ from damacy.engine.front import clear_callers
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
 from damacy.training.field_batch import Skipped
+from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.draws import Drawn, Draws
+from damacy.training.sampling.draws import Draws
 
 _MAX_STAND_INS = 32  # tried for one sample
 _MAX_REREADS = 3  # of a batch whose samples can each be read alone

@@ -18,7 +18,8 @@ from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
 
 import damacy
 from damacy.diagnostics.report import report
-from damacy.diagnostics.stats import Recorder, Setup, Window
+from damacy.diagnostics.stats import Recorder
+from damacy.diagnostics.window import Setup, Window
 
 BOX = [(0, 16), (0, 16)]
 DELAY_S = 0.04

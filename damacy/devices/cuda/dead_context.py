@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from damacy.devices.interface import Device
 from damacy.errors import NativeCudaError
-
-if TYPE_CHECKING:
-    from damacy.devices.interface import Device
 
 # The errors that cuda.h says leave the context unusable.
 STICKY = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})

@@ -10,16 +10,15 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from damacy.config import MAX_RANK, Config
 from damacy.diagnostics.replay.record import FORMAT, MAX_CROPS, VERSION
 from damacy.dtype import FLOATS, ITEMSIZES, Dtype
-
-if TYPE_CHECKING:
-    from damacy.engine.planner import BatchRequest
+from damacy.plan.request import BatchRequest
+from damacy.plan.tables import MAX_MISSING_VALUES, Adjust, Crops
 
 Value = TypeVar("Value")
 
@@ -96,9 +95,6 @@ class Record:
         return int(np.count_nonzero(marks)) < written
 
     def request(self) -> BatchRequest:
-        from damacy.engine.planner import BatchRequest
-        from damacy.plan.tables import Crops
-
         columns = [np.array(column, np.int64) for column in list(zip(*self.crops, strict=True))[:8]]
         if any(set(each.step) != {1} or each.substitute_bits is not None for each in self.crops):
             more = max(len(crop.scaling.more_missing) if crop.scaling else 0 for crop in self.crops)
@@ -182,8 +178,6 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
 
 
 def _scaling(fields: dict[str, Any]) -> Scaling:
-    from damacy.plan.tables import MAX_MISSING_VALUES
-
     fields = {"more_missing": [], "other_sign": False} | fields
     scale, offset, missing = (float(_get(fields, n, str)) for n in ("scale", "offset", "missing"))
     more = tuple(map(float, _list_of(fields, "more_missing", str)))
@@ -192,8 +186,6 @@ def _scaling(fields: dict[str, Any]) -> Scaling:
 
 
 def _adjustment(crop: Crop, more_columns: int) -> tuple[int, ...]:
-    from damacy.plan.tables import Adjust
-
     more = crop.scaling.more_missing if crop.scaling else ()
     more_bits = _bits(more + (math.nan,) * (more_columns - len(more)))
     if crop.substitute_bits is None:

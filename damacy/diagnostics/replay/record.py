@@ -15,23 +15,20 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from damacy.agent import AgentError
+from damacy.agent import AgentError, Blob
 from damacy.config import Config, wants_gds
 from damacy.diagnostics.log import log
 from damacy.diagnostics.replay.secrets import public_options, scrubbed, without_secrets
 from damacy.dtype import Dtype
 from damacy.errors import DamacyError, printable, raised_again
+from damacy.plan.request import BatchRequest
+from damacy.plan.tables import Adjust, Chunks, Crops
 from damacy.version import __version__
-
-if TYPE_CHECKING:
-    from damacy.engine.planner import BatchRequest, PlannedBatch
-    from damacy.plan.tables import Crops
 
 FORMAT, VERSION = "damacy-replay", 2
 FOLDER_VARIABLE = "DAMACY_REPLAY_DIR"
@@ -45,19 +42,25 @@ _PACKAGES = (
 )
 
 
+class PlannedChunks(NamedTuple):
+    """The chunks of a failed batch, with the files and arrays that their rows refer to."""
+
+    chunks: Chunks
+    blobs: Sequence[Blob]
+    array_uris: Sequence[str]
+
+
 def with_record(
     config: Config,
     device: int | str,
     array_uri: Callable[[str], str],
     error: DamacyError,
     request: BatchRequest,
-    planned: Future[PlannedBatch],
+    batch: PlannedChunks | None,
 ) -> DamacyError:
     """A copy, since one error of the catalog may end several batches."""
     copy = raised_again(error, error.what).with_traceback(error.__traceback__)
     try:
-        has_plan = planned.done() and not planned.cancelled() and not planned.exception()
-        batch = planned.result() if has_plan else None
         copy.record = _record(error, config, device, array_uri, request, batch)
     except Exception as problem:
         log.warning("the failed batch could not be recorded: %s", type(problem).__name__)
@@ -99,7 +102,7 @@ def _record(
     device: int | str,
     array_uri: Callable[[str], str],
     request: BatchRequest,
-    batch: PlannedBatch | None,
+    batch: PlannedChunks | None,
 ) -> dict[str, Any]:
     message, crops = str(error), request.crops
     uris = [_resolved(array_uri, uri) for uri in request.uris]
@@ -124,7 +127,7 @@ def _record(
             "nbytes": int(request.nbytes),
             "mixed_ranks": request.mixed_ranks,
             "crops": len(crops.array),
-            "chunks": len(batch.plan.chunks) if batch else None,
+            "chunks": len(batch.chunks) if batch else None,
         },
         "arrays": [without_secrets(uris[array]) for array in kept],
         "crops": listed,
@@ -148,8 +151,6 @@ def _rows_to_keep(owners: Any, uris: Sequence[str], message: str, limit: int) ->
 
 
 def _crop(crops: Crops, row: int) -> dict[str, Any]:
-    from damacy.plan.tables import Adjust
-
     sides = zip(crops.start[row].tolist(), crops.extent[row].tolist(), strict=True)
     crop = {
         "box": [[start, start + extent] for start, extent in sides],
@@ -175,12 +176,12 @@ def _crop(crops: Crops, row: int) -> dict[str, Any]:
     return crop
 
 
-def _chunks(batch: PlannedBatch, message: str) -> list[dict[str, Any]]:
-    chunks, blobs = batch.plan.chunks, batch.blobs
+def _chunks(batch: PlannedChunks, message: str) -> list[dict[str, Any]]:
+    chunks, blobs = batch.chunks, batch.blobs
     rows = _rows_to_keep(chunks["file"], [blob.uri for blob in blobs], message, MAX_CHUNKS)
     listed = []
     for array, file, offset, nbytes in chunks[["array", "file", "offset", "nbytes"]][rows].tolist():
-        uri = batch.arrays[array].uri
+        uri = batch.array_uris[array]
         listed.append(
             {
                 "array": without_secrets(uri),

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from damacy.agent import Blob, MemoryKind
+from damacy.agent import Blob, MemoryKind, Transfer
 from damacy.agent.arrays import Flags
 from damacy.config import Config
 from damacy.diagnostics.stats import Recorder
@@ -22,9 +21,6 @@ from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader
 from damacy.store.nodes import read_array_node
 from damacy.store.requests import Requests
-
-if TYPE_CHECKING:
-    from damacy.engine.sharing import Sharing
 
 _MAX_ARRAYS = 65536
 _MAX_FILES = 1 << 20
@@ -40,9 +36,9 @@ class Catalog:
         limits: Limits,
         recorder: Recorder,
         threads: int,
-        sharing: Sharing | None = None,
+        gather_headers: Callable[..., Transfer] | None = None,  # through a rank group
     ) -> None:
-        self._sharing = sharing
+        self._gather_headers = gather_headers
         self._requests = requests
         self._limits = limits
         self._recorder = recorder
@@ -52,7 +48,7 @@ class Catalog:
         self._files = LruCache[FileKey, ChunkFile](
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
-        is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or sharing)
+        is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or gather_headers)
         self.changes = Changes(requests, self._files, is_caching)
         self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)
@@ -81,7 +77,7 @@ class Catalog:
         rows, known = lacking_layouts(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
-            group = partial(self._sharing.gather_headers, keys, chunks) if self._sharing else None
+            group = partial(self._gather_headers, keys, chunks) if self._gather_headers else None
             with self._requests.request("submit"):
                 for file, nbytes in self._layouts.attach(arrays, chunks, rows, files, group):
                     self._files.grow(keys[file], files[file], nbytes)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from damacy.errors import InvalidArgument
-from damacy.hierarchy.group import Array
+from damacy.hierarchy.array import Array
 from damacy.training.fields.expand import Pad
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.positions import REMEDY, Position, Positions

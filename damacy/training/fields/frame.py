@@ -11,7 +11,7 @@ from typing import Any
 from damacy.agent.arguments import is_integer
 from damacy.config import MAX_RANK
 from damacy.errors import InvalidArgument, RankMismatch
-from damacy.store.members import Array
+from damacy.hierarchy.array import Array
 from damacy.training.fields.field import Axis
 
 Extents = Sequence[int | None] | Mapping[Axis, int | None]

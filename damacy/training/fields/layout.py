@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
-from damacy.engine.planner import MAX_PLACEMENTS, BatchRequest
+from damacy.engine.planner import MAX_PLACEMENTS
 from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
-from damacy.formats.cf import is_packed, packing_of
+from damacy.hierarchy.array import is_packed, packing_of
+from damacy.plan.request import BatchRequest
 from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.compiled import expand
 from damacy.training.fields.bounds import OriginBounds, origin_bounds
 from damacy.training.fields.channels import align_channels
+from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.expand import BOX, SIDE, Tables
 from damacy.training.fields.field import Field, is_scaled
 from damacy.training.fields.frame import Frame
@@ -28,9 +30,6 @@ from damacy.training.fields.recipe import Box, FieldRecipe, Moves
 from damacy.training.fields.selection import Picker, Use
 from damacy.training.fields.sources import Source
 from damacy.training.fields.statistics import Statistics, statistics_of
-
-if TYPE_CHECKING:
-    from damacy.training.sampling.draws import Drawn
 
 _FIELD_ALIGNMENT = 256  # JAX copies what is less aligned
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument
 from damacy.formats.units import conversion
-from damacy.hierarchy.group import Array
+from damacy.hierarchy.array import Array
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.sources import Source
 

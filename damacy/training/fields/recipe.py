@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from damacy.dtype import FLOATS, ITEMSIZES, NUMPY_DTYPES, Dtype
-from damacy.formats.cf import Packing, packing_of
+from damacy.formats.cf import Packing
+from damacy.hierarchy.array import packing_of
 from damacy.plan.tables import Adjust
 from damacy.training.fields.field import is_scaled
 from damacy.training.fields.frame import Frame

@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
-from damacy.hierarchy.group import Array, some_of
+from damacy.hierarchy.array import Array
+from damacy.hierarchy.group import some_of
 from damacy.training.fields.expand import Pad
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame

@@ -10,7 +10,8 @@ from typing import Any
 from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, InvalidArgument, NotFound
 from damacy.hierarchy import opening
-from damacy.hierarchy.group import Array, Group, StorageOptions, some_of
+from damacy.hierarchy.array import Array, StorageOptions
+from damacy.hierarchy.group import Group, some_of
 
 Source = dict[str, Array]
 

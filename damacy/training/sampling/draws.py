@@ -3,38 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
-from damacy.hierarchy.group import StorageOptions
+from damacy.hierarchy.array import StorageOptions
+from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground import Foreground
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 from damacy.training.sampling.samplers import RandomCrops, Tiles
 
 _MAX_TILES = 2**53
-
-
-class Drawn(NamedTuple):
-    indices: Ints
-    source: Ints
-    origin: Ints2
-    flips: Any  # bool, by sample and axis
-    turns: Ints
-    # The same two, as `expand` takes them: axes are mirrored first, then exchanged.
-    mirrored: Ints
-    exchanged: Ints
-
-    @classmethod
-    def unmoved(cls, indices: Ints, source: Ints, origin: Ints2) -> Drawn:
-        none = np.zeros((3, len(indices)), np.int64)
-        return cls(indices, source, origin, np.zeros(origin.shape, bool), *none)
-
-    def rows(self, start: int, stop: int) -> Drawn:
-        return Drawn(*(column[start:stop] for column in self))
 
 
 class Draws(ABC):

@@ -12,7 +12,8 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.diagnostics.log import log
 from damacy.engine.whole_arrays import Box, read_boxes
 from damacy.errors import InvalidArgument
-from damacy.hierarchy.group import StorageOptions, some_of
+from damacy.hierarchy.array import StorageOptions
+from damacy.hierarchy.group import some_of
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.masks import Mask
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms

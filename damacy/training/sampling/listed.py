@@ -14,11 +14,12 @@ from damacy.agent.arrays import Ints
 from damacy.agent.uris import normalize
 from damacy.diagnostics.log import log
 from damacy.errors import InvalidArgument, RankMismatch
-from damacy.hierarchy.group import Array
+from damacy.hierarchy.array import Array
 from damacy.sample import Sample
 from damacy.store.nodes import node_uri
+from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.draws import Drawn, Draws
+from damacy.training.sampling.draws import Draws
 from damacy.training.state import digest
 
 _NEIGHBOURS = 64  # on each side, kept as stand-ins

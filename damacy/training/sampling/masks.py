@@ -9,7 +9,7 @@ import numpy as np
 
 from damacy.agent.arrays import Ints
 from damacy.errors import InvalidArgument
-from damacy.formats.cf import is_packed, packing_of
+from damacy.hierarchy.array import is_packed, packing_of
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.positions import REMEDY, Position
 

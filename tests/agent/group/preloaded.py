@@ -9,10 +9,10 @@ import damacy.devices.cpu.device
 import damacy.engine.engine
 import damacy.engine.feed
 import damacy.engine.sharing
+import damacy.hierarchy.crawl
 import damacy.plugins.cluster.node
 import damacy.plugins.files.posix
 import damacy.plugins.objects.s3
-import damacy.store.crawl
 import damacy.training.binding
 import damacy.training.steps
 from damacy.agent.nixl import capi
