@@ -1,4 +1,4 @@
-"""Finds arrays and groups in a store."""
+"""Reads the metadata of one array or group."""
 
 from __future__ import annotations
 
@@ -31,11 +31,7 @@ from damacy.store.other_formats import format_of_file, format_of_folder
 from damacy.store.requests import Requests
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
-# Notepad adds ".txt", and Explorer hides it.
-_MISNAMED = {"zarr.json.txt": "zarr.json", ".zarray.txt": ".zarray", "zarr.JSON": "zarr.json"}
 _CHUNK_KEY = re.compile(r"(?<!/)(?:/(?:c|(?:c\.)?[0-9][0-9.]*)){1,32}$")
-_MAX_FOLDERS_FOR_A_HINT = 256
-_ARRAYS_IN_A_HINT = 12
 
 
 class NoListings(TransferError):
@@ -127,56 +123,14 @@ def children(requests: Requests, uri: str, limit: int) -> list[str]:
     return names
 
 
-def read_array_node(requests: Requests, uri: str) -> Node:
-    node = read_node(requests, uri)
-    if node and not node.is_group:
-        return node
-    if node:
-        arrays = _arrays_in(requests, uri)
-        fix = f"add the path of an array in it: {arrays}" if arrays else "check the path"
-        raise NotFound(f"{uri} is a group, not an array; {fix}")
-    raise no_node(requests, uri)
-
-
-def no_node(requests: Requests, uri: str) -> NotFound:
-    """For a location that has no metadata file: says what is there instead."""
-    if arrays := _arrays_in(requests, uri):
-        return NotFound(
-            f"{uri} holds no zarr.json or .zarray; add the path of an array in it: {arrays}"
-        )
-    fix = (
-        _misnamed_document(requests, uri)
-        or _enclosing_array(requests, uri)
-        or format_of_folder(requests, uri)
-        or format_of_file(requests, uri)  # an object store has nothing under a file, and no error
-        or "check the path"
-    )
-    return NotFound(f"{uri} holds no zarr.json or .zarray; {fix}")
-
-
 def _is_a_file(requests: Requests, uri: str) -> NotFound:
-    fix = _enclosing_array(requests, uri) or format_of_file(requests, uri)
+    fix = enclosing_array(requests, uri) or format_of_file(requests, uri)
     return NotFound(
         f"{uri} is a file, and a Zarr array is a folder; {fix or 'unpack it if it is an archive'}"
     )
 
 
-def _arrays_in(requests: Requests, uri: str) -> str:
-    below = walk(requests, uri, _MAX_FOLDERS_FOR_A_HINT)
-    arrays = (path for path, each in below if isinstance(each, Node) and not each.is_group)
-    names = list(itertools.islice(arrays, _ARRAYS_IN_A_HINT + 1))
-    return ", ".join(names[:_ARRAYS_IN_A_HINT]) + (", ..." if names[_ARRAYS_IN_A_HINT:] else "")
-
-
-def _misnamed_document(requests: Requests, uri: str) -> str | None:
-    found = requests.stat([f"{uri}/{name}" for name in _MISNAMED])
-    for (name, right), blob in zip(_MISNAMED.items(), found, strict=True):
-        if isinstance(blob, Blob):
-            return f"rename its {name} to {right}"
-    return None
-
-
-def _enclosing_array(requests: Requests, uri: str) -> str | None:
+def enclosing_array(requests: Requests, uri: str) -> str | None:
     """For the path of a chunk, or of a folder of chunks. Only such parts of it are dropped."""
     parent = _CHUNK_KEY.sub("", uri)
     for part in uri[len(parent) :].split("/")[1:]:
@@ -190,32 +144,3 @@ def _enclosing_array(requests: Requests, uri: str) -> str | None:
     return None
 
 
-def walk(
-    requests: Requests, root: str, max_folders: int
-) -> Iterator[tuple[str, Node | DamacyError | TransferError]]:
-    """The nodes under `root`, breadth first, each with its path from there.
-
-    If there are more than `max_folders`, the last item is a BudgetExceeded.
-    """
-    folders, left = deque([""]), max_folders
-    while folders:
-        parent = folders.popleft()
-        try:
-            names = requests.children(f"{root}/{parent}".rstrip("/"), left + 1)
-        except TransferError as error:
-            yield parent.rstrip("/"), error
-            continue
-        for path in (parent + name for name in names[:left]):
-            try:
-                node = read_node(requests, f"{root}/{path}")
-            except (DamacyError, TransferError) as error:
-                yield path, error
-                continue
-            if node:
-                yield path, node
-            if not node or node.is_group:  # some writers leave out the groups' metadata
-                folders.append(f"{path}/")
-        left -= len(names)
-        if left < 0:
-            yield "", BudgetExceeded(f"what lies past {max_folders} folders; name a folder in it")
-            return

@@ -7,11 +7,12 @@ say where to look, and any of them may be out of date or not to be had.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
+from damacy.store.walk import Lead, Place, walk
 from damacy.agent import AgentError, TransferError
 from damacy.agent.errors import AccessDenied
 from damacy.agent.uris import uri_below
@@ -37,15 +38,6 @@ _AT_ONCE = 1024  # between two reports of progress
 _MAX_NODES = 2_000_000
 _MAX_DEPTH = 16
 _MAX_PLAIN_FOLDERS = 3  # in a row, on the way to a member
-
-
-class Lead(IntEnum):
-    """Why a path is looked at, from the weakest reason."""
-
-    GUESS = 0
-    COPY = 1
-    DECLARED = 2
-    LISTED = 3
 
 
 @dataclass
@@ -74,17 +66,6 @@ class Unreadable(NamedTuple):
 Tree = dict[str, TreeEntry | Unreadable | None]  # by path from its root; None where nothing is
 
 
-class _TreePlace(NamedTuple):
-    root: str
-    path: str
-    lead: Lead
-    plain_folders: int  # how many of those directly above it have no metadata
-
-    @property
-    def uri(self) -> str:
-        return uri_below(self.root, self.path)
-
-
 def as_open_error(error: Exception) -> DamacyError:
     if not isinstance(error, AgentError | DamacyError):
         raise error
@@ -108,32 +89,26 @@ class TreeReader:
 
     def read(self, roots: list[str], lead: Lead) -> dict[str, Tree]:
         trees: dict[str, Tree] = {root: {} for root in roots}
-        level = [_TreePlace(root, "", lead, 0) for root in trees]
-        visited: dict[tuple[str, str], Lead] = {}
-        while level:
-            below: dict[tuple[str, str], _TreePlace] = {}
-            for place, entry in zip(level, self.each(self._visit, level), strict=True):
-                tree = trees[place.root]
-                if isinstance(entry, Exception):
-                    is_no_member = isinstance(entry, AgentError) and _is_of_a_tool(place)
-                    entry = None if is_no_member else Unreadable(as_open_error(entry))
-                tree[place.path], visited[place[:2]] = entry, place.lead
-                for each in _places_after(place, tree):
-                    below[each[:2]] = max(each, below.get(each[:2], each))
-            level = [
-                place
-                for key, place in below.items()
-                if key not in visited or _is_worth_a_second_look(place, visited[key], trees)
-            ]
-            self._check_limits(level)
-        for (root, path), reason in visited.items():
+        leads: dict[tuple[str, str], Lead] = {}
+        first = [Place(root, "", lead) for root in trees]
+        for place, entry in walk(first, self._read, lambda at, _: _places_after(at, trees[at.root])):
+            trees[place.root][place.path], leads[place[:2]] = entry, place.lead
+        for (root, path), reason in leads.items():
             if reason is Lead.COPY and trees[root][path] is None:
                 log.warning(
                     "%r is in the consolidated metadata of %r, but no longer exists", path, root
                 )
         return trees
 
-    def _check_limits(self, level: list[_TreePlace]) -> None:
+    def _read(self, level: list[Place]) -> Iterator[TreeEntry | Unreadable | None]:
+        self._check_limits(level)
+        for place, entry in zip(level, self.each(self._visit, level), strict=True):
+            if isinstance(entry, Exception):
+                is_no_member = isinstance(entry, AgentError) and _is_of_a_tool(place)
+                entry = None if is_no_member else Unreadable(as_open_error(entry))
+            yield entry
+
+    def _check_limits(self, level: list[Place]) -> None:
         too_many = self._progress.total + len(level) > _MAX_NODES
         if deep := [each for each in level if too_many or each.path.count("/") >= _MAX_DEPTH]:
             raise BudgetExceeded(
@@ -141,7 +116,7 @@ class TreeReader:
                 " groups; open a part of it, and check it for links that form a loop"
             )
 
-    def _visit(self, place: _TreePlace) -> TreeEntry | Unreadable | None:
+    def _visit(self, place: Place) -> TreeEntry | Unreadable | None:
         node = read_node(self.requests, place.uri, is_guess=place.lead is Lead.GUESS)
         if node is None:
             return self._plain_folder(place) if _may_hold_members(place) else None
@@ -153,13 +128,13 @@ class TreeReader:
             self._find_leads(place, entry)
         return entry
 
-    def _plain_folder(self, place: _TreePlace) -> TreeEntry:
+    def _plain_folder(self, place: Place) -> TreeEntry:
         """Some writers leave out the metadata of groups, and some copies lose it."""
         entry = TreeEntry(None, read_optional(self.requests, f"{place.uri}/.zattrs"))
         self._find_leads(place, entry)
         return entry
 
-    def _find_leads(self, place: _TreePlace, entry: TreeEntry) -> None:
+    def _find_leads(self, place: Place, entry: TreeEntry) -> None:
         ome, listed, copied, failure = Ome(entry.attrs), [], [], None
         try:
             listed = children(self.requests, place.uri, _MAX_NODES)
@@ -181,40 +156,31 @@ class TreeReader:
         for paths, lead in zip((guesses, copied, ome.declared + series, listed), Lead, strict=True):
             entry.leads |= dict.fromkeys(paths, lead)
 
-    def _series(self, place: _TreePlace) -> list[str]:
+    def _series(self, place: Place) -> list[str]:
         with contextlib.suppress(AgentError, DamacyError):  # its own visit meets them again
             if node := read_node(self.requests, f"{place.uri}/OME", is_guess=True):
                 return Ome(read_attributes(self.requests, node).content or {}).series.valid
         return []
 
 
-def _is_worth_a_second_look(place: _TreePlace, before: Lead, trees: dict[str, Tree]) -> bool:
-    """A place without metadata is a folder once a listing has shown it."""
-    is_empty = trees[place.root][place.path] is None
-    return is_empty and place.lead is Lead.LISTED and before is not Lead.LISTED
-
-
-def _is_of_a_tool(place: _TreePlace) -> bool:
+def _is_of_a_tool(place: Place) -> bool:
     """Such as .git, or an editor's lock, which is a link to nowhere."""
     name = place.path.rpartition("/")[2]
     return place.lead is Lead.LISTED and (name.startswith(".") or name == "lost+found")
 
 
-def _may_hold_members(place: _TreePlace) -> bool:
+def _may_hold_members(place: Place) -> bool:
     """The search is bounded: it may be among the chunks of an array that has lost its metadata."""
     is_like_chunks = place.plain_folders > 0 and place.path.endswith("/c")
     is_near = place.plain_folders < _MAX_PLAIN_FOLDERS
     return place.lead is Lead.LISTED and is_near and not (is_like_chunks or _is_of_a_tool(place))
 
 
-def _places_after(place: _TreePlace, tree: Tree) -> list[_TreePlace]:
+def _places_after(place: Place, tree: Tree) -> list[Place]:
     entry, places = tree[place.path], []
     if isinstance(entry, TreeEntry):
         plain = 0 if entry.node else place.plain_folders + 1
-        prefix = f"{place.path}/" if place.path else ""
-        places = [
-            _TreePlace(place.root, prefix + p, lead, plain) for p, lead in entry.leads.items()
-        ]
+        places = [place.below(path, lead, plain) for path, lead in entry.leads.items()]
     folder, slash, name = place.path.rpartition("/")
     parent = tree.get(folder)
     if (
@@ -224,5 +190,5 @@ def _places_after(place: _TreePlace, tree: Tree) -> list[_TreePlace]:
         and is_series_number(name)
     ):
         ahead = range(int(name) + 1, int(name) + 1 + SERIES_AHEAD)
-        places += [_TreePlace(place.root, f"{folder}{slash}{n}", Lead.GUESS, 0) for n in ahead]
+        places += [Place(place.root, f"{folder}{slash}{n}", Lead.GUESS) for n in ahead]
     return places

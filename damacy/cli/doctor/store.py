@@ -6,6 +6,8 @@ import math
 import threading
 from collections.abc import Iterator
 
+from damacy.store.walk import walk_listings
+from damacy.store.lookup import read_array_node
 from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.doctor.check import Case, Check, Severity, failure
@@ -15,7 +17,7 @@ from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
-from damacy.store.nodes import Node, node_uri, read_array_node, read_node, walk
+from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
@@ -86,7 +88,7 @@ def _first_array(requests: Requests, root: str) -> Node:
     if top and not top.is_group:
         return top
     refused = None
-    for _, node in walk(requests, root, _MAX_FOLDERS):
+    for _, node in walk_listings(requests, root, _MAX_FOLDERS):
         if isinstance(node, Node) and not node.is_group:
             try:
                 node.array()

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from damacy.store.walk import walk_listings
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.cli.crops import Shape, choose_crop
@@ -16,7 +17,7 @@ from damacy.cli.storage import StorageOption, open_requests, parse_storage_optio
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
 from damacy.errors import DamacyError
 from damacy.formats.limits import MAX_RANK
-from damacy.store.nodes import Node, node_uri, read_node, walk
+from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
 
 MAX_FOLDERS = 10_000
@@ -46,7 +47,9 @@ def inspect(
             _ArrayPrinter(requests, sides).show(root, top, depth=0)
             return
         with spinner(f"Listing {root}"):
-            below = sorted(walk(requests, root, MAX_FOLDERS), key=lambda each: _order(each[0]))
+            listed = walk_listings(requests, root, MAX_FOLDERS)
+            below = [(path, node) for path, node in listed if node is not None]
+            below.sort(key=lambda each: _order(each[0]))
         if not top and not below:
             raise CommandError(f"there is no Zarr array or group at or under {root}")
         printer = _ArrayPrinter(requests, sides)

@@ -7,12 +7,13 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+from damacy.store.walk import Lead, Place, walk, walk_listings
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import scheme_of, uri_below
 from damacy.cli.verify.declared import Role, check_role, declared_members
 from damacy.errors import DamacyError, NotFound
 from damacy.store.documents import read_optional
-from damacy.store.nodes import Node, has_listings, read_node, walk
+from damacy.store.nodes import Node, has_listings, read_node
 from damacy.store.other_formats import is_icechunk
 from damacy.store.requests import Requests
 
@@ -32,12 +33,13 @@ class NotChecked(Exception):
 def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node | Exception]:
     """An error stands for each that is missing, or whose metadata cannot be read."""
     members: Members = {"": top} if top else {}
-    listed = list(walk(requests, root, MAX_FOLDERS))
-    unlisted = [node for path, node in listed if not path]  # faults of the root's own listing
-    members |= {path: node for path, node in listed if path}
+    listed = list(walk_listings(requests, root, MAX_FOLDERS))
+    unlisted = [node for path, node in listed if node and not path]  # faults of the whole listing
+    members |= {path: node for path, node in listed if node and path}
+    is_listed = has_listings(root) or any(node for _, node in listed)
     if members and not unlisted:
-        members |= dict(_besides_members(requests, root, members))
-    problems = _add_declared(requests, root, members, has_listings(root) or bool(listed))
+        members |= dict(_besides_members(requests, root, members, [path for path, _ in listed]))
+    problems = _add_declared(requests, root, members, is_listed)
     return [node for node in (*members.values(), *problems, *unlisted) if not _is_group(node)]
 
 
@@ -56,20 +58,20 @@ def _add_declared(
 
     Gives what is wrong with the groups themselves.
     """
-    waiting, problems = deque(members), list[Exception]()
+    problems: list[Exception] = []
     copied: set[str] = set()  # a consolidated copy names the members of these too
-    while waiting:
-        group = members[parent := waiting.popleft()]
+
+    def follow(place: Place, group: Node | Exception) -> Iterator[Place]:
         if not (isinstance(group, Node) and group.is_group):
-            continue
+            return
         try:
             declared = declared_members(requests, group)
         except (DamacyError, AgentError) as error:
             problems.append(error)
-            continue
-        problems += declared.faults
-        copied |= {_joined(parent, name) for name in declared.copied}
-        if not (is_listed or declared.names_all or parent in copied):
+            return
+        problems.extend(declared.faults)
+        copied.update(place.below(name).path for name in declared.copied)
+        if not (is_listed or declared.names_all or place.path in copied):
             problems.append(
                 NotChecked(
                     f"{group.uri} may have members that no metadata names, and a web server has no"
@@ -78,43 +80,48 @@ def _add_declared(
                 )
             )
         for name, role in declared.roles.items():
-            path = _joined(parent, name)
+            member = place.below(name, Lead.DECLARED)
+            path = member.path
             try:
                 node = members.get(path) or read_node(
-                    requests, uri_below(root, path), is_guess=role is Role.OPTIONAL
+                    requests, member.uri, is_guess=role is Role.OPTIONAL
                 )
                 if path not in members and node:
                     members[path] = node
-                    waiting.append(path)
+                    yield member
                 if not isinstance(node, Exception):
                     check_role(requests, group, name, node, role)
             except (DamacyError, AgentError) as error:
                 if members.setdefault(path, error) is not error:
                     problems.append(error)
+
+    first = [Place(root, path) for path in members]
+    list(walk(first, lambda level: [members[place.path] for place in level], follow))
     return problems
 
 
 def _besides_members(
-    requests: Requests, root: str, members: Members
+    requests: Requests, root: str, members: Members, folders: list[str]
 ) -> Iterator[tuple[str, Exception]]:
     """Arrays without their metadata, and those stored in ways that cannot be checked.
 
     A folder with a member below it is no array, even if it is named as chunks are.
     """
     above = {path[:end] for path in members for end, c in enumerate(path) if c == "/"} | {""}
-    waiting = deque([""])
-    while waiting:
-        uri = uri_below(root, path := waiting.popleft())
-        if path in members and not _is_group(members[path]):
+    searched = set()
+    for path in "", *folders:
+        is_reached = not path or path.rpartition("/")[0] in searched
+        if not is_reached or (path in members and not _is_group(members[path])):
             continue
+        uri = uri_below(root, path)
         try:
             if path not in members and path not in above and (problem := _problem(requests, uri)):
                 yield path, problem
-            else:
-                for name in () if scheme_of(uri) else sorted(_files(requests, uri)):
-                    if name.endswith(_ZIPPED_ZARR):
-                        yield _joined(path, name), NotChecked(f"{uri}/{name} is zipped; unpack it")
-                waiting += [_joined(path, name) for name in requests.children(uri, MAX_FOLDERS)]
+                continue
+            for name in () if scheme_of(uri) else sorted(_files(requests, uri)):
+                if name.endswith(_ZIPPED_ZARR):
+                    yield _joined(path, name), NotChecked(f"{uri}/{name} is zipped; unpack it")
+            searched.add(path)
         except (AgentError, DamacyError, OSError) as error:
             yield path, error
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from damacy.store.lookup import read_array_node
 from damacy.agent import Blob, MemoryKind, Transfer
 from damacy.agent.arrays import Flags
 from damacy.config import Config
@@ -19,7 +20,6 @@ from damacy.store.catalog.cache import LruCache
 from damacy.store.catalog.changes import Changes
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader
-from damacy.store.nodes import read_array_node
 from damacy.store.requests import Requests
 
 _MAX_ARRAYS = 65536
