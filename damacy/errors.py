@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
 from damacy.agent import AgentError, BackendUnavailable
 from damacy.agent.errors import AgentForked, TransferError
 from damacy.agent.workers import ThreadRefused
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Status(IntEnum):
@@ -145,6 +149,15 @@ def typed(error: Exception) -> DamacyError:
         result = DamacyError(f"internal error, please report it: {error!r}")
     result.__cause__ = error
     return result
+
+
+def clear_callers(error: Exception) -> None:
+    """Clear the calls that led to an error which waits its turn, since they hold batches."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    with suppress(RuntimeError):  # the rest are still running
+        while frame and not frame.f_code.co_flags & _RESUMABLE:
+            returned, frame = frame, frame.f_back
+            returned.clear()
 
 
 def printable(text: str) -> str:

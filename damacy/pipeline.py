@@ -1,66 +1,42 @@
-"""Samples in, batches out."""
+"""Pipeline: the user pushes samples, and pops batches."""
 
 from __future__ import annotations
 
 import math
 import os
-import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Literal, Self
+from functools import partial
+from typing import Literal, Self
 
-from damacy.agent import AgentClosed
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config
-from damacy.devices.choice import open_device
-from damacy.devices.cuda.dead_context import explain_if_dead
-from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.replay.record import keep_record
-from damacy.diagnostics.stats import Recorder, Stats
+from damacy.diagnostics.stats import Stats
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.front import clear_callers, closer, holdup, starved, stopped_on_failure
-from damacy.engine.results import Failed, Finished, interrupted
-from damacy.errors import DamacyError, PoolStarved, ShutdownError, TryAgain, raised_again
+from damacy.engine.engine import Engine
+from damacy.engine.feed import Feed
+from damacy.engine.reader import Reader
+from damacy.engine.results import Finished, Result, interrupted
+from damacy.errors import DamacyError, ShutdownError, TryAgain, clear_callers, raised_again
 from damacy.sample import Sample
-
-if TYPE_CHECKING:
-    from damacy.engine.engine import Engine
 
 # For the stage that fills a slot which has just come free: pulling samples will hold the GIL.
 _HEAD_START_S = 1e-4
 
 
-class _Mailbox:
-    """Where the engine leaves its results. It does not refer to the Pipeline, which can so die."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.items: deque[Finished | Failed | DamacyError] = deque()
-        self._bells: list[threading.Lock] = []
-
-    def put(self, item: Finished | Failed | DamacyError) -> None:
-        with self.lock:
-            self.items.append(item)
-            self.ring()
-
-    def new_bell(self) -> threading.Lock:
-        """Free at the next `ring`. Ctrl-C in a Condition's wait could leave its lock unheld."""
-        bell = threading.Lock()
-        bell.acquire()
-        self._bells.append(bell)
-        return bell
-
-    def ring(self) -> None:
-        """With `lock` held, as `new_bell` is."""
-        while self._bells:
-            self._bells.pop().release()
-
-
 class Pipeline:
     """Reads the samples that are pushed, ahead of time, and hands them out as batches, in order.
 
-    `push`, `pop` and `close` are safe from different threads.
+    `push`, `pop` and `close` are safe from different threads. A `with` block closes it.
+
+    Args:
+        config: The batches' size, shape and type, the device, and the limits on memory.
+
+    Raises:
+        InvalidArgument: A setting cannot be honoured on this machine.
+        BudgetExceeded: The batches do not fit `max_gpu_memory_bytes`.
+        OutOfMemory: The machine cannot provide the memory.
     """
 
     def __init__(self, config: Config) -> None:
@@ -68,30 +44,20 @@ class Pipeline:
             raise TypeError(f"Pipeline takes a Config, not {type(config).__name__}")
         self._config = config
         self._dtype = Dtype.coerce(config.dtype)
-        self._recorder = Recorder()
-        self._mailbox = _Mailbox()
         size, shape = config.samples_per_batch, tuple(config.sample_shape)
-        batch_bytes = size * math.prod(shape) * ITEMSIZES[self._dtype]
-        device = open_device(config, batch_bytes, self._recorder)
-        with stopped_on_failure(device):
-            # Imported here, so that `import damacy` does not wait for them.
-            from damacy.engine.engine import Engine
-            from damacy.engine.feed import Feed
-
+        self._reader = Reader(config, size * math.prod(shape) * ITEMSIZES[self._dtype], "pipeline")
+        try:
             self._feed = Feed(size, shape, self._dtype)
-            self._engine: Engine | None = Engine(config, device, self._recorder, self._mailbox.put)
-            self._finalizer = closer(self, self._engine)
-        self._pid = os.getpid()
-        self._slots = self._engine.slots
-
+        except BaseException:
+            self._reader.close()
+            raise
         self._puller: object = None  # a token of the call that is pulling samples
-        self._depth = math.ceil((config.lookahead_samples or size) / size) + 2  # in batches
-        self._submitted = self._emitted = 0
         self._failure: DamacyError | None = None
         self._pull_error: Exception | None = None  # waits for the batches before it
 
     @property
     def config(self) -> Config:
+        """The Config that it was made with."""
         return self._config
 
     @property
@@ -102,109 +68,110 @@ class Pipeline:
     @property
     def pending(self) -> bool:
         """Whether a pushed iterable may hold more samples."""
-        return self._engine is not None and bool(self._feed.iterators or self._pull_error)
+        return not self._reader.closed and bool(self._feed.iterators or self._pull_error)
 
     def push(self, samples: Iterable[Sample]) -> None:
-        """Queue an iterable, which may be endless. It is pulled only within `push` and `pop`."""
+        """Queue samples, and start to read the first of them.
+
+        Args:
+            samples: Any iterable, which may be endless. It is pulled only within `push` and `pop`,
+                so the error of a later sample is raised by the `pop` of its batch.
+
+        Raises:
+            RankMismatch: A sample has another number of axes than `sample_shape`.
+            InvalidArgument: A sample has another extent than `sample_shape`.
+            ShutdownError: The pipeline is closed, or has stopped at an error.
+        """
         engine = self._open_engine("push")
         if self._failure:
             raise ShutdownError(f"the pipeline stopped at an error: {self._failure}", "push")
         # Programs shuffle or refill a list while its samples are still queued.
         iterator = iter(tuple(samples) if type(samples) is list else samples)
         engine.look_again()
-        with self._mailbox.lock:
+        with self._reader.lock:
             self._feed.iterators.append(iterator)
-            self._mailbox.ring()
+            self._reader.ring()
         self._pull("push")
 
     def pop(self) -> Batch:
-        """Wait for the next batch."""
-        batch = self._pop(until_used_up=False)
+        """Wait for the next batch.
+
+        Returns:
+            The batch. Its memory is used again once it is released and its tensors are gone.
+
+        Raises:
+            TryAgain: No samples are pushed or in flight. The pipeline goes on.
+            PoolStarved: No batch came within `pop_timeout_s`. The pipeline goes on.
+            DamacyError: The batch cannot be read, and every later `pop` raises the same. The
+                subclass says why: NotFound, StorageError, DecodeError and so on.
+        """
+        batch = self._reader.timed(self._wait_for_batch)
         if batch is None:
             raise TryAgain("no samples are pushed or in flight; push some first")
         return batch
 
     def batches(self, n: int) -> Iterator[Batch]:
+        """Yield the next `n` batches, each as `pop` returns it."""
         for _ in range(n):
             yield self.pop()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Batches, until what was pushed is used up. With `drop_last`, a remainder is dropped."""
-        return iter(lambda: self._pop(until_used_up=True), None)
+        """Yield batches until what was pushed is used up. `drop_last` drops a remainder."""
+        wait = partial(self._wait_for_batch, until_used_up=True)
+        return iter(lambda: self._reader.timed(wait), None)
 
     def stats(self) -> Stats:
+        """Return the counts and times so far. Printed, they name the bottleneck."""
         self._open_engine("stats")
-        return self._recorder.snapshot(self._holdup())
+        return self._reader.stats()
 
     def stats_reset(self) -> None:
+        """Set the times and counts to zero, but for the caches' hits and misses and the gauges."""
         self._open_engine("stats_reset")
-        self._recorder.reset()
+        self._reader.recorder.reset()
 
     def close(self) -> None:
         """Stop, and free everything but the batches and tensors that are still held."""
-        if os.getpid() != self._pid:
-            return
-        with self._mailbox.lock:
-            self._engine = None
-            self._mailbox.ring()
-        self._finalizer()
-        self._mailbox.items.clear()
+        self._reader.close()
         self._pull_error = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error and (engine := self._engine) and os.getpid() == self._pid:
-            explain_if_dead(error, engine.device, range(self._emitted, self._submitted))
+        if error:
+            self._reader.explain(error)
         self.close()
 
     def _open_engine(self, what: str) -> Engine:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._reader.pid:
             raise ShutdownError(
                 "this pipeline belongs to the process that forked this one, and its threads did not"
                 " come along; use it there (with a DataLoader: num_workers=0)",
                 what,
             )
-        if engine := self._engine:
-            return engine
-        raise ShutdownError("the pipeline is closed", what)
+        return self._reader.engine(what)
 
-    @traced("pop")
-    def _pop(self, until_used_up: bool) -> Batch | None:
-        started = self._recorder.asked_at = time.perf_counter()
-        try:
-            return self._wait_for_batch(started, until_used_up)
-        except (PoolStarved, KeyboardInterrupt):
-            self._recorder.gave_up(started, self._holdup())
-            raise
-        finally:
-            self._recorder.asked_at = 0.0
-
-    def _wait_for_batch(self, started: float, until_used_up: bool) -> Batch | None:
-        timeout = self._config.pop_timeout_s
-        deadline = math.inf if timeout is None else started + timeout
-        mailbox, feed = self._mailbox, self._feed
-        waited = False
-        self._open_engine("pop").pace.end_step(bool(mailbox.items))
+    def _wait_for_batch(self, asked_at: float, until_used_up: bool = False) -> Batch | None:
+        reader, feed = self._reader, self._feed
+        deadline, waited = reader.deadline(asked_at), False
+        self._open_engine("pop").pace.end_step(reader.has_result)
         if self._pull_error:
             clear_callers(self._pull_error)
-        if not mailbox.items and self._submitted > self._emitted and feed.iterators:
+        if not reader.has_result and reader.in_flight > 0 and feed.iterators:
             time.sleep(_HEAD_START_S)
         while True:
             self._open_engine("pop")
             if self._failure:
                 raise raised_again(self._failure, "pop")
             self._pull("pop")
-            with mailbox.lock:
-                engine = self._open_engine("pop")
-                if mailbox.items:
-                    self._recorder.stage("pop_wait", time.perf_counter() - started)
-                    return self._take(engine, started)
+            with reader.lock:
+                if (result := reader.peek()) is not None:
+                    return self._take(result, asked_at)
                 if not self._puller:
                     if self._can_pull():
                         continue
-                    idle = self._submitted == self._emitted
+                    idle = not reader.in_flight
                     if idle and until_used_up and not feed.iterators:
                         feed.drop_remainder()  # the next push may be of another split
                     if idle and self._pull_error:
@@ -212,29 +179,23 @@ class Pipeline:
                     if idle and not feed.uris:
                         return None
                 if not waited:
-                    self._depth = engine.deeper(self._depth)
+                    reader.read_ahead.deepen()
                 waited = True
-                left = deadline - time.perf_counter()
-                if left <= 0:
-                    raise starved(timeout, self._slots, self._why_no_samples())
-                bell = mailbox.new_bell()
-            bell.acquire(timeout=min(left, threading.TIMEOUT_MAX))
+                bell = reader.new_bell(deadline, self._why_no_samples())
+            reader.wait(bell, deadline)
 
-    def _take(self, engine: Engine, asked_at: float) -> Batch:
-        item = self._mailbox.items[0]
-        in_flight = range(self._emitted, self._submitted)
-        item = engine.fatal_error(in_flight, not isinstance(item, Finished)) or item
-        if not isinstance(item, Finished):
-            self._failure = item if isinstance(item, DamacyError) else item.error
-            keep_record(self._failure, self._config, number=self._emitted)
+    def _take(self, result: Result, asked_at: float) -> Batch:
+        reader = self._reader
+        reader.recorder.stage("pop_wait", time.perf_counter() - asked_at)
+        if not isinstance(result, Finished):
+            self._failure = result if isinstance(result, DamacyError) else result.error
+            keep_record(self._failure, self._config, number=reader.taken)
             raise raised_again(self._failure, "pop")
-        slot = item.slot
-        shape = item.request.shape
-        info = BatchInfo(slot.address, shape, self._dtype, slot.ready_stream, self._emitted)
-        self._recorder.emitted(asked_at)
-        engine.pace.start_step()
-        del self._mailbox.items[0]  # no call, since Ctrl-C could then come between these two
-        self._emitted += 1
+        request, slot = result
+        info = BatchInfo(slot.address, request.shape, self._dtype, slot.ready_stream, reader.taken)
+        reader.note_emitted(asked_at)
+        reader.engine().pace.start_step()
+        reader.advance()
         return Batch(info, slot)
 
     def _take_pull_error(self) -> Exception:
@@ -244,45 +205,39 @@ class Pipeline:
             error.what = "pop"
         return error
 
-    def _has_room(self) -> bool:
-        return self._submitted - self._emitted < self._depth
-
     def _can_pull(self) -> bool:
         has_samples = bool(self._feed.iterators) and not self._pull_error
-        return self._has_room() and (has_samples or self._remainder_is_due())
+        return self._reader.has_room and (has_samples or self._remainder_is_due())
 
     def _remainder_is_due(self) -> bool:
         """Only when it is the very next batch: until then, a later push may still complete it."""
-        is_next = self._submitted == self._emitted and not self._feed.iterators
+        is_next = not self._reader.in_flight and not self._feed.iterators
         return is_next and bool(self._feed.uris) and not self._config.drop_last
 
     def _pull(self, what: str) -> None:
         """Submit batches while there is room, unless another thread is doing that."""
         if not self._can_pull():
             return
-        token, started = object(), time.perf_counter()
+        reader, token, started = self._reader, object(), time.perf_counter()
         try:
-            with self._mailbox.lock:
+            with reader.lock:
                 self._puller = self._puller or token
             if self._puller is not token:
                 return
-            while self._has_room() and (
+            while reader.has_room and (
                 self._fill(what) or (what == "pop" and self._remainder_is_due())
             ):
-                self._open_engine(what).submit(self._feed.take_request())
-                self._submitted += 1
-        except AgentClosed:
-            self._open_engine(what)
-            raise
+                self._open_engine(what)  # the iterable may have forked
+                reader.submit(self._feed.take_request(), what)
         except KeyboardInterrupt as error:  # samples may be lost
             self._failure = interrupted(error)
             raise
         finally:
             if self._puller is token:
                 self._puller = None
-                with self._mailbox.lock:
-                    self._mailbox.ring()
-                self._recorder.stage("sampling", time.perf_counter() - started)
+                with reader.lock:
+                    reader.ring()
+                reader.recorder.stage("sampling", time.perf_counter() - started)
 
     def _fill(self, what: str) -> bool:
         """`push` raises the error of its own iterable. Any other keeps its place among batches."""
@@ -296,11 +251,8 @@ class Pipeline:
             self._pull_error = error
             return False
 
-    def _holdup(self) -> str:
-        return holdup(self._slots, self._submitted - self._emitted, bool(self._mailbox.items))
-
     def _why_no_samples(self) -> str:
-        if self._submitted > self._emitted:
+        if self._reader.in_flight > 0:
             return ""
         if self._puller:
             return "another thread is waiting for the pushed iterable"

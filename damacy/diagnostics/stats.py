@@ -145,10 +145,6 @@ class Recorder:
             self._waited += now - max(asked_at, self._waited_until)
             self._waited_until = now
 
-    @property
-    def batches_emitted(self) -> int:
-        return self._counters["batches_emitted"]
-
     def moved(self, bytes_by_backend: Mapping[str, int]) -> None:
         with self._lock:
             for name, nbytes in bytes_by_backend.items():

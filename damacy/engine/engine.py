@@ -38,11 +38,12 @@ from damacy.diagnostics.stats import Recorder
 from damacy.diagnostics.window import Setup
 from damacy.engine.bundles import Bundler
 from damacy.engine.doubts import Doubts, Outdated
-from damacy.engine.intake import MAX_DEPTH, Intake, depth_and_bundle
+from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
 from damacy.engine.planner import Caches, PlannedBatch, Planner
 from damacy.engine.prepare import Preparer, damaged
-from damacy.engine.results import Failed, Finished, interrupted
+from damacy.engine.read_ahead import MAX_DEPTH, ReadAhead
+from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument, typed
@@ -79,7 +80,7 @@ class Engine:
         config: Config,
         device: Device,
         recorder: Recorder,
-        deliver: Callable[[Finished | Failed | DamacyError], None],
+        deliver: Callable[[Result], None],
     ) -> None:
         self.device = device
         self.pace = Pace()
@@ -96,7 +97,7 @@ class Engine:
 
             self._sharing = Sharing(config, self._agent, device)
         self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
-        self._useful_depth = self.slots.count  # batches in flight beyond which more gain nothing
+        self.read_ahead = ReadAhead(config, self.slots, device.staging_waves)
         self._staging = Pool(device.staging, device.staging_waves)
         regions = device.host_cache, device.gpu_cache
         self._caches = Caches(*(ChunkCache(region) if region else None for region in regions))
@@ -147,10 +148,6 @@ class Engine:
     def look_again(self) -> None:
         """Batches submitted from now on do not rely on what was found absent before."""
         self._catalog.changes.look_again()
-
-    def deeper(self, depth: int) -> int:
-        """The batches to keep in flight, for a reader that was kept waiting with `depth`."""
-        return max(depth, min(depth + (self._bundler.size or 1), self._useful_depth))
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """The device's, with the record of the oldest batch that it has not finished."""
@@ -226,8 +223,8 @@ class Engine:
                 self._fetching.put(Failed(request, typed(error)))
                 continue
             batch, first = planned.result(), 0
-            sizes = depth_and_bundle(batch, self.slots, self.device.staging_waves)
-            self._useful_depth, bundle = sizes
+            self.read_ahead.fit_to(batch)
+            bundle = self.read_ahead.bundle_size
             if bundle != self._bundler.size:
                 self._bundler.resize(bundle)
             while first < len(batch.plan.chunks):

@@ -1,8 +1,7 @@
-"""The first stage: requests start to be planned as they come. And how many should come."""
+"""The first stage: requests start to be planned as they come."""
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -11,12 +10,8 @@ from typing import NamedTuple
 from damacy.agent.workers import Workers
 from damacy.diagnostics.replay.record import PlannedChunks
 from damacy.engine.pace import Pace
-from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch, Planner
-from damacy.engine.slots import Slots
+from damacy.engine.planner import PlannedBatch, Planner
 from damacy.plan.request import BatchRequest
-
-MAX_DEPTH = 64
-_BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 
 
 class PlanJob(NamedTuple):
@@ -46,17 +41,3 @@ class Intake:
     def _plan(self, request: BatchRequest) -> PlannedBatch:
         self._pace.make_way()
         return self._planner.plan(request)
-
-
-def depth_and_bundle(planned: PlannedBatch, slots: Slots, staging_waves: int) -> tuple[int, int]:
-    """For batches like this one: how many in flight are of use, and how many go in a bundle.
-
-    Enough to keep every wave buffer full, if their plans are of a modest size.
-    """
-    batches = planned.request.batches
-    per_wave = 1 / max(planned.waves / batches, 1 / MAX_DEPTH)
-    affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
-    most = min(slots.batches_each, affordable // _BUNDLES_IN_FLIGHT)
-    bundle = max(1, min(int(per_wave), most))
-    to_fill = math.ceil((staging_waves + 2) * per_wave)
-    return min(to_fill + slots.count * bundle, affordable, MAX_DEPTH), bundle

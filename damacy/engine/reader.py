@@ -1,111 +1,223 @@
-"""An engine, for one thread that submits requests and takes their results in order."""
+"""The engine's front end, under Pipeline and Loader: requests go in, results come out in order."""
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from damacy.agent import AgentClosed
 from damacy.config import Config
 from damacy.devices.choice import open_device
 from damacy.devices.cuda.dead_context import explain_if_dead
 from damacy.devices.interface import Slot
-from damacy.diagnostics.stats import Recorder
+from damacy.diagnostics.nvtx import traced
+from damacy.diagnostics.stats import Recorder, Stats
+from damacy.engine.closing import closer, stopped_on_failure
 from damacy.engine.engine import Engine
-from damacy.engine.front import closer, holdup, starved, stopped_on_failure
-from damacy.engine.results import Failed, Finished
-from damacy.errors import DamacyError, ShutdownError, raised_again
+from damacy.engine.results import Failed, Finished, Result
+from damacy.errors import DamacyError, PoolStarved, ShutdownError, raised_again
 from damacy.plan.request import BatchRequest
+
+Answer = TypeVar("Answer")
+
+
+class _Mailbox:
+    """Where the engine leaves its results. It does not refer to the Reader, which can so die."""
+
+    def __init__(self) -> None:
+        self.results: list[Result] = []
+        self.bells: list[threading.Lock] = []  # one for each thread that waits
+
+    def put(self, result: Result) -> None:
+        self.results.append(result)
+        self.ring()
+
+    def ring(self) -> None:
+        while self.bells:
+            with suppress(IndexError):  # another thread rang it
+                self.bells.pop().release()
 
 
 class Reader:
-    def __init__(self, config: Config, batch_bytes: int) -> None:
+    """Opens a device and runs an engine on it, until `close` or until it is dropped.
+
+    One thread calls `submit` and `take`. Several threads instead hold `lock` around the parts of
+    `take`: `peek`, `advance` and `new_bell`. Any thread may close it.
+    """
+
+    def __init__(self, config: Config, batch_bytes: int, name: str = "loader") -> None:
         self.recorder = Recorder()
         self.pid = os.getpid()
-        self.in_flight = 0
-        self.closed = False
+        self.lock = threading.RLock()
+        self._name, self._timeout = name, config.pop_timeout_s
+        self._mailbox = _Mailbox()
+        self.ring = self._mailbox.ring  # wakes the threads in `wait`
+        self._submitted = self.taken = self._unwanted = self._emitted = 0
         device = open_device(config, batch_bytes, self.recorder)
-        self.device = device.label
-        self._results: SimpleQueue[Finished | Failed | DamacyError] = SimpleQueue()
         with stopped_on_failure(device):
-            self._engine = Engine(config, device, self.recorder, self._results.put)
-            self._finalizer = closer(self, self._engine)
-        self._timeout = config.pop_timeout_s
-        self._unwanted = 0
-        self._least_depth = -(-(config.lookahead_samples or 1) // config.samples_per_batch) + 2
-        self.depth = self._least_depth  # requests to keep in flight
-        self.slots = self._engine.slots.count
-        self.give_back = self._engine.slots.give_back
+            engine = Engine(config, device, self.recorder, self._mailbox.put)
+            self._close_engine = closer(self, engine)
+        self._engine: Engine | None = engine
+        self.device, self.slots, self.read_ahead = device.label, engine.slots, engine.read_ahead
 
-    def submit(self, request: BatchRequest) -> None:
+    @property
+    def closed(self) -> bool:
+        return self._engine is None
+
+    @property
+    def in_flight(self) -> int:
+        """Requests that were submitted, and neither taken nor abandoned."""
+        return self._submitted - self.taken - self._unwanted
+
+    @property
+    def has_room(self) -> bool:
+        return self.in_flight < self.read_ahead.depth
+
+    @property
+    def has_result(self) -> bool:
+        return bool(self._mailbox.results)
+
+    def engine(self, what: str = "pop") -> Engine:
+        """Return the engine, or raise ShutdownError for the call `what`."""
+        if engine := self._engine:
+            return engine
+        raise self._closed_error(what)
+
+    def submit(self, request: BatchRequest, what: str = "pop") -> None:
         try:
-            self._engine.submit(request)
+            self.engine(what).submit(request)
         except AgentClosed:  # by another thread
-            raise ShutdownError("the loader is closed") from None
-        self.in_flight += 1
+            raise self._closed_error(what) from None
+        self._submitted += 1
 
     def abandon(self) -> None:
         """Forget the requests in flight."""
         self._unwanted += self.in_flight
-        self.in_flight = 0
-        self.depth = self._least_depth
-
-    def look_again(self) -> None:
-        """For chunks that were absent, and may have been written since."""
-        self._engine.look_again()
+        self.read_ahead.reset()
 
     def take(self) -> Slot | DamacyError:
-        """The next request's slot, or its error. An error that ends the engine is raised."""
-        started = time.monotonic()
-        self._engine.pace.end_step(not self._results.empty())
+        """Wait for the next request's slot, or its error. One that ends the engine is raised."""
+        started, pace = time.perf_counter(), self.engine().pace
+        pace.end_step(self.has_result)
         while self._unwanted:
             result = self._next()
             self._unwanted -= 1
             if isinstance(result, Finished):
-                self.give_back(result.slot)
-        if self._results.empty():
-            self.depth = self._engine.deeper(self.depth)
+                self.slots.give_back(result.slot)
+        if not self.has_result:
+            self.read_ahead.deepen()
         result = self._next()
-        self.in_flight -= 1
-        self.recorder.stage("pop_wait", time.monotonic() - started)
-        self._engine.pace.start_step()
+        self.recorder.stage("pop_wait", time.perf_counter() - started)
+        pace.start_step()
         return result.slot if isinstance(result, Finished) else result.error
 
-    def holdup(self) -> str:
-        return holdup(self._engine.slots, self.in_flight, not self._results.empty())
+    def peek(self) -> Result | None:
+        """Return the next result if it has come, or in its place the error of a dead device."""
+        engine, result = self.engine(), next(iter(self._mailbox.results), None)
+        if result is None:
+            return None
+        suspect = not isinstance(result, Finished)
+        return engine.fatal_error(self._batches_in_flight(), suspect) or result
+
+    def advance(self) -> None:
+        """Drop the result that `peek` returned."""
+        del self._mailbox.results[:1]  # no call, since Ctrl-C could then come between these two
+        self.taken += 1
+
+    def deadline(self, started: float) -> float:
+        return math.inf if self._timeout is None else started + self._timeout
+
+    def new_bell(self, deadline: float, why: str = "") -> threading.Lock:
+        """Return a lock for `wait`. Past the deadline, raise PoolStarved with the cause `why`.
+
+        It is no Condition, since Ctrl-C in its wait could leave its lock unheld.
+        """
+        if time.perf_counter() >= deadline:
+            raise self._starved(why)
+        bell = threading.Lock()
+        bell.acquire()
+        self._mailbox.bells.append(bell)
+        return bell
+
+    def wait(self, bell: threading.Lock, deadline: float) -> None:
+        """Sleep until there is a result, the reader closes, `ring` is called or time is up."""
+        if not (self.has_result or self.closed):
+            left = max(0.0, deadline - time.perf_counter())
+            bell.acquire(timeout=min(left, threading.TIMEOUT_MAX))
+
+    @traced("pop")
+    def timed(self, get_batch: Callable[[float], Answer]) -> Answer:
+        """Call `get_batch` with the time now, and count it in the stats as the user's wait."""
+        asked_at = self.recorder.asked_at = time.perf_counter()
+        try:
+            return get_batch(asked_at)
+        except (PoolStarved, KeyboardInterrupt):
+            self.recorder.gave_up(asked_at, self._holdup())
+            raise
+        finally:
+            self.recorder.asked_at = 0.0
+
+    def note_emitted(self, asked_at: float) -> None:
+        """Count a batch that goes to the user."""
+        self.recorder.emitted(asked_at)
+        self._emitted += 1
+
+    def stats(self) -> Stats:
+        return self.recorder.snapshot(self._holdup())
 
     def explain(self, error: BaseException) -> None:
-        if not self.closed and os.getpid() == self.pid:
-            explain_if_dead(error, self._engine.device, self._batches_in_flight())
+        """Add to the user's error what is known of a CUDA context that has died."""
+        if (engine := self._engine) and os.getpid() == self.pid:
+            explain_if_dead(error, engine.device, self._batches_in_flight())
 
     def raise_if_dead(self) -> None:
-        """For a fault in the batch that was just taken."""
-        if dead := self._engine.fatal_error(self._batches_in_flight(taken=1), True):
+        """Check the device, after a fault in the batch that was just taken."""
+        engine = self._engine
+        if engine and (dead := engine.fatal_error(self._batches_in_flight(taken=1), True)):
             raise dead from None
 
-    def _batches_in_flight(self, taken: int = 0) -> range:
-        emitted = self.recorder.batches_emitted
-        return range(emitted, emitted + taken + self.in_flight)
-
     def close(self) -> None:
-        self.closed = True
-        self._finalizer()
-        while not self._results.empty():
-            self._results.get()
-        self._results.put(ShutdownError("the loader is closed"))
+        """Stop the engine. In a forked process, which has none of its threads, do nothing."""
+        if os.getpid() != self.pid:
+            return
+        with self.lock:
+            self._engine = None
+            self.ring()
+        self._close_engine()
+        self._mailbox.results.clear()
 
     def _next(self) -> Finished | Failed:
-        try:
-            timeout = self._timeout and min(self._timeout, threading.TIMEOUT_MAX)
-            result = self._results.get(timeout=timeout)
-        except Empty:
-            raise starved(self._timeout, self._engine.slots) from None
-        suspect = not isinstance(result, Finished)
-        if not self.closed:
-            result = self._engine.fatal_error(self._batches_in_flight(), suspect) or result
+        deadline = self.deadline(time.perf_counter())
+        while (result := self.peek()) is None:
+            self.wait(self.new_bell(deadline), deadline)
         if isinstance(result, DamacyError):
             self.close()
             raise raised_again(result, "pop")
+        self.advance()
         return result
+
+    def _batches_in_flight(self, taken: int = 0) -> range:
+        return range(self._emitted, self._emitted + taken + self.in_flight)
+
+    def _holdup(self) -> str:
+        """Name the report's row that keeps the user waiting; "" if it is one of the engine's."""
+        if self.has_result or not self.in_flight:
+            return "samples"
+        return "slots" if self.slots.are_all_out else ""
+
+    def _starved(self, why: str) -> PoolStarved:
+        if not why and self.slots.are_all_out:
+            why = (
+                f"all {self.slots.count} output slots are held; release batches and drop the"
+                " tensors made from them (clone those to keep), or raise max_gpu_memory_bytes"
+            )
+        why = why or "storage is slow or stalled; check it, or raise pop_timeout_s"
+        return PoolStarved(f"no batch after {self._timeout:g} s: {why}")
+
+    def _closed_error(self, what: str) -> ShutdownError:
+        return ShutdownError(f"the {self._name} is closed", what)

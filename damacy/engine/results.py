@@ -21,6 +21,9 @@ class Failed(NamedTuple):
     error: DamacyError
 
 
+Result = Finished | Failed | DamacyError  # the last ends the engine
+
+
 def interrupted(by: BaseException) -> ShutdownError:
     cause = "Ctrl-C" if isinstance(by, KeyboardInterrupt) else type(by).__name__
     return ShutdownError(f"{cause} interrupted the pipeline; make a new one")

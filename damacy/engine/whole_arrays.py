@@ -16,6 +16,7 @@ from damacy.config import Config
 from damacy.devices.dlpack import host_view
 from damacy.diagnostics.progress import Progress
 from damacy.dtype import Dtype
+from damacy.engine.read_ahead import WHOLE_ARRAY_DEPTH
 from damacy.engine.reader import Reader
 from damacy.errors import DamacyError
 from damacy.plan.request import BatchRequest
@@ -23,7 +24,6 @@ from damacy.plan.tables import Crops
 
 _SLAB_BYTES = 128 << 20
 _SLAB_CHUNKS = 1 << 18
-_AHEAD = 32
 
 Box = tuple[slice, ...]
 
@@ -67,14 +67,14 @@ def read_boxes(
     with contextlib.closing(reader), Progress("Reading arrays") as progress:
         progress.total = len(boxes)
         for number, box, request in boxes:
-            while waiting and reader.in_flight < _AHEAD:
+            while waiting and reader.in_flight < WHOLE_ARRAY_DEPTH:
                 reader.submit(waiting.popleft())
             slot = reader.take()
             if isinstance(slot, DamacyError):
                 raise slot
             voxels = host_view(slot.address, request.shape, arrays[number].dtype, slot)
             yield number, box, voxels.reshape([side.stop - side.start for side in box])
-            reader.give_back(slot)
+            reader.slots.give_back(slot)
             progress.advance(1)
 
 

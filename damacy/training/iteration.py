@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
 from damacy.config import Config
-from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.replay.record import keep_record
 from damacy.engine.reader import Reader
-from damacy.errors import DamacyError, PoolStarved
+from damacy.errors import DamacyError
 from damacy.training.epochs import EpochPosition, PassProgress
 from damacy.training.field_batch import FieldBatch
 from damacy.training.fields.layout import BatchLayout
@@ -35,37 +33,21 @@ class Iteration:
     def next(self) -> list[FieldBatch]:
         """Empty at the end. A list, so that the caller can pass the batch on and keep nothing."""
         try:
-            held = self._wait()
-        except DamacyError:
+            held = self.reader.timed(self._take)
+        except DamacyError as error:
+            starts = {field.name: field.start for field in self.layout.outputs}
+            epoch, position, _ = self.end
+            keep_record(error, self.config, epoch=epoch, position=position, fields=starts)
             self.tally.note_error()
             raise
         except BaseException:  # Ctrl-C, or from another signal's handler
             self.reader.close()  # its results may be out of step; the next pass opens another
             raise
-        if not held and (error := self.steps.error):
+        if not held and (waiting := self.steps.error):
             self.tally.note_error()
-            self.draws.reported(error)
-            raise error
+            self.draws.reported(waiting)
+            raise waiting
         return held
-
-    @traced("pop")
-    def _wait(self) -> list[FieldBatch]:
-        reader = self.reader
-        asked_at = reader.recorder.asked_at = time.perf_counter()
-        try:
-            return self._take(asked_at)
-        except KeyboardInterrupt:
-            reader.recorder.gave_up(asked_at, reader.holdup())
-            raise
-        except DamacyError as error:
-            if isinstance(error, PoolStarved):
-                reader.recorder.gave_up(asked_at, reader.holdup())
-            starts = {field.name: field.start for field in self.layout.outputs}
-            epoch, position, _ = self.end
-            keep_record(error, self.config, epoch=epoch, position=position, fields=starts)
-            raise
-        finally:
-            reader.recorder.asked_at = 0.0
 
     def _take(self, asked_at: float) -> list[FieldBatch]:
         if not (found := self.steps.next()):
@@ -90,5 +72,5 @@ class Iteration:
         self.tally.place = before if self.is_one_ahead else self.end
         self.tally.batches += 1
         self.draws.passed(before.position)  # this batch may have to come again
-        self.reader.recorder.emitted(asked_at)
+        self.reader.note_emitted(asked_at)
         return [batch]

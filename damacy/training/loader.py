@@ -16,19 +16,22 @@ from damacy.devices.cuda.context import gpu_count
 from damacy.diagnostics.log import log
 from damacy.diagnostics.stats import Stats
 from damacy.distributed.ranks import Schedule, find_rank
+from damacy.engine.reader import Reader
 from damacy.errors import InvalidArgument, ShutdownError
 from damacy.sample import Sample
 from damacy.training import outputs
+from damacy.training.binding import bind
 from damacy.training.epochs import Epochs
 from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
+from damacy.training.sampling.listed import ListedDraws
 from damacy.training.sampling.samplers import MAX_COUNT, RandomCrops, Tiles
 from damacy.training.state import restored, saved
+from damacy.training.steps import Pass, steps_from
 
 if TYPE_CHECKING:
-    from damacy.engine.reader import Reader
     from damacy.plugins.cluster.handles import GroupHandle
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
@@ -79,9 +82,6 @@ class Loader:
         self._output, self._skip = output, on_error == "skip"
         self._given_rank = _checked_rank(rank, world_size)
         self._seat = self._seat_in_group()  # first, since sources may be on other ranks' nodes
-        from damacy.training.binding import bind  # loads compiled code
-        from damacy.training.sampling.listed import ListedDraws
-
         size, options = self._config.samples_per_batch, self._config.storage_options
         try:
             self._layout, self._draws, self._identity, options = bind(
@@ -154,12 +154,12 @@ class Loader:
         self._check_process("stats")
         # Ctrl-C closes the reader, and its stats say what it was waiting for.
         reader = self._reader if self._reader and not self._closed else self._open("stats")
-        return reader.recorder.snapshot(reader.holdup())
+        return reader.stats()
 
     def close(self) -> None:
         """Stop, and free everything but the tensors that are still held."""
         self._closed = True
-        if self._reader and self._reader.pid == os.getpid():
+        if self._reader:
             self._reader.close()
         if self._seat:
             self._seat.close()
@@ -205,8 +205,6 @@ class Loader:
         iteration.tally.exhausted = True
 
     def _begin(self, number: int) -> Iteration:
-        from damacy.training.steps import Pass, steps_from
-
         self._open("pop")
         register_with_jax()
         prefetch = find_prefetch()
@@ -275,8 +273,6 @@ class Loader:
         return self._reader
 
     def _new_reader(self) -> Reader:
-        from damacy.engine.reader import Reader
-
         if self._seat:
             from damacy.engine.sharing import join
 
@@ -295,7 +291,7 @@ class Loader:
             reader.recorder.setup = reader.recorder.setup._replace(
                 samples="iterable" if self._listed else "sampler"
             )
-            self._lender = outputs.Lender(self._output, reader.device, reader.slots)
+            self._lender = outputs.Lender(self._output, reader.device, reader.slots.count)
         except BaseException:  # else its threads would last as long as the traceback
             reader.close()
             raise

@@ -10,7 +10,7 @@ import importlib
 import math
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -19,9 +19,7 @@ from damacy.devices.dlpack import host_view
 from damacy.devices.interface import Slot
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
 from damacy.errors import DtypeMismatch, InvalidArgument
-
-if TYPE_CHECKING:
-    from damacy.training.fields.layout import Output
+from damacy.training.fields.layout import Output
 
 OUTPUTS = ("torch", "cupy", "jax", "numpy")
 

@@ -13,9 +13,8 @@ import numpy as np
 from damacy.devices.interface import Slot
 from damacy.diagnostics.log import log
 from damacy.distributed.ranks import Schedule
-from damacy.engine.front import clear_callers
 from damacy.engine.reader import Reader
-from damacy.errors import DamacyError, DecodeError, StorageError, raised_again
+from damacy.errors import DamacyError, DecodeError, StorageError, clear_callers, raised_again
 from damacy.training.field_batch import Skipped
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
@@ -87,7 +86,7 @@ class Pass:
         self._queued: deque[TrainingStep] = deque()  # the first `reader.in_flight` are submitted
         self.error: Exception | None = None  # of the step after those queued
         reader.abandon()
-        reader.look_again()
+        reader.engine().look_again()
 
     def next(self) -> tuple[TrainingStep, Slot, tuple[Skipped, ...]] | None:
         """None at the end, or in the place of the step that has `error`."""
@@ -116,7 +115,7 @@ class Pass:
 
     def _read_ahead(self) -> None:
         reader = self._reader
-        while reader.in_flight < reader.depth:
+        while reader.has_room:
             if reader.in_flight < len(self._queued):
                 request = self._layout.request(self._queued[reader.in_flight].drawn)
             else:
@@ -149,7 +148,7 @@ class Pass:
             failed = []
             for row, result in self._read_each(drawn, suspects):
                 if not isinstance(result, DamacyError):
-                    reader.give_back(result)
+                    reader.slots.give_back(result)
                     continue
                 if not _is_the_samples_fault(result):
                     raise raised_again(result, "pop")

@@ -113,7 +113,7 @@ def test_files_of_evicted_arrays_do_not_pile_up(tmp_path):
             pipeline.push([damacy.Sample(uri, [(0, 8), (0, 8)]) for uri in uris])
             np.testing.assert_array_equal(drain(CPU, pipeline), [values] * 2)
         assert pipeline.stats().array_meta_misses == 24
-        assert 4 <= pipeline._engine._catalog._files.count <= 6
+        assert 4 <= pipeline._reader._engine._catalog._files.count <= 6
 
 
 @pytest.mark.parametrize(
@@ -122,11 +122,11 @@ def test_files_of_evicted_arrays_do_not_pile_up(tmp_path):
 def test_gpu_cache_passes_over_a_chunk_too_large_to_decode_whole(tmp_path, codecs, spare):
     settings = {"dtype": "u16", "max_gpu_memory_bytes": 4 * MiB, "gpu_cache_bytes": 2 * MiB}
     with pipeline_for(CPU, (8,), **settings) as pipeline:
-        voxels = (pipeline._engine.device.limits.lone_input_bytes - spare) // 2
+        voxels = (pipeline._reader._engine.device.limits.lone_input_bytes - spare) // 2
         values = write(tmp_path, camera((voxels,)), (voxels,), codecs)
         for _ in range(2):
             pipeline.push([damacy.Sample(tmp_path, [(0, 8)])])
             np.testing.assert_array_equal(drain(CPU, pipeline), [values[:8]])
         assert pipeline.stats().gpu_cache_misses == 2
         if spare < 0:  # it took no room
-            assert pipeline._engine._caches.gpu.free_bytes == 2 * MiB
+            assert pipeline._reader._engine._caches.gpu.free_bytes == 2 * MiB
