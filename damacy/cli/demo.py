@@ -15,7 +15,6 @@ import numpy as np
 import typer
 
 import damacy
-from damacy.store.lookup import read_array_node
 from damacy.agent.uris import normalize
 from damacy.cli import synthetic
 from damacy.cli.consumer import consumer_on
@@ -33,6 +32,7 @@ from damacy.cli.terminal import (
     spinner,
 )
 from damacy.dtype import Dtype
+from damacy.store.lookup import read_array_node
 from damacy.store.nodes import node_uri
 from damacy.store.requests import Requests
 

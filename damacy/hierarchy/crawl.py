@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from damacy.store.walk import Lead
-from damacy.store.lookup import no_node
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.uris import normalize, uri_below
@@ -24,9 +22,11 @@ from damacy.hierarchy.group import Group, Member, Unlisted
 from damacy.hierarchy.pyramids import Pyramids, axes_of
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
+from damacy.store.lookup import no_node
 from damacy.store.nodes import Node, node_uri, stated_packing
 from damacy.store.requests import Requests
 from damacy.store.trees import Tree, TreeEntry, TreeReader, Unreadable, as_open_error
+from damacy.store.walk import Lead
 
 _CONCURRENCY = 64
 

@@ -57,5 +57,3 @@ def _misnamed_document(requests: Requests, uri: str) -> str | None:
         if isinstance(blob, Blob):
             return f"rename its {name} to {right}"
     return None
-
-

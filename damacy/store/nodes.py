@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
-from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +11,7 @@ from typing import Any
 from damacy.agent import AgentError, Blob, TransferError
 from damacy.agent.errors import AccessDenied
 from damacy.agent.uris import scheme_of
-from damacy.errors import BudgetExceeded, DamacyError, NotFound
+from damacy.errors import DamacyError, NotFound
 from damacy.formats import is_group, parse_array
 from damacy.formats.cf import PACKING_ATTRIBUTES
 from damacy.formats.metadata import ArrayMetadata
@@ -27,7 +24,7 @@ from damacy.store.documents import (
     read_optional,
 )
 from damacy.store.netcdf import settle_shuffle
-from damacy.store.other_formats import format_of_file, format_of_folder
+from damacy.store.other_formats import format_of_file
 from damacy.store.requests import Requests
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
@@ -142,5 +139,3 @@ def enclosing_array(requests: Requests, uri: str) -> str | None:
                     return f"name the array that it lies in, {parent}"
         parent += f"/{part}"
     return None
-
-

@@ -9,13 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from damacy.store.walk import Lead, Place, walk
 from damacy.agent import AgentError, TransferError
 from damacy.agent.errors import AccessDenied
-from damacy.agent.uris import uri_below
 from damacy.diagnostics.log import log
 from damacy.diagnostics.progress import Progress
 from damacy.errors import BudgetExceeded, DamacyError, raised_again, typed
@@ -30,6 +27,7 @@ from damacy.store.nodes import (
     read_node,
 )
 from damacy.store.requests import Requests
+from damacy.store.walk import Lead, Place, walk
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -91,7 +89,9 @@ class TreeReader:
         trees: dict[str, Tree] = {root: {} for root in roots}
         leads: dict[tuple[str, str], Lead] = {}
         first = [Place(root, "", lead) for root in trees]
-        for place, entry in walk(first, self._read, lambda at, _: _places_after(at, trees[at.root])):
+        for place, entry in walk(
+            first, self._read, lambda at, _: _places_after(at, trees[at.root])
+        ):
             trees[place.root][place.path], leads[place[:2]] = entry, place.lead
         for (root, path), reason in leads.items():
             if reason is Lead.COPY and trees[root][path] is None:

@@ -6,8 +6,6 @@ import math
 import threading
 from collections.abc import Iterator
 
-from damacy.store.walk import walk_listings
-from damacy.store.lookup import read_array_node
 from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.doctor.check import Case, Check, Severity, failure
@@ -17,8 +15,10 @@ from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
+from damacy.store.lookup import read_array_node
 from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
+from damacy.store.walk import walk_listings
 
 _VARIABLES = {  # that configure credentials, with a store to try them on; it is sent no request
     "s3://bucket": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from damacy.store.walk import walk_listings
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.cli.crops import Shape, choose_crop
@@ -19,6 +18,7 @@ from damacy.errors import DamacyError
 from damacy.formats.limits import MAX_RANK
 from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
+from damacy.store.walk import walk_listings
 
 MAX_FOLDERS = 10_000
 

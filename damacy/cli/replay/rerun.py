@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.store.lookup import read_array_node
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import normalize
 from damacy.cli.replay import reference
@@ -29,6 +28,7 @@ from damacy.engine.reader import Reader
 from damacy.errors import BudgetExceeded, DamacyError, OutOfMemory
 from damacy.formats.metadata import Bytes
 from damacy.store.catalog.arrays import ArrayEntry
+from damacy.store.lookup import read_array_node
 from damacy.store.nodes import node_uri
 from damacy.store.requests import Requests
 

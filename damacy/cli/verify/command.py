@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from damacy.store.lookup import read_array_node
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
@@ -24,6 +23,7 @@ from damacy.cli.terminal import (
 )
 from damacy.cli.verify.members import NotChecked, arrays_under
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
+from damacy.store.lookup import read_array_node
 from damacy.store.nodes import Node, has_listings, node_uri, read_attributes, read_node
 from damacy.store.requests import Requests
 

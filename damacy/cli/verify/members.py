@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections import deque
 from collections.abc import Iterator
 
-from damacy.store.walk import Lead, Place, walk, walk_listings
 from damacy.agent import AgentError, Blob
 from damacy.agent.uris import scheme_of, uri_below
 from damacy.cli.verify.declared import Role, check_role, declared_members
@@ -16,6 +14,7 @@ from damacy.store.documents import read_optional
 from damacy.store.nodes import Node, has_listings, read_node
 from damacy.store.other_formats import is_icechunk
 from damacy.store.requests import Requests
+from damacy.store.walk import Lead, Place, walk, walk_listings
 
 Members = dict[str, Node | Exception]  # by path from the root, which is ""
 

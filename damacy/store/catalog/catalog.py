@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from damacy.store.lookup import read_array_node
 from damacy.agent import Blob, MemoryKind, Transfer
 from damacy.agent.arrays import Flags
 from damacy.config import Config
@@ -20,6 +19,7 @@ from damacy.store.catalog.cache import LruCache
 from damacy.store.catalog.changes import Changes
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader
+from damacy.store.lookup import read_array_node
 from damacy.store.requests import Requests
 
 _MAX_ARRAYS = 65536
