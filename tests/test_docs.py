@@ -14,7 +14,7 @@ import damacy
 from damacy.cli import COMMANDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "deploy/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 class Enough(Exception):
@@ -133,7 +133,7 @@ def test_fields_in_tables_are_valid():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_commands_exist(page):
+def test_commands_and_paths_exist(page):
     app = typer.Typer()
     for command in COMMANDS:
         app.command()(command)
@@ -146,9 +146,9 @@ def test_commands_exist(page):
         if found := re.match(r"(?:\$ )?damacy (\w+)(.*?)( -- |#|$)", line):
             known = {name for each in commands[found[1]].params for name in each.opts}
             assert set(re.findall(r"--[\w-]+", found[2])) <= known | {"--help"}, line
-        if found := re.search(r"python -m (damacy[\w.]*)", line):
+        if found := re.search(r"python -m ((?:damacy|benchmarks)(?:\.[a-z]\w*)*)", line):
             assert importlib.util.find_spec(found[1]), line
-        for path in re.findall(r"(?<![\w/.])(?:tests|deploy)/[\w./-]+", line):
+        for path in re.findall(r"(?<![\w/.])(?:agent|damacy|deploy|plugins|tests)/[\w./-]+", line):
             assert (ROOT / path).exists(), line
 
 

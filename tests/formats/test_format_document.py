@@ -16,11 +16,11 @@ TEXT = json.dumps(DOCUMENT, indent=2, ensure_ascii=False).replace("\n", "\r\n") 
     "encoding",
     ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"],
 )
-def test_encodings_of_editors(encoding):
+def test_encodings_of_editors_are_read(encoding):
     assert parse_document(TEXT.encode(encoding)) == DOCUMENT
 
 
-def test_bare_non_finite_numbers():
+def test_bare_non_finite_numbers_are_read():
     nan, *infinities = parse_document(b'{"a": [NaN, Infinity, -Infinity]}')["a"]
     assert math.isnan(nan)
     assert infinities == [math.inf, -math.inf]
@@ -41,12 +41,12 @@ def test_bare_non_finite_numbers():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refusals(data, message):
+def test_refusal_says_what_is_wrong(data, message):
     with pytest.raises(DecodeError, match=message):
         parse_document(data)
 
 
-def test_size_limit():
+def test_document_past_the_size_limit_is_refused():
     with pytest.raises(DecodeError, match=f"limit of {MAX_METADATA_BYTES}"):
         parse_document(bytes(MAX_METADATA_BYTES + 1))
 
@@ -62,7 +62,7 @@ def test_nesting_limit_counts_depth_outside_strings(encoding):
         parse_document(nested(MAX_METADATA_NESTING + 1))
 
 
-def test_is_group():
+def test_is_group_tells_groups_from_arrays():
     assert is_group({"zarr_format": 2})
     assert is_group({"zarr_format": 3, "node_type": "group"})
     assert not any(map(is_group, [v2_document(), v3_document(), {}]))

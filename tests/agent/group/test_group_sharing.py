@@ -100,13 +100,14 @@ def test_the_headers_of_blosc_chunks_come_from_their_owners_too(form, tmp_path):
 
 def test_every_kind_of_chunk_is_shared(form, tmp_path):
     """Whole chunks, blosc blocks, rows of raw chunks, and absent chunks."""
-    ranks, values = form(2, shape=(20, 100), data=tmp_path), volume((300, 400))
-    boxes = random_boxes(np.random.default_rng(0), values.shape, 24, (20, 100))
+    # Owners follow from the path, so it takes dozens of chunks for each rank to own some for sure.
+    ranks, values = form(2, shape=(20, 100), data=tmp_path), volume((700, 800))
+    boxes = random_boxes(np.random.default_rng(0), values.shape, 96, (20, 100))
     kinds = [
         {"codecs": [LITTLE]},
         {"codecs": [LITTLE, blosc(blocksize=4096)], "shards": (256, 256)},
         {"codecs": [LITTLE, {"name": "gzip", "configuration": {"level": 1}}, {"name": "crc32c"}]},
-        {"box": np.s_[:130, 100:], "fill_value": 7},
+        {"box": np.s_[:520, 100:], "fill_value": 7},
     ]
     for number, kind in enumerate(kinds):
         uri = str(tmp_path / f"{number} ü #?%.zarr"[: 1 if number else None])
