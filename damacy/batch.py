@@ -17,6 +17,16 @@ _HOST = (dlpack.CPU, 0)
 
 @dataclass(frozen=True)
 class BatchInfo:
+    """Where a batch lies, and what it holds.
+
+    Attributes:
+        device_ptr: Its address, in GPU memory or, on the CPU, in host memory.
+        shape: The number of samples, then `sample_shape`. The batch is contiguous.
+        dtype: The type of its voxels.
+        ready_stream: The handle of a CUDA stream on which it is ready; 0 on the CPU.
+        batch_id: Its number among the pipeline's batches, from 0.
+    """
+
     device_ptr: int
     shape: tuple[int, ...]
     dtype: Dtype
@@ -33,14 +43,21 @@ class Batch:
 
     @property
     def info(self) -> BatchInfo:
+        """The batch's address, shape, type and number. Raises RuntimeError after `release`."""
         self._held()
         return self._info
 
     def release(self, event: object = None) -> None:
         """Give the slot back, once the tensors made from this batch are gone too.
 
-        It is not written before `event` (a CUDA event handle, or a torch or CuPy event or stream)
-        fires; without one, before the work that the program has queued by then is done.
+        Leaving a `with` block, or dropping the batch, does the same.
+
+        Args:
+            event: A CUDA event handle, or a torch or CuPy event or stream. The slot is not written
+                before it fires. By default, not before the work queued by then is done.
+
+        Raises:
+            TypeError: `event` is none of these.
         """
         mark = None if event is None else _as_mark(event)
         slot = self._slot
@@ -60,6 +77,7 @@ class Batch:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        """Export the batch by the DLPack protocol. It is a view, unless a copy is asked for."""
         slot, info = self._held(), self._info
         device = slot.dlpack_device if dl_device is None else (dl_device[0], dl_device[1])
         moves = device != slot.dlpack_device
@@ -85,7 +103,7 @@ class Batch:
         return self._held().dlpack_device
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        """Else NumPy would wrap the Batch itself in an array of objects."""
+        """Refuse, since NumPy would else wrap the Batch itself in an array of objects."""
         raise TypeError("a Batch is a DLPack producer; use np.from_dlpack or torch.from_dlpack")
 
     def __enter__(self) -> Self:
@@ -106,7 +124,7 @@ class Batch:
 
 
 def _as_mark(event: Any) -> Mark | None:
-    """None for an event that was never recorded."""
+    """Turn the user's event or stream into a Mark; None if it was never recorded."""
     if isinstance(event, int) and not isinstance(event, bool) and event >= 0:
         return Mark("event", event) if event else None
     if hasattr(event, "cuda_stream"):  # torch

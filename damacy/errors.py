@@ -16,6 +16,8 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class Status(IntEnum):
+    """The kinds of fault, as the C library numbers them. Each error's `status` is one."""
+
     OK = 0
     AGAIN = 1
     INVAL = 2
@@ -31,9 +33,16 @@ class Status(IntEnum):
 
 
 class DamacyError(RuntimeError):
-    """Base of all errors. `status` is the kind of fault and `what` the call that met it.
+    """The base of all errors that damacy raises.
 
-    The error of a batch has a `record` of it, which as a JSON file is what `damacy replay` takes.
+    Args:
+        message: The cause and the remedy.
+        what: The call that met the fault; by default "pop".
+
+    Attributes:
+        status: The kind of fault, as a Status.
+        what: As given.
+        record: For the error of a batch, what `damacy replay` takes as a JSON file; else None.
     """
 
     status: ClassVar[Status] = Status.INVAL
@@ -121,7 +130,7 @@ _Error = TypeVar("_Error", bound=DamacyError)
 
 
 def raised_again(error: _Error, what: str) -> _Error:
-    """A fresh copy for another call to raise, so that tracebacks do not pile up on one."""
+    """Copy an error for another call to raise, so that tracebacks do not pile up on one."""
     copy = type(error)(str(error), what)
     vars(copy).update(vars(error), what=what)
     copy.__cause__ = error.__cause__

@@ -14,6 +14,8 @@ _SLOT_ALIGNMENT = 512
 
 
 class Budget(NamedTuple):
+    """How the device's memory is divided."""
+
     total_bytes: int
     slots: int
     slot_bytes: int
@@ -37,14 +39,38 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
             "create",
         )
     rest = total_bytes - cache_bytes
-    # Slots take up to half of the rest for a third one, and up to a third of it for more.
-    room = min(rest // 3, rest - _MIN_WAVE_MEMORY)
-    largest = min(max(_MAX_BUNDLE_BYTES // batch_bytes, 1), _MAX_BUNDLE)
-    bundle = min(max(room // _BUNDLE_SLOTS // batch_bytes, 1), largest)
-    slot_bytes = bundle * batch_bytes
-    # Slots grow in size before they grow in number, so that a larger budget never gives fewer.
-    most = _MAX_SLOTS if bundle == largest else _BUNDLE_SLOTS
-    slots = max(min(rest // 2 // slot_bytes, 3), min(room // slot_bytes, most))
-    slots = max(min(slots, (rest - _MIN_WAVE_MEMORY) // slot_bytes), _MIN_SLOTS)
+    bundle = _batches_in_a_slot(rest, batch_bytes)
+    slots, slot_bytes = _slot_count(rest, batch_bytes, bundle), bundle * batch_bytes
     wave_memory = rest - slots * slot_bytes
     return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)
+
+
+def _batches_in_a_slot(memory: int, batch_bytes: int) -> int:
+    """Bundle as many as let four slots fit in a third of the memory.
+
+    With 1200 MiB and batches of 20 MiB, a slot may take 100 MiB, and so holds 5.
+    """
+    fitting = _share_of_slots(memory) // _BUNDLE_SLOTS // batch_bytes
+    return min(max(fitting, 1), _largest_bundle(batch_bytes))
+
+
+def _slot_count(memory: int, batch_bytes: int, bundle: int) -> int:
+    """Give slots up to half of the memory for a third one, and up to a third of it for more.
+
+    With 1200 MiB, there are 4 slots of 100 MiB, or 3 of 200 MiB, or 2 of 300 MiB.
+    """
+    slot_bytes = bundle * batch_bytes
+    # Slots grow in size before they grow in number, so that a larger budget never gives fewer.
+    most = _MAX_SLOTS if bundle == _largest_bundle(batch_bytes) else _BUNDLE_SLOTS
+    within_half = min(memory // 2 // slot_bytes, 3)
+    within_third = min(_share_of_slots(memory) // slot_bytes, most)
+    beside_one_wave = (memory - _MIN_WAVE_MEMORY) // slot_bytes
+    return max(min(max(within_half, within_third), beside_one_wave), _MIN_SLOTS)
+
+
+def _share_of_slots(memory: int) -> int:
+    return min(memory // 3, memory - _MIN_WAVE_MEMORY)
+
+
+def _largest_bundle(batch_bytes: int) -> int:
+    return min(max(_MAX_BUNDLE_BYTES // batch_bytes, 1), _MAX_BUNDLE)

@@ -16,7 +16,7 @@ from damacy.diagnostics.log import log
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import DamacyError, InvalidArgument, OutOfMemory
 
-_USER_FRAME = 4
+_USER_FRAME = 5  # calls from here up to `Pipeline(...)`
 # Slurm's comes last, since mpirun may run within srun.
 _LAUNCHERS_LOCAL_RANKS = (
     "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -96,7 +96,7 @@ def _automatic_choice() -> int | str:
 
 
 def _warn_if_surprising(index: int) -> None:
-    """The default warning filter shows each of these once."""
+    """Warn of a choice of GPU that may not be meant. Python shows each warning once."""
     rank, count = _local_rank(), context.gpu_count()
     fix = "pass device=, or call torch.cuda.set_device first"
     if rank is not None and rank != index:

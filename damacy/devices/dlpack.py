@@ -48,7 +48,7 @@ class _ExportedMemory:
 def carrier(
     address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
 ) -> NDArray[Any]:
-    """An array at `address` that keeps `owner` alive."""
+    """Make an array at `address` that keeps `owner` alive."""
     interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
     return np.asarray(_ExportedMemory(interface, owner))
 
@@ -69,7 +69,7 @@ def export(
     versioned: bool,
     is_copy: bool = False,
 ) -> object:
-    """A capsule that keeps `owner` alive as long as it, or the tensor made from it, lives."""
+    """Make a capsule that keeps `owner` alive as long as it, or its tensor, lives."""
     array = carrier(
         address, shape, NUMPY_DTYPES[Dtype.U16 if dtype is Dtype.BF16 else dtype], owner
     )

@@ -54,15 +54,15 @@ class Slot(ABC):
 
     @abstractmethod
     def note_export(self, address: int, stream: int) -> None:
-        """The batch at `address` goes to a reader, who has named this stream."""
+        """Note that the batch at `address` goes to a reader, who has named this stream."""
 
     @abstractmethod
     def wait_for(self, address: int, mark: Mark) -> None:
-        """The readers of the batch at `address` are done at `mark`, whatever their streams."""
+        """Note that the readers of the batch at `address` are done at `mark`, on any stream."""
 
     @abstractmethod
     def copy(self, address: int, nbytes: int, to_host: bool) -> Region:
-        """Of these bytes, in new memory. It is complete on return."""
+        """Copy these bytes into new memory. The copy is complete on return."""
 
 
 # Waits for the end of a step. Gives the first of its chunks that is damaged, if any.
@@ -96,6 +96,8 @@ class DirectStaging(ABC):
 
 
 class Device(ABC):
+    """Decodes waves and assembles them into slots. The CPU and CUDA each have one."""
+
     label: int | Literal["cpu"]
     budget: Budget
     limits: Limits
@@ -110,10 +112,13 @@ class Device(ABC):
 
     @abstractmethod
     def plan_run(self, wave: StagedWave) -> WaveRun:
-        """The host's part. Runs start in the order in which they were planned."""
+        """Do the host's part of a wave. Runs start in the order in which they were planned."""
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
-        """If the device has died, which spoils finished batches too. Cheap unless `suspect`."""
+        """Return an error if the device has died, which spoils finished batches too.
+
+        It is cheap unless `suspect`.
+        """
         return None
 
     @abstractmethod

@@ -15,7 +15,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def choose_cpus(config: Config, pci_address: str | None) -> frozenset[int]:
-    """Empty where the choice is left to the system."""
+    """Choose the cores for damacy's threads; none where that is left to the system."""
     if config.numa_strategy == NumaStrategy.PIN_TO:
         if cpus := _usable_cpus(config.numa_node):
             return cpus

@@ -26,12 +26,23 @@ log.addHandler(_stderr)
 
 
 def set_log_level(level: int) -> None:
-    """Log from `level` up: LOG_TRACE to LOG_FATAL."""
+    """Set the least level that the logger "damacy" reports.
+
+    Args:
+        level: LOG_TRACE, LOG_DEBUG, LOG_INFO, LOG_WARN, LOG_ERROR or LOG_FATAL.
+
+    Raises:
+        ValueError: It is none of these.
+    """
     if level not in range(len(_PYTHON_LEVELS)):
         raise ValueError(f"level must be LOG_TRACE (0) to LOG_FATAL (5), not {level!r}")
     log.setLevel(_PYTHON_LEVELS[int(level)])
 
 
 def set_log_quiet(quiet: bool) -> None:
-    """Stop or resume writing to stderr. The program's own log handlers still get records."""
+    """Stop or resume writing to stderr. The program's own log handlers still get records.
+
+    Args:
+        quiet: True to stop, False to resume.
+    """
     _stderr.quiet = bool(quiet)

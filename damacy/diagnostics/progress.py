@@ -13,6 +13,8 @@ _LOG_EVERY_S = 5.0
 
 
 class Progress:
+    """Shows a long wait: as a bar on a terminal, and in the log elsewhere."""
+
     def __init__(self, task: str) -> None:
         self.total = 0  # may grow
         self._done = 0

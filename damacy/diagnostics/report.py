@@ -108,7 +108,7 @@ def _table(stats: Counts, window: Window, rows: list[_Row]) -> Table:
 
 
 def _hit_rate(stats: Counts, window: Window, cache: str) -> float | None:
-    """Since the latest reset, like the rest of the table."""
+    """Return a cache's share of hits since the latest reset, like the rest of the table."""
     names = f"{cache}_hits", f"{cache}_misses"
     hits, misses = (int(getattr(stats, name)) - window.at_reset.get(name, 0) for name in names)
     return hits / (hits + misses) if hits + misses else None
@@ -171,12 +171,12 @@ def _conclusion(stats: Counts, window: Window, shares: dict[str, float]) -> str:
 
 
 def _advice(name: str, stats: Counts, window: Window) -> str:
-    ways = ", or ".join(filter(None, _remedies(name, stats, window)))
-    return f"{ways[0].upper()}{ways[1:]}."
+    remedies = ", or ".join(filter(None, _remedies(name, stats, window)))
+    return f"{remedies[0].upper()}{remedies[1:]}."
 
 
 def _remedies(name: str, stats: Counts, window: Window) -> list[str]:
-    """Empty strings stand for those that are followed already, or that cannot help."""
+    """List what may speed a stage up, with "" for what is done already or cannot help."""
     setup = window.setup
     keep_decoded = _cache_remedy(stats, window, "gpu_cache", "to keep decoded chunks")
     served = (_hit_rate(stats, window, "gpu_cache") or 0) >= _ENOUGH_HITS

@@ -15,7 +15,16 @@ from damacy.diagnostics.window import FEW_BATCHES, Setup, Window
 
 @dataclass(frozen=True)
 class Metric:
-    """One stage: its total and its shortest time over `count` runs."""
+    """One stage's time and bytes.
+
+    Attributes:
+        name: The stage, as its field in Stats is named.
+        ms: The time of all its runs, in milliseconds.
+        best_ms: The time of its shortest run.
+        input_bytes: What it took, in all.
+        output_bytes: What it gave, in all.
+        count: Its runs.
+    """
 
     name: str
     ms: float = 0.0
@@ -27,9 +36,22 @@ class Metric:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot. Stages overlap, so their times add up to more than the time that has passed.
+    """A snapshot of the counts and times of a Pipeline or Loader.
 
-    `print` shows it as a table, with the bottleneck and the setting that would help.
+    `print` shows it as a table, with the bottleneck and the setting that would help. Stages
+    overlap, so their times add up to more than the time that has passed.
+
+    Attributes:
+        plan, io, input_transfer, decode, assemble, host_decode: A Metric for each stage.
+        post_decode, decode_gap: The check of decoded streams, and the time between two decodings.
+        bind_wait, pop_wait: The waits for a free slot, and for a batch.
+        chunks_planned: Chunks, counted once for each crop.
+        chunks_to_load, chunks_dispatched: Those that must be read, and those given to the device.
+        bytes_from_*: Where the chunks' stored bytes came from.
+        *_hits, *_misses: Look-ups in each cache.
+        metadata_backend_read_*: Metadata requests.
+        metadata_latency_*: The delays that `Config.metadata_latency` added.
+        gpu_bytes_committed: The part of the budget that is allocated.
     """
 
     plan: Metric
@@ -109,12 +131,12 @@ class Recorder:
         self._given_up: Window | None = None
 
     def begin(self, name: str) -> float:
-        """The time now. From here until its `stage`, a wait counts in the table."""
+        """Start to time a wait, which counts in the table until its `stage`. Returns the time."""
         now = self._running_since[name] = time.perf_counter()
         return now
 
     def stage(self, name: str, seconds: float, input_bytes: int = 0, output_bytes: int = 0) -> None:
-        """Besides the stages of Stats, there are those that only its table shows."""
+        """Add one run of a stage: one of those in Stats, or one that only its table shows."""
         ms = seconds * 1e3
         with self._lock:
             total, best, taken, given, count = self._metrics.get(name) or self._first_run(ms)
@@ -128,7 +150,7 @@ class Recorder:
                 self._counters[name] += amount
 
     def emitted(self, asked_at: float) -> None:
-        """A batch goes to the user."""
+        """Count a batch that goes to the user."""
         with self._lock:
             now = time.perf_counter()
             self._waited += now - max(asked_at, self._waited_until)  # threads may wait together
@@ -138,7 +160,7 @@ class Recorder:
             self._counters["batches_emitted"] += 1
 
     def gave_up(self, asked_at: float, holdup: str) -> None:
-        """The loop stops waiting, without a batch. The table stays as it is now until the next."""
+        """Note that the loop stops waiting without a batch, and freeze the table until the next."""
         with self._lock:
             now = time.perf_counter()
             self._given_up = self._window_while_waiting(asked_at, now, holdup)
@@ -166,7 +188,7 @@ class Recorder:
         self.peak(f"{gauge}_max_active", now)
 
     def snapshot(self, holdup: str = "") -> Stats:
-        """`holdup` is what a waiting loop waits for, if that lies outside the engine."""
+        """Return the Stats. `holdup` is what a waiting loop waits for, if outside the engine."""
         with self._lock:
             metrics = {name: Metric(name, *self._metrics.get(name, ())) for name in _STAGES}
             values: dict[str, Any] = {**metrics, **self._counters}

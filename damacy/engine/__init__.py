@@ -1,1 +1,1 @@
-"""Turns requests for batches into batches, on either device. `engine.py` shows the way of one."""
+"""Turns requests for batches into batches, on either device. Start at reader.py and engine.py."""

@@ -31,7 +31,10 @@ class _Bundle(NamedTuple):
 
 
 class Bundler:
-    """`start` gets bundles, whose results go to `finish`. `deliver` gets each batch, in order."""
+    """Joins small batches into bundles, and splits the results up again.
+
+    `start` gets bundles, whose results go to `finish`. `deliver` gets each batch, in order.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Bundler:
             self._slots.take_back_unused(result.slot)
 
     def repeat_uncached(self) -> None:
-        """In place of `finish`."""
+        """Start the oldest bundle again without the caches, in place of `finish`."""
         with self._lock:
             requests, wanted = self._started.popleft()
             self._in_flight -= len(requests)
@@ -108,7 +111,7 @@ class Bundler:
         self._start(replace(joined, uncached=True) if uncached else joined)
 
     def _restart(self, bundles: list[list[BatchRequest]], uncached: bool = False) -> None:
-        """Later ones start again too, as they would hold the slots."""
+        """Start these bundles again, and the later ones too, as they would hold the slots."""
         later = [bundle.requests for bundle in self._started if bundle.wanted]
         self._started = deque(bundle._replace(wanted=False) for bundle in self._started)
         for bundle in bundles:
@@ -118,7 +121,7 @@ class Bundler:
 
 
 def _kind(request: BatchRequest) -> tuple[object, ...]:
-    """Requests of one kind have the same columns."""
+    """Return what requests must have in common to be joined: the same columns."""
     crops = request.crops
     return (
         crops.start.shape[1],
@@ -129,7 +132,7 @@ def _kind(request: BatchRequest) -> tuple[object, ...]:
 
 
 def _joined(requests: list[BatchRequest], stride: int) -> BatchRequest:
-    """Its batches lie `stride` bytes apart."""
+    """Join requests into one, whose batches lie `stride` bytes apart."""
     if len(requests) == 1:
         return requests[0]
     spelled = list(chain.from_iterable([request.uris for request in requests]))
@@ -149,7 +152,7 @@ def _joined(requests: list[BatchRequest], stride: int) -> BatchRequest:
 
 
 def _stacked(parts: tuple[Ints, ...]) -> Ints:
-    """As np.concatenate, which would give up the GIL."""
+    """Concatenate the parts, without giving up the GIL as np.concatenate would."""
     if not len(parts[0]):
         return parts[0]
     joined = bytearray().join([part.data for part in parts])

@@ -18,16 +18,18 @@ _IS_DOUBTED = attrgetter("is_doubted")
 
 
 class Outdated(Exception):
-    """In place of a batch's error: its cached chunks may be older than the others."""
+    """Stands in for a batch's error when its cached chunks may be older than the others."""
 
 
 class Doubts:
+    """Checks that files have not changed under a batch, and forgets what made one fail."""
+
     def __init__(self, catalog: Catalog, sharing: Sharing | None) -> None:
         self._catalog = catalog
         self._sharing = sharing
 
     def settle(self, segment: Segment) -> None:
-        """After its reads. Gives its batch an error unless they fit what was planned."""
+        """Give a segment's batch an error unless its finished reads fit what was planned."""
         batch, rows = segment.batch, segment.rows
         doubted = {number for _, transfer in segment.transfers for number in transfer.doubted}
         if any(map(_IS_DOUBTED, batch.files)):
@@ -46,7 +48,7 @@ class Doubts:
             batch.error = Outdated()
 
     def note_failure(self, batch: PlannedBatch) -> None:
-        """So that what has failed it does not fail the same samples for ever."""
+        """Forget what made a batch fail, so that the same samples do not fail for ever."""
         for row in batch.damaged_rows:
             self._catalog.changes.note_damage(batch.files[batch.plan.chunks["file"][row]])
         if self._sharing:

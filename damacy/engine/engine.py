@@ -1,4 +1,4 @@
-"""The way of a batch. Each stage has a thread, and hands waves to the next through a queue.
+"""Runs a batch's stages. Each stage has a thread, and hands waves to the next by a queue.
 
     plan     crops -> tables, with the metadata that this takes (several batches at once)
     fetch    fills a wave with planned chunks, and starts its reads
@@ -73,7 +73,10 @@ class _Assembling(NamedTuple):
 
 
 class Engine:
-    """`deliver` gets each submitted batch in order, up to an error that ends them all."""
+    """Runs the stages that turn requests into filled slots.
+
+    `deliver` gets each submitted batch in order, up to an error that ends them all.
+    """
 
     def __init__(
         self,
@@ -146,11 +149,11 @@ class Engine:
             raise
 
     def look_again(self) -> None:
-        """Batches submitted from now on do not rely on what was found absent before."""
+        """Make the batches submitted from now on check what was found absent before."""
         self._catalog.changes.look_again()
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
-        """The device's, with the record of the oldest batch that it has not finished."""
+        """Return a dead device's error, with the record of the oldest unfinished batch."""
         error = self.device.fatal_error(in_flight, suspect)
         return error and self._of_next_batch(error)
 
@@ -184,7 +187,7 @@ class Engine:
                 log.warning("closed while storage or the GPU is stuck; its memory stays allocated")
 
     def _start_stages(self) -> None:
-        """Not in `__init__`, where Ctrl-C would leave threads that nobody can close."""
+        """Start the threads. In `__init__`, Ctrl-C would leave some that nobody can close."""
         stages: dict[str, tuple[Callable[[], None], Callable[[Exception], None]]] = {
             "fetch": (self._fetch, self._fetching.put),
             "prepare": (self._prepare, self._prepared.put),
@@ -202,7 +205,7 @@ class Engine:
     def _items(self, queue: SimpleQueue[Item | Exception]) -> Iterator[Item]:
         while True:
             item = queue.get()
-            self.pace.make_way()
+            self.pace.pause_if_asked()
             if self._stopped:
                 raise AgentClosed
             if isinstance(item, Exception):
@@ -237,11 +240,11 @@ class Engine:
                     wave = None
 
     def _new_wave(self, batch: PlannedBatch, first: int) -> Wave:
-        """While this waits for a buffer, more batches get planned, and so the wave gets fuller."""
+        """Lease a buffer for a wave. During the wait more batches get planned, which fill it."""
         device = self.device
         alone = lone_input_bytes(batch.plan.chunks, first, self._padding)
         lease = self._staging.lease(max(device.limits.input_bytes, alone))
-        self.pace.make_way()
+        self.pace.pause_if_asked()
         return Wave(lease, device, self._agent, self._sharing)
 
     def _prepare(self) -> None:
@@ -276,7 +279,7 @@ class Engine:
         started = self._recorder.begin("bind_wait")
         slot = self.slots.take()
         self._recorder.stage("bind_wait", time.perf_counter() - started)
-        self.pace.make_way()
+        self.pace.pause_if_asked()
         return slot
 
     def _finish(self) -> None:
@@ -287,9 +290,10 @@ class Engine:
                 continue
             segment, slot, outcome = item
             batch = segment.batch
-            if outcome and segment.step and (verdict := outcome()):
-                row = segment.rows[verdict[0] - segment.step.sources.start]
-                batch.error = batch.error or damaged(segment, row, verdict[1])
+            if outcome and segment.step and (damage := outcome()):
+                source, fault = damage
+                row = segment.rows[source - segment.step.sources.start]
+                batch.error = batch.error or damaged(segment, row, fault)
             if not batch.error:
                 self._caches.confirm(batch, segment.rows, self._recorder)
             if not segment.ends_batch:
@@ -317,7 +321,7 @@ class Engine:
             self._deliver(self._of_next_batch(error))
 
     def _of_next_batch(self, error: Exception) -> DamacyError:
-        """Typed, and with the record of the batch in whose place it is delivered."""
+        """Type the error, and add the record of the batch in whose place it is delivered."""
         jobs = self._intake.undelivered.copy()  # another thread may take from it
         if not jobs:
             return typed(error)

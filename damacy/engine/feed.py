@@ -25,7 +25,10 @@ _MARSHAL_VERSION = 2  # which `read_starts` knows
 
 
 class Feed:
-    """Any thread may add to `iterators`. The rest is for one thread at a time."""
+    """Gathers the pushed samples into batches.
+
+    Any thread may add to `iterators`. The rest is for one thread at a time.
+    """
 
     def __init__(self, batch_size: int, sample_shape: tuple[int, ...], dtype: Dtype) -> None:
         self.iterators: deque[Iterator[Sample]] = deque()
@@ -60,7 +63,7 @@ class Feed:
         return len(self.uris) == self._batch_size
 
     def add(self, samples: list[Sample], what: str) -> None:
-        """Up to the first that is bad. Sound ones are checked together, which is much faster."""
+        """Add samples, up to the first bad one. Sound ones are checked together, for speed."""
         if set(map(type, samples)) == {Sample}:
             # marshal is the fastest way from nested tuples to bytes.
             boxes = marshal.dumps([sample.aabb for sample in samples], _MARSHAL_VERSION)
@@ -81,7 +84,7 @@ class Feed:
         self.uris = []
 
     def take_request(self) -> BatchRequest:
-        """For the samples pulled so far, which are then forgotten."""
+        """Make a request of the samples pulled so far, and forget them."""
         count, distinct = len(self.uris), list(dict.fromkeys(self.uris))
         numbers = dict(zip(distinct, range(count), strict=False))
         constants = self._constants if count == self._batch_size else self._constants_for(count)
@@ -90,7 +93,7 @@ class Feed:
         return BatchRequest(distinct, crops, (count, *self._shape), count * self._sample_bytes)
 
     def _constants_for(self, count: int) -> tuple[Ints2, Ints, Ints2, Ints]:
-        """The columns of Crops from `extent` to `dtype`."""
+        """Build the columns of Crops from `extent` to `dtype`."""
         return (
             np.full((count, len(self._shape)), self._shape, np.int64),
             np.arange(count, dtype=np.int64) * self._sample_bytes,

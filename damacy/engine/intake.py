@@ -15,6 +15,8 @@ from damacy.plan.request import BatchRequest
 
 
 class PlanJob(NamedTuple):
+    """A request, and its plan to come."""
+
     request: BatchRequest
     planned: Future[PlannedBatch]
 
@@ -26,7 +28,7 @@ class PlanJob(NamedTuple):
 
 
 class Intake:
-    """Apart from the engine, so that what feeds it does not keep that alive."""
+    """Starts to plan each request. It is apart from the engine, so as not to keep that alive."""
 
     def __init__(self, planner: Planner, workers: Workers, pace: Pace) -> None:
         self.queue: SimpleQueue[PlanJob | Exception] = SimpleQueue()
@@ -39,5 +41,5 @@ class Intake:
         self.queue.put(job)
 
     def _plan(self, request: BatchRequest) -> PlannedBatch:
-        self._pace.make_way()
+        self._pace.pause_if_asked()
         return self._planner.plan(request)

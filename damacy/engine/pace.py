@@ -16,12 +16,14 @@ _LONGEST_PAUSE_S = 0.005
 
 
 class Pace:
+    """Times the training steps, and pauses the stages at the start of each."""
+
     def __init__(self) -> None:
         self._step_started = math.inf
         self._quiet_until = 0.0
 
     def end_step(self, next_is_ready: bool) -> None:
-        """There is no pause unless the engine is ahead."""
+        """Ask the stages for a pause, if the engine is ahead and the step was long."""
         now = time.monotonic()
         step = now - self._step_started
         if next_is_ready and step >= _SHORTEST_STEP_S:
@@ -30,6 +32,6 @@ class Pace:
     def start_step(self) -> None:
         self._step_started = time.monotonic()
 
-    def make_way(self) -> None:
+    def pause_if_asked(self) -> None:
         if (left := self._quiet_until - time.monotonic()) > 0:
             time.sleep(left)

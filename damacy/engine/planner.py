@@ -61,13 +61,15 @@ _BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("
 
 @dataclass
 class PlannedBatch:
+    """A request with its tables, and all that the later stages note about it."""
+
     request: BatchRequest
     plan: Plan
     arrays: list[ArrayEntry]
     keys: list[FileKey]
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
-    supply: ChunkSources
+    chunk_sources: ChunkSources
     in_host_cache: CacheLookup
     in_gpu_cache: CacheLookup
     waves: float  # how many the batch fills
@@ -75,7 +77,7 @@ class PlannedBatch:
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
 
     def rows_among(self, first: int, stop: int) -> int:
-        """The chunks and ranges from one chunk to another: a measure of the host's work."""
+        """Count the chunks and ranges from one chunk to another: a measure of the host's work."""
         starts = self.plan.chunks["first_range"]
         return stop - first + int(starts[stop - 1] - starts[first]) // STREAMS_PER_CHUNK
 
@@ -99,7 +101,7 @@ class Caches(NamedTuple):
     gpu: ChunkCache | None = None  # decoded
 
     def confirm(self, batch: PlannedBatch, rows: range, recorder: Recorder) -> None:
-        """These chunks have passed their checks, and were decoded."""
+        """Let the caches keep these chunks, which have passed their checks and were decoded."""
         if self.host:
             hits, misses = self.host.confirm(batch.in_host_cache, rows)
             recorder.count(host_cache_hits=hits, host_cache_misses=misses)
@@ -108,7 +110,7 @@ class Caches(NamedTuple):
             recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
 
     def reject(self, batch: PlannedBatch) -> None:
-        """For a batch that has failed."""
+        """Drop a failed batch's claims on the caches, and its damaged chunks."""
         if self.host:  # a bad transfer may have hit a part that its own batch did not decode
             self.host.discard(batch.in_host_cache, batch.damaged_rows, HIT)
         if self.gpu:  # else each batch that touches the chunk would decode it whole, and fail
@@ -126,6 +128,8 @@ _NO_CACHE = CacheLookup(*np.empty((3, 0), np.int64))
 
 
 class Planner:
+    """Turns requests into planned batches. Several threads may call it at once."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -187,12 +191,12 @@ class Planner:
         cache = caches.host
         cached = look_up(cache, contents, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
         sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
-        supply = ChunkSources(
+        chunk_sources = ChunkSources(
             choose_ways(plan, direct, cached), cached.address, decoded.address, sizes
         )
         shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(
-            request, plan, arrays, keys, found, blobs, supply, cached, decoded, max(shares)
+            request, plan, arrays, keys, found, blobs, chunk_sources, cached, decoded, max(shares)
         )
         if too_large >= 0:
             return self._plan_with_less(batch, too_large)
@@ -216,7 +220,7 @@ class Planner:
         return files, absent if files is known else _locate_in(files, chunks)[0]
 
     def _plan_with_less(self, batch: PlannedBatch, row: int) -> PlannedBatch:
-        """With its tables, the chunk is too large. Its crops may fit, if it was wanted whole."""
+        """Plan again without the cache, for a chunk that is too large when it is wanted whole."""
         cache, found = self._caches.gpu, batch.in_gpu_cache
         if cache:
             cache.discard(found, [row], CLAIMED)
@@ -252,7 +256,10 @@ class Planner:
 
 
 def _cached_misfits(batch: PlannedBatch) -> list[int]:
-    """Under a weak version, a cached chunk and its block table may be of different contents."""
+    """Find cached chunks that do not fit their block tables.
+
+    Under a weak version, a cached chunk and its block table may be of different contents.
+    """
     plan, cached = batch.plan, batch.in_host_cache
     rows = np.flatnonzero((cached.state == HIT) & (plan.chunks["layout"] != 0))
     return list(misfits(plan.arrays, plan.chunks, rows, cached.address))
@@ -301,7 +308,7 @@ def _count_within_limit(arrays: Sequence[ArrayEntry], crops: Crops, geometry: In
 
 
 def _cwd() -> str | None:
-    """Relative paths keep their meaning if the program changes folder later."""
+    """Return the folder against which relative paths resolve, also after a later `chdir`."""
     try:
         return os.getcwd()
     except FileNotFoundError:

@@ -60,7 +60,7 @@ _CRC32C_BYTES_PER_JOB = 4 << 20
 
 
 def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
-    """Notes the chunk in its batch, and gives the error."""
+    """Note a damaged chunk in its batch, and return the error."""
     segment.batch.damaged_rows.append(row)
     return DecodeError(
         f"{segment.batch.name_chunk(row)} is damaged: {_FAULTS[fault]};"
@@ -69,6 +69,8 @@ def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
 
 
 class Preparer:
+    """The prepare stage: makes a fetched wave ready for the device."""
+
     def __init__(
         self,
         device: Device,
@@ -97,7 +99,7 @@ class Preparer:
                 continue
             before = usage.copy()
             try:
-                out = Filling(work, usage, wave.lease.address, segment.batch.supply)
+                out = Filling(work, usage, wave.lease.address, segment.batch.chunk_sources)
                 host_decoded += self._prepare_segment(wave, segment, out)
             except DecodeError as error:
                 segment.batch.error, usage[0] = error, before[0]
@@ -120,7 +122,7 @@ class Preparer:
         )
 
     def _await_reads(self, segment: Segment) -> None:
-        """Raises only if a read may still write to its buffer."""
+        """Wait for a segment's reads. Raises only if one may still write to its buffer."""
         batch = segment.batch
         for reads, transfer in segment.transfers:
             if failures := transfer.failures():
@@ -136,13 +138,15 @@ class Preparer:
         if not batch.error:
             self._doubts.settle(segment)
         if self._host_cache and not batch.error:
-            cached = cached_bytes(batch.plan, batch.supply, segment.rows.start, segment.rows.stop)
+            cached = cached_bytes(
+                batch.plan, batch.chunk_sources, segment.rows.start, segment.rows.stop
+            )
             self._recorder.count(bytes_from_cache=cached)
 
     def _prepare_segment(
         self, wave: Wave, segment: Segment, out: Filling
     ) -> list[tuple[int, Bytes]]:
-        """Sets its step."""
+        """Check a segment's chunks, and append them to the wave's tables."""
         plan, rows, used = segment.batch.plan, segment.rows, out.usage[0]
         if direct := self._device.direct:
             safe_zstd = self._device.limits.safe_zstd
@@ -163,7 +167,7 @@ class Preparer:
     def _decode_leftovers(
         self, wave: Wave, segment: Segment, work: Work, step: AssemblyStep, start: int, stop: int
     ) -> list[tuple[int, Bytes]]:
-        """The chunks that fill `start` to `stop` of the host-decoded space."""
+        """Decode the chunks that fill `start` to `stop` of the host-decoded space."""
         if start == stop:
             return []
         decoded = np.empty(stop - start, np.uint8)
@@ -175,7 +179,7 @@ class Preparer:
         return [(start, decoded)]
 
     def _check_crc32c(self, segment: Segment, out: Filling) -> None:
-        """Here, so that a chunk which fails it never reaches a decoder."""
+        """Verify the checksums, so that a chunk which fails never reaches a decoder."""
         plan, rows = segment.batch.plan, segment.rows
         if not any(plan.arrays["crc32c"].tolist()):
             return
@@ -190,21 +194,21 @@ class Preparer:
             raise damaged(segment, min(bad), Fault.CRC32C)
 
     def _stored_bytes(self, wave: Wave, batch: PlannedBatch, row: int) -> Bytes:
-        """Of a chunk that was fetched whole."""
+        """Return the stored bytes of a chunk that was fetched whole."""
         span = batch.plan.ranges[batch.plan.chunks["first_range"][row]]
-        way, nbytes = batch.supply.way[row], int(span["nbytes"])
+        source, nbytes = batch.chunk_sources.way[row], int(span["nbytes"])
         region, start = self._device.staging, wave.lease.start + int(span["staged"])
-        if way == ByteSource.DIRECT and self._device.direct:
+        if source == ByteSource.DIRECT and self._device.direct:
             self._device.direct.reveal(start, nbytes)
-        elif way >= ByteSource.CACHED and self._host_cache:
+        elif source >= ByteSource.CACHED and self._host_cache:
             region = self._host_cache.region
-            start = int(batch.supply.home[row]) - region.address
+            start = int(batch.chunk_sources.home[row]) - region.address
         return region.bytes(start, start + nbytes)
 
     def _decode_on_host(
         self, wave: Wave, segment: Segment, tasks: list[tuple[int, int]], decoded: Bytes
     ) -> None:
-        """A task is a chunk's row, and its place in `decoded`."""
+        """Decode chunks on the workers. A task is a chunk's row, and its place in `decoded`."""
         started = time.perf_counter()
         batch = segment.batch
 
@@ -252,7 +256,7 @@ def _unreadable(segment: Segment, read: Ints, error: TransferError) -> StorageEr
 
 
 def _lay_out_tables(wave: Wave) -> Work:
-    """Behind the fetched bytes, so that one copy takes both to a GPU."""
+    """Place the tables behind the fetched bytes, so that one copy takes both to a GPU."""
     buffer, reserved = wave.lease.bytes, wave.reserved[0]
     start = -(-int(reserved["staged_bytes"]) // ALIGN) * ALIGN
     tables = []

@@ -10,6 +10,8 @@ from damacy.plan.request import BatchRequest
 
 
 class Finished(NamedTuple):
+    """A batch that lies complete in its slot."""
+
     request: BatchRequest
     slot: Slot
 

@@ -1,4 +1,4 @@
-"""The engine's way to a rank group: it takes the place of storage for a wave's reads."""
+"""Connects the engine to a rank group, which takes the place of storage for a wave's reads."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _log = logging.getLogger("damacy")
 _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
 
 
-def seat_for(config: Config) -> GroupHandle:
+def group_handle(config: Config) -> GroupHandle:
     assert config.group
     settings = agent_settings(config)
     return GroupHandle(
@@ -44,9 +44,9 @@ def seat_for(config: Config) -> GroupHandle:
     )
 
 
-def join(seat: GroupHandle) -> GroupSession:
+def join(handle: GroupHandle) -> GroupSession:
     try:
-        return seat.session()
+        return handle.session()
     except AgentError as error:
         raise InvalidArgument(str(error), "create") from None
     except (OSError, OverflowError, MemoryError) as error:
@@ -56,12 +56,12 @@ def join(seat: GroupHandle) -> GroupSession:
 
 
 class Sharing:
-    """If it cannot join, it closes the agent and the device."""
+    """Reads chunks through a rank group. If it cannot join, it closes the agent and the device."""
 
     def __init__(self, config: Config, agent: Agent, device: Device) -> None:
-        self._seat = seat_for(config)
+        self._group = group_handle(config)
         try:
-            self._fetcher: Fetcher | None = Fetcher(join(self._seat), agent)
+            self._fetcher: Fetcher | None = Fetcher(join(self._group), agent)
         except BaseException:
             agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
@@ -72,9 +72,9 @@ class Sharing:
         self._warned = False
 
     def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
-        """The chunks among `rows` that are read into the wave's buffer, which lies at `start`."""
+        """Fetch those chunks among `rows` that go into the wave's buffer, at `start`."""
         reads, wholes, arrays = unmerged_reads(
-            batch.plan, batch.supply.way, rows.start, rows.stop, start, len(batch.blobs)
+            batch.plan, batch.chunk_sources.way, rows.start, rows.stop, start, len(batch.blobs)
         )
         known = list(map(self._collection, batch.arrays))
         collections = [known[number] for number in arrays.tolist()]
@@ -89,7 +89,7 @@ class Sharing:
         rows: Ints,
         region: Region,
     ) -> Transfer:
-        """Of blosc chunks. Else each rank would still ask storage once for each chunk."""
+        """Fetch blosc headers through the group, or each rank would ask storage for each."""
         collections = [None if array.direct else self._collection(array) for array, _ in files]
         return self._open().gather(blobs, collections, reads, whole_chunks(chunks, rows), region)
 
@@ -103,7 +103,7 @@ class Sharing:
         fetcher, self._fetcher = self._fetcher, None  # it holds the cache
         if fetcher:
             fetcher.stop()
-        self._seat.close()
+        self._group.close()
 
     def _open(self) -> Fetcher:
         if fetcher := self._fetcher:
@@ -116,10 +116,13 @@ class Sharing:
         return self._collections[array]
 
     def _can_share(self, uri: str) -> bool:
-        """The cache is filled with the options of the first to join, which may lead elsewhere."""
+        """Whether the group reaches the same store.
+
+        The cache is filled with the options of the first to join, which may lead elsewhere.
+        """
         if scheme_of(uri) in ("", NODE_SCHEME):
             return True
-        theirs = self._seat.session().storage_options
+        theirs = self._group.session().storage_options
         if StorageOptions(theirs).of(uri) == StorageOptions(self._storage_options).of(uri):
             return True
         if not self._warned:
@@ -134,5 +137,5 @@ class Sharing:
     def _declare(self, array: ArrayEntry) -> Collection:
         facts = array.metadata.shape, storage_format(array.metadata)
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
-        self._seat.session().declare(collection)
+        self._group.session().declare(collection)
         return collection

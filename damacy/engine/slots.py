@@ -36,6 +36,8 @@ class _SlotPart(Slot):
 
 
 class Slots:
+    """Lends the device's output slots, and takes each back when its batches are gone."""
+
     def __init__(self, slots: Sequence[Slot], budget: Budget) -> None:
         self.count = len(slots)
         self.batches_each = budget.slot_bytes // budget.batch_bytes
@@ -58,14 +60,14 @@ class Slots:
         return slot
 
     def hand_out(self, slot: Slot, batches: int) -> Sequence[Slot]:
-        """Each batch's memory. The slot is free again when all are gone, or given back."""
+        """Split a slot into its batches. It is free again when all are gone, or given back."""
         loan, address = _Loan(), slot.address
         self._out.add(address)
         when_gone(loan, partial(self._out.discard, address), partial(self._free.put, address))
         return [_SlotPart(slot, number * self.batch_bytes, loan) for number in range(batches)]
 
     def give_back(self, part: Slot) -> None:
-        """As if the part were gone."""
+        """End a part's loan, as if the part were gone."""
         assert isinstance(part, _SlotPart)
         part.loan = None
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Segment:
+    """The chunks of one batch within a wave."""
+
     batch: PlannedBatch
     rows: range  # of the batch's chunks
     transfers: list[tuple[Ints2, Transfer]]  # each with its reads
@@ -38,6 +40,8 @@ class Segment:
 
 
 class Wave:
+    """A staging buffer, and the segments that are being fetched into it."""
+
     def __init__(self, lease: Lease, device: Device, agent: Agent, sharing: Sharing | None) -> None:
         self.lease = lease
         self.segments: list[Segment] = []
@@ -64,7 +68,7 @@ class Wave:
             return first
         rows = batch.rows_among(first, len(batch.plan.chunks))
         stop, *tables, moves = take_chunks(
-            batch.plan, batch.supply, first, self._limits, self._buffer, self.reserved, rows
+            batch.plan, batch.chunk_sources, first, self._limits, self._buffer, self.reserved, rows
         )
         if stop > first:
             transfers = [
@@ -75,5 +79,6 @@ class Wave:
                 if region and len(reads)
             ]
             self.segments.append(Segment(batch, range(first, stop), transfers))
-            self.moves += [moves] if len(moves) else []
+            if len(moves):
+                self.moves.append(moves)
         return stop

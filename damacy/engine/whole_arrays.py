@@ -79,7 +79,7 @@ def read_boxes(
 
 
 def _boxes(array: StoredArray) -> Iterator[Box]:
-    """They cover the array, and hold whole chunks, so that none is read twice."""
+    """Cover the array with boxes of whole chunks, so that none is read twice."""
     shape = array.shape
     if not math.prod(shape):
         return

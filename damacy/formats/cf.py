@@ -19,13 +19,15 @@ _BASE64_DOUBLE_LENGTH = 12
 
 
 class Packing(NamedTuple):
+    """How stored values become the values that are meant."""
+
     scale: float = 1.0
     offset: float = 0.0
     missing: tuple[float, ...] = ()  # values before scaling; NaN is missing anyway
     other_sign: bool = False  # signed integers stand for unsigned ones, or the reverse
 
     def decode(self, stored: NDArray[Any]) -> NDArray[np.float64]:
-        """On the host, for what does not go into a batch."""
+        """Unpack values on the host, for what does not go into a batch."""
         if self.other_sign:
             stored = stored.astype(f"{'u' if stored.dtype.kind == 'i' else 'i'}{stored.itemsize}")
         values = stored.astype(np.float64)

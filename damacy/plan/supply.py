@@ -9,6 +9,8 @@ from damacy.agent.arrays import Ints
 
 
 class ByteSource(IntEnum):
+    """Where a chunk's stored bytes are read to, or found."""
+
     STAGING = 0  # read into the wave's host buffer
     DIRECT = 1  # read into that buffer's twin on the GPU
     CACHED = 2  # it is in the host cache
@@ -16,6 +18,8 @@ class ByteSource(IntEnum):
 
 
 class ChunkSources(NamedTuple):
+    """The ByteSource of each chunk of a batch, and its addresses in the caches."""
+
     way: Ints  # of each chunk
     home: Ints  # its address in the host cache
     decoded_home: Ints  # its address in the cache of decoded chunks

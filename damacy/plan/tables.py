@@ -88,7 +88,7 @@ CODECS = len(Codec)
 
 
 class Checksum(IntEnum):
-    """Of a stream's decoded bytes."""
+    """The kind of checksum over a stream's decoded bytes."""
 
     NONE = 0
     XXH64 = 1

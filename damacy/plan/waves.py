@@ -40,5 +40,5 @@ class Filling(NamedTuple):
 
 
 def range_padding(has_direct: bool) -> int:
-    """What a range may cost a wave, besides its bytes."""
+    """Return what a range may cost a wave, besides its bytes."""
     return ALIGN + 2 * MOVE_ROW_BYTES + (2 * DIRECT_ALIGNMENT if has_direct else 0)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class EpochPosition(NamedTuple):
+    """A place in the training run."""
+
     epoch: int = 0
     position: int = 0  # samples handed out, by all ranks together
     finished: bool = False
@@ -25,21 +27,21 @@ class PassProgress:
 
     @property
     def is_look(self) -> bool:
-        """As `next(iter(loader))` takes one, between naming a start and the loop."""
+        """Whether it took just one batch, as `next(iter(loader))` does before the loop."""
         return self.looks is not None and self.batches == 1 and not self.exhausted
 
     @property
     def is_first_look(self) -> bool:
-        """Its batch comes again. Not so later, or `next(iter(loader))` would never get on."""
+        """Whether its batch comes again. Later ones do not, or looks would never get on."""
         return self.is_look and not self.looks
 
     def note_error(self) -> None:
-        """A first batch counts also if it fails, or every later pass would stop at it."""
+        """Count a first batch that fails, or every later pass would stop at it."""
         self.batches = self.batches or 1
 
 
 class Epochs:
-    """A pass is ended when its tally is no longer `latest`."""
+    """Decides where each pass starts. A pass is ended when its progress is no longer `latest`."""
 
     def __init__(self, restarts: bool) -> None:
         self.latest = PassProgress(EpochPosition(), EpochPosition())
@@ -51,7 +53,10 @@ class Epochs:
         self.latest = PassProgress(self._after(place), place, looks=0)
 
     def set_epoch(self, epoch: int) -> None:
-        """A pass of this very epoch goes on: a wrapper may have taken its first batch ahead."""
+        """Name the next pass's epoch.
+
+        A pass of this very epoch goes on: a wrapper may have taken its first batch ahead.
+        """
         last, loaded = self.latest, self._unfinished_resume()
         if loaded and epoch not in (loaded.epoch, self._after(loaded).epoch):
             loaded = self._loaded = None
@@ -98,7 +103,7 @@ class Epochs:
         return EpochPosition(place.epoch + 1, 0 if self._restarts else place.position)
 
     def _reachable(self, start: EpochPosition) -> EpochPosition:
-        """An iterator stays where it is, but for the one batch of a look."""
+        """Limit a start to what an iterator can do: it goes back only by the batch of a look."""
         if self._restarts:
             return start
         last = self.latest

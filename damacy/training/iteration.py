@@ -26,25 +26,28 @@ class Iteration:
     reader: Reader
     lender: Lender
     steps: Pass
-    tally: PassProgress
+    progress: PassProgress
     end: EpochPosition  # after its latest batch
     is_one_ahead: bool  # that batch is still waiting for its step, so a state does not count it
 
     def next(self) -> list[FieldBatch]:
-        """Empty at the end. A list, so that the caller can pass the batch on and keep nothing."""
+        """Return the next batch in a list, which is empty at the end.
+
+        The caller can so pass the batch on, and keep nothing.
+        """
         try:
             held = self.reader.timed(self._take)
         except DamacyError as error:
             starts = {field.name: field.start for field in self.layout.outputs}
             epoch, position, _ = self.end
             keep_record(error, self.config, epoch=epoch, position=position, fields=starts)
-            self.tally.note_error()
+            self.progress.note_error()
             raise
         except BaseException:  # Ctrl-C, or from another signal's handler
             self.reader.close()  # its results may be out of step; the next pass opens another
             raise
         if not held and (waiting := self.steps.error):
-            self.tally.note_error()
+            self.progress.note_error()
             self.draws.reported(waiting)
             raise waiting
         return held
@@ -69,8 +72,8 @@ class Iteration:
             skipped=skipped,
         )
         before, self.end = self.end, EpochPosition(self.end.epoch, step.end, step.is_last)
-        self.tally.place = before if self.is_one_ahead else self.end
-        self.tally.batches += 1
+        self.progress.place = before if self.is_one_ahead else self.end
+        self.progress.batches += 1
         self.draws.passed(before.position)  # this batch may have to come again
         self.reader.note_emitted(asked_at)
         return [batch]

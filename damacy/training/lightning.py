@@ -14,6 +14,8 @@ _SETUP = "_FitLoop.setup_data"
 
 
 class Prefetch(NamedTuple):
+    """What is known of a Lightning loop that takes batches one ahead."""
+
     epoch: int | None = None  # that Lightning is about to name, if it has not done so yet
     has_loaded_state: bool = False
 
@@ -24,7 +26,7 @@ class Prefetch(NamedTuple):
 
 
 def find_prefetch() -> Prefetch | None:
-    """For the caller that asks for a pass's first batch."""
+    """Find out whether Lightning's prefetcher is asking for a pass's first batch."""
     if _caller("_PrefetchDataFetcher.__iter__") is None:
         return None
     if (loop := _caller(_SETUP)) is None:
@@ -33,7 +35,10 @@ def find_prefetch() -> Prefetch | None:
 
 
 def find_unloaded_state(loader: object) -> dict[str, Any] | None:
-    """For a loader whose samples come from an iterator, which goes on from epoch to epoch."""
+    """Find the loader's state in a checkpoint from which Lightning does not load it.
+
+    For a loader whose samples come from an iterator, which goes on from epoch to epoch.
+    """
     if (loop := _caller(_SETUP)) is None or loop.trainer.reload_dataloaders_every_n_epochs:
         return None
     if not (states := loop._combined_loader_states_to_load) or loop._combined_loader is None:
@@ -45,7 +50,7 @@ def find_unloaded_state(loader: object) -> dict[str, Any] | None:
 
 
 def _caller(method: str) -> Any:
-    """The object whose `method` has led to this call, or None."""
+    """Return the object whose `method` has led to this call, or None."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_qualname != method:
         frame = frame.f_back

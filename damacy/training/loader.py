@@ -42,9 +42,30 @@ _ENDED = (
 
 
 class Loader:
-    """Iterating over it gives this rank's batches of one epoch. docs/training.md is the guide.
+    """Iterating over it gives this rank's batches of one epoch, each a FieldBatch.
 
-    `settings` are further fields of Config, such as `max_gpu_memory_bytes` and `storage_options`.
+    It opens its sources at once, and takes the device and its memory at the first pass. A new pass
+    ends the one before. A `with` block closes it. docs/training.md is the guide.
+
+    Args:
+        sampler: A RandomCrops, a Tiles, or an iterable of Sample.
+        batch_size: The samples in a batch of one rank.
+        fields: A Field for each tensor, by name. By default a plain one for each array of the
+            first source.
+        sources: The sources of an iterable of Sample. A sampler has its own.
+        device: A GPU's index, "cpu", or as for Config. The default, "auto", takes the CPU if the
+            output's framework has no GPU.
+        output: "torch" (the default), "cupy", "jax" or "numpy", which is always in host memory.
+        rank: This process's rank; by default the launcher's.
+        world_size: The number of ranks; by default the launcher's. 1 gives this rank everything.
+        drop_last: Whether to give only whole batches; by default False.
+        on_error: "raise" (the default), or "skip" to replace samples that cannot be read.
+        **settings: Further fields of Config, such as `max_gpu_memory_bytes`. `storage_options`
+            defaults to those given to `open`, and `pop_timeout_s` to None.
+
+    Raises:
+        ValueError, TypeError: An option is not valid.
+        DamacyError: A source cannot be opened, or an option does not fit the data.
     """
 
     def __init__(
@@ -81,7 +102,7 @@ class Loader:
         outputs.load_framework(output)
         self._output, self._skip = output, on_error == "skip"
         self._given_rank = _checked_rank(rank, world_size)
-        self._seat = self._seat_in_group()  # first, since sources may be on other ranks' nodes
+        self._group = self._open_group()  # first, since sources may be on other ranks' nodes
         size, options = self._config.samples_per_batch, self._config.storage_options
         try:
             self._layout, self._draws, self._identity, options = bind(
@@ -92,9 +113,9 @@ class Loader:
             self.close()
             raise
         self._config = dataclasses.replace(self._config, storage_options=options)
-        if self._seat:
+        if self._group:
             uris = [array.uri for source in self._layout.sources for array in source.values()]
-            self._seat.declare(uris, options or {})
+            self._group.declare(uris, options or {})
         self._listed = self._draws if isinstance(self._draws, ListedDraws) else None
         self._epochs = Epochs(self._draws.restarts)
         self._lock = threading.RLock()  # over the reader and the draws, which all passes share
@@ -103,7 +124,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """That of the latest pass, or as `set_epoch` or `load_state_dict` left it."""
+        """The epoch of the latest pass, or as `set_epoch` or `load_state_dict` left it."""
         return self._epochs.latest.place.epoch
 
     @property
@@ -113,34 +134,50 @@ class Loader:
 
     @property
     def sampler(self) -> Self:
-        """Lightning, and scripts written for a DataLoader, call `loader.sampler.set_epoch`."""
+        """The loader itself: code written for a DataLoader calls `loader.sampler.set_epoch`."""
         return self
 
     @property
     def batch_sampler(self) -> Self:
-        """Lightning expects this beside `sampler`."""
+        """The loader itself: Lightning expects this beside `sampler`."""
         return self
 
     @property
     def batch_size(self) -> int:
-        """Of one rank."""
+        """The samples in a batch of one rank."""
         return self._config.samples_per_batch
 
     def set_epoch(self, epoch: int) -> None:
-        """The next pass is this epoch: from its start, or from where a loaded state left it."""
+        """Choose the epoch of the next pass. Without this, each pass is the next epoch.
+
+        Args:
+            epoch: From 0. It begins at its start, or where a loaded state left it.
+        """
         before = self._epochs.latest
         self._epochs.set_epoch(checked_integer("epoch", epoch, 0, MAX_COUNT))
         if self._listed and self._epochs.latest is not before:  # no pass is using the iterable
             self._listed.set_epoch(self.epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON, and the same on all ranks that have taken the same number of batches."""
+        """Return the loader's place, for a checkpoint.
+
+        Returns:
+            A small dict of JSON values, the same on all ranks that have taken as many batches.
+        """
         place = self._epochs.latest.place
         order = self._listed.order() if self._listed and place.position else None
         return saved(place, self._identity, order)
 
     def load_state_dict(self, state: Mapping[str, Any], *, moved: bool = False) -> None:
-        """The next pass goes on after the state's last batch. `moved` accepts other URIs."""
+        """Make the next pass go on after the state's last batch.
+
+        Args:
+            state: What `state_dict` returned.
+            moved: Whether to accept the same arrays at other URIs; by default False.
+
+        Raises:
+            InvalidArgument: The state is damaged, or from other data or another sampler.
+        """
         listed = self._listed
         total = None if listed else self._draws.total  # a list may be refilled before its pass
         place, order = restored(
@@ -151,6 +188,7 @@ class Loader:
             listed.expect_order(order)
 
     def stats(self) -> Stats:
+        """Return the counts and times so far. Printed, they name the bottleneck."""
         self._check_process("stats")
         # Ctrl-C closes the reader, and its stats say what it was waiting for.
         reader = self._reader if self._reader and not self._closed else self._open("stats")
@@ -161,11 +199,11 @@ class Loader:
         self._closed = True
         if self._reader:
             self._reader.close()
-        if self._seat:
-            self._seat.close()
+        if self._group:
+            self._group.close()
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
+        """Count this rank's batches in a whole epoch. TypeError if the samples have no length."""
         if self._draws.total is None:
             raise TypeError("this Loader has no length, since its iterable of samples has none")
         return self._schedule().steps(self._draws.total)
@@ -174,7 +212,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[FieldBatch]:
-        """The pass begins with its first batch: Lightning makes iterators that it never uses."""
+        """Make a pass. It begins at its first batch, since Lightning leaves iterators unused."""
         if not self._draws.restarts and (state := find_unloaded_state(self)):
             with contextlib.suppress(InvalidArgument):  # the run goes on with other data
                 self.load_state_dict(state)
@@ -182,7 +220,7 @@ class Loader:
         return self._batches(self._iterators_made)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The copy, as in a spawned process, starts a reader of its own."""
+        """Leave out the reader: a copy, as in a spawned process, starts its own."""
         return vars(self) | dict.fromkeys(["_lock", "_reader", "_lender", "_pid"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -201,8 +239,8 @@ class Loader:
         # No local name keeps a batch, and with it a slot, while the next one is awaited.
         while not iteration.end.finished and (held := self._next(iteration, number)):
             yield held.pop()
-        iteration.tally.place = iteration.end._replace(finished=True)
-        iteration.tally.exhausted = True
+        iteration.progress.place = iteration.end._replace(finished=True)
+        iteration.progress.exhausted = True
 
     def _begin(self, number: int) -> Iteration:
         self._open("pop")
@@ -216,8 +254,8 @@ class Loader:
             reader, schedule, draws = self._open("pop"), self._schedule(), self._draws
             if prefetch and (coming := prefetch.epoch_to_set(self.epoch)) is not None:
                 self.set_epoch(coming)
-            tally = self._epochs.begin()
-            epoch, position, finished = tally.start
+            progress = self._epochs.begin()
+            epoch, position, finished = progress.start
             if not finished:
                 draws.begin(epoch, position)
             steps = steps_from(draws, schedule, epoch, position)
@@ -228,23 +266,23 @@ class Loader:
                 reader=reader,
                 lender=self._lender,
                 steps=Pass(steps, reader, self._layout, draws, epoch, self._skip),
-                tally=tally,
-                end=tally.start,
+                progress=progress,
+                end=progress.start,
                 is_one_ahead=bool(prefetch),
             )
 
     def _next(self, iteration: Iteration, number: int) -> list[FieldBatch]:
         self._check_open("pop")
         with self._lock:
-            if iteration.tally is not self._epochs.latest or number != self._newest_started:
+            if iteration.progress is not self._epochs.latest or number != self._newest_started:
                 raise InvalidArgument(_ENDED)
             return iteration.next()
 
-    def _seat_in_group(self) -> GroupHandle | None:
-        """A rank that was given to only one of the loader and the group holds for both."""
+    def _open_group(self) -> GroupHandle | None:
+        """Take a handle on the group. A rank given to the loader or the group holds for both."""
         if not (group := self._config.group):
             return None
-        from damacy.engine.sharing import seat_for
+        from damacy.engine.sharing import group_handle
 
         if self._given_rank and group.rank is None and group.world_size is None:
             rank, world_size = self._given_rank
@@ -252,16 +290,16 @@ class Loader:
             self._config = dataclasses.replace(self._config, group=group)
         elif group.rank is not None and group.world_size is not None:
             self._given_rank = self._given_rank or (group.rank, group.world_size)
-        return seat_for(self._config)
+        return group_handle(self._config)
 
     def _schedule(self) -> Schedule:
-        """Asked late: Lightning starts torch.distributed after the script has made its loaders."""
+        """Find the rank, late: Lightning starts torch.distributed after the loaders are made."""
         config, (rank, world_size) = self._config, self._given_rank or find_rank()
         size, equal_steps = config.samples_per_batch, self._draws.equal_steps
         return Schedule(rank, world_size, size, config.drop_last, equal_steps)
 
     def _open(self, what: str) -> Reader:
-        """On first use, when the program has chosen its GPU."""
+        """Return the reader. It is made on first use, when the program has chosen its GPU."""
         self._check_open(what)
         if self._reader is None or self._reader.closed:
             self._pid = os.getpid()
@@ -273,10 +311,10 @@ class Loader:
         return self._reader
 
     def _new_reader(self) -> Reader:
-        if self._seat:
+        if self._group:
             from damacy.engine.sharing import join
 
-            join(self._seat)
+            join(self._group)
         config = self._config
         if config.device == "auto" and not outputs.can_use_gpu(self._output):
             config = dataclasses.replace(config, device="cpu")

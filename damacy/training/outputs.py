@@ -56,6 +56,8 @@ def check_dtypes(output: str, fields: Sequence[Output]) -> None:
 
 
 class Lender:
+    """Makes the framework's tensors out of slots."""
+
     def __init__(self, output: str, device: int | str, slots: int) -> None:
         if output == "cupy" and device == "cpu":
             raise InvalidArgument('output="cupy" needs a GPU; use "numpy" on the CPU', "create")

@@ -17,6 +17,8 @@ _VERSION = 2  # 1 had no `order`
 
 
 class SamplerIdentity(NamedTuple):
+    """Digests that tell whether a state belongs to a loader."""
+
     sampling: str  # a digest of all that decides the samples
     locations: str  # of the arrays' URIs
     differs_in_version_1: bool = False  # which drew other samples, so its digest was another
@@ -41,7 +43,7 @@ def digest(value: object) -> str:
 
 
 def saved(place: EpochPosition, identity: SamplerIdentity, order: str | None) -> dict[str, Any]:
-    """`order` is a digest of the list of samples that the position counts in, if it is a list."""
+    """Build a state. `order` is a digest of the list of samples, if they are a list."""
     digests = {"sampling": identity.sampling, "locations": identity.locations, "order": order}
     return {"version": _VERSION, **place._asdict(), **digests}
 
@@ -53,7 +55,10 @@ def restored(
     moved: bool,
     order_now: Callable[[], object],
 ) -> tuple[EpochPosition, str | None]:
-    """A list must be as it was when the state's loader was made, or as it was in its pass."""
+    """Check a state, and return its place and order.
+
+    A list must be as it was when the state's loader was made, or as it was in its pass.
+    """
 
     def refusal(problem: str) -> InvalidArgument:
         return InvalidArgument(f"the state {problem}", "load_state_dict")

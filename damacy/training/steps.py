@@ -25,6 +25,8 @@ _MAX_REREADS = 3  # of a batch whose samples can each be read alone
 
 
 class TrainingStep(NamedTuple):
+    """The samples of one step."""
+
     drawn: Drawn  # this rank's share
     end: int  # the position after it
     is_last: bool
@@ -72,6 +74,8 @@ def _is_the_samples_fault(error: DamacyError) -> bool:
 
 
 class Pass:
+    """Keeps an epoch's steps in flight, and hands them out in order."""
+
     def __init__(
         self,
         steps: Iterator[TrainingStep],
@@ -89,7 +93,7 @@ class Pass:
         reader.engine().look_again()
 
     def next(self) -> tuple[TrainingStep, Slot, tuple[Skipped, ...]] | None:
-        """None at the end, or in the place of the step that has `error`."""
+        """Wait for the next step. None at the end, or in place of the step that has `error`."""
         reader = self._reader
         if self.error:
             clear_callers(self.error)
@@ -141,7 +145,10 @@ class Pass:
                 yield row, self._reader.take()
 
     def _replace_unreadable(self, drawn: Drawn, attempts: list[int]) -> list[Skipped]:
-        """Each sample is read alone, so the outcome does not depend on the batch that it is in."""
+        """Draw stand-ins for the samples that cannot be read.
+
+        Each sample is read alone, so the outcome does not depend on the batch that it is in.
+        """
         reader, skipped = self._reader, []
         suspects = list(range(len(attempts)))
         while suspects:

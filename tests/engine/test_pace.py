@@ -17,11 +17,11 @@ def test_stages_pause_only_after_a_long_step_that_they_kept_ahead_of(
     monkeypatch.setattr(pace, "time", clock)
     stages = pace.Pace()
     stages.end_step(True)  # the first pop follows no step
-    stages.make_way()
+    stages.pause_if_asked()
     stages.start_step()
     now[0] += step
     stages.end_step(next_is_ready)
-    stages.make_way()
+    stages.pause_if_asked()
     now[0] += 0.01
-    stages.make_way()
+    stages.pause_if_asked()
     assert sleeps == ([pytest.approx(pause)] if pause else [])

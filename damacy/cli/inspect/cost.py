@@ -92,7 +92,7 @@ class Estimator:
         """With the gaps that merged reads span."""
         buffer = WaveBuffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
         usage, rows = np.zeros(1, USAGE), len(batch.plan.chunks)
-        taken = take_chunks(batch.plan, batch.supply, 0, _LIMITS, buffer, usage, rows)
+        taken = take_chunks(batch.plan, batch.chunk_sources, 0, _LIMITS, buffer, usage, rows)
         return int(taken[1][:, LENGTH].sum())
 
     def _as_decoded(self, batch: PlannedBatch) -> Chunks:

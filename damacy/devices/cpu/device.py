@@ -46,6 +46,8 @@ def cpu_codecs() -> int:
 
 
 class CpuDevice(Device):
+    """Decodes and assembles on the host's cores."""
+
     def __init__(self, config: Config, budget: Budget, recorder: Recorder) -> None:
         self.label, self.budget = "cpu", budget
         self.cpus = choose_cpus(config, None)
@@ -90,6 +92,8 @@ class CpuDevice(Device):
 
 
 class HostSlot(Slot):
+    """An output slot in host memory."""
+
     def __init__(self, nbytes: int) -> None:
         self._memory = allocate_host(nbytes)
         self.address = self._memory.address
@@ -97,7 +101,7 @@ class HostSlot(Slot):
         self.dlpack_device = (CPU, 0)
 
     def note_export(self, address: int, stream: int) -> None:
-        """Readers of host memory are done when they drop it."""
+        """Do nothing: readers of host memory are done when they drop it."""
 
     def wait_for(self, address: int, mark: Mark) -> None:
         synchronize = getattr(mark.owner, "synchronize", None)
@@ -116,7 +120,7 @@ class _CpuRun(WaveRun):
         self._wave = wave
 
     def start(self) -> None:
-        """Decoding is part of `assemble`."""
+        """Do nothing: decoding is part of `assemble`."""
 
     def assemble(self, number: int, slot: Slot) -> Outcome:
         device, wave = self._device, self._wave

@@ -17,7 +17,7 @@ PADDING = 4 * ALIGNMENT  # that aligning a wave's parts may add
 
 
 class ArenaLayout(NamedTuple):
-    """Offsets in the arena."""
+    """Where one wave's parts lie in the arena, as offsets."""
 
     input: int
     decoded: int
@@ -33,7 +33,9 @@ class Arena(NamedTuple):
     input_bytes: int  # of an ordinary wave, at most
     min_scratch_bytes: int
 
-    def room(self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int) -> ArenaLayout:
+    def layout(
+        self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int
+    ) -> ArenaLayout:
         inputs, decoded, host = map(_aligned, (input_bytes, decoded_bytes, host_bytes))
         fixed = inputs + decoded + host
         is_ordinary = fixed + self.min_scratch_bytes + self.input_bytes <= self.nbytes

@@ -23,7 +23,10 @@ class DecoderCall(NamedTuple):
 def split_call(
     call: DecoderCall, decoders: Decoders, target_bytes: Ints, scratch_bytes: int
 ) -> list[DecoderCall]:
-    """Into as few as the scratch allows: a call takes about as long for few streams as for many."""
+    """Split a decoder's call into as few as the scratch allows.
+
+    A call takes about as long for few streams as for many.
+    """
     codec, rows, longest, total = call
     if not rows:
         return []

@@ -19,7 +19,7 @@ def gpu_count() -> int:
 
 
 def current_index() -> int | None:
-    """The GPU of the calling thread's context, if it has one."""
+    """Return the GPU of the calling thread's context, if it has one."""
     has_context = gpu_count() and result_of("cuCtxGetCurrent")
     return result_of("cuCtxGetDevice") if has_context else None
 
@@ -36,7 +36,10 @@ def current() -> Context:
 
 
 def primary(index: int) -> Context:
-    """Retained for good: tensors outlive the pipeline, and the frameworks share this context."""
+    """Return a GPU's primary context.
+
+    Retained for good: tensors outlive the pipeline, and the frameworks share this context.
+    """
     count = gpu_count()
     if index >= count:
         raise InvalidArgument(
@@ -56,7 +59,7 @@ def architecture(context: Context) -> int:
 
 
 def architectures() -> set[int]:
-    """Of all visible GPUs."""
+    """Return the architectures of all visible GPUs."""
     return set(map(_architecture_of, range(gpu_count())))
 
 

@@ -46,7 +46,7 @@ def _fill(index: int, target: int, source: int, nbytes: int) -> None:
 
 @functools.cache
 def _wrapped_for_torch(torch: Any, index: int) -> Any:
-    """Once, since `StreamReaders` searches for each new wrapper."""
+    """Wrap a stream for torch only once, since `StreamReaders` searches for each new wrapper."""
     _, stream = _lasting_stream(index)
     own_streams.add(stream.handle)
     return torch.cuda.ExternalStream(stream.handle, index)
@@ -54,7 +54,7 @@ def _wrapped_for_torch(torch: Any, index: int) -> Any:
 
 @functools.cache
 def _lasting_stream(index: int) -> tuple[driver.Context, driver.Stream]:
-    """The frameworks' allocators remember it for good."""
+    """Return a stream that is never destroyed, since the frameworks' allocators remember it."""
     gpu = driver.Context(driver.result_of("cuDevicePrimaryCtxRetain", index), index)
     with gpu:
         return gpu, driver.Stream(gpu, urgent=True)

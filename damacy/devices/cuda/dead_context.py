@@ -54,7 +54,7 @@ def error(in_flight: range | None = None) -> NativeCudaError:
 
 
 def explain_if_dead(raised: BaseException, device: Device, in_flight: range) -> None:
-    """Where the framework met the dead context before we did, its error gets our text as a note."""
+    """Add our text as a note to the error of a framework that met the dead context first."""
     if not isinstance(raised, NativeCudaError) and (dead := device.fatal_error(in_flight, True)):
         raised.add_note(f"damacy: {dead}")
 

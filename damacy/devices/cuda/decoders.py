@@ -9,7 +9,7 @@ DEFLATE_ALIGNMENT = 4  # of the streams that we hand over; the others have none
 
 
 class Decoders:
-    """Make and use it with its context current."""
+    """Runs each codec's GPU decoder. Make and use it with its context current."""
 
     def __init__(self, context: driver.Context, zstd_decoder: str) -> None:
         self.own_zstd = zstd.Decoder(context) if zstd_decoder == "damacy" else None

@@ -45,7 +45,7 @@ def gpu_codecs(deflate: bool) -> int:
 
 
 class CudaDevice(Device):
-    """Construct it with `context` current."""
+    """Decodes and assembles on one GPU. Construct it with `context` current."""
 
     def __init__(
         self, context: driver.Context, config: Config, budget: Budget, gds: bool, recorder: Recorder
@@ -95,9 +95,11 @@ class CudaDevice(Device):
         self._waves = 0
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
-        room = self._arena.room(self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes)
+        layout = self._arena.layout(
+            self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes
+        )
         self._waves += 1
-        return CudaRun(self._queues, wave, room)
+        return CudaRun(self._queues, wave, layout)
 
     def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
         return self._queues.compute.fatal_error(in_flight, suspect)
@@ -125,7 +127,7 @@ class CudaDevice(Device):
 
 
 def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
-    """Storage refills a buffer as soon as it is uploaded, while the wave is still decoded."""
+    """Give each staging buffer back once it is uploaded, while its wave is still decoded."""
     with contextlib.suppress(NativeCudaError):  # the stage that waits for the wave reports it
         while run := uploads.get():
             run.release_staging()

@@ -41,7 +41,7 @@ def _libraries() -> tuple[Any, Any]:
 
 
 def address_of(name: str) -> int:
-    """For compiled code."""
+    """Return a driver function's address, for compiled code."""
     return ctypes.cast(_libraries()[0][name], ctypes.c_void_p).value or 0
 
 
@@ -65,7 +65,7 @@ def _describe(name: str, status: int) -> str:
 
 
 def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
-    """For a call whose first parameter receives a handle, an address or a count."""
+    """Make a call whose first parameter receives a handle, address or count, and return that."""
     result = ctypes.c_uint64()
     call(name, ctypes.byref(result), *arguments, waits=waits)
     return result.value
@@ -183,7 +183,7 @@ class Stream:
         call("cuStreamSynchronize", self.handle, waits=True)
 
     def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
-        """The error to give if the context is dead. Without a reason, the driver is not asked."""
+        """Return an error if the context is dead. Without a reason, the driver is not asked."""
         if not (suspect or dead_context.sightings):
             return None
         with contextlib.suppress(DamacyError), self._context:
@@ -194,7 +194,10 @@ class Stream:
         return dead_context.error(in_flight) if dead_context.sightings else None
 
     def upload(self, target: int, source: int, nbytes: int, pinned: bool = True) -> None:
-        """Unless the source is pinned, this returns only when it has been read."""
+        """Queue a copy to the GPU.
+
+        Unless the source is pinned, this returns only when it has been read.
+        """
         call("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
 
     def download(self, target: int, source: int, nbytes: int) -> None:
@@ -204,7 +207,7 @@ class Stream:
         call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.handle)
 
     def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
-        """Every parameter of our kernels is 64 bits wide."""
+        """Queue a kernel. Every parameter of our kernels is 64 bits wide."""
         values = (ctypes.c_int64 * len(words))(*words)
         first = ctypes.addressof(values)
         pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))

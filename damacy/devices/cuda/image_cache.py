@@ -31,7 +31,10 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, image: bytes) -> None:
-    """By a rename, because the ranks of a job start together and may share a home folder."""
+    """Store a compiled kernel.
+
+    By a rename, because the ranks of a job start together and may share a home folder.
+    """
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder()) as private:

@@ -69,7 +69,10 @@ def compile_for(sm: int) -> bytes:
 
 
 def compile_source(text: str, sm: int) -> bytes:
-    """With CuPy's bare NVRTC binding, because its RawModule flushes subnormal floats to zero."""
+    """Compile CUDA source with NVRTC.
+
+    With CuPy's bare NVRTC binding, because its RawModule flushes subnormal floats to zero.
+    """
     try:
         from cupy_backends.cuda.libs import nvrtc
 

@@ -39,7 +39,7 @@ class NvcompColumns(NamedTuple):
 
 @functools.cache
 def _library() -> Any:
-    """As a PyDLL: its calls only queue work, so they keep the GIL (see driver.py)."""
+    """Load nvCOMP as a PyDLL: its calls only queue work, so they keep the GIL (see driver.py)."""
     folders: list[str] = []
     if importlib.util.find_spec("nvidia") and (
         wheel := importlib.util.find_spec("nvidia.libnvcomp")
@@ -61,7 +61,7 @@ def _call(codec: Codec, suffix: str, *arguments: Any) -> None:
 
 
 def alignments(codec: Codec) -> tuple[int, int]:
-    """That a stream's input and its output need."""
+    """Return the alignments that a stream's input and its output need."""
     required = (c_size_t * 3)()
     _call(codec, "GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
     return required[0], required[1]

@@ -12,7 +12,7 @@ _QUIET_S = 2.0  # reading them from the cache takes less
 
 
 def compile_programs(sm: int, own_zstd: bool) -> None:
-    """Afterwards each `compile_for` answers at once."""
+    """Compile the kernels side by side, so that each `compile_for` then answers at once."""
     pool = ThreadPoolExecutor(2, "damacy-nvrtc")
     jobs = [pool.submit(kernels.compile_for, sm)]
     if own_zstd:

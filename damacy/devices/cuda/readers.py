@@ -35,7 +35,7 @@ UNKNOWN = StreamExport(is_known=False)
 
 
 class StreamReaders:
-    """Of the batches on one GPU."""
+    """Tracks the streams that may read the batches on one GPU."""
 
     def __init__(self, context: driver.Context) -> None:
         self._context = context
@@ -44,7 +44,10 @@ class StreamReaders:
         _wrapped_streams()
 
     def identify(self, stream: int) -> StreamExport:
-        """On the reader's thread, while its stream is sure to exist."""
+        """Work out how to wait for a reader's stream.
+
+        On the reader's thread, while its stream is sure to exist.
+        """
         gpu = self._context.index
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             self._torch_streams = _torch_pool(cuda.Stream, gpu)

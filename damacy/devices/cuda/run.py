@@ -41,7 +41,7 @@ _STATUS_FAULTS = sum(_NAMED_FAULTS.get(status, Fault.STREAM) << 4 * status for s
 
 
 class _TableAddresses(NamedTuple):
-    """Of a Work's tables, on the GPU."""
+    """Where a Work's tables lie on the GPU."""
 
     sources: int
     blocks: int
@@ -78,24 +78,26 @@ def _tables_end(wave: StagedWave) -> int:
 
 
 def _tail_words(wave: StagedWave) -> list[int]:
-    """After the tables: the decoders' columns, the steps' stops and verdicts, and the moves."""
+    """Size what follows the tables: decoders' columns, steps' stops and verdicts, and moves."""
     steps, moves = len(wave.steps), sum(table.size for table in wave.moves)
     return [DEVICE_COLUMNS * len(wave.work.streams), steps, steps, moves]
 
 
 def input_bytes(wave: StagedWave) -> int:
-    """The fetched bytes, the tables and their tail."""
+    """Return the size of the fetched bytes, the tables and their tail."""
     return _tables_end(wave) - wave.address + 8 * sum(_tail_words(wave))
 
 
 class CudaRun(WaveRun):
-    def __init__(self, queues: Queues, wave: StagedWave, room: ArenaLayout) -> None:
-        self._room = room
+    """One wave on a GPU: upload, decode, assemble."""
+
+    def __init__(self, queues: Queues, wave: StagedWave, layout: ArenaLayout) -> None:
+        self._layout = layout
         self._queues = queues
         self._wave = wave
-        self._input = queues.arena_address + room.input
-        self._decoded = queues.arena_address + room.decoded
-        self._host_decoded = queues.arena_address + room.host_decoded
+        self._input = queues.arena_address + layout.input
+        self._decoded = queues.arena_address + layout.decoded
+        self._host_decoded = queues.arena_address + layout.host_decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
         self._tables = _TableAddresses(*map(self._on_device, wave.work))
 
@@ -116,7 +118,7 @@ class CudaRun(WaveRun):
         self._read_back.bytes.view(np.int64)[:] = _NO_FAULT
 
     def _list_moves(self, table: Ints2) -> int:
-        """How many there are; 0 where one copy of the buffer does the same."""
+        """Write the moves' table, and return its length; 0 where one copy does the same."""
         wave, cache = self._wave, self._queues.host_cache
         if not wave.moves:
             return 0
@@ -131,7 +133,7 @@ class CudaRun(WaveRun):
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
             groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
-            sizes, scratch = table[columns.TARGET_BYTES], self._room.scratch_bytes
+            sizes, scratch = table[columns.TARGET_BYTES], self._layout.scratch_bytes
             for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
                 first, stop, longest, total = groups[codec].tolist()
                 call = columns.DecoderCall(codec, range(first, stop), longest, total)
@@ -148,7 +150,7 @@ class CudaRun(WaveRun):
         queues, copy = self._queues, self._queues.copy
         # The wave before last used this end of the arena; the last one, only if either is large.
         in_the_way = list(queues.recent)
-        if in_the_way and in_the_way[-1][0].free_bytes >= self._room.input_bytes:
+        if in_the_way and in_the_way[-1][0].free_bytes >= self._layout.input_bytes:
             in_the_way.pop()
         skipped = self._tables.sources - self._input if self._n_moves else 0
         with queues.context.stage("upload"):
@@ -188,7 +190,7 @@ class CudaRun(WaveRun):
         compute, streams = queues.compute, wave.work.streams
         addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
         table = nvcomp.NvcompColumns(*addresses[: columns.STREAM_OF_ROW])
-        scratch = queues.arena_address + self._room.scratch
+        scratch = queues.arena_address + self._layout.scratch
         start = compute.record()
         if queues.decoders.own_zstd:
             described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
@@ -239,7 +241,7 @@ class CudaRun(WaveRun):
             compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
             end = compute.record()
         if is_last:
-            queues.recent.append((self._room, end))
+            queues.recent.append((self._layout, end))
         self._time("assemble", start, end, step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 

@@ -13,6 +13,8 @@ from damacy.devices.interface import Mark, Slot
 
 
 class CudaSlot(Slot):
+    """An output slot in GPU memory."""
+
     def __init__(self, context: driver.Context, readers: StreamReaders, nbytes: int) -> None:
         self._context, self._readers = context, readers
         self._memory = driver.DeviceMemory(context, nbytes)

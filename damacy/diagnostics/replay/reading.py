@@ -39,7 +39,7 @@ class Scaling(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """As a row of `plan.tables.Crops`."""
+    """One crop of a record, as a row of `plan.tables.Crops`."""
 
     array: int
     start: list[int]
@@ -66,6 +66,8 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """A failed batch's record, checked."""
+
     time: str
     error_type: str
     message: str
@@ -83,7 +85,7 @@ class Record:
         return max(int(self.batch["nbytes"]), *(crop.reach[1] for crop in self.crops))
 
     def crops_overlap(self) -> bool:
-        """With one another or themselves. It takes as much memory as the batch."""
+        """Whether crops overlap one another or themselves. It takes as much memory as the batch."""
         written = sum(math.prod(crop.taken) * ITEMSIZES[crop.dtype] for crop in self.crops)
         if written > self.nbytes:
             return True
@@ -106,7 +108,7 @@ class Record:
 
 
 def parse_record(document: object) -> Record:
-    """Raises ValueError. Names that it does not know are left for later versions."""
+    """Check a record's JSON, or raise ValueError. Unknown names are left for later versions."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it has no "format": "{FORMAT}"')
     if not 1 <= (version := _get(document, "version", int)) <= VERSION:

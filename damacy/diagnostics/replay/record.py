@@ -58,7 +58,7 @@ def with_record(
     request: BatchRequest,
     batch: PlannedChunks | None,
 ) -> DamacyError:
-    """A copy, since one error of the catalog may end several batches."""
+    """Copy the error, and give the copy its batch's record: one error may end several batches."""
     copy = raised_again(error, error.what).with_traceback(error.__traceback__)
     try:
         copy.record = _record(error, config, device, array_uri, request, batch)
@@ -68,7 +68,10 @@ def with_record(
 
 
 def keep_record(error: DamacyError, config: Config, **batch: object) -> None:
-    """For an error that is about to reach the user. `batch` says which batch of theirs it was."""
+    """Write the record of an error that is about to reach the user, if a folder is set.
+
+    `batch` says which batch of theirs it was.
+    """
     if error.record is None:
         return
     error.record["batch"] |= batch
@@ -143,7 +146,7 @@ def _resolved(array_uri: Callable[[str], str], uri: str) -> str:
 
 
 def _rows_to_keep(owners: Any, uris: Sequence[str], message: str, limit: int) -> list[int]:
-    """Of more than `limit`, first those whose array or file the error names."""
+    """Choose up to `limit` rows, first those whose array or file the error names."""
     if len(owners) <= limit:
         return list(range(len(owners)))
     unnamed = np.array([not any(uri + end in f"{message} " for end in "/:,; ") for uri in uris])
@@ -194,7 +197,7 @@ def _chunks(batch: PlannedChunks, message: str) -> list[dict[str, Any]]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """Those that are plain values, so that no new kind of setting brings a secret along."""
+    """List the settings that are plain values, so that no new kind brings a secret along."""
     settings: dict[str, Any] = {"sample_shape": list(config.sample_shape)}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
@@ -209,7 +212,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _write(record: dict[str, Any], folder: str) -> str:
-    """Under a name of its own, since all ranks of a job may fail at once."""
+    """Write the record under a name of its own, since all ranks of a job may fail at once."""
     os.makedirs(folder, exist_ok=True)
     prefix = f"damacy-{record['time'].replace(':', '').replace('-', '')}-"
     descriptor, path = tempfile.mkstemp(".json", prefix, folder)
@@ -223,7 +226,7 @@ def _write(record: dict[str, Any], folder: str) -> str:
 
 
 def _as_text(record: dict[str, Any]) -> str:
-    """JSON, with a line for each crop and chunk."""
+    """Format the record as JSON, with a line for each crop and chunk."""
 
     def lines(value: object) -> str:
         if isinstance(value, list) and value:

@@ -40,7 +40,10 @@ def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def scrubbed(message: str, uris: Iterable[str], options: Mapping[str, Any]) -> str:
-    """Piece by piece, since a message may spell a URI otherwise than it was given."""
+    """Take the secrets out of a message.
+
+    Piece by piece, since a message may spell a URI otherwise than it was given.
+    """
     found = (_find(pattern, uri) for uri in uris for pattern in (_QUERY, _USER))
     secrets = {piece for each in found if each for piece in re.split("[/&]", each["secret"])}
     for secret in sorted(secrets.union(_secret_values(options)), key=len, reverse=True):

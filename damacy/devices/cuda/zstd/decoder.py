@@ -9,7 +9,7 @@ from damacy.devices.cuda.zstd.launches import Launch, ZstdCall, launches
 
 
 class Decoder:
-    """Make and use it with its context current."""
+    """Decodes zstd streams on the GPU. Make and use it with its context current."""
 
     def __init__(self, context: Context, tuning: program.Tuning = program.DEFAULT_TUNING) -> None:
         self.tuning = tuning
