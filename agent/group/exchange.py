@@ -74,9 +74,9 @@ class _Peer:
 class Exchange:
     """`ask`, `read` and `tell` are safe from any thread. Each callback is called exactly once."""
 
-    def __init__(self, terms: GroupSettings, link: Link) -> None:
+    def __init__(self, settings: GroupSettings, link: Link) -> None:
         self.down: set[str] = set()  # agents that are not worth asking now
-        self._terms = terms
+        self._settings = settings
         self._link = link
         self._warning_s = ucx_warning_timeout_s()
         self._landing = Pool(allocate_host(_LANDING_BYTES), MAX_READS)
@@ -124,7 +124,7 @@ class Exchange:
         return order()  # there are no peers any more, so it fails at once
 
     def _run(self, view: Callable[[], View], serve: Callable[[Member, Message], None]) -> None:
-        period = self._terms.peer_timeout_s / _CHECKS_PER_TIMEOUT
+        period = self._settings.peer_timeout_s / _CHECKS_PER_TIMEOUT
         seen, checked = None, time.monotonic()
         try:
             while not self._stopped:
@@ -271,35 +271,35 @@ class Exchange:
             self._disconnect(peer)
 
     def _check(self, now: float, overslept: float) -> None:
-        terms = self._terms
+        settings = self._settings
         for read, _ in self._reads.values():
             if now > read.warn_at:
                 read.warn_at, action = math.inf, f"read from {read.peer.member}"
-                _log.warning("%s", nixl_error(NixlStatus.IN_PROGRESS, terms.transport, action))
+                _log.warning("%s", nixl_error(NixlStatus.IN_PROGRESS, settings.transport, action))
         for agent, peer in self._peers.items():
             if agent in self.down:
                 if now >= max(peer.next_ping, peer.shunned_until):
                     # UCX prints an error for each connect that is refused, and may leak a socket.
                     backoff = 2 ** min(max(peer.connects - 1, 0), _MAX_DOUBLINGS)
-                    peer.next_ping = now + backoff * terms.peer_timeout_s / 2
+                    peer.next_ping = now + backoff * settings.peer_timeout_s / 2
                     self._tell(agent, Message(MessageKind.PING))
             elif not peer.is_awaited:
                 continue
-            elif overslept > terms.peer_timeout_s / 2:  # it was this process that stood still
+            elif overslept > settings.peer_timeout_s / 2:  # it was this process that stood still
                 peer.heard = peer.progressed = now
-            elif now - peer.heard > terms.peer_timeout_s:
-                self._give_up(peer, f"it was silent for {terms.peer_timeout_s:g} s")
-            elif now - peer.progressed > terms.patience_s:
-                peer.shunned_until = now + terms.patience_s
-                self._give_up(peer, f"it completed no request in {terms.patience_s:g} s")
-            elif now - peer.heard > terms.peer_timeout_s / 4:
+            elif now - peer.heard > settings.peer_timeout_s:
+                self._give_up(peer, f"it was silent for {settings.peer_timeout_s:g} s")
+            elif now - peer.progressed > settings.patience_s:
+                peer.shunned_until = now + settings.patience_s
+                self._give_up(peer, f"it completed no request in {settings.patience_s:g} s")
+            elif now - peer.heard > settings.peer_timeout_s / 4:
                 self._tell(agent, Message(MessageKind.PING))
 
     def _give_up(self, peer: _Peer, reason: str) -> None:
         agent = peer.member.agent
         if agent in self._peers and agent not in self.down:
             self.down.add(agent)
-            peer.next_ping = time.monotonic() + self._terms.peer_timeout_s / 2
+            peer.next_ping = time.monotonic() + self._settings.peer_timeout_s / 2
             level = logging.WARNING if peer.is_awaited else logging.DEBUG
             _log.log(level, "doing without %s until it answers: %s", peer.member, reason)
         self._drop_work(peer, reason)

@@ -100,8 +100,8 @@ class Fetcher:
         if view.owners[owner] is not session.membership.own:
             message = Message(MessageKind.DAMAGED, [label_of(collection, blob)], table)
             session.exchange.tell(view.owners[owner], message)
-        elif session.stock:
-            session.stock.discard_own([blob], table)
+        elif session.owned:
+            session.owned.discard_own([blob], table)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -134,7 +134,7 @@ class Fetcher:
                 own.append(rows)
             else:
                 outcome = session.pull(view.owners[owner], _wanted(order, rows)[0])
-                asked[outcome] = rows, session.terms.transport
+                asked[outcome] = rows, session.settings.transport
         transfers.extend(self._from_storage(order, rows) for rows in unowned)
         for rows in own:
             left, will_fit = self._from_own_cache(order, rows)
@@ -154,19 +154,19 @@ class Fetcher:
 
     def _from_own_cache(self, order: _Order, rows: Ints) -> tuple[Ints, bool]:
         """Returns the rows that it lacks, and whether it will take any of those."""
-        stock, ranges = self._session.stock, order.ranges
-        assert stock
+        owned, ranges = self._session.owned, order.ranges
+        assert owned
         table, named = request_table(ranges, order.pieces, rows)
-        addresses, pending = stock.peek([order.blobs[number] for number in named.tolist()], table)
+        addresses, pending = owned.peek([order.blobs[number] for number in named.tolist()], table)
         left = copy_own(addresses, ranges, rows, order.region.address)
         order.moved[CACHE] += length_of(ranges, rows) - length_of(ranges, left)
         return left, pending
 
     def _into_own_cache(self, order: _Order, rows: Ints) -> Pulled:
-        stock = self._session.stock
-        assert stock
+        owned = self._session.owned
+        assert owned
         wanted, blobs = _wanted(order, rows)
-        addresses = stock.hold_own(wanted.request.texts, blobs, wanted.request.table)
+        addresses = owned.hold_own(wanted.request.texts, blobs, wanted.request.table)
         return Pulled(copy_own(addresses, order.ranges, rows, order.region.address))
 
     def _from_storage(self, order: _Order, rows: Ints) -> tuple[Transfer, Ints]:

@@ -35,12 +35,12 @@ _QUIET_LEASES = 3  # after which a silent watch is renewed, in case its connecti
 
 
 class Membership:
-    def __init__(self, terms: GroupSettings, store: Store, own: Member, metadata: bytes) -> None:
+    def __init__(self, settings: GroupSettings, store: Store, own: Member, metadata: bytes) -> None:
         self.own = own
         self.displaced: str | None = None  # says who has taken this rank
-        self._terms = terms
+        self._settings = settings
         self._store = store
-        self._keys = GroupKeys(terms.namespace, terms.name, terms.job)
+        self._keys = GroupKeys(settings.namespace, settings.name, settings.job)
         self._metadata = metadata
         self._roster = Roster(self._keys, own)
         self._view: View | None = None
@@ -66,13 +66,13 @@ class Membership:
 
         Raises AgentClosed once it is not wanted: Ctrl-C reaches no thread but the main one.
         """
-        deadline = time.monotonic() + self._terms.join_timeout_s
+        deadline = time.monotonic() + self._settings.join_timeout_s
         try:
             self._until_reachable(self._start, deadline, is_wanted)
             self._until_reachable(self._take_rank, deadline, is_wanted)
             self._await_others(deadline, is_wanted)
         except GroupError as error:
-            raise GroupError(f"cannot join the group {self._terms.name!r}: {error}") from None
+            raise GroupError(f"cannot join the group {self._settings.name!r}: {error}") from None
         self.set_state(READING)
 
     def set_state(self, state: bytes) -> None:
@@ -111,7 +111,7 @@ class Membership:
 
     def _start(self) -> None:
         entries, revision = self._store.snapshot(self._keys.prefix)
-        self._lease = self._store.grant(self._terms.lease_s)
+        self._lease = self._store.grant(self._settings.lease_s)
         self._roster.replace(entries, live=False)
         start_thread("group-watch", lambda: self._follow(revision), frozenset())
         self._keeper = start_thread("group-lease", self._keep, frozenset())
@@ -147,13 +147,15 @@ class Membership:
         if self._store.put_if(keys.of_rank(rank, LAYOUT), held, probe, self._lease) != held:
             return False
         with self._changed:
-            return self._changed.wait_for(lambda: rank in roster.spoke, self._terms.peer_timeout_s)
+            return self._changed.wait_for(
+                lambda: rank in roster.spoke, self._settings.peer_timeout_s
+            )
 
     def _await_others(self, deadline: float, is_wanted: Callable[[], bool]) -> None:
-        roster, terms = self._roster, self._terms
+        roster, settings = self._roster, self._settings
 
         def is_settled() -> bool:
-            complete = roster.formed or len(roster.arrived) >= terms.world_size
+            complete = roster.formed or len(roster.arrived) >= settings.world_size
             return complete or bool(roster.conflict or self.displaced)
 
         with self._changed:
@@ -162,21 +164,23 @@ class Membership:
                 self._changed.wait(min(left, _RETRY_S))
             # One that disagrees may be a leftover. If it is not, it answers.
             self._changed.wait_for(
-                lambda: roster.conflict or not roster.misfits, terms.peer_timeout_s
+                lambda: roster.conflict or not roster.misfits, settings.peer_timeout_s
             )
             if problem := roster.conflict or self.displaced:
                 raise GroupError(problem)
             if not settled:
-                missing = (rank for rank in range(terms.world_size) if rank not in roster.arrived)
-                job = f" and job={terms.job!r}" if terms.job else ""
+                missing = (
+                    rank for rank in range(settings.world_size) if rank not in roster.arrived
+                )
+                job = f" and job={settings.job!r}" if settings.job else ""
                 raise GroupError(
-                    f"after {terms.join_timeout_s:g} s, these of {terms.world_size} ranks are"
+                    f"after {settings.join_timeout_s:g} s, these of {settings.world_size} ranks are"
                     f" missing: {_spans(missing)}; check that they run, with this name{job} and"
                     " this etcd, or raise join_timeout_s"
                 )
 
     def _follow(self, revision: int | None) -> None:
-        prefix, quiet_s = self._keys.prefix, _QUIET_LEASES * self._terms.lease_s
+        prefix, quiet_s = self._keys.prefix, _QUIET_LEASES * self._settings.lease_s
         while not self._leaving:
             try:
                 if revision is None:
@@ -202,7 +206,7 @@ class Membership:
         self._changed.notify_all()
 
     def _keep(self) -> None:
-        roster, period = self._roster, self._terms.lease_s / 3
+        roster, period = self._roster, self._settings.lease_s / 3
         due, speak = time.monotonic() + period, False
         while not (self._leaving or self.displaced):
             with self._changed:
@@ -215,7 +219,7 @@ class Membership:
             due = time.monotonic() + period
             try:
                 if not (self._leaving or self._store.refresh(self._lease)):
-                    self._lease, speak = self._store.grant(self._terms.lease_s), self._claimed
+                    self._lease, speak = self._store.grant(self._settings.lease_s), self._claimed
                 # Also on the way out: one that disagrees waits for this answer.
                 if speak:
                     self._speak()
@@ -239,7 +243,7 @@ class Membership:
             with self._changed:
                 self.displaced = (
                     f"{Member.decode(held or b'') or 'another process'} has taken the place of"
-                    f" this process in the group {self._terms.name!r}; give each its own rank"
+                    f" this process in the group {self._settings.name!r}; give each its own rank"
                 )
                 self._changed.notify_all()
 

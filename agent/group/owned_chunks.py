@@ -30,13 +30,13 @@ class OwnedChunks:
     """Its answers are an address for each row of a request: 0 where storage must be asked."""
 
     def __init__(
-        self, terms: GroupSettings, agent: Agent, declared: DeclaredCollections, nbytes: int
+        self, settings: GroupSettings, agent: Agent, declared: DeclaredCollections, nbytes: int
     ) -> None:
         self.cache = ChunkCache(agent.register(allocate_host(nbytes)))
-        self._terms = terms
+        self._settings = settings
         self._agent = agent
         self._declared = declared
-        self._vouched: dict[str, Blob] = {}  # by label: declared, and the same to this rank
+        self._verified: dict[str, Blob] = {}  # by label: declared, and the same to this rank
         self._unchecked: defaultdict[str, set[str]] = defaultdict(set)  # digests, by collection
         self._changed = threading.Condition()
         self._closed = False
@@ -46,18 +46,18 @@ class OwnedChunks:
         is_news = self._declared.add_opened(collection)
         if is_news and self._unchecked.pop(collection.uri, set()) - {collection.digest}:
             # So that those who disagree get to hear of it.
-            for text in list(self._vouched):
+            for text in list(self._verified):
                 if (label := Label.parse(text)) and self._declared.disagrees(label):
-                    self._vouched.pop(text, None)
+                    self._verified.pop(text, None)
 
     def hold_own(self, labels: Sequence[str], blobs: Sequence[Blob], wanted: Ints2) -> Ints:
         """For this rank, whose blobs need no second look."""
-        self._vouched.update(zip(labels, blobs, strict=True))
+        self._verified.update(zip(labels, blobs, strict=True))
         return self.hold(blobs, wanted)
 
     def at_hand(self, labels: Sequence[str], wanted: Ints2) -> Ints | None:
         """The answer, if it takes no wait."""
-        blobs = list(filter(None, map(self._vouched.get, labels)))
+        blobs = list(filter(None, map(self._verified.get, labels)))
         if len(blobs) < len(labels):
             return None
         addresses, pending = self.peek(blobs, wanted)
@@ -67,9 +67,9 @@ class OwnedChunks:
         """What is here now, and whether `hold` would give more."""
         return held_addresses(wanted, self.cache.peek(blobs, wanted_pieces(wanted, _sizes(blobs))))
 
-    def vouch(self, texts: Sequence[str], wanted: Ints2) -> list[Blob]:
+    def verify_labels(self, texts: Sequence[str], wanted: Ints2) -> list[Blob]:
         """The blobs that a peer names, as far as it may have them. This looks them up."""
-        blobs = [self._vouched.get(text, _UNKNOWN) for text in texts]
+        blobs = [self._verified.get(text, _UNKNOWN) for text in texts]
         fits = fitting_names(wanted, len(texts), self.cache.free_bytes).tolist()
         unknown = defaultdict(list)
         for number, text in enumerate(texts):
@@ -84,7 +84,7 @@ class OwnedChunks:
                 continue
             for (number, label), blob in zip(labels, found, strict=True):
                 if isinstance(blob, Blob) and identity_of(blob) == label.identity:
-                    blobs[number] = self._vouched[texts[number]] = blob
+                    blobs[number] = self._verified[texts[number]] = blob
                     self._unchecked[label.root].add(label.digest)
                 else:
                     self._warn_once(
@@ -104,13 +104,13 @@ class OwnedChunks:
         with self._changed:
             self._changed.wait_for(
                 lambda: self._closed or not self.cache.is_being_written(found),
-                self._terms.patience_s,
+                self._settings.patience_s,
             )
         return held_addresses(wanted, self.cache.peek(blobs, pieces))[0]
 
     def discard(self, labels: Sequence[str], wanted: Ints2) -> None:
         """Everyone reads these pieces from storage from now on."""
-        self.discard_own([self._vouched.get(text, _UNKNOWN) for text in labels], wanted)
+        self.discard_own([self._verified.get(text, _UNKNOWN) for text in labels], wanted)
 
     def discard_own(self, blobs: Sequence[Blob], wanted: Ints2) -> None:
         found = self.cache.peek(blobs, wanted_pieces(wanted, _sizes(blobs)))
@@ -123,7 +123,7 @@ class OwnedChunks:
 
     def _allowed(self, text: str) -> Label | None:
         label = Label.parse(text)
-        if not (label and self._declared.allows(label, self._terms.peer_timeout_s)):
+        if not (label and self._declared.allows(label, self._settings.peer_timeout_s)):
             _log.debug("a peer asked for %.200r, which this rank has not declared", text)
             return None
         if self._declared.disagrees(label):

@@ -32,7 +32,7 @@ _Handler = Callable[[Member, Message], Message | None]
 
 class Server:
     def __init__(
-        self, own: Member, exchange: Exchange, stock: OwnedChunks | None, exports: Exports | None
+        self, own: Member, exchange: Exchange, owned: OwnedChunks | None, exports: Exports | None
     ) -> None:
         self.quick = Workers("group-copy", 4)
         self.filling = Workers("group-fill", 64)
@@ -41,7 +41,7 @@ class Server:
         self.exports_used_at = time.monotonic()
         self._own = own
         self._exchange = exchange
-        self._stock = stock
+        self._owned = owned
         self._exports = exports
         self._backlog = 0
         self._lock = threading.Lock()
@@ -53,11 +53,11 @@ class Server:
         elif (
             request.kind == MessageKind.DAMAGED
         ):  # at once, since the peer may be about to ask again
-            if self._stock:
-                self._stock.discard(request.texts, request.table)
+            if self._owned:
+                self._owned.discard(request.texts, request.table)
         elif self._backlog > _MAX_BACKLOG_BYTES:
             self._answer(peer, request, Message(MessageKind.REFUSED, ["it is too busy"]))
-        elif request.kind == MessageKind.CHUNKS and self._stock:
+        elif request.kind == MessageKind.CHUNKS and self._owned:
             self._queue(self.quick, self._chunks_at_hand, peer, request)
         elif request.kind != MessageKind.CHUNKS and self._exports:
             self.exports_used_at = time.monotonic()
@@ -92,24 +92,24 @@ class Server:
         self._exchange.tell(peer, answer._replace(number=request.number))
 
     def _chunks_at_hand(self, peer: Member, request: Message) -> Message | None:
-        assert self._stock
-        addresses = self._stock.at_hand(request.texts, request.table)
+        assert self._owned
+        addresses = self._owned.at_hand(request.texts, request.table)
         if addresses is not None:
             return Message(MessageKind.PLACES, (), places_of(request.table, addresses))
         self._queue(self.filling, self._chunks, peer, request)
         return None
 
     def _chunks(self, peer: Member, request: Message) -> Message:
-        assert self._stock
+        assert self._owned
         try:
-            blobs = self._stock.vouch(request.texts, request.table)
+            blobs = self._owned.verify_labels(request.texts, request.table)
         except GroupError as collection:
             problem = (
                 f"{peer} and {self._own} disagree on the metadata of {collection}; a URI must mean"
                 " the same array on all ranks, and it must not change while they run"
             )
             return Message(MessageKind.CONFLICT, [problem])
-        addresses = self._stock.hold(blobs, request.table)
+        addresses = self._owned.hold(blobs, request.table)
         return Message(MessageKind.PLACES, (), places_of(request.table, addresses))
 
     def _exported(self, peer: Member, request: Message) -> Message:

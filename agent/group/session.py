@@ -34,7 +34,7 @@ class GroupSession:
 
     def __init__(
         self,
-        terms: GroupSettings,
+        settings: GroupSettings,
         cache_bytes: int,
         keys: re.Pattern[str],
         agent: Agent,
@@ -43,53 +43,55 @@ class GroupSession:
         is_wanted: Callable[[], bool],
     ) -> None:
         crc32c()  # so that its absence is an error now
-        self.terms = terms
+        self.settings = settings
         self.storage_options = agent.settings.storage_options
-        self.declared = DeclaredCollections(terms.data, keys)
-        self.stock = OwnedChunks(terms, agent, self.declared, cache_bytes) if cache_bytes else None
+        self.declared = DeclaredCollections(settings.data, keys)
+        self.owned = (
+            OwnedChunks(settings, agent, self.declared, cache_bytes) if cache_bytes else None
+        )
         self.exports = None
-        pools = {"cache": self.stock.cache.region} if self.stock else {}
-        if terms.exports:
-            self.exports = Exports(terms.exports, agent, 2 * terms.peer_timeout_s)
+        pools = {"cache": self.owned.cache.region} if self.owned else {}
+        if settings.exports:
+            self.exports = Exports(settings.exports, agent, 2 * settings.peer_timeout_s)
             pools["relay"] = self.exports.relay.region
         self._agent = agent
 
-        name = GroupKeys(terms.namespace, terms.name, terms.job).agent(
-            terms.rank, secrets.token_hex(8)
+        name = GroupKeys(settings.namespace, settings.name, settings.job).agent(
+            settings.rank, secrets.token_hex(8)
         )
         link = open_link(name)
         try:
             for region in pools.values():
                 link.register(region)
             metadata = link.metadata()  # before the exchange adds memory that is not for peers
-            self.exchange = Exchange(terms, link)
+            self.exchange = Exchange(settings, link)
         except BaseException:
             link.close()
             raise
         own = Member(
             agent=name,
-            rank=terms.rank,
-            world_size=terms.world_size,
+            rank=settings.rank,
+            world_size=settings.world_size,
             host=socket.gethostname(),
             pid=os.getpid(),
-            transport=terms.transport,
+            transport=settings.transport,
             pools={pool: region.nbytes for pool, region in pools.items()},
-            data=list(terms.data),
-            exports=dict(terms.exports),
+            data=list(settings.data),
+            exports=dict(settings.exports),
         )
-        self.membership = membership = Membership(terms, store, own, metadata)
-        self.server = Server(own, self.exchange, self.stock, self.exports)
+        self.membership = membership = Membership(settings, store, own, metadata)
+        self.server = Server(own, self.exchange, self.owned, self.exports)
         self.exchange.start(lambda: membership.view, self.server.serve)
         try:
             membership.join(is_wanted)
         except BaseException:
             self.close()
             raise
-        self.declared.settled_at = time.monotonic() + terms.peer_timeout_s
+        self.declared.settled_at = time.monotonic() + settings.peer_timeout_s
 
     def declare(self, collection: Collection) -> None:
-        if self.stock:
-            self.stock.declare(collection)
+        if self.owned:
+            self.owned.declare(collection)
 
     def pull(self, peer: Member, wanted: Wanted) -> Future[Pulled]:
         return Pull(self.exchange, self.server.quick, peer, wanted).outcome
@@ -98,7 +100,7 @@ class GroupSession:
         """The entry goes first, so that peers stop asking before there is no one to answer."""
         started = time.monotonic()
         self.membership.leave(started + _LEAVE_TIMEOUT_S)
-        for part in filter(None, [self.stock, self.exports]):
+        for part in filter(None, [self.owned, self.exports]):
             part.close()
         for pool in self.server.pools:
             pool.stop()

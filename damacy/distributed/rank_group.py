@@ -65,7 +65,7 @@ class RankGroup:
         set_fields(self, **checked)
 
 
-def terms_of(group: RankGroup) -> GroupSettings:
+def settings_of(group: RankGroup) -> GroupSettings:
     """Asked late, since a launcher may set its variables after the script has made its loaders."""
     from damacy.distributed.ranks import find_rank
 

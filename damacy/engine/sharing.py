@@ -20,7 +20,7 @@ from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.uris import scheme_of
 from damacy.config import Config
 from damacy.devices.interface import Device
-from damacy.distributed.rank_group import terms_of
+from damacy.distributed.rank_group import settings_of
 from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.compiled import unmerged_reads, whole_chunks
@@ -40,7 +40,7 @@ def group_handle(config: Config) -> GroupHandle:
     assert config.group
     settings = agent_settings(config)
     return GroupHandle(
-        partial(terms_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings
+        partial(settings_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings
     )
 
 

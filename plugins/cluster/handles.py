@@ -29,48 +29,50 @@ _log = logging.getLogger("damacy")
 _LINGER_CHECK_S = 0.1
 
 
-class _Table:
-    """A session, for as long as someone sits at it or its exports are needed."""
+class _SharedSession:
+    """A session, for as long as it has a user or its exports are needed."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while it joins or leaves
         self.session: GroupSession | None = None
-        self.seated: set[object] = set()
+        self.users: set[object] = set()
 
     def linger(self, session: GroupSession) -> None:
         since = time.monotonic()
-        while self.session is session and not self.seated:
+        while self.session is session and not self.users:
             idle_s = time.monotonic() - max(since, session.server.exports_used_at)
             if session.membership.await_others_done(_LINGER_CHECK_S):
                 break
-            if idle_s > session.terms.linger_s:
+            if idle_s > session.settings.linger_s:
                 _log.warning("ending the exports, which no rank has read for %.0f s", idle_s)
                 break
         self.close_if_empty(session)
 
     def close_if_empty(self, session: GroupSession) -> None:
         with self.lock:
-            if self.session is session and not self.seated:
+            if self.session is session and not self.users:
                 self.session = None
                 session.close()
 
 
-_tables: dict[tuple[int, str], _Table] = {}  # by process, since a fork is in no group, and name
-_seats = weakref.WeakSet["GroupHandle"]()
+_sessions: dict[
+    tuple[int, str], _SharedSession
+] = {}  # by process, since a fork is in no group, and name
+_handles = weakref.WeakSet["GroupHandle"]()
 
 
 class GroupHandle:
-    """One user's place in a group. It joins when first needed, so `terms` may be settled late."""
+    """One user's share of a group. It joins when first needed, and finds its settings then."""
 
     def __init__(
         self,
-        terms: Callable[[], GroupSettings],
+        find_settings: Callable[[], GroupSettings],
         cache_bytes: int,
         keys: re.Pattern[str],
-        settings: Settings,
+        agent_settings: Settings,
     ) -> None:
-        self._settings = settings
-        self._terms = terms
+        self._agent_settings = agent_settings
+        self._find_settings = find_settings
         self._cache_bytes = cache_bytes
         self._keys = keys
         self._uris: list[str] = []
@@ -80,12 +82,14 @@ class GroupHandle:
         self._lock = threading.Lock()
         self._failure: str | None = None
         self._closed = False
-        _seats.add(self)
+        _handles.add(self)
 
     def declare(self, uris: Iterable[str], storage_options: Mapping[str, object]) -> None:
         """What its user will read, and how, if that was not known at first."""
         self._uris = list(uris)
-        self._settings = dataclasses.replace(self._settings, storage_options=storage_options)
+        self._agent_settings = dataclasses.replace(
+            self._agent_settings, storage_options=storage_options
+        )
         if self._session:
             self._session.declared.add(self._uris)
 
@@ -95,7 +99,7 @@ class GroupHandle:
             with self._lock:
                 try:
                     if not (self._session or self._failure or self._closed):
-                        self._sit_down()
+                        self._attach()
                 except GroupError as error:
                     self._failure = str(error)
             if self._closed:  # by another thread, meanwhile
@@ -109,18 +113,18 @@ class GroupHandle:
         self._session = None
         self._leave()
 
-    def _sit_down(self) -> None:
-        terms, token = self._terms(), object()
-        table = _tables.setdefault((self._pid, terms.name), _Table())
-        with table.lock:
-            table.seated.add(token)  # first, since a finalizer may run here, and find it empty
-            self._leave = leave = weakref.finalize(self, _leave, table, token, self._pid)
+    def _attach(self) -> None:
+        settings, user = self._find_settings(), object()
+        shared = _sessions.setdefault((self._pid, settings.name), _SharedSession())
+        with shared.lock:
+            shared.users.add(user)  # first, since a finalizer may run here, and find it empty
+            self._leave = leave = weakref.finalize(self, _leave, shared, user, self._pid)
             leave.atexit = False
             try:
-                if table.session:
-                    self._check_same(terms, table.session)
-                    table.session.membership.set_state(READING)
-                session = table.session = table.session or self._join(terms, table)
+                if shared.session:
+                    self._check_same(settings, shared.session)
+                    shared.session.membership.set_state(READING)
+                session = shared.session = shared.session or self._join(settings, shared)
             except BaseException:
                 leave()
                 raise
@@ -129,58 +133,63 @@ class GroupHandle:
         atexit.unregister(_end_at_exit)
         atexit.register(_end_at_exit)
 
-    def _join(self, terms: GroupSettings, table: _Table) -> GroupSession:
-        store = Etcd(terms.endpoints, first=terms.rank)
-        agent, link = Agent(select_backend, self._settings), partial(NixlLink, terms.transport)
+    def _join(self, settings: GroupSettings, shared: _SharedSession) -> GroupSession:
+        store = Etcd(settings.endpoints, first=settings.rank)
+        agent, link = (
+            Agent(select_backend, self._agent_settings),
+            partial(NixlLink, settings.transport),
+        )
         return GroupSession(
-            terms, self._cache_bytes, self._keys, agent, store, link, lambda: bool(table.seated)
+            settings, self._cache_bytes, self._keys, agent, store, link, lambda: bool(shared.users)
         )
 
-    def _check_same(self, terms: GroupSettings, session: GroupSession) -> None:
+    def _check_same(self, settings: GroupSettings, session: GroupSession) -> None:
         held = session.membership.own.cache_bytes
-        if terms != session.terms or self._cache_bytes not in (0, held):
+        if settings != session.settings or self._cache_bytes not in (0, held):
             raise GroupError(
-                f"this process is already in the group {terms.name!r}, with other settings and"
+                f"this process is already in the group {settings.name!r}, with other settings and"
                 f" host_cache_bytes={held}; give the same to share its cache, or another name"
             )
 
 
-def open_seats() -> list[GroupHandle]:
+def open_handles() -> list[GroupHandle]:
     """Those that have joined come first."""
-    seats = [seat for seat in list(_seats) if seat._pid == os.getpid() and not seat._closed]
-    return sorted(seats, key=lambda seat: seat._session is None)
+    handles = [
+        handle for handle in list(_handles) if handle._pid == os.getpid() and not handle._closed
+    ]
+    return sorted(handles, key=lambda handle: handle._session is None)
 
 
-def _leave(table: _Table, seat: object, pid: int) -> None:
+def _leave(shared: _SharedSession, user: object, pid: int) -> None:
     if os.getpid() != pid:
         return
     if threading.current_thread().name.startswith("damacy-"):
         # The garbage collector runs on any thread, and leaving waits for some of these.
-        threading.Thread(target=_leave, args=(table, seat, pid), name="closing-damacy").start()
+        threading.Thread(target=_leave, args=(shared, user, pid), name="closing-damacy").start()
         return
-    table.seated.discard(seat)  # first, which ends a join that holds the lock
-    with table.lock:
-        if table.seated or not (session := table.session):
+    shared.users.discard(user)  # first, which ends a join that holds the lock
+    with shared.lock:
+        if shared.users or not (session := shared.session):
             return
         if session.exports:
             session.membership.set_state(DONE)
-            start_thread("group-linger", partial(table.linger, session), frozenset())
+            start_thread("group-linger", partial(shared.linger, session), frozenset())
         else:
-            table.close_if_empty(session)
+            shared.close_if_empty(session)
 
 
 def _end_at_exit() -> None:
     """A rank with exports stays until the others are done, unless it ends by an exception."""
-    tables = [table for (pid, _), table in _tables.items() if pid == os.getpid()]
+    sessions = [shared for (pid, _), shared in _sessions.items() if pid == os.getpid()]
     failed = hasattr(sys, "last_value")
-    for table in tables:
-        table.seated.clear()
-        if table.session and table.session.exports:
-            table.session.membership.set_state(DONE)
-    for table in tables:
-        if session := table.session:
+    for shared in sessions:
+        shared.users.clear()
+        if shared.session and shared.session.exports:
+            shared.session.membership.set_state(DONE)
+    for shared in sessions:
+        if session := shared.session:
             if session.exports and not failed:
-                table.linger(session)
-            table.close_if_empty(session)
-        if table.lock.acquire(timeout=CLOSE_TIMEOUT_S):  # another thread may be closing it
-            table.lock.release()
+                shared.linger(session)
+            shared.close_if_empty(session)
+        if shared.lock.acquire(timeout=CLOSE_TIMEOUT_S):  # another thread may be closing it
+            shared.lock.release()

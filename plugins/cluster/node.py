@@ -33,7 +33,7 @@ from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import PeerError
 from damacy.agent.uris import split_url
 from damacy.agent.workers import Workers
-from damacy.plugins.cluster.handles import open_seats
+from damacy.plugins.cluster.handles import open_handles
 from damacy.plugins.files.status import blob_of
 
 Result = TypeVar("Result")
@@ -129,13 +129,13 @@ class NodeBackend(Backend):
 
 
 def _session_with(export: str) -> GroupSession:
-    if not (seats := open_seats()):
+    if not (handles := open_handles()):
         raise BackendUnavailable(
             f"node://{export} can be read only while a Loader or Pipeline with a group is open"
         )
     offered: set[str] = set()
-    for seat in seats:
-        session = seat.session()
+    for handle in handles:
+        session = handle.session()
         membership = session.membership
         if export in membership.view.exporters or membership.last_exporter(export):
             return session
@@ -151,8 +151,8 @@ class _ExportClient:
 
     def __init__(self, session: GroupSession, name: str, stopped: threading.Event) -> None:
         self.workers = Workers("node", _REQUESTS_PER_EXPORT)
-        self._local = session.exports if name in session.terms.exports else None
-        self.mover = _LOCAL_MOVER if self._local else session.terms.transport
+        self._local = session.exports if name in session.settings.exports else None
+        self.mover = _LOCAL_MOVER if self._local else session.settings.transport
         self._session = session
         self._name = name
         self._stopped = stopped
@@ -247,7 +247,7 @@ class _ExportClient:
             exporters = session.membership.view.exporters.get(self._name, [])
             if usable := [each for each in exporters if each.agent not in session.exchange.down]:
                 try:
-                    result = attempt(usable[session.terms.rank % len(usable)])
+                    result = attempt(usable[session.settings.rank % len(usable)])
                     self._failing_since = None
                     return result
                 except PeerError as error:
@@ -259,7 +259,7 @@ class _ExportClient:
                 reason = "it does not answer"
             now = time.monotonic()
             self._failing_since = since = self._failing_since or now
-            if now - since > session.terms.lease_s:
+            if now - since > session.settings.lease_s:
                 raise StoreDown(
                     f"cannot read {uri}: only {self._node()} has it, and {reason}; restart it"
                 )

@@ -21,7 +21,7 @@ from damacy.plugins.objects.nixl_client import NixlObjectClient, NixlRequest
 
 _log = logging.getLogger("damacy")
 
-_LANE_REQUESTS = 25  # the connections of an AWS client, which NIXL has no parameter for
+_CLIENT_REQUESTS = 25  # the connections of an AWS client, which NIXL has no parameter for
 _MAX_BYTES_IN_FLIGHT = 256 << 20
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2e-4, 2e-2
 _POLLS_PER_REQUEST = 16
@@ -49,7 +49,7 @@ class NixlRoute:
         self._hand_back = hand_back
         self._max_requests = max_requests
         self._heads = _Heads() if access.may_miss_ignored_range else None
-        self._lanes = [NixlObjectClient(access, min(max_requests, _LANE_REQUESTS))]
+        self._clients = [NixlObjectClient(access, min(max_requests, _CLIENT_REQUESTS))]
         self._queue: deque[ObjectRead] = deque()
         self._woken = threading.Event()
         self._stopped = False
@@ -64,7 +64,7 @@ class NixlRoute:
         self._woken.set()
 
     def stop(self) -> None:
-        """The thread goes on until NIXL has ended every request, and then frees the lanes."""
+        """The thread goes on until NIXL has ended every request, and then frees the clients."""
         self._stopped = True
         self._woken.set()
 
@@ -80,11 +80,11 @@ class NixlRoute:
                 self._woken.clear()
             self._collect()
         self._queue.clear()
-        self._close_lanes(but=None)
-        while self._lanes:
+        self._close_clients(but=None)
+        while self._clients:
             time.sleep(_LONGEST_PAUSE_S)
             self._collect()
-            self._close_lanes(but=None)
+            self._close_clients(but=None)
 
     def _start_queued(self) -> None:
         try:
@@ -92,7 +92,7 @@ class NixlRoute:
             if not rests and 2 * self._given_up <= self._max_requests:
                 access = self._bucket.session.client().access.nixl
                 if isinstance(access, NixlAccess):
-                    self._close_lanes(but=access)  # those with expired credentials
+                    self._close_clients(but=access)  # those with expired credentials
                     self._fill(access)
                     if self._awaited:
                         return
@@ -102,23 +102,23 @@ class NixlRoute:
         self._hand_back([self._queue.popleft() for _ in range(len(self._queue))])
 
     def _fill(self, access: NixlAccess) -> None:
-        lanes = [lane for lane in self._lanes if lane.access == access]
+        clients = [client for client in self._clients if client.access == access]
         while self._queue and self._awaited_bytes < _MAX_BYTES_IN_FLIGHT:
-            lane = next((each for each in lanes if len(each.requests) < each.width), None)
-            if not lane:
-                room = self._max_requests - sum(each.width for each in lanes)
-                if not room:
+            client = next((each for each in clients if len(each.requests) < each.width), None)
+            if not client:
+                spare = self._max_requests - sum(each.width for each in clients)
+                if not spare:
                     return
                 try:
-                    lanes.append(lane := NixlObjectClient(access, min(room, _LANE_REQUESTS)))
+                    clients.append(client := NixlObjectClient(access, min(spare, _CLIENT_REQUESTS)))
                 except ThreadRefused:
-                    if not lanes:
+                    if not clients:
                         raise
-                    self._max_requests -= room
+                    self._max_requests -= spare
                     return
-                self._lanes.append(lane)
+                self._clients.append(client)
             read = (self._heads and self._heads.lacking(self._queue[0])) or self._queue[0]
-            lane.start(read)
+            client.start(read)
             self._awaited += 1
             self._awaited_bytes += read.length
             if self._heads and read.row == _HEAD_ROW:
@@ -128,8 +128,8 @@ class NixlRoute:
 
     def _collect(self) -> None:
         now, heads = time.monotonic(), self._heads
-        for lane in self._lanes:
-            for request, refusal in lane.ended():
+        for client in self._clients:
+            for request, refusal in client.ended():
                 if request.given_up:
                     self._given_up -= 1
                 elif heads and request.read.offset and request.read.blob in heads.coming:
@@ -137,15 +137,15 @@ class NixlRoute:
                 else:
                     self._usual_s += (now - request.started - self._usual_s) / 16
                     self._settle(request, refusal)
-                lane.release(request)
+                client.release(request)
         if now > self._check_stalls_at:
             self._give_up_stalled(now)
 
     def _give_up_stalled(self, now: float) -> None:
-        """Each keeps its buffer and its place in the lane, until NIXL gives up too."""
+        """Each keeps its buffer and its place in the client, until NIXL gives up too."""
         options = self._bucket.connector.options
         self._check_stalls_at = now + options.stall_timeout_s / 8
-        for request in (each for lane in self._lanes for each in lane.requests):
+        for request in (each for client in self._clients for each in client.requests):
             if not request.given_up:
                 request.note_progress(now)
                 stalled = now > request.progress_at + options.stall_timeout_s
@@ -169,10 +169,10 @@ class NixlRoute:
         else:
             self._hand_back([read._replace(refusal=refusal)])
 
-    def _close_lanes(self, but: NixlAccess | None) -> None:
-        for lane in [each for each in self._lanes if not each.requests and each.access != but]:
-            self._lanes.remove(lane)
-            lane.close()
+    def _close_clients(self, but: NixlAccess | None) -> None:
+        for client in [each for each in self._clients if not each.requests and each.access != but]:
+            self._clients.remove(client)
+            client.close()
 
     def _rest(self, what: str, reason: object) -> None:
         if time.monotonic() > self._rest_until and not self._stopped:

@@ -18,7 +18,7 @@ import psutil
 from pipeline_helpers import CPU, GPU, MiB, crops_of, drain, pipeline_for
 
 import damacy
-from damacy.plugins.cluster import handles as seats
+from damacy.plugins.cluster import handles
 
 CHUNK = 64, 64
 # A test that waits for a deadline shortens it. The others must not meet one on a busy machine.
@@ -123,7 +123,7 @@ def read(uri, values, boxes=None):
 
 
 def session():
-    return seats.open_seats()[0].session()
+    return handles.open_handles()[0].session()
 
 
 def members():

@@ -141,7 +141,7 @@ def test_closing_does_not_wait_for_a_frozen_peer(form, array):
 def rewrite_cache_after_each_answer():
     from damacy.agent.group import serving
 
-    places_of, region = serving.places_of, session().stock.cache.region
+    places_of, region = serving.places_of, session().owned.cache.region
 
     def rewriting(wanted, addresses):
         places = places_of(wanted, addresses)
@@ -166,7 +166,7 @@ def test_bytes_rewritten_in_mid_transfer_are_refused(form, tmp_path):
 
 
 def stall_storage():
-    session().stock.hold = lambda *arguments: threading.Event().wait()
+    session().owned.hold = lambda *arguments: threading.Event().wait()
 
 
 def test_an_owner_whose_storage_hangs_is_done_without(form, array):

@@ -262,11 +262,11 @@ def fork_and_close():
 
 
 def close_all():
-    from damacy.plugins.cluster import handles as seats
+    from damacy.plugins.cluster import handles
 
     here.pipeline.close()
-    seats._end_at_exit()
-    assert not seats.open_seats()
+    handles._end_at_exit()
+    assert not handles.open_handles()
 
 
 def test_a_fork_leaves_the_group_alone(form, array):
@@ -282,7 +282,7 @@ def remains():
 
 
 def watch_cache():
-    here.cache = weakref.ref(session().stock.cache.region)
+    here.cache = weakref.ref(session().owned.cache.region)
 
 
 def drop():
