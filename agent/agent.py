@@ -27,8 +27,11 @@ _URI, _FIRST = attrgetter("uri"), itemgetter(0)
 class Agent:
     """Reads byte ranges into registered memory. Safe to share between threads.
 
-    `select_backend(scheme, settings)` names the backend for a URI scheme, "" being that of a
-    path. `damacy.plugins.select_backend` knows the built-in ones. Each starts on first use.
+    Args:
+        select_backend: Gives the backend for a URI scheme, "" being that of a path, and the
+            settings. `damacy.plugins.select_backend` knows the built-in ones. Each starts on
+            first use.
+        settings: Default: `Settings()`.
     """
 
     def __init__(
@@ -45,7 +48,14 @@ class Agent:
         self._closed = False
 
     def register(self, memory: object) -> Region:
-        """Make a host buffer, or a Region, a destination of reads."""
+        """Make a host buffer, or a Region, a destination of reads.
+
+        Returns:
+            The Region to pass to `read` and `gather`.
+
+        Raises:
+            ValueError: The buffer is read-only or not C-contiguous.
+        """
         region = memory if isinstance(memory, Region) else Region.of(memory)
         with self._lock:
             self._check_open()
@@ -56,7 +66,7 @@ class Agent:
         return region
 
     def deregister(self, region: Region) -> None:
-        """Let go of a region. Every transfer into it must be `done`."""
+        """Let go of a region. Raises ValueError unless every transfer into it is `done`."""
         with self._lock:
             if self._closed:
                 return
@@ -82,7 +92,7 @@ class Agent:
             return self._backends[scheme]
 
     def stat(self, uri: str | os.PathLike[str]) -> Blob | None:
-        """The size and version of a file, or None if it is absent."""
+        """Return the size and version of a file, or None if it is absent. Raises TransferError."""
         uri = normalize(uri)
         (found,) = self.backend(uri).stat([uri])
         if isinstance(found, TransferError):
@@ -90,16 +100,39 @@ class Agent:
         return found
 
     def read(self, uri: str | os.PathLike[str], ranges: ArrayLike, region: Region) -> Transfer:
-        """Start to read rows of (offset in the file, length, offset in `region`)."""
+        """Start to read ranges of one file or object.
+
+        Args:
+            uri: Its path or URL.
+            ranges: Rows of (offset in the file, length, offset in `region`).
+            region: As `register` returned it.
+
+        Returns:
+            The Transfer to wait for.
+
+        Raises:
+            TransferError: The file is absent, or cannot be looked up. Also as `gather` does.
+        """
         blob = self.stat(uri)
         if blob is None:
             raise TransferError(f"{normalize(uri)} does not exist")
         return self.gather([blob], np.insert(_as_table(ranges, 3), BLOB, 0, axis=1), region)
 
     def gather(self, blobs: Sequence[Blob], ranges: ArrayLike, region: Region) -> Transfer:
-        """Start to read rows of (index into `blobs`, offset, length, offset in `region`).
+        """Start to read ranges of many files or objects.
 
-        It is fastest with the rows of a blob next to each other.
+        Args:
+            blobs: As `stat` returned them.
+            ranges: Rows of (index into `blobs`, offset, length, offset in `region`). It is
+                fastest with the rows of a blob next to each other.
+            region: As `register` returned it.
+
+        Returns:
+            The Transfer to wait for.
+
+        Raises:
+            ValueError: A row is malformed or out of bounds, or the region is not registered.
+            BackendUnavailable: No backend reads such a URI into this kind of memory.
         """
         self._check_registered(region)
         table, rows = prepare_ranges(
@@ -136,7 +169,11 @@ class Agent:
         return transfer
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> bool:
-        """Stop all reads. False if one is stuck; its region then stays allocated until it ends."""
+        """Stop all reads, and wait up to `timeout_s` (by default 4) for them to end.
+
+        Returns:
+            False if one is stuck; its region then stays allocated until it ends.
+        """
         deadline = time.monotonic() + timeout_s
         with self._lock:
             self._closed = True

@@ -1,4 +1,4 @@
-"""What a storage backend does for the agent."""
+"""The interface that a storage backend gives the agent."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ SAME_SECOND_S = 3  # a time in whole seconds is weak for so long; FAT counts in 
 
 
 class Blob(NamedTuple):
-    """A file or object, as it was when it was looked up."""
+    """A file or object, with the size in bytes and the version that a lookup found."""
 
     uri: str
     size: int
@@ -75,11 +75,22 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    threads: int | None = None  # per backend; None leaves it to the backend
-    max_read_bytes: int = 8 << 20  # a longer range is split
-    timeout_s: float | None = 300.0  # that a transfer may go without progress
-    cpus: frozenset[int] = frozenset()  # where I/O threads run; empty for anywhere
-    gds: bool = False  # read files with GPUDirect Storage
+    """Says how an agent's backends read.
+
+    Args:
+        threads: For each backend. Default: None, which leaves it to the backend.
+        max_read_bytes: A longer range is split. Default: 8 MiB.
+        timeout_s: How long a transfer may go without progress; None for ever. Default: 300.
+        cpus: Where I/O threads run. Default: anywhere.
+        gds: Read files with GPUDirect Storage. Default: False.
+        storage_options: How object stores are reached. Default: none.
+    """
+
+    threads: int | None = None
+    max_read_bytes: int = 8 << 20
+    timeout_s: float | None = 300.0
+    cpus: frozenset[int] = frozenset()
+    gds: bool = False
     storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
 

@@ -20,13 +20,22 @@ _BYTES_PER_TOUCHER = 128 << 20
 
 
 class MemoryKind(Enum):
+    """Says where a Region lies."""
+
     HOST = "host"
     GPU = "gpu"
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A span of memory. It keeps `owner` alive, so a late write never hits freed memory."""
+    """Names a span of memory that reads can fill.
+
+    Args:
+        address, nbytes: Its start and length.
+        kind: Host or GPU memory.
+        owner: What holds the memory. It is kept alive, so a late write never hits freed memory.
+        device: The GPU's index. Default: 0.
+    """
 
     address: int
     nbytes: int

@@ -1,4 +1,4 @@
-"""Ranges in flight."""
+"""Tracks ranges in flight, and waits for them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class TransferPart(NamedTuple):
 
 
 class Transfer:
-    """The caller must leave the destination alone until `done` is true."""
+    """Tracks the ranges of one read. Leave their destination alone until `done` is true."""
 
     def __init__(
         self, parts: Sequence[TransferPart], requests: int, timeout_s: float | None
@@ -40,6 +40,7 @@ class Transfer:
 
     @property
     def done(self) -> bool:
+        """Whether every range has ended, so that nothing more is written."""
         return all(part.job.outcome.done() for part in self._parts)
 
     @property

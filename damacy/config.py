@@ -22,13 +22,18 @@ MAX_RANK = 31
 
 
 class NumaStrategy(IntEnum):
+    """Says on which NUMA node threads and pinned memory go.
+
+    AUTO takes the GPU's node, PIN_TO takes `Config.numa_node`, and DISABLED leaves them be.
+    """
+
     AUTO = 0
     DISABLED = 1
     PIN_TO = 2
 
     @classmethod
     def coerce(cls, value: object) -> NumaStrategy:
-        """From a member's number, or its name in any case."""
+        """Return the member with this number, or this name in any case; else raise ValueError."""
         for member in cls:
             if value.strip().upper() == member.name if isinstance(value, str) else value == member:
                 return member
@@ -37,7 +42,18 @@ class NumaStrategy(IntEnum):
 
 @dataclass(frozen=True)
 class LatencyModel:
-    """An artificial delay per metadata request: a baseline plus a log-normal tail, capped."""
+    """Delays each metadata request by a baseline plus a log-normal tail, to imitate slow storage.
+
+    Args:
+        baseline_ns: The fixed part. Default: 0.
+        lognormal_mu_ln_ns, lognormal_sigma_ln_ns: The mean and deviation of the logarithm of
+            the tail in ns. With both 0 (the default) there is no tail.
+        cap_ns: The longest delay. Default: 0, for no cap.
+        seed: Of the tail. Default: 0.
+
+    Raises:
+        ValueError: A value is not finite, or is negative and not the mean.
+    """
 
     baseline_ns: int = 0
     lognormal_mu_ln_ns: float = 0.0
@@ -78,9 +94,42 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """What a Pipeline delivers, and where. `None` for a size or a count leaves it to damacy.
+    """Says what a Pipeline delivers, and where. `None` for a size or a count leaves it to damacy.
 
-    docs/api.md describes each field.
+    Args:
+        samples_per_batch: The crops in a batch. Required.
+        sample_shape: The shape of each crop, of 1 to 31 axes. Required.
+        max_gpu_memory_bytes: A hard cap on the GPU memory that damacy allocates.
+        dtype: The type of the batches, as `Dtype.coerce` takes it. Default: float32.
+        device: A GPU index, "cuda:N", a `torch.device`, "cpu", or "auto" for this rank's GPU
+            and the CPU if there is none. Default: the calling thread's CUDA context.
+        drop_last: If true (the default), only whole batches come out.
+        lookahead_samples: The least that is read ahead. Default: two batches.
+        pop_timeout_s: How long `pop` waits; None for ever. Default: 30.
+        debug_sync: Wait for the GPU around each stage, to place a CUDA fault. Default: False.
+        gpu_deflate: Decode gzip and zlib on the GPU. Default: False.
+        zstd_decoder: "damacy" (the default) or "nvcomp".
+        enable_gds: Read files with GPUDirect Storage. Default: if DAMACY_GDS_ENABLE is 1.
+        storage_options: How object stores are reached, such as `{"anonymous": True}`.
+        host_cache_bytes: A cache of stored chunks in host memory. Default: 0, for none.
+        gpu_cache_bytes: A cache of decoded chunks on the GPU. Default: 0, for none.
+        group: A RankGroup, whose ranks share their host caches. Default: none.
+        replay_dir: A folder for the record of a failed batch. Default: DAMACY_REPLAY_DIR.
+        numa_strategy: A NumaStrategy, or its name. Default: AUTO.
+        numa_node: The node for PIN_TO, and otherwise -1 (the default).
+        max_chunk_uncompressed_bytes: If given, a larger chunk is BudgetExceeded.
+        max_read_op_bytes: The longest read.
+        n_io_threads: The threads that read, 1 to 1024.
+        metadata_io_concurrency: The metadata requests in flight, 1 to 4096.
+        host_buffer_waves: The staging buffers, 2 to 8.
+        max_chunks_per_wave: The most chunks in one staging buffer, 1 to 65535.
+        n_array_meta_cache, n_shard_index_cache: The entries of the metadata caches.
+        max_substreams_per_chunk, n_chunk_layout_cache, max_shards_per_sample: Checked, and
+            without effect.
+        metadata_latency: An artificial delay for each metadata request. Default: none.
+
+    Raises:
+        ValueError: A value is not allowed. The message names its field.
     """
 
     samples_per_batch: int
@@ -117,6 +166,7 @@ class Config:
 
     @classmethod
     def default(cls, **fields: Any) -> Config:
+        """Build the same as `Config(**fields)`."""
         return cls(**fields)
 
     def __post_init__(self) -> None:

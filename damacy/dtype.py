@@ -14,6 +14,11 @@ from damacy.agent.arguments import is_integer
 
 
 class Dtype(IntEnum):
+    """Names the element type of a batch.
+
+    Any source casts to a float. An integer or bool batch takes only sources that it holds exactly.
+    """
+
     F32 = 0
     BF16 = 1
     F16 = 2
@@ -30,9 +35,12 @@ class Dtype(IntEnum):
 
     @classmethod
     def coerce(cls, value: object) -> Dtype:
-        """From a member's number or name (in any case), or a NumPy or torch name or dtype.
+        """Return the member for a number, a name in any case, or a NumPy or torch type.
 
         Names count bits, as the members do: "u8" is uint8, not NumPy's eight-byte code.
+
+        Raises:
+            ValueError: No member fits.
         """
         if is_integer(value):
             found = {member.value: member for member in cls}.get(operator.index(value))

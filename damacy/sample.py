@@ -14,7 +14,16 @@ Interval = Sequence[SupportsIndex] | slice
 
 @dataclass(frozen=True, init=False, slots=True)
 class Sample:
-    """The box `aabb` of the array at `uri`: a half-open `(start, stop)` or a slice per axis."""
+    """Names one crop of one array.
+
+    Args:
+        uri: The path or URL of a Zarr array.
+        aabb: The box: a half-open `(start, stop)` or a slice for each axis. It is kept as pairs.
+
+    Raises:
+        TypeError: `uri` is no text or path, or an axis is no pair of integers or slice.
+        ValueError: A slice has no stop, or a step other than 1.
+    """
 
     uri: str
     aabb: Box

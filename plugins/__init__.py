@@ -19,6 +19,15 @@ _BACKENDS = {
 
 
 def select_backend(scheme: str, settings: Settings) -> type[Backend]:
+    """Return the built-in backend for a URI scheme. Pass this function to `Agent`.
+
+    Args:
+        scheme: Such as "s3", or "" for a path.
+        settings: With `gds`, paths are read with GPUDirect Storage.
+
+    Raises:
+        BackendUnavailable: No backend has this scheme.
+    """
     if scheme not in _BACKENDS:
         known = ", ".join(f"{each}://" for each in _BACKENDS if each)
         raise BackendUnavailable(

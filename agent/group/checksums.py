@@ -1,4 +1,4 @@
-"""The owner sums the bytes that it offers, and the reader those that it ends up with.
+"""Checksums the bytes that an owner offers, and those that a reader ends up with.
 
 A read of a peer's memory is one-sided. The peer may meanwhile have reused or freed that memory, and
 a read that was given up may still land. Whatever happened, such bytes do not match.

@@ -1,4 +1,4 @@
-"""Folders that only this node has. `node://<name>/<path>` names a file in one, and no other."""
+"""Serves the folders that only this node has, as `node://<name>/<path>`, and no other file."""
 
 from __future__ import annotations
 

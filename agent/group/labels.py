@@ -1,4 +1,4 @@
-"""What peers may ask the cache for, and how they name it.
+"""Names the files that peers may ask the cache for, and checks such names.
 
 A label names one version of one blob: the digest of its collection's metadata, the collection's
 URI, the key in it, and the blob's size and version. A collection is, say, an array.

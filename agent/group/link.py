@@ -1,4 +1,4 @@
-"""What carries messages and bytes between ranks."""
+"""The interface of a transport that carries messages and bytes between ranks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What ranks say to each other: a header, a JSON list of strings, and a table of int64."""
+"""Encodes the messages between ranks: a header, a JSON list of strings, and a table of int64."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rank publishes, and under which keys.
+"""Encodes the record that a rank publishes, and names its keys.
 
 <namespace>/damacy:<name>:<job>:<rank>/layout              a Member, as JSON
 <namespace>/damacy:<name>:<job>:<rank>/state               joining, reading or done

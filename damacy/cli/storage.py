@@ -1,4 +1,4 @@
-"""How commands reach storage."""
+"""Parses --storage-options, and opens storage for a command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What commands show. Results go to stdout; progress and errors go to stderr.
+"""Prints for commands: results to stdout, progress and errors to stderr.
 
 Paths and metadata come from anywhere, so text is never read as markup, and is made printable.
 One call prints one line, so that a name cannot pass for a line of ours.

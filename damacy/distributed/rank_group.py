@@ -26,9 +26,23 @@ _TIMES = "join_timeout_s", "peer_timeout_s", "lease_s", "linger_s"
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Makes the caches of all ranks with this name one cache. docs/distributed.md is the guide.
+    """Makes the host caches of all ranks with this name one cache. See docs/distributed.md.
 
-    What is left out comes from the launcher's variables, and from NIXL_ETCD_ENDPOINTS.
+    Args:
+        name: 1 to 128 letters, digits, ".", "_" or "-".
+        rank, world_size: Default: from torch.distributed or the launcher's variables.
+        endpoints: etcd's URLs, as a list or with commas. Default: NIXL_ETCD_ENDPOINTS.
+        job: Keeps jobs with one name apart. Default: SLURM_JOB_ID, else torchrun's run id.
+        data: Folders or URIs whose arrays peers may ask for. A Loader needs none.
+        exports: Folders that only this node has, by name; others read `node://<name>/<path>`.
+        transport: The NIXL backend between ranks: "UCX" (the default) or "LIBFABRIC".
+        join_timeout_s: For etcd to answer, and for all ranks to come. Default: 300.
+        peer_timeout_s: A peer that is silent for so long is passed over. Default: 2.
+        lease_s: A dead rank's entry lasts so long. Default: 10.
+        linger_s: A finished rank keeps up exports that nobody reads for so long. Default: 60.
+
+    Raises:
+        ValueError: A value is not allowed.
     """
 
     name: str

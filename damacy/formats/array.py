@@ -1,4 +1,4 @@
-"""Array metadata: version 2's .zarray and version 3's zarr.json."""
+"""Parses array metadata: version 2's .zarray and version 3's zarr.json."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The names of data types, in both versions."""
+"""Parses the names of data types, in both versions."""
 
 from __future__ import annotations
 

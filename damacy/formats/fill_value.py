@@ -1,4 +1,4 @@
-"""Fill values, in the spellings of both specifications and those that writers add."""
+"""Parses fill values, in the spellings of both specifications and those that writers add."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What OME-Zarr 0.1 to 0.6 say in a group's attributes."""
+"""Parses what OME-Zarr 0.1 to 0.6 say in a group's attributes."""
 
 from __future__ import annotations
 

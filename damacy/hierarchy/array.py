@@ -29,9 +29,16 @@ class Axes(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Array:
-    """An array's metadata. `dims`, `channels` and `placement` are None where the store has none.
+    """Describes a stored array. `damacy.open` makes one.
 
-    They raise if they may be in the metadata of a group above that cannot be read.
+    `dims`, `channels` and `placement` raise if they may be in the metadata of a group above
+    that cannot be read.
+
+    Attributes:
+        uri: Its absolute path or URL.
+        shape, dtype: As stored, in native byte order.
+        chunks: The shape of a chunk; in a sharded array, of an inner one.
+        attrs: Its Zarr attributes.
     """
 
     uri: str
@@ -48,14 +55,17 @@ class Array:
 
     @property
     def dims(self) -> tuple[str, ...] | None:
+        """The names of its axes, or None if the store has none."""
         return self._axes.dims or self._known_axes().dims
 
     @property
     def channels(self) -> tuple[str | None, ...] | None:
+        """The names of its channels, or None if the store has none."""
         return self._known_axes().channels
 
     @property
     def placement(self) -> Placement | None:
+        """Its voxels' `scale`, `translation` and `units`, or None if the store has none."""
         return self._known_axes().placement
 
     @property
@@ -78,11 +88,11 @@ class Array:
         return replace(self, _group_fault=None) if self._group_fault else self
 
     def without_placement(self) -> Array:
-        """The same array, to be lined up with others by index."""
+        """Return the same array, to be lined up with others by index."""
         return replace(self, _axes=self._axes._replace(placement=None))
 
     def read(self) -> NDArray[Any]:
-        """All of it, as stored. For coordinates and other small arrays."""
+        """Return all of it as a NumPy array, as stored. For coordinates and other small arrays."""
         return read_array(self, self._storage_options)
 
 

@@ -18,7 +18,15 @@ _REMEDY = "restore its attributes, or pick the other images by their paths"
 
 
 class Group(Mapping[str, Any]):
-    """Maps names to arrays and groups. A path, such as "A/1/0", is a key too."""
+    """Maps names to arrays and groups. A path, such as "A/1/0", is a key too.
+
+    `damacy.open` makes one. Taking a member raises KeyError if it is absent, and a DamacyError if
+    it cannot be read.
+
+    Attributes:
+        uri: Its absolute path or URL.
+        attrs: Its Zarr attributes.
+    """
 
     def __init__(self, uri: str, attrs: Mapping[str, Any]) -> None:
         self.uri = uri

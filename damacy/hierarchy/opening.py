@@ -1,4 +1,4 @@
-"""`damacy.open`."""
+"""Opens arrays and groups by their URIs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,21 @@ def open(uri: Location, *, storage_options: StorageOptions = None) -> Any: ...
 @overload
 def open(uri: Iterable[Location], *, storage_options: StorageOptions = None) -> list[Any]: ...
 def open(uri: Location | Iterable[Location], *, storage_options: StorageOptions = None) -> Any:
-    """The Array at `uri`, or the Group with all that is under it. Many URIs give a list."""
+    """Read the metadata of a Zarr array, or of a group and all that is under it.
+
+    Args:
+        uri: A path or URL, or many of them.
+        storage_options: How object stores are reached, such as `{"anonymous": True}`.
+
+    Returns:
+        An Array or a Group; for many URIs, a list of them in the same order.
+
+    Raises:
+        NotFound: No array or group is there. The message says what is.
+        StorageError: The store cannot be read.
+        DecodeError: The metadata is damaged or not supported. A group's member raises
+            this only when it is taken.
+    """
     if isinstance(uri, str | bytes | os.PathLike):
         return crawl([os.fsdecode(uri)], storage_options)[0]
     if not isinstance(uri, Iterable):

@@ -1,4 +1,4 @@
-"""What a Config asks of any agent that reads its chunks: the engine's, or a rank group's."""
+"""Turns a Config into the Settings of an agent: the engine's, or a rank group's."""
 
 from __future__ import annotations
 

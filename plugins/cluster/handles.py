@@ -55,9 +55,8 @@ class _SharedSession:
                 session.close()
 
 
-_sessions: dict[
-    tuple[int, str], _SharedSession
-] = {}  # by process, since a fork is in no group, and name
+# By process, since a fork is in no group, and name.
+_sessions: dict[tuple[int, str], _SharedSession] = {}
 _handles = weakref.WeakSet["GroupHandle"]()
 
 

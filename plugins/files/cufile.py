@@ -1,4 +1,4 @@
-"""cuFile's own settings."""
+"""Reads cuFile's own settings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two HTTP clients of one way into a bucket, and the choice between them."""
+"""Holds a bucket's two HTTP clients, and chooses between them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ranges of one job, and the only way by which their bytes reach the caller's region.
+"""Copies the ranges of one job into the caller's region. Nothing else writes there.
 
 A request to a server cannot be called off, and may write long after it was given up. So each one
 fills a buffer of its own, and only bytes known to be right are copied on.

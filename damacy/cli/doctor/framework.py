@@ -1,4 +1,4 @@
-"""torch, whose tensors a Loader gives by default. If torch has no GPU, the Loader takes none."""
+"""Checks torch, whose tensors a Loader gives by default. Without its GPU, a Loader takes none."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The driver and what runs on it. With no GPU to use, none of it is needed."""
+"""Checks the driver and what runs on it. With no GPU to use, none of it is needed."""
 
 from __future__ import annotations
 

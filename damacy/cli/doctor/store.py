@@ -1,4 +1,4 @@
-"""Credentials that are configured, and a read of the URI as a pipeline would make it."""
+"""Checks the credentials, and reads the URI as a pipeline would."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""NIXL, each of its plugins, and etcd."""
+"""Checks NIXL, each of its plugins, and etcd."""
 
 from __future__ import annotations
 

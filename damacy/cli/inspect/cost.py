@@ -1,4 +1,4 @@
-"""What random crops of an array cost, from the pipeline's own plans for a sample of them.
+"""Estimates what random crops of an array cost, from the pipeline's own plans for some.
 
 Planning reads shard indexes, file sizes and blosc headers, but no chunk's data.
 """

@@ -1,4 +1,4 @@
-"""What is said of one array, as (label, text) rows."""
+"""Describes one array, as (label, text) rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a crop should hold, by zarr-python and NumPy."""
+"""Computes what a crop should hold, with zarr-python and NumPy."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What `replay` and `verify` do: decode chunks on the host, and compare with zarr-python."""
+"""The parts of `damacy verify`."""

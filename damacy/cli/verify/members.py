@@ -1,4 +1,4 @@
-"""The arrays of a hierarchy, and what an incomplete copy of it lacks."""
+"""Finds the arrays of a hierarchy, and what an incomplete copy of it lacks."""
 
 from __future__ import annotations
 
