@@ -36,6 +36,7 @@ from damacy.diagnostics.log import log
 from damacy.diagnostics.replay.record import with_record
 from damacy.diagnostics.stats import Recorder
 from damacy.diagnostics.window import Setup
+from damacy.engine.agent_settings import agent_settings
 from damacy.engine.bundles import Bundler
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.intake import Intake
@@ -51,7 +52,6 @@ from damacy.plan.compiled import lone_input_bytes
 from damacy.plan.request import BatchRequest
 from damacy.plan.waves import range_padding
 from damacy.plugins import select_backend
-from damacy.store.agent_settings import agent_settings
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.requests import Requests
 

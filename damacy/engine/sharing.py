@@ -21,13 +21,13 @@ from damacy.agent.uris import scheme_of
 from damacy.config import Config
 from damacy.devices.interface import Device
 from damacy.distributed.rank_group import settings_of
+from damacy.engine.agent_settings import agent_settings
 from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.compiled import unmerged_reads, whole_chunks
 from damacy.plan.tables import Chunks
 from damacy.plugins.cluster.handles import GroupHandle
 from damacy.plugins.objects.options import StorageOptions
-from damacy.store.agent_settings import agent_settings
 from damacy.store.catalog.arrays import ArrayEntry, storage_format
 from damacy.store.catalog.files import FileKey
 

@@ -72,7 +72,7 @@ def _unbrotli(content: bytes, limit: int) -> bytes:
         ) from None
     buffer = np.empty(limit, np.uint8)
     try:
-        return buffer[: cramjam.brotli.decompress_into(content, buffer)].tobytes()
+        return buffer[: cramjam.brotli.decompress_into(content, buffer.data)].tobytes()
     except cramjam.DecompressionError as error:
         raise ValueError from error
 
