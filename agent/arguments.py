@@ -14,8 +14,9 @@ def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def is_positive(value: object) -> TypeGuard[float]:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+def is_positive(value: Any) -> TypeGuard[float]:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and bool(value > 0)
 
 
 def checked_integer(name: str, value: Any, low: int, high: int = UNLIMITED) -> int:
