@@ -12,21 +12,22 @@ import numpy as np
 import pytest
 from emulator.driver import GLOBAL_MODE
 from format_helpers import LITTLE, ZSTD
-from pipeline_helpers import EMULATED, MiB, pipeline_for, write
+from pipeline_helpers import EMULATED, pipeline_for, write
 
 import damacy
 from damacy.devices.cuda import context, driver
 
 pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports an error in a C callback
 
-WIDTH, COUNT = 1 << 18, 12
+WIDTH, COUNT = 1 << 16, 12
+TWO_SLOTS = 5 * 4 * WIDTH  # a budget of five batches
 
 
 @pytest.fixture(scope="module")
 def uri(tmp_path_factory):
     """Row i holds the number i."""
     values = np.arange(COUNT, dtype=np.uint8).repeat(WIDTH).reshape(COUNT, -1)
-    write(root := tmp_path_factory.mktemp("rows"), values, (1, 1 << 16), [LITTLE, ZSTD])
+    write(root := tmp_path_factory.mktemp("rows"), values, (1, WIDTH // 4), [LITTLE, ZSTD])
     return root
 
 
@@ -42,7 +43,7 @@ def new_stream(emulator):
 
 
 def on_two_slots(uri):
-    pipeline = pipeline_for(EMULATED, (1, WIDTH), max_gpu_memory_bytes=5 * MiB)
+    pipeline = pipeline_for(EMULATED, (1, WIDTH), max_gpu_memory_bytes=TWO_SLOTS)
     pipeline.push(damacy.Sample(uri, [(i, i + 1), (0, WIDTH)]) for i in range(COUNT))
     return pipeline
 
@@ -74,7 +75,7 @@ def test_a_pipelines_whole_life_spares_a_capture(emulator, new_stream, uri, name
 
 
 def test_a_loaders_whole_life_spares_a_capture(emulator, new_stream, uri):
-    stream, settings = new_stream(), {"output": "numpy", "max_gpu_memory_bytes": 5 * MiB}
+    stream, settings = new_stream(), {"output": "numpy", "max_gpu_memory_bytes": TWO_SLOTS}
     tiles = damacy.Tiles(uri, (1, WIDTH))
     with emulator.capture(stream.handle), damacy.Loader(tiles, 1, device=0, **settings) as loader:
         assert [batch["image"].max() for batch in loader] == list(range(COUNT))
