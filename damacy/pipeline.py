@@ -155,10 +155,11 @@ class Pipeline:
     def _wait_for_batch(self, asked_at: float, until_used_up: bool = False) -> Batch | None:
         reader, feed = self._reader, self._feed
         deadline, waited = reader.deadline(asked_at), False
-        self._open_engine("pop").pace.end_step(reader.has_result)
+        is_ready = reader.has_result
+        self._open_engine("pop").pace.end_step(is_ready)
         if self._pull_error:
             clear_callers(self._pull_error)
-        if not reader.has_result and reader.in_flight > 0 and feed.iterators:
+        if not is_ready and reader.in_flight > 0 and feed.iterators:
             time.sleep(_HEAD_START_S)
         while True:
             self._open_engine("pop")

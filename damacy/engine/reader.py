@@ -76,7 +76,7 @@ class Reader:
 
     @property
     def has_room(self) -> bool:
-        return self.in_flight < self.read_ahead.depth
+        return self._submitted - self.taken - self._unwanted < self.read_ahead.depth
 
     @property
     def has_result(self) -> bool:
