@@ -100,8 +100,8 @@ def _serve(pipe, variables):
                 pipe.send(error)
 
 
-def join(name, rank, world_size, cache=4 * MiB, config=None, gpu=False, shape=CHUNK, **terms):
-    group = damacy.RankGroup(name, rank, world_size, **PATIENT | terms)
+def join(name, rank, world_size, cache=4 * MiB, config=None, gpu=False, shape=CHUNK, **settings):
+    group = damacy.RankGroup(name, rank, world_size, **PATIENT | settings)
     fields = {"dtype": "uint16", "drop_last": False, "pop_timeout_s": 120} | (config or {})
     here.device = GPU if gpu else CPU
     here.pipeline = pipeline_for(

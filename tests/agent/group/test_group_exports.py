@@ -190,8 +190,8 @@ def send_raw(payloads):
 def test_a_peer_gets_only_chunks_of_the_declared_data(form, tmp_path):
     for folder in "data/a", "data2", "private", "exported":
         write(tmp_path / folder, volume((64, 64)), CHUNK)
-    terms = {"data": tmp_path / "data", "exports": {"n": tmp_path / "exported"}}
-    peer, _ = form(2, [{}, terms | {"peer_timeout_s": 0.5}])
+    settings = {"data": tmp_path / "data", "exports": {"n": tmp_path / "exported"}}
+    peer, _ = form(2, [{}, settings | {"peer_timeout_s": 0.5}])
     table = np.array([[0, 0, 10, 0, 10]])
 
     def gets(root, key, table=table):

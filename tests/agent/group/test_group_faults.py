@@ -198,8 +198,8 @@ def test_a_rank_that_wakes_to_find_its_place_taken_gets_an_error(form, spawn, na
 @pytest.mark.parametrize("loses_data", [False, True])
 def test_a_group_outlasts_an_etcd_outage(form, own_etcd, spawn, name, array, loses_data):
     etcd = own_etcd()
-    terms = {"endpoints": etcd.url, "data": array[0], "lease_s": 1}
-    first, second = form(2, **terms)
+    settings = {"endpoints": etcd.url, "data": array[0], "lease_s": 1}
+    first, second = form(2, **settings)
     etcd.kill()
     eventually(lambda: "keeping the members as they are" in first(logged))
     first(read, *array)
@@ -211,7 +211,7 @@ def test_a_group_outlasts_an_etcd_outage(form, own_etcd, spawn, name, array, los
     eventually(lambda: etcd.ctl("get", "--prefix", "--keys-only", "/").count("/layout") == 2)
     second(leave)
     third = spawn()
-    third(join, name, 1, 2, **terms)
+    third(join, name, 1, 2, **settings)
     eventually(lambda: first(members).get(1) == third.pid and is_served(first, array))
 
 
