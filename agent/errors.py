@@ -23,9 +23,12 @@ class BackendUnavailable(AgentError):
 
 
 class TransferError(AgentError):
-    """Bytes could not be read. The message names the URI and the cause."""
+    """Bytes could not be read. The message names the URI and the cause.
 
-    is_outage = False  # the store is at fault and not this blob, so another would fare no better
+    With `is_outage`, the store is at fault and not this blob, so another would fare no better.
+    """
+
+    is_outage = False
 
 
 class AccessDenied(TransferError):

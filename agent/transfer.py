@@ -53,7 +53,7 @@ class Transfer:
 
     @property
     def doubted(self) -> set[int]:
-        """The indexes of the blobs that may have changed since they were looked up, or may not."""
+        """The indexes of the blobs that may have changed since `stat`; look them up again."""
         flags = [part.job.doubted for part in self._parts if 1 in part.job.doubted]
         return {index for each in flags for index, flag in enumerate(each) if flag}
 

@@ -62,6 +62,7 @@ _ended: list[threading.Thread] = []
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0))
 
 

@@ -100,9 +100,10 @@ class Config:
         samples_per_batch: The crops in a batch. Required.
         sample_shape: The shape of each crop, of 1 to 31 axes. Required.
         max_gpu_memory_bytes: A hard cap on the GPU memory that damacy allocates.
-        dtype: The type of the batches, as `Dtype.coerce` takes it. Default: float32.
+        dtype: A Dtype, a name such as "bf16", or a NumPy or torch type. Default: float32.
         device: A GPU index, "cuda:N", a `torch.device`, "cpu", or "auto" for this rank's GPU
-            and the CPU if there is none. Default: the calling thread's CUDA context.
+            and the CPU if there is none. Default: the calling thread's CUDA context; without one,
+            `Pipeline()` raises.
         drop_last: If true (the default), only whole batches come out.
         lookahead_samples: The least that is read ahead. Default: two batches.
         pop_timeout_s: How long `pop` waits; None for ever. Default: 30.
@@ -111,6 +112,7 @@ class Config:
         zstd_decoder: "damacy" (the default) or "nvcomp".
         enable_gds: Read files with GPUDirect Storage. Default: if DAMACY_GDS_ENABLE is 1.
         storage_options: How object stores are reached, such as `{"anonymous": True}`.
+            docs/storage.md lists the keys.
         host_cache_bytes: A cache of stored chunks in host memory. Default: 0, for none.
         gpu_cache_bytes: A cache of decoded chunks on the GPU. Default: 0, for none.
         group: A RankGroup, whose ranks share their host caches. Default: none.

@@ -17,6 +17,7 @@ class Dtype(IntEnum):
     """Names the element type of a batch.
 
     Any source casts to a float. An integer or bool batch takes only sources that it holds exactly.
+    `Dtype.coerce` finds the member for a name, or for a NumPy or torch type.
     """
 
     F32 = 0

@@ -33,7 +33,7 @@ class Status(IntEnum):
 
 
 class DamacyError(RuntimeError):
-    """The base of all errors that damacy raises.
+    """The base of damacy's errors. A malformed argument is a ValueError or TypeError instead.
 
     Args:
         message: The cause and the remedy.

@@ -45,9 +45,12 @@ class Stats:
         plan, io, input_transfer, decode, assemble, host_decode: A Metric for each stage.
         post_decode, decode_gap: The check of decoded streams, and the time between two decodings.
         bind_wait, pop_wait: The waits for a free slot, and for a batch.
+        batches_emitted, waves_emitted, worker_steps, reads_issued: Counts of the engine's work.
         chunks_planned: Chunks, counted once for each crop.
         chunks_to_load, chunks_dispatched: Those that must be read, and those given to the device.
-        bytes_from_*: Where the chunks' stored bytes came from.
+        chunks_absent: Those that are not stored, and so read as the fill value.
+        chunks_host_decoded: Those that the device left to the host's codecs.
+        bytes_from_*, bytes_by_backend: Where the stored bytes came from, and what moved them.
         *_hits, *_misses: Look-ups in each cache.
         metadata_backend_read_*: Metadata requests.
         metadata_latency_*: The delays that `Config.metadata_latency` added.

@@ -52,7 +52,8 @@ class Loader:
         batch_size: The samples in a batch of one rank.
         fields: A Field for each tensor, by name. By default a plain one for each array of the
             first source.
-        sources: The sources of an iterable of Sample. A sampler has its own.
+        sources: For an iterable of Sample, unless it is a list whose URIs are the sources. A
+            sampler has its own.
         device: A GPU's index, "cpu", or as for Config. The default, "auto", takes the CPU if the
             output's framework has no GPU.
         output: "torch" (the default), "cupy", "jax" or "numpy", which is always in host memory.

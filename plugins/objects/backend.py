@@ -5,8 +5,8 @@
                       and then a lookup that confirms the objects' versions (confirm.py)
                       obstore, for all others and for each that NIXL fails (bucket.py)
 
-Retries, with backoff and renewed credentials, are in session.py. urllib3 stands in for obstore
-where that cannot make a request (clients.py).
+Retries, with backoff and renewed credentials, are in bucket_client.py. urllib3 stands in for
+obstore where that cannot make a request (clients.py).
 """
 
 from __future__ import annotations

@@ -61,7 +61,11 @@ class ChunkSpec:
 
 
 class HostCodec(ABC):
-    """Immutable once built, so that threads can share it."""
+    """One codec of a chain. Immutable once built, so that threads can share it.
+
+    resolve.py builds a subclass from `(name, configuration, decoded)`. Its own `__init__` works out
+    `encoded`, the chunk as this codec stores it, and passes that on.
+    """
 
     kind = CodecKind.BYTES_TO_BYTES
     is_identity = False  # decoding changes nothing

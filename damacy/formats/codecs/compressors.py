@@ -21,7 +21,7 @@ _BLOSC_VERSION = 2  # of the format that c-blosc 1 writes
 
 
 class Compressor(HostCodec):
-    compression = Compression.OTHER
+    compression = Compression.OTHER  # any other has the devices try its chunks as that format
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         # Incompressible data grows: by an eighth at worst, under deflate's fixed codes.

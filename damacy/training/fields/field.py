@@ -27,7 +27,8 @@ class Field:
     An axis is given by its name or number. A single index or offset drops its axis.
 
     Args:
-        arrays: An array's name in the sources, or a list of names to stack. Default: the field's.
+        arrays: An array's name in the sources, or a list of names to stack. Default: the field's
+            key in `fields`.
         dtype: As for `Config`. Default: the array's own, or float32 with `mean`, `std`,
             `decode_cf` or `missing`.
         select: `{axis: indices}` in the array, wherever the origin is: an index, a channel name,

@@ -24,7 +24,7 @@ class RandomCrops:
 
     Args:
         sources: A list of sources, or one: a URI, a result of `damacy.open`, or a dict of those
-            by name, such as `{"image": ..., "label": ...}`.
+            by name, such as `{"image": ..., "label": ...}`. A lone array is named "image".
         shape: The window's extent on each axis, or a dict of some. The others are taken whole.
         n: Crops in an epoch, over all ranks.
         seed: The same on all ranks. Default: 0.
