@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from format_helpers import LITTLE
 from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
 
 import damacy
+from damacy.plugins.files.status import look_up
 from damacy.store.catalog import changes
 
 CACHES = [{"host_cache_bytes": MiB}, {"gpu_cache_bytes": MiB}]
@@ -94,6 +96,8 @@ def test_another_inode_or_ctime_is_no_alarm(tmp_path, writer, first, then, touch
     with pipeline_for(CPU, shape, 1, dtype="uint16", **cache) as pipeline:
         assert gives(CPU, pipeline, tmp_path, values, first)
         touch(tmp_path / "c/0/0")
+        while look_up([f"{tmp_path}/c/0/0"])[0].version.is_weak:  # which no look can settle
+            time.sleep(0.01)
         for _ in range(3):
             pipeline.stats_reset()
             assert gives(CPU, pipeline, tmp_path, values, then)
