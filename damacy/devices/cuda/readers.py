@@ -40,7 +40,7 @@ class StreamReaders:
     def __init__(self, context: driver.Context) -> None:
         self._context = context
         self._torch_streams: frozenset[int] = frozenset()
-        _cupy_streams.alive(context.index)  # the first searches, before batches flow
+        _cupy_streams.alive(context.index, on_users_thread=True)  # searches before batches flow
         _wrapped_streams()
 
     def identify(self, stream: int) -> StreamExport:
@@ -51,9 +51,10 @@ class StreamReaders:
         gpu = self._context.index
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
             self._torch_streams = _torch_pool(cuda.Stream, gpu)
+        of_cupy = _cupy_streams.alive(gpu, on_users_thread=True)
         if stream in (LEGACY_STREAM, PER_THREAD_STREAM) or stream in self._torch_streams:
             return StreamExport()
-        for each in _cupy_streams.alive(gpu):
+        for each in of_cupy:
             if each.ptr == stream:
                 return StreamExport(cupy_stream=each)
         if device := _jax_device(gpu, stream):
@@ -104,21 +105,28 @@ class _CupyStreams:
     def __init__(self) -> None:
         self._found: list[weakref.ref[Any]] = []
         self._other_references = 0
+        self._lock = threading.RLock()  # since each search refers to the class too
 
-    def alive(self, gpu: int) -> list[Any]:
+    def alive(self, gpu: int, on_users_thread: bool = False) -> list[Any]:
+        """Only the user's thread knows that no stream is being made, which adds a reference."""
+        with self._lock:
+            streams = self._search(may_count=on_users_thread)
+        # One that is still being made has no device yet, and one from another library has -1.
+        on_gpu = [each for each in streams if getattr(each, "device_id", None) in (gpu, -1)]
+        return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
+
+    def _search(self, may_count: bool) -> list[Any]:
         kind = getattr(sys.modules.get("cupy.cuda"), "Stream", None)  # it may be half imported
         if kind is None:
             return []
         streams = [stream for each in self._found if (stream := each())]
         # A search takes tens of milliseconds, so it waits until the count shows a new stream.
-        if sys.getrefcount(kind) - len(streams) != self._other_references:
-            references = sys.getrefcount(kind)
+        if (before := sys.getrefcount(kind)) - len(streams) != self._other_references:
             streams = _instances_of(kind)
             self._found = [weakref.ref(each) for each in streams]
-            self._other_references = references - len(streams)
-        # One that is still being made has no device yet, and one from another library has -1.
-        on_gpu = [each for each in streams if getattr(each, "device_id", None) in (gpu, -1)]
-        return [each for each in on_gpu if each.ptr > PER_THREAD_STREAM]  # no default streams
+            if may_count:  # too low a number costs a search, and too high a one hides a stream
+                self._other_references = min(before, sys.getrefcount(kind)) - len(streams)
+        return streams
 
 
 class _ExternalStreams:

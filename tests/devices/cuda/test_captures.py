@@ -16,6 +16,7 @@ from pipeline_helpers import EMULATED, pipeline_for, write
 
 import damacy
 from damacy.devices.cuda import context, driver
+from damacy.devices.cuda.readers import _CupyStreams
 
 pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports an error in a C callback
 
@@ -141,6 +142,20 @@ def test_cupys_streams_are_waited_for_whenever_they_were_made(
                 streams.append(Stream())
                 read_late(emulator, streams[-1].real, batch, seen)
     assert sorted(seen) == list(range(COUNT))
+
+
+def test_a_cupy_stream_is_found_after_a_search_that_met_another_being_made(monkeypatch):
+    class Stream:
+        ptr, device_id = 7, 0
+
+    monkeypatch.setitem(sys.modules, "cupy.cuda", types.SimpleNamespace(Stream=Stream))
+    search = _CupyStreams()
+    assert search.alive(0, on_users_thread=True) == []
+    being_made, streams = [Stream], [Stream()]  # a call of the class refers to it too
+    assert search.alive(0) == streams
+    being_made.clear()
+    streams.append(Stream())
+    assert set(search.alive(0)) == set(streams)
 
 
 def test_jaxs_hidden_stream_is_waited_for(emulator, new_stream, uri, monkeypatch):
