@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.random import default_rng  # now, since loading it swallows a Ctrl-C
 from numpy.typing import NDArray
 
 from damacy.cli.consumer import Consumer
@@ -30,7 +31,7 @@ class CropStream:
 
     def batch(self, number: int) -> list[Crop]:
         """Seeded by its number, so that a check can find a batch again without a replay."""
-        random = np.random.default_rng(number)
+        random = default_rng(number)
         arrays = random.integers(len(self.uris), size=self.batch_size).tolist()
         last_origin = np.subtract(self.array_shape, self.crop_shape)
         starts = random.integers(last_origin + 1, size=(self.batch_size, len(last_origin)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.random import default_rng
 from numpy.typing import NDArray
 
 from damacy.cli.crops import Shape
@@ -37,7 +38,7 @@ def make_volume(content: Content, shape: Shape) -> NDArray[np.uint16]:
     blobs = np.outer(np.sin(np.arange(height) / 30), np.sin(np.arange(width) / 40))
 
     def fill(z: int) -> None:
-        random = np.random.default_rng(z)
+        random = default_rng(z)
         if content == "sparse":
             noise = random.integers(2**16, size=blobs.shape, dtype=np.uint16)
             volume[z] = noise * random.integers(2, size=blobs.shape, dtype=np.uint16)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import default_rng
 from rich import box
 from rich.table import Column, Table
 
@@ -159,7 +160,7 @@ def _rank(trial: GroupTrial, rank: int, pipe: Connection) -> None:
 def _epoch(trial: GroupTrial, rank: int, pipeline: damacy.Pipeline, number: int) -> tuple[int, ...]:
     used = time.process_time()
     checksums = trial.data.checksums
-    mine = np.random.default_rng(number).permutation(list(checksums))[rank :: trial.ranks].tolist()
+    mine = default_rng(number).permutation(list(checksums))[rank :: trial.ranks].tolist()
     pipeline.stats_reset()
     pipeline.push(damacy.Sample(trial.uri, _box(corner)) for corner in mine)
     found: list[int] = []
