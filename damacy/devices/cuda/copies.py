@@ -10,15 +10,15 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from damacy.devices.cuda import driver
-from damacy.devices.cuda.readers import StreamReaders, own_streams
+from damacy.devices.cuda import driver, program_streams
+from damacy.devices.cuda.readers import StreamReaders
 from damacy.devices.dlpack import LEGACY_STREAM
 
 
 def copy_torch(torch: Any, tensor: Any) -> Any:
     device = tensor.device
-    gpu, _ = _lasting_stream(device.index)
-    with gpu, torch.cuda.stream(_wrapped_for_torch(torch, device.index)):
+    gpu, stream, _ = _lasting_stream(device.index)
+    with gpu, torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, device)):
         # Not `empty_like`, which in deterministic mode fills the memory before we have waited.
         storage = torch.UntypedStorage(tensor.nbytes, device=device)
         copy = tensor.new_empty(0).set_(storage, 0, tensor.shape)
@@ -28,7 +28,7 @@ def copy_torch(torch: Any, tensor: Any) -> Any:
 
 
 def copy_cupy(cupy: Any, array: Any) -> Any:
-    gpu, stream = _lasting_stream(array.device.id)
+    gpu, stream, _ = _lasting_stream(array.device.id)
     pool = cupy.get_default_memory_pool()  # another allocator may share memory among streams
     with array.device, gpu, cupy.cuda.Stream.from_external(stream):
         copy = cupy.ndarray(array.shape, array.dtype, pool.malloc(array.nbytes))
@@ -37,24 +37,17 @@ def copy_cupy(cupy: Any, array: Any) -> Any:
 
 
 def _fill(index: int, target: int, source: int, nbytes: int) -> None:
-    gpu, stream = _lasting_stream(index)
-    readers = StreamReaders(gpu)
+    _, stream, readers = _lasting_stream(index)
     readers.hold_back(stream, [readers.identify(LEGACY_STREAM)])
     stream.copy(target, source, nbytes)
     stream.synchronize()
 
 
 @functools.cache
-def _wrapped_for_torch(torch: Any, index: int) -> Any:
-    """Wrap a stream for torch only once, since `StreamReaders` searches for each new wrapper."""
-    _, stream = _lasting_stream(index)
-    own_streams.add(stream.handle)
-    return torch.cuda.ExternalStream(stream.handle, index)
-
-
-@functools.cache
-def _lasting_stream(index: int) -> tuple[driver.Context, driver.Stream]:
+def _lasting_stream(index: int) -> tuple[driver.Context, driver.Stream, StreamReaders]:
     """Return a stream that is never destroyed, since the frameworks' allocators remember it."""
     gpu = driver.Context(driver.result_of("cuDevicePrimaryCtxRetain", index), index)
     with gpu:
-        return gpu, driver.Stream(gpu, urgent=True)
+        stream = driver.Stream(gpu, urgent=True)
+    program_streams.ignored.add(stream.handle)
+    return gpu, stream, StreamReaders(gpu)

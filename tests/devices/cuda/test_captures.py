@@ -4,9 +4,11 @@ test_streams.py has the same on a GPU, with the frameworks.
 """
 
 import ctypes
+import gc
 import itertools
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -15,8 +17,7 @@ from format_helpers import LITTLE, ZSTD
 from pipeline_helpers import EMULATED, pipeline_for, write
 
 import damacy
-from damacy.devices.cuda import context, driver
-from damacy.devices.cuda.readers import _CupyStreams
+from damacy.devices.cuda import context, driver, program_streams
 
 pytestmark = pytest.mark.filterwarnings("error")  # as pytest reports an error in a C callback
 
@@ -111,10 +112,11 @@ def test_streams_of_torchs_pool_are_waited_for(emulator, new_stream, uri, monkey
         priority_range = staticmethod(lambda: (0, -1))
 
         def __init__(self, gpu, priority):
-            self.cuda_stream = next(turns[priority]).handle
+            self.cuda_stream, self.device_index = next(turns[priority]).handle, gpu
 
     cuda = types.SimpleNamespace(Stream=Stream, is_initialized=lambda: True)
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    monkeypatch.setattr(program_streams, "ignored", set())
     streams, seen = [*pools[0], *pools[-1]], []
     with on_two_slots(uri) as pipeline:
         for batch, stream in zip(pipeline, itertools.cycle(streams)):
@@ -125,37 +127,50 @@ def test_streams_of_torchs_pool_are_waited_for(emulator, new_stream, uri, monkey
     assert next(turns[0]) is pools[0][0], "the program's next stream is another"
 
 
-def test_cupys_streams_are_waited_for_whenever_they_were_made(
-    emulator, new_stream, uri, monkeypatch
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("wrapper", ["cupy", "cupy's ExternalStream", "torch"])
+def test_a_stream_made_after_the_export_is_waited_for(
+    emulator, new_stream, uri, monkeypatch, wrapper, kept
 ):
-    class Stream:
-        def __init__(self):
-            self.real = new_stream()
-            self.ptr, self.device_id = self.real.handle, 0
+    cupy = pytest.importorskip("cupy")
+    warnings.filterwarnings("ignore", "ExternalStream is deprecated")
 
-    monkeypatch.setitem(sys.modules, "cupy.cuda", types.SimpleNamespace(Stream=Stream))
-    streams, seen = [], []
+    class OfTorch:
+        def __new__(cls, stream):
+            self = super().__new__(cls)
+            self.cuda_stream, self.device_index = stream.handle, 0
+            return self
+
+    cuda = types.SimpleNamespace(Stream=OfTorch, is_initialized=lambda: False)
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    wrap = {
+        "cupy": cupy.cuda.Stream.from_external,
+        "cupy's ExternalStream": lambda stream: cupy.cuda.ExternalStream(stream.handle),
+        "torch": OfTorch,
+    }[wrapper]
+    stream, wrappers, seen = new_stream(), [], []
     with on_two_slots(uri) as pipeline:
         for batch in pipeline:
             with batch:
                 batch.__dlpack__(stream=1)
-                streams.append(Stream())
-                read_late(emulator, streams[-1].real, batch, seen)
+                wrappers += [wrap(stream)] * kept
+                read_late(emulator, stream, batch, seen)
+    wrappers.clear()
     assert sorted(seen) == list(range(COUNT))
 
 
-def test_a_cupy_stream_is_found_after_a_search_that_met_another_being_made(monkeypatch):
-    class Stream:
-        ptr, device_id = 7, 0
-
-    monkeypatch.setitem(sys.modules, "cupy.cuda", types.SimpleNamespace(Stream=Stream))
-    search = _CupyStreams()
-    assert search.alive(0, on_users_thread=True) == []
-    being_made, streams = [Stream], [Stream()]  # a call of the class refers to it too
-    assert search.alive(0) == streams
-    being_made.clear()
-    streams.append(Stream())
-    assert set(search.alive(0)) == set(streams)
+def test_a_kept_cupy_stream_needs_no_wait_for_the_whole_gpu(emulator, new_stream, uri, monkeypatch):
+    stream, seen = new_stream(), []
+    wrapper = pytest.importorskip("cupy").cuda.Stream.from_external(stream)
+    gc.collect()  # earlier tests' streams
+    monkeypatch.delattr("damacy.devices.cuda.readers.wait_for_everything")
+    with on_two_slots(uri) as pipeline:
+        for batch in pipeline:
+            with batch:
+                batch.__dlpack__(stream=1)
+                read_late(emulator, stream, batch, seen)
+    del wrapper
+    assert seen == list(range(COUNT))
 
 
 def test_jaxs_hidden_stream_is_waited_for(emulator, new_stream, uri, monkeypatch):
@@ -177,6 +192,7 @@ def test_jaxs_hidden_stream_is_waited_for(emulator, new_stream, uri, monkeypatch
     device = Device()
     jax = types.SimpleNamespace(local_devices=lambda: [device], device_put=lambda *_: Array())
     bridge = types.SimpleNamespace(backends_are_initialized=lambda: True)
+    gc.collect()  # earlier tests' streams
     monkeypatch.setitem(sys.modules, "jax", jax)
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
     monkeypatch.delattr("damacy.devices.cuda.readers.wait_for_everything")

@@ -1,6 +1,7 @@
 """On a GPU: batches that are read on side streams, and CUDA graphs beside a running loader."""
 
 import contextlib
+import gc
 import itertools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -140,11 +141,40 @@ def test_dropped_batch_is_kept_until_another_librarys_stream_has_read(uri, outpu
         assert numbers_in(results) == list(range(ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
+@pytest.mark.parametrize("budget", [TWO_SLOTS, THREE_SLOTS])
+@pytest.mark.parametrize("kind", ["cupy", "cupy's wrapper", "torch's wrapper", "torch's function"])
+def test_dropped_batch_is_kept_for_a_stream_object_that_is_gone(uri, kind, budget):
+    import cupy
+
+    handle = cupy.cuda.runtime.streamCreateWithFlags(1)
+    make = {
+        "cupy": lambda: cupy.cuda.Stream(non_blocking=True),
+        "cupy's wrapper": lambda: cupy.cuda.ExternalStream(handle),
+        "torch's wrapper": lambda: torch.cuda.ExternalStream(handle),
+        "torch's function": lambda: torch.cuda.get_stream_from_external(handle),
+    }[kind]
+    output = "cupy" if "cupy" in kind else "torch"
+    results = pytest.importorskip(output).from_dlpack(torch.zeros(ROWS, WIDTH, device="cuda"))
+    with rows_from("loader", uri, output, budget) as rows:
+        for step, row in enumerate(rows):
+            stream = make()
+            with stream if output == "cupy" else torch.cuda.stream(stream):
+                if output == "cupy":
+                    hold_up(stream.ptr)
+                else:
+                    torch.cuda._sleep(SLOW_CYCLES)
+                results[step] = row.ravel()
+            del stream
+        assert numbers_in(results) == list(range(ROWS))
+
+
 @pytest.mark.parametrize(("front", "keeps"), [("pipeline", 0), ("loader", 0), ("loader", 1)])
 def test_dropped_batch_is_kept_until_jax_has_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
     if not can_use_gpu("jax"):
         pytest.skip("this JAX has no GPU backend")
+    gc.collect()  # earlier tests' streams
     monkeypatch.delattr("damacy.devices.cuda.readers.wait_for_everything")  # right too, but slow
     square = jax.numpy.zeros((8192, 8192))
     slow = jax.jit(lambda a: (a @ a @ a @ a @ a @ a @ a @ a @ a)[0, 0])
