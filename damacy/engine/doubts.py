@@ -18,7 +18,11 @@ _IS_DOUBTED = attrgetter("is_doubted")
 
 
 class Outdated(Exception):
-    """Stands in for a batch's error when its cached chunks may be older than the others."""
+    """Stands in for a batch's error when it must be read again, past the caches.
+
+    A file of it has been touched. So cached chunks may be older than the others, or the reads may
+    have met another file, which has since been put back.
+    """
 
 
 class Doubts:
@@ -44,7 +48,7 @@ class Doubts:
         except (AgentError, DamacyError) as error:
             batch.error = typed(error)
             return
-        if is_newer and (self._sharing or batch.has_cache_hits) and not batch.request.uncached:
+        if is_newer and not batch.request.uncached:
             batch.error = Outdated()
 
     def note_failure(self, batch: PlannedBatch) -> None:

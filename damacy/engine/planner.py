@@ -81,10 +81,6 @@ class PlannedBatch:
         starts = self.plan.chunks["first_range"]
         return stop - first + int(starts[stop - 1] - starts[first]) // STREAMS_PER_CHUNK
 
-    @property
-    def has_cache_hits(self) -> bool:
-        return HIT in self.in_host_cache.state or HIT in self.in_gpu_cache.state
-
     def array_of(self, row: int) -> ArrayEntry:
         return self.arrays[int(self.plan.chunks["array"][row])]
 

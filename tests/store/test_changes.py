@@ -22,6 +22,7 @@ from format_helpers import LITTLE
 from pipeline_helpers import CPU, MiB, pipeline_for, volume, write
 
 import damacy
+from damacy.engine.doubts import Doubts
 from damacy.plugins.files.status import look_up
 from damacy.store.catalog import changes
 
@@ -77,6 +78,27 @@ def test_folder_that_is_swapped_for_another_is_noticed(tmp_path):
         link.symlink_to("1")
         with pytest.raises(damacy.StorageError, match="changed while in use"):
             read(CPU, pipeline, link, TILES[1:])
+
+
+def test_shard_that_is_swapped_for_a_read_and_put_back_is_read_again(tmp_path, monkeypatch):
+    old = write_moved(tmp_path / "0", 0)
+    write_moved(tmp_path / "1", 1)
+    keep_times(tmp_path)
+    shard, aside, settle = tmp_path / "0/c/0/0", tmp_path / "aside", Doubts.settle
+
+    def put_back_and_settle(doubts, segment):
+        if aside.exists():
+            aside.replace(shard)
+        settle(doubts, segment)
+
+    monkeypatch.setattr(Doubts, "settle", put_back_and_settle)
+    while look_up([str(shard)])[0].version.is_weak:
+        time.sleep(0.01)
+    with tiles_pipeline() as pipeline:
+        assert gives(CPU, pipeline, tmp_path / "0", old, TILES[1:])
+        shard.replace(aside)
+        (tmp_path / "1/c/0/0").replace(shard)
+        assert gives(CPU, pipeline, tmp_path / "0", old, TILES[1:])
 
 
 def copy_over(path):

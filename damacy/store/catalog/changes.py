@@ -109,13 +109,15 @@ class Changes:
     ) -> bool:
         """After reads of these files, raise unless their indexes and block tables are the same.
 
-        Returns whether the chunks themselves may be newer than cached ones.
+        Returns whether a file has been touched, so that its chunks may be others.
         """
         numbers = [number for number in doubted if _can_be_settled(keys[number], files[number])]
         if not numbers:
             return False
         now = self.current_round()
-        fresh = self._reloaded(keys, files, numbers, self._stat(files, numbers, keys), now)
+        # For a shard, the read of its index says as much as a lookup.
+        singles = [number for number in numbers if not keys[number][0].metadata.shard_index]
+        fresh = self._reloaded(keys, files, numbers, self._stat(files, singles), now)
         for number, new in fresh.items():
             old = files[number]
             if old.blob.has_changed(*new.blob[1:]) or not old.has_index_of(new):
@@ -151,13 +153,9 @@ class Changes:
         kept = {n: self._succeed(keys[n], files[n], new) for n, new in fresh.items()}
         return [kept.get(number, file) for number, file in enumerate(files)] if kept else files
 
-    def _stat(
-        self, files: Sequence[ChunkFile], numbers: list[int], keys: Sequence[FileKey] = ()
-    ) -> dict[int, Blob | None]:
-        """Given `keys`, shards are left out: the read of an index says the same."""
-        wanted = [n for n in numbers if not (keys and keys[n][0].metadata.shard_index)]
-        found = self._requests.stat_all([files[number].blob.uri for number in wanted], again=True)
-        return dict(zip(wanted, map(_unless_error, found), strict=True))
+    def _stat(self, files: Sequence[ChunkFile], numbers: list[int]) -> dict[int, Blob | None]:
+        found = self._requests.stat_all([files[number].blob.uri for number in numbers], again=True)
+        return dict(zip(numbers, map(_unless_error, found), strict=True))
 
     def _reloaded(
         self,
