@@ -166,7 +166,7 @@ class Loader:
             A small dict of JSON values, the same on all ranks that have taken as many batches.
         """
         place = self._epochs.latest.place
-        order = self._listed.order() if self._listed and place.position else None
+        order = self._listed.order(place.position) if self._listed and place.position else None
         return saved(place, self._identity, order)
 
     def load_state_dict(self, state: Mapping[str, Any], *, moved: bool = False) -> None:

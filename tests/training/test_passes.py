@@ -384,3 +384,35 @@ def test_an_error_in_the_first_batch_does_not_hold_the_loader_in_its_epoch(tmp_p
     loader.load_state_dict(state := loader.state_dict() | {"position": 8})
     assert [epoch_of_failed_pass() for _ in range(3)] == [2, 2, 2]
     assert loader.state_dict() == state
+
+
+class Dataset:
+    """Sized, and no list. `rows()` gives those of a pass."""
+
+    def __init__(self, uri, rows):
+        self.uri, self.rows = uri, rows
+
+    def __len__(self):
+        return 100
+
+    def __iter__(self):
+        return (row(self.uri, number) for number in self.rows())
+
+
+def resumed_rows(uri, before, after):
+    first = loader_for(Dataset(uri, before), 4, sources=[uri])
+    deque(itertools.islice(first, 20), maxlen=0)
+    second = loader_for(Dataset(uri, after), 4, sources=[uri])
+    second.load_state_dict(first.state_dict())
+    assert second.state_dict() == first.state_dict()
+    return rows_of(second)
+
+
+def test_resume_is_refused_for_an_iterable_that_is_shuffled_anew(stored):
+    with pytest.raises(damacy.InvalidArgument, match="lost or come twice"):
+        resumed_rows(stored[0], lambda: range(100), lambda: reversed(range(100)))
+
+
+@pytest.mark.parametrize("after", [range(100), range(100, 200)], ids=["same", "drawn afresh"])
+def test_resume_of_an_iterable_that_loses_nothing_skips_what_was_handed_out(stored, after):
+    assert resumed_rows(stored[0], lambda: range(100), lambda: after) == list(after[80:])

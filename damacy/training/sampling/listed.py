@@ -26,6 +26,11 @@ _NEIGHBOURS = 64  # on each side, kept as stand-ins
 _SKIPPED_AT_A_TIME = 256
 _FARTHEST = 2**61
 _LISTS = list, tuple, deque, UserList, np.ndarray  # whose order can be read without side effects
+_REORDERED = (
+    "the list of samples is not as it was in the epoch that is being resumed, so samples would be"
+    " lost or come twice; fill it anew for each epoch, and shuffle it from a seed that depends on"
+    " the epoch alone, or go on to the next epoch with set_epoch"
+)
 
 
 class ListedDraws(Draws):
@@ -98,11 +103,14 @@ class ListedDraws(Draws):
             set_epoch(epoch)
             self._epoch_told = epoch
 
-    def order(self) -> str | None:
-        """A digest of the list that positions count in. Made only when it is asked for."""
+    def order(self, position: int) -> str | None:
+        """A digest of the list that positions count in. Made only when it is asked for.
+
+        Of another iterable we hold only a few samples, so it is that of the last one handed out.
+        """
         if self._order is None and self._list is not None:
             self._order = self._order_of(self._list)
-        return self._order
+        return self._order or self._digest_before(position)
 
     def order_now(self) -> str | None:
         return self._order_of(self._samples) if isinstance(self._samples, _LISTS) else None
@@ -122,6 +130,8 @@ class ListedDraws(Draws):
                 "the samples come from an iterator, which cannot go back; make a new Loader"
             )
         self.passed(position)
+        if self._list is None:
+            self._check_skipped(position)
         if not (self.restarts or self.left(position, 1)):
             log.warning(
                 "this pass is empty: the samples come from an iterator, which is used up; for"
@@ -166,14 +176,24 @@ class ListedDraws(Draws):
         """At the pass and not at the load, since scripts shuffle in between."""
         if not position:
             return
-        total, order = self.total, self.order()
+        is_list = isinstance(self._samples, _LISTS)
+        order = self.order(0) if is_list else None
+        total = self.total
         if (total is not None and position > total) or (order and order != self.order_now()):
-            raise InvalidArgument(
-                "the list of samples is not as it was in the epoch that is being resumed, so"
-                " samples would be lost or come twice; fill it anew for each epoch, and shuffle it"
-                " from a seed that depends on the epoch alone, or go on to the next epoch with"
-                " set_epoch"
-            )
+            raise InvalidArgument(_REORDERED)
+
+    def _check_skipped(self, position: int) -> None:
+        """If the state's last sample is nowhere, samples are drawn afresh, and none can be lost."""
+        self._pull(position)
+        if self._order and self.total and self._order != self._digest_before(position):
+            every = itertools.islice(self._samples, self.total) if self.restarts else ()
+            if any(self._order_of([sample]) == self._order for sample in every):
+                raise InvalidArgument(_REORDERED)
+        self._order = None
+
+    def _digest_before(self, position: int) -> str | None:
+        row = position - 1 - self._first
+        return self._order_of([self._held[row]]) if 0 <= row < len(self._held) else None
 
     def _order_of(self, samples: Iterable[Sample]) -> str:
         """Digest the samples, with sources by number, so that it holds when they have moved."""
