@@ -63,17 +63,16 @@ class ChunkSpec:
 class HostCodec(ABC):
     """One codec of a chain. Immutable once built, so that threads can share it.
 
-    resolve.py builds a subclass from `(name, configuration, decoded)`. Its own `__init__` works out
-    `encoded`, the chunk as this codec stores it, and passes that on.
+    resolve.py builds it from the name and configuration in the metadata, and the chunk that it
+    decodes to. A codec that changes the chunk's size or type then sets `encoded`.
     """
 
     kind = CodecKind.BYTES_TO_BYTES
     is_identity = False  # decoding changes nothing
 
-    def __init__(self, name: str, decoded: ChunkSpec, encoded: ChunkSpec) -> None:
+    def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         self.name = name
-        self.decoded = decoded
-        self.encoded = encoded
+        self.decoded = self.encoded = decoded
 
     @property
     def description(self) -> str:
@@ -99,9 +98,6 @@ class IdentityCodec(HostCodec):
 
     kind = CodecKind.ARRAY_TO_ARRAY
     is_identity = True
-
-    def __init__(self, name: str, decoded: ChunkSpec) -> None:
-        super().__init__(name, decoded, decoded)
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         return data

@@ -17,7 +17,8 @@ _CHECKSUM_BYTES = 4
 
 class Crc32c(HostCodec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(name, decoded, decoded.resized(decoded.nbytes + _CHECKSUM_BYTES))
+        super().__init__(name, configuration, decoded)
+        self.encoded = decoded.resized(decoded.nbytes + _CHECKSUM_BYTES)
         location = parse_choice(
             configuration.get("location") or "end",
             "the location of codec 'crc32c'",
@@ -42,7 +43,8 @@ class ChecksumCodec(HostCodec):
     """numcodecs' other checksums."""
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(name, decoded, decoded.resized(decoded.nbytes + _CHECKSUM_BYTES))
+        super().__init__(name, configuration, decoded)
+        self.encoded = decoded.resized(decoded.nbytes + _CHECKSUM_BYTES)
         self._codec = build_numcodec(name, configuration)
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:

@@ -24,8 +24,9 @@ class Compressor(HostCodec):
     compression = Compression.OTHER  # any other has the devices try its chunks as that format
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        super().__init__(name, configuration, decoded)
         # Incompressible data grows: by an eighth at worst, under deflate's fixed codes.
-        super().__init__(name, decoded, decoded.at_most(decoded.nbytes * 9 // 8 + 4096))
+        self.encoded = decoded.at_most(decoded.nbytes * 9 // 8 + 4096)
 
     def destination(self, declared: int, out: Bytes | None) -> Bytes:
         self.decoded.check(declared, f"the {self.name} header declares")

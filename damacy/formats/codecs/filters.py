@@ -28,10 +28,8 @@ _SIMPLE_TYPE = re.compile(r"[<>|=]?[\w?]{1,16}")
 class Filter(HostCodec):
     kind = CodecKind.ARRAY_TO_ARRAY
 
-    def __init__(
-        self, name: str, configuration: dict[str, Any], decoded: ChunkSpec, encoded: ChunkSpec
-    ) -> None:
-        super().__init__(name, decoded, encoded)
+    def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        super().__init__(name, configuration, decoded)
         self._codec = build_numcodec(name, configuration)
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
@@ -56,27 +54,28 @@ class ElementFilter(Filter):
         with np.errstate(all="ignore"):
             fill_value = np.array([decoded.fill_value]).astype(target)[0]
         same_elements = source.itemsize == decoded.dtype.itemsize
-        encoded = replace(
+        super().__init__(name, configuration, decoded)
+        self.encoded = replace(
             decoded.resized(count * target.itemsize),
             shape=decoded.shape if same_elements else (count,),
             fill_value=fill_value,
         )
-        super().__init__(name, configuration, decoded, encoded)
         self.is_identity = name in ("astype", "quantize") and source == target and same_elements
 
 
 class PackBits(Filter):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        super().__init__(name, configuration, decoded)
         nbytes = 1 + -(-decoded.nbytes // 8)  # the first byte counts the padding bits
-        encoded = replace(decoded.resized(nbytes), shape=(nbytes,), fill_value=np.uint8(0))
-        super().__init__(name, configuration, decoded, encoded)
+        self.encoded = replace(decoded.resized(nbytes), shape=(nbytes,), fill_value=np.uint8(0))
 
 
 class Base64(Filter):
     kind = CodecKind.BYTES_TO_BYTES
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(name, configuration, decoded, decoded.resized(-(-decoded.nbytes // 3) * 4))
+        super().__init__(name, configuration, decoded)
+        self.encoded = decoded.resized(-(-decoded.nbytes // 3) * 4)
 
 
 def parse_filter_type(value: object, codec: str) -> np.dtype[Any]:

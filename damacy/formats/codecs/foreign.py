@@ -18,7 +18,8 @@ from damacy.formats.metadata import Bytes
 
 class ForeignCodec(HostCodec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(shorten(name, 40), decoded, unknown_encoding(decoded))
+        super().__init__(shorten(name, 40), configuration, decoded)
+        self.encoded = unknown_encoding(decoded)
         self._codec = build_numcodec(name, configuration)
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:

@@ -23,7 +23,8 @@ class NumberCompressor(HostCodec):
     requirement: str
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(name, decoded, decoded.at_most(4 * decoded.nbytes + 2**16))
+        super().__init__(name, configuration, decoded)
+        self.encoded = decoded.at_most(4 * decoded.nbytes + 2**16)
         try:
             self._package = importlib.import_module(name)
         except ImportError as error:

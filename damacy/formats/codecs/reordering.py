@@ -18,6 +18,7 @@ class Transpose(HostCodec):
     kind = CodecKind.ARRAY_TO_ARRAY
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
+        super().__init__(name, configuration, decoded)
         axes = list(range(len(decoded.shape)))
         order = required(configuration, "order", "codec 'transpose'")
         if order in ("C", "F"):  # from a draft of the specification
@@ -34,7 +35,7 @@ class Transpose(HostCodec):
         self.order: tuple[int, ...] = tuple(order)
         self.is_identity = list(order) == axes
         shape = tuple(decoded.shape[axis] for axis in self.order)
-        super().__init__(name, decoded, ChunkSpec.of(shape, decoded.fill_value))
+        self.encoded = ChunkSpec.of(shape, decoded.fill_value)
 
     def decode(self, data: Bytes, out: Bytes | None) -> Bytes:
         out = np.empty_like(data) if out is None else out
@@ -48,7 +49,7 @@ class Endian(HostCodec):
     kind = CodecKind.ARRAY_TO_BYTES
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__("big-endian", decoded, decoded)
+        super().__init__("big-endian", configuration, decoded)
         endian = parse_choice(
             configuration.get("endian") or "little",
             f"the endian of codec '{name}'",
@@ -67,7 +68,7 @@ class ShuffleCodec(HostCodec):
     """In NumPy, because numcodecs' own holds the GIL."""
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
-        super().__init__(name, decoded, decoded)
+        super().__init__(name, configuration, decoded)
         size = configuration.get("elementsize", 4)
         # netCDF writes the number as a string. Its 0 is settled in store/netcdf.py.
         if size in ("1", "2", "4", "8"):

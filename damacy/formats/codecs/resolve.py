@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,14 +32,12 @@ from damacy.formats.codecs.zstd import Zstd
 from damacy.formats.fields import Extension, parse_extension, quote
 from damacy.formats.limits import MAX_CHAIN_LENGTH, MAX_SHARD_NESTING
 
-Builder = Callable[[str, dict[str, Any], ChunkSpec], HostCodec]
-
 # By numcodecs' ids. Version 3 puts "numcodecs." before them.
-_NUMCODECS: dict[str, Builder] = {
+_NUMCODECS: dict[str, type[HostCodec]] = {
     **dict.fromkeys(TYPE_FIELDS, ElementFilter),
     **dict.fromkeys(("adler32", "crc32", "fletcher32", "jenkins_lookup3"), ChecksumCodec),
     "base64": Base64,
-    "bitround": lambda name, _, decoded: IdentityCodec(name, decoded),
+    "bitround": IdentityCodec,
     "blosc": Blosc,
     "bz2": Bz2,
     "crc32c": Crc32c,
@@ -55,7 +52,7 @@ _NUMCODECS: dict[str, Builder] = {
     "zstd": Zstd,
 }
 # Other bare names are left out on purpose: version 3's "packbits", say, is not numcodecs'.
-_V3_CODECS: dict[str, Builder] = {
+_V3_CODECS: dict[str, type[HostCodec]] = {
     **{name: _NUMCODECS[name] for name in ("bitround", "blosc", "crc32c", "gzip", "zstd")},
     **{name: _NUMCODECS[name] for name in ("bz2", "zlib")},  # as zarrs has written them
     "bytes": Endian,

@@ -32,6 +32,7 @@ class Sharding(HostCodec):
     def __init__(
         self, configuration: dict[str, Any], decoded: ChunkSpec, resolve: Resolver
     ) -> None:
+        super().__init__("sharding_indexed", configuration, decoded)
         chunk_shape = parse_chunk_shape(
             required(configuration, "chunk_shape", _OWNER),
             f"the chunk_shape of {_OWNER}",
@@ -51,7 +52,7 @@ class Sharding(HostCodec):
         )
         # Twice its chunks, as a shard may have gaps.
         most = 2 * self.index.n_chunks * self.chain.encoded.nbytes + self.index.nbytes + 2**16
-        super().__init__("sharding_indexed", decoded, decoded.at_most(most))
+        self.encoded = decoded.at_most(most)
 
     @property
     def description(self) -> str:

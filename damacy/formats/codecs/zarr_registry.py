@@ -27,6 +27,7 @@ from damacy.formats.metadata import Bytes
 
 class ZarrCodec(HostCodec):
     def __init__(self, codec_class: Any, extension: Extension, decoded: ChunkSpec) -> None:
+        super().__init__(shorten(extension.name, 40), extension.configuration, decoded)
         refuse_unsafe_class(extension.name, codec_class)
         if issubclass(codec_class, ArrayArrayCodec):
             self.kind = CodecKind.ARRAY_TO_ARRAY
@@ -35,7 +36,7 @@ class ZarrCodec(HostCodec):
         self._spec = self._array_spec(decoded)
         document = {"name": extension.name, "configuration": extension.configuration}
         self._codec = codec_class.from_dict(document).evolve_from_array_spec(self._spec)
-        super().__init__(shorten(extension.name, 40), decoded, self._encoded_spec(decoded))
+        self.encoded = self._encoded_spec(decoded)
 
     def _array_spec(self, chunk: ChunkSpec) -> ArraySpec:
         fill_value = chunk.fill_value
