@@ -1,28 +1,10 @@
 """Makes a batch's crops out of its samples' boxes, with padding, flips and turns resolved."""
 
 from cython import address as ref
-from cython import bint, cclass, cfunc, double, final, nogil, pointer
+from cython import bint, cfunc, double, nogil, pointer
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, bits_of_double, i64, new_ints
 from cython.cimports.damacy.plan.tables import Adjust
 from cython.cimports.damacy.training.fields.expand import Box, Pad, Side
-
-
-@final
-@cclass
-class CropColumns:
-    array: Ints
-    start: Ints2
-    extent: Ints2
-    target: Ints
-    stride: Ints2
-    dtype: Ints
-    taken: Ints2
-    step: Ints2
-    adjustment: Ints2
-
-    def __init__(self, crops):
-        self.array, self.start, self.extent, self.target, self.stride, self.dtype = crops[:6]
-        self.taken, self.step, self.adjustment = crops[6:]
 
 
 @cfunc
@@ -75,9 +57,17 @@ def expand(
     sample_bytes: Ints = tables.sample_bytes
     means: double[:, ::1] = tables.mean
     stds: double[:, ::1] = tables.std
-    out = CropColumns(crops)
+    out_array: Ints = crops.array
+    out_start: Ints2 = crops.start
+    out_extent: Ints2 = crops.extent
+    out_target: Ints = crops.target
+    out_stride: Ints2 = crops.stride
+    out_dtype: Ints = crops.dtype
+    out_taken: Ints2 = crops.taken
+    out_step: Ints2 = crops.step
+    out_adjustment: Ints2 = crops.adjustment
     rank: i64 = origin.shape[1]
-    room: i64 = len(out.array)
+    room: i64 = len(out_array)
     passed: Ints = new_ints(rank)
     start: i64
     step: i64
@@ -117,20 +107,20 @@ def expand(
                             start += (voxels - 1) * step
                             target += (voxels - 1) * stride
                             step, stride = -step, -stride
-                        out.start[row, i], out.stride[row, i] = start, stride
-                        out.taken[row, i], out.step[row, i] = voxels, step if voxels > 1 else 0
+                        out_start[row, i], out_stride[row, i] = start, stride
+                        out_taken[row, i], out_step[row, i] = voxels, step if voxels > 1 else 0
                         if not more:  # step to the next piece, like an odometer
                             more = done + voxels < side.voxels
                             passed[i] = done + voxels if more else 0
                     for i in range(rank):
                         # A constant hangs on one voxel at the edge, whose chunk is mostly needed.
                         if constant:
-                            out.step[row, i] = 0
-                        out.extent[row, i] = (out.taken[row, i] - 1) * out.step[row, i] + 1
-                    out.array[row], out.dtype[row] = local[array], box.dtype
-                    out.target[row] = target
+                            out_step[row, i] = 0
+                        out_extent[row, i] = (out_taken[row, i] - 1) * out_step[row, i] + 1
+                    out_array[row], out_dtype[row] = local[array], box.dtype
+                    out_target[row] = target
                     mean, std = means[which, column], stds[which, column]
-                    adjustment = ref(out.adjustment[row, 0])
+                    adjustment = ref(out_adjustment[row, 0])
                     adjustment[0] = Adjust.CONSTANT if constant else box.adjust
                     adjustment[1] = bits_of_double(box.scale / std)
                     adjustment[2] = bits_of_double((box.offset - mean) / std)
