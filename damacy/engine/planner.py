@@ -45,7 +45,7 @@ from damacy.plan.tables import (
     Limits,
     Plan,
 )
-from damacy.store.catalog.arrays import ArrayEntry, unravel
+from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import misfits
@@ -85,11 +85,9 @@ class PlannedBatch:
         return self.arrays[int(self.plan.chunks["array"][row])]
 
     def name_chunk(self, row: int) -> str:
-        chunk, array = self.plan.chunks[row], self.array_of(row)
-        uri = self.blobs[chunk["file"]].uri
-        if not array.metadata.shard_index:
-            return f"chunk {uri}"
-        return f"chunk {unravel(int(chunk['inner']), array.chunks_per_file)} of shard {uri}"
+        chunk = self.plan.chunks[row]
+        array, number = self.keys[chunk["file"]]
+        return array.name_chunk(number, int(chunk["inner"]))
 
 
 class Caches(NamedTuple):

@@ -2,16 +2,5 @@
 
 from damacy.formats.array import parse_array
 from damacy.formats.document import is_group, parse_document
-from damacy.formats.metadata import ArrayMetadata, ChunkEncoding, Compression, KeyEncoding
-from damacy.formats.shard_index import ShardIndexFormat
 
-__all__ = [
-    "ArrayMetadata",
-    "ChunkEncoding",
-    "Compression",
-    "KeyEncoding",
-    "ShardIndexFormat",
-    "is_group",
-    "parse_array",
-    "parse_document",
-]
+__all__ = ["is_group", "parse_array", "parse_document"]

@@ -6,8 +6,9 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from damacy.config import MAX_RANK
 from damacy.errors import DecodeError, RankMismatch
-from damacy.formats.limits import MAX_EXTENT, MAX_RANK
+from damacy.formats.limits import MAX_EXTENT
 from damacy.formats.metadata import Shape
 
 _BRIEF = reprlib.Repr()

@@ -3,7 +3,6 @@
 MAX_METADATA_BYTES = 64 * 2**20
 MAX_METADATA_NESTING = 128
 
-MAX_RANK = 31
 # Of an axis, and of the number of files. The sum of two such numbers still fits an int64.
 MAX_EXTENT = 2**62 - 1
 

@@ -20,8 +20,10 @@ from format_helpers import (
 )
 
 import damacy
+from damacy.config import MAX_RANK
 from damacy.errors import BudgetExceeded, DecodeError, DtypeMismatch, RankMismatch
-from damacy.formats import Compression, limits, parse_array
+from damacy.formats import limits, parse_array
+from damacy.formats.metadata import Compression
 
 SHUFFLE = {"id": "shuffle", "elementsize": 2}
 
@@ -219,7 +221,7 @@ def shard_of(n_chunks):
 @pytest.mark.parametrize(
     ("document_of", "limit", "error"),
     [
-        (lambda n: v2_document(shape=[1] * n, chunks=[1] * n), limits.MAX_RANK, RankMismatch),
+        (lambda n: v2_document(shape=[1] * n, chunks=[1] * n), MAX_RANK, RankMismatch),
         (lambda n: v2_document(shape=[n], chunks=[8]), 2**62 - 1, DecodeError),
         (lambda n: v2_document(shape=[2**31, n], chunks=[1, 1]), 2**31 - 1, DecodeError),
         (lambda n: v2_document(chunks=[n, 1]), limits.MAX_CHUNK_BYTES // 2, BudgetExceeded),

@@ -11,6 +11,7 @@ from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.doctor.check import Case, Check, Severity, failure
 from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
+from damacy.cli.verify import chunks
 from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
@@ -99,13 +100,11 @@ def _first_array(requests: Requests, root: str) -> Node:
 
 
 def _read(requests: Requests, node: Node) -> Iterator[Check]:
-    from damacy.cli.verify import chunks
-
     array = chunks.array_of(node)
     metadata = array.metadata
     found = f"{shape_text(metadata.shape)} {metadata.dtype}, {metadata.encoding.description}"
     yield Check("metadata", Severity.OK, f"{node.uri}: {found}")
-    files = range(min(math.prod(chunks.grid(metadata.shape, metadata.file_shape)), _MAX_FILES))
+    files = range(min(math.prod(array.file_grid), _MAX_FILES))
     seen: list[Blob] = []
     for tally in chunks.check(requests, array, [(number, [0]) for number in files]):
         seen += [blob for blob in tally.files if blob.size]

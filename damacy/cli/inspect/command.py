@@ -14,8 +14,8 @@ from damacy.agent.uris import normalize
 from damacy.cli.crops import Shape, choose_crop
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
+from damacy.config import MAX_RANK
 from damacy.errors import DamacyError
-from damacy.formats.limits import MAX_RANK
 from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
 from damacy.store.walk import walk_listings

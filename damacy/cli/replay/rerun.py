@@ -129,7 +129,7 @@ class Rerun:
         voxel = [a + int(n) * by for a, n, by in zip(crop.start, place, crop.step, strict=True)]
         voxel = voxel[len(voxel) - len(sides) :]
         position = [index // side for index, side in zip(voxel, sides, strict=True)]
-        return f"at {tuple(voxel)} in {chunks.name_chunk(array, *chunks.locate(array, position))}"
+        return f"at {tuple(voxel)} in {array.name_chunk(*chunks.locate(array, position))}"
 
 
 def _with_small_caches(config: Config) -> Config:

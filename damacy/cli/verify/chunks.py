@@ -17,7 +17,7 @@ from damacy.agent.workers import Workers, usable_cores
 from damacy.cli.storage import CONCURRENCY
 from damacy.errors import DamacyError, DecodeError
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
-from damacy.store.catalog.arrays import ArrayEntry, unravel
+from damacy.store.catalog.arrays import ArrayEntry, grid_of
 from damacy.store.catalog.files import ChunkFile, load_files
 from damacy.store.nodes import Node
 from damacy.store.requests import Requests
@@ -54,23 +54,13 @@ def array_of(node: Node) -> ArrayEntry:
     return ArrayEntry(node.uri, node.document_blob, node.array(), 0, on_host=True, direct=False)
 
 
-def grid(shape: Sequence[int], part: Sequence[int]) -> tuple[int, ...]:
-    return tuple(-(-length // side) for length, side in zip(shape, part, strict=True))
-
-
 def locate(array: ArrayEntry, position: Sequence[int]) -> tuple[int, int]:
     """The file of the chunk at a position in the array's grid of chunks, and its row there."""
-    metadata, file, row = array.metadata, 0, 0
-    files = grid(metadata.shape, metadata.file_shape)
-    for index, n_files, per_file in zip(position, files, array.chunks_per_file, strict=True):
+    file = row = 0
+    axes = zip(position, array.file_grid, array.chunks_per_file, strict=True)
+    for index, n_files, per_file in axes:
         file, row = file * n_files + index // per_file, row * per_file + index % per_file
     return file, row
-
-
-def name_chunk(array: ArrayEntry, file: int, row: int) -> str:
-    if not array.metadata.shard_index:
-        return f"chunk {array.file_uri(file)}"
-    return f"chunk {unravel(row, array.chunks_per_file)} of shard {array.file_uri(file)}"
 
 
 def check(requests: Requests, array: ArrayEntry, wanted: Iterable[Wanted]) -> Iterator[ChunkTally]:
@@ -110,7 +100,7 @@ def _files(
 def _rows_in_array(array: ArrayEntry, number: int) -> Sequence[int]:
     """A shard at the array's edge has rows for chunks beyond it, which nobody reads."""
     metadata, per_file = array.metadata, array.chunks_per_file
-    chunks = grid(metadata.shape, metadata.chunk_shape)
+    chunks = grid_of(metadata.shape, metadata.chunk_shape)
     axes = zip(chunks, array.file_position(number), per_file, strict=True)
     inside = tuple(min(count, total - index * count) for total, index, count in axes)
     if inside == per_file:
@@ -154,7 +144,7 @@ def _check(
             tally.stored_bytes += nbytes
         except DamacyError as error:
             tally.failed += 1
-            place = f"{name_chunk(array, number, row)} (bytes {offset} to {offset + nbytes})"
+            place = f"{array.name_chunk(number, row)} (bytes {offset} to {offset + nbytes})"
             tally.faults.append(type(error)(f"{place}: {error}"))
     return tally
 

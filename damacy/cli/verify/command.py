@@ -21,8 +21,10 @@ from damacy.cli.terminal import (
     progress_bar,
     spinner,
 )
+from damacy.cli.verify import chunks
 from damacy.cli.verify.members import NotChecked, arrays_under
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
+from damacy.store.catalog.arrays import grid_of
 from damacy.store.lookup import read_array_node
 from damacy.store.nodes import Node, has_listings, node_uri, read_attributes, read_node
 from damacy.store.requests import Requests
@@ -76,12 +78,10 @@ def _arrays(requests: Requests, root: str) -> Sequence[Node | Exception]:
 
 
 def _verify_array(requests: Requests, node: Node) -> bool:
-    from damacy.cli.verify import chunks  # loads compiled code
-
     array = chunks.array_of(node)
     metadata = array.metadata
-    files = math.prod(chunks.grid(metadata.shape, metadata.file_shape))
-    count = math.prod(chunks.grid(metadata.shape, metadata.chunk_shape))
+    files = math.prod(array.file_grid)
+    count = math.prod(grid_of(metadata.shape, metadata.chunk_shape))
     total, read_failures, previous = chunks.ChunkTally(), 0, ""
     with _VerifyProgress(count) as progress:
         for tally in chunks.check(requests, array, ((number, None) for number in range(files))):

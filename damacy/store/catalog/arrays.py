@@ -72,15 +72,15 @@ class ArrayEntry:
         self.rank = len(metadata.shape)
         self.is_blosc = metadata.encoding.compression is Compression.BLOSC
         self.keys_confirmed = False  # a file was found under the declared key encoding
-        self.chunks_per_file = _divided(metadata.file_shape, metadata.chunk_shape)
-        self._file_grid = _divided(metadata.shape, metadata.file_shape)
+        self.chunks_per_file = grid_of(metadata.file_shape, metadata.chunk_shape)
+        self.file_grid = grid_of(metadata.shape, metadata.file_shape)
 
         encoding = metadata.encoding
         strides, stride = [0] * len(metadata.shape), metadata.dtype.itemsize
         for axis in reversed(encoding.axis_order):
             strides[axis] = stride
             stride *= metadata.chunk_shape[axis]
-        rows = metadata.shape, metadata.chunk_shape, self.chunks_per_file, self._file_grid, strides
+        rows = metadata.shape, metadata.chunk_shape, self.chunks_per_file, self.file_grid, strides
         self.geometry = np.array(rows, np.int64).tobytes()  # its rows are in plan/tables.py
 
         fill = np.array(metadata.fill_value, metadata.dtype).tobytes().ljust(8, b"\0")
@@ -104,13 +104,18 @@ class ArrayEntry:
         return read_in == now
 
     def file_position(self, number: int) -> Shape:
-        return unravel(number, self._file_grid)
+        return _unravel(number, self.file_grid)
 
     def file_uri(self, number: int) -> str:
         return f"{self.uri}/{self.metadata.key_encoding.key(self.file_position(number))}"
 
+    def name_chunk(self, file: int, row: int) -> str:
+        if not self.metadata.shard_index:
+            return f"chunk {self.file_uri(file)}"
+        return f"chunk {_unravel(row, self.chunks_per_file)} of shard {self.file_uri(file)}"
 
-def unravel(number: int, grid: Shape) -> Shape:
+
+def _unravel(number: int, grid: Shape) -> Shape:
     position = []
     for size in reversed(grid):
         number, index = divmod(number, size)
@@ -118,5 +123,5 @@ def unravel(number: int, grid: Shape) -> Shape:
     return tuple(reversed(position))
 
 
-def _divided(whole: Shape, part: Shape) -> Shape:
+def grid_of(whole: Shape, part: Shape) -> Shape:
     return tuple(-(-a // b) for a, b in zip(whole, part, strict=True))
