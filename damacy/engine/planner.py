@@ -86,7 +86,7 @@ class PlannedBatch:
 
     def name_chunk(self, row: int) -> str:
         chunk = self.plan.chunks[row]
-        array, number = self.keys[chunk["file"]]
+        array, number = self.keys[int(chunk["file"])]
         return array.name_chunk(number, int(chunk["inner"]))
 
 
