@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -74,20 +73,11 @@ _NAMES = {
 }
 
 
-class _NumpyDtypes(Mapping[Dtype, np.dtype[Any]]):
-    def __getitem__(self, dtype: Dtype) -> np.dtype[Any]:
-        if dtype != Dtype.BF16:
-            return np.dtype(_NAMES[dtype])
-        import ml_dtypes  # slow, so only when it is needed
-
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
-
-    def __iter__(self) -> Iterator[Dtype]:
-        return iter(_NAMES)
-
-    def __len__(self) -> int:
-        return len(_NAMES)
+class _NumpyDtypes(dict[Dtype, np.dtype[Any]]):
+    def __missing__(self, dtype: Dtype) -> np.dtype[Any]:
+        if dtype == Dtype.BF16:
+            import ml_dtypes  # noqa: F401  # gives NumPy the name; slow, so only when it is needed
+        return self.setdefault(dtype, np.dtype(_NAMES[dtype]))
 
 
 NUMPY_DTYPES = _NumpyDtypes()

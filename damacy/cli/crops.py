@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,10 +43,7 @@ class CropStream:
         ]
 
     def __iter__(self) -> Iterator[Crop]:
-        number = 0
-        while True:
-            yield from self.batch(number)
-            number += 1
+        return itertools.chain.from_iterable(map(self.batch, itertools.count()))
 
 
 def choose_crop(shape: Shape) -> Shape:

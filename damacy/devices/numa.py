@@ -24,7 +24,7 @@ def choose_cpus(config: Config, pci_address: str | None) -> frozenset[int]:
             "create",
         )
     if config.numa_strategy == NumaStrategy.AUTO and pci_address:
-        return _usable_cpus(int(_read(_PCI_DEVICES / pci_address.lower() / "numa_node") or -1))
+        return _usable_cpus(int(read_sysfs(_PCI_DEVICES / pci_address.lower() / "numa_node") or -1))
     return frozenset()
 
 
@@ -40,13 +40,13 @@ def running_on(cpus: frozenset[int]) -> Iterator[None]:
 
 def _usable_cpus(node: int) -> frozenset[int]:
     cpus: set[int] = set()
-    for span in filter(None, _read(_NODES / f"node{node}" / "cpulist").split(",")):
+    for span in filter(None, read_sysfs(_NODES / f"node{node}" / "cpulist").split(",")):
         first, _, last = span.partition("-")
         cpus.update(range(int(first), int(last or first) + 1))
     return frozenset(cpus & os.sched_getaffinity(0))
 
 
-def _read(path: Path) -> str:
+def read_sysfs(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -14,6 +14,7 @@ from damacy.agent import AgentError
 from damacy.agent.arguments import checked_integer, is_positive, set_fields
 from damacy.agent.group.settings import TRANSPORTS, GroupError, GroupSettings
 from damacy.agent.uris import normalize, with_scheme
+from damacy.distributed.ranks import find_rank
 
 Location = str | os.PathLike[str]
 
@@ -81,8 +82,6 @@ class RankGroup:
 
 def settings_of(group: RankGroup) -> GroupSettings:
     """Asked late, since a launcher may set its variables after the script has made its loaders."""
-    from damacy.distributed.ranks import find_rank
-
     rank, world_size = group.rank, group.world_size
     if rank is None or world_size is None:
         found = find_rank()

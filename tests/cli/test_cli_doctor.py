@@ -118,7 +118,7 @@ def test_torchs_build_is_checked_only_beside_a_gpu(
         cuda=SimpleNamespace(is_available=ask), version=SimpleNamespace(cuda=built_for)
     )
     monkeypatch.setitem(sys.modules, "torch", None if is_available is None else torch)
-    monkeypatch.setattr(gpu, "installed", lambda name: {name: "2.0"})
+    monkeypatch.setattr(framework, "installed", lambda name: {name: "2.0"})
     monkeypatch.setattr(gpu, "cuda_version", lambda: (12, 4))
     monkeypatch.setattr(context, "gpu_count", lambda: 1)
     monkeypatch.setattr(framework, "call_isolated", lambda function, major: function(major))

@@ -13,7 +13,7 @@ from format_helpers import CRC32C, LITTLE, ZSTD
 from pipeline_helpers import CPU, EMULATED, MiB, blosc, crops_of, pipeline_for, volume, write
 
 import damacy
-from damacy.cli.replay import reference, rerun
+from damacy.cli.replay import command, reference, rerun
 from damacy.diagnostics.replay import record as recording
 from damacy.diagnostics.replay.reading import parse_record
 from damacy.dtype import NUMPY_DTYPES, Dtype
@@ -397,7 +397,7 @@ def test_record_does_not_choose_where_credentials_go(repaired, tmp_path):
     ids=range(6),
 )
 def test_odd_addresses_are_refused_unread(tmp_path, monkeypatch, uri, options, message):
-    monkeypatch.setattr(rerun, "Rerun", lambda *_: pytest.fail("the record was run"))
+    monkeypatch.setattr(command, "Rerun", lambda *_: pytest.fail("the record was run"))
     document = json.loads(VERSION_1.read_text())
     document["arrays"][0], document["config"]["storage_options"] = uri, options
     assert message in error_of(replay_document(tmp_path, document))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import platform
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from rich import box
@@ -17,7 +15,7 @@ from damacy.cli.bench.measure import Failure, Result
 from damacy.cli.bench.workloads import Size, Workload
 from damacy.cli.consumer import Device
 from damacy.cli.terminal import bytes_text, console, print_line
-from damacy.version import __version__
+from damacy.version import __version__, installed
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,7 @@ class BenchRun:
 
 def print_json(run: BenchRun) -> None:
     versions = {"python": platform.python_version(), "damacy": __version__}
-    for peer in (TimedLoader.TENSORSTORE, TimedLoader.ZARR):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[peer] = importlib.metadata.version(peer)
+    versions |= installed(TimedLoader.TENSORSTORE, TimedLoader.ZARR)
     print(json.dumps({"versions": versions, "cores": usable_cores(), **asdict(run)}, indent=2))
 
 

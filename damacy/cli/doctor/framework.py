@@ -9,10 +9,11 @@ from damacy.cli.doctor import gpu
 from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.isolation import call_isolated
 from damacy.cli.terminal import CommandError
+from damacy.version import installed
 
 
 def torch_build(case: Case) -> Iterator[Check]:
-    version = gpu.installed("torch").get("torch")
+    version = installed("torch").get("torch")
     if not version or not gpu.uses_gpu(case):
         yield Check("torch", Severity.UNUSED, version or "not installed")
         return

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -19,6 +18,7 @@ from damacy.devices.cuda import context, driver
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.files import cufile
+from damacy.version import installed
 
 DRIVER_MODULE, UDEV = Path("/proc/driver/nvidia"), Path("/run/udev/data")
 _EMPTY_KERNEL = 'extern "C" __global__ void probe() {}'
@@ -31,11 +31,6 @@ def uses_gpu(case: Case) -> bool:
 
 def _index(case: Case) -> int:
     return case.device if isinstance(case.device, int) else 0
-
-
-def installed(*names: str) -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
-    return {name: each.version for name, each in found.items() if each}
 
 
 def _listed(packages: dict[str, str]) -> str:

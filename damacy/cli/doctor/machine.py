@@ -13,17 +13,11 @@ from damacy.agent.workers import usable_cores
 from damacy.cli.doctor.check import Case, Check, Severity
 from damacy.cli.terminal import bytes_text, counted
 from damacy.devices.cuda import context, image_cache
+from damacy.devices.numa import read_sysfs
 from damacy.version import __version__
 
 RDMA_CLASS, RDMA_NODES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 _FEW_FILES, _AMPLE_FILES = 256, 2048  # object stores take a request for each 16, up to 128
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def program(case: Case) -> Iterator[Check]:
@@ -70,9 +64,9 @@ def locked_memory(case: Case) -> Iterator[Check]:
 def rdma(case: Case) -> Iterator[Check]:
     ports = {f"{port.parts[-3]}:{port.name}": port for port in sorted(RDMA_CLASS.glob("*/ports/*"))}
     active = [
-        f"{name} ({read_text(port / 'link_layer')}, {read_text(port / 'rate')})"
+        f"{name} ({read_sysfs(port / 'link_layer')}, {read_sysfs(port / 'rate')})"
         for name, port in ports.items()
-        if read_text(port / "state").endswith(": ACTIVE")
+        if read_sysfs(port / "state").endswith(": ACTIVE")
     ]
     if not ports:
         yield Check("RDMA", Severity.UNUSED, "no devices; a rank group uses TCP between machines")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from importlib import metadata
 
 from damacy.agent import Agent, AgentError, BackendUnavailable
 from damacy.agent.errors import NixlError, NixlStatus
@@ -13,8 +12,10 @@ from damacy.agent.nixl.capi import NixlAgent, library
 from damacy.agent.nixl.library import bindings, load_plugin, plugin_path, start_failure
 from damacy.cli.doctor.check import Case, Check, Severity, failure
 from damacy.cli.doctor.runner import last_logged
+from damacy.distributed.rank_group import find_endpoints, find_namespace
 from damacy.plugins import select_backend
 from damacy.plugins.files import cufile
+from damacy.version import installed
 
 ETCD_VARIABLE = "NIXL_ETCD_ENDPOINTS"
 _LEASE_S = 5
@@ -36,9 +37,9 @@ def nixl(case: Case) -> Iterator[Check]:
         yield Check("NIXL", Severity.FAILED, str(error).partition("; run")[0], _INSTALL)
         return
     package = bindings().__name__.partition(".")[0].replace("_", "-")
-    found = next(iter(metadata.distributions(name=package)), None)
-    detail = f"{package} {found.version}" if found else package
-    if found and tuple(map(int, re.findall(r"\d+", found.version)[:2])) < (1, 5):
+    version = installed(package).get(package)
+    detail = f"{package} {version}" if version else package
+    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < (1, 5):
         yield Check("NIXL", Severity.FAILED, f"{detail} reports short reads as whole", _INSTALL)
         return
     if (folder := os.environ.get("NIXL_PLUGIN_DIR")) is not None:
@@ -77,7 +78,6 @@ def etcd(case: Case) -> Iterator[Check]:
     """Each endpoint alone, since a group takes any that answers. It leaves nothing behind."""
     if not has_group(case):
         return
-    from damacy.distributed.rank_group import find_endpoints, find_namespace
     from damacy.plugins.cluster.etcd import Etcd
 
     try:

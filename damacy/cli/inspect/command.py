@@ -12,6 +12,8 @@ import typer
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
 from damacy.cli.crops import Shape, choose_crop
+from damacy.cli.inspect.cost import Estimator
+from damacy.cli.inspect.describe import cost_rows, layout_rows
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
 from damacy.config import MAX_RANK
@@ -23,7 +25,6 @@ from damacy.store.walk import walk_listings
 MAX_FOLDERS = 10_000
 
 _SIDE = re.compile(r"0*[1-9][0-9]{0,18}")
-_LOADING = "Loading the planner"
 
 
 def inspect(
@@ -88,11 +89,7 @@ class _ArrayPrinter:
     """A plate has thousands of arrays in a few layouts, so each layout is sampled once."""
 
     def __init__(self, requests: Requests, sides: Shape | None) -> None:
-        with spinner(_LOADING):
-            from damacy.cli.inspect import cost, describe
-
-        self._describe = describe
-        self._estimator = cost.Estimator(requests)
+        self._estimator = Estimator(requests)
         self._sides = sides
         self._first_with: dict[object, str] = {}
 
@@ -101,7 +98,7 @@ class _ArrayPrinter:
         shape = metadata.shape
         title = f"{name}  {shape_text(shape) or 'scalar'} {metadata.dtype}"
         title += f", Zarr v{metadata.zarr_format}"
-        rows = tuple(self._describe.layout_rows(metadata))
+        rows = tuple(layout_rows(metadata))
         layout = shape, metadata.dtype, rows
         if layout in self._first_with:
             _print(depth, f"{title}, laid out as {self._first_with[layout]}")
@@ -113,7 +110,7 @@ class _ArrayPrinter:
             return
         crop = fit_crop(self._sides, shape) if self._sides else choose_crop(shape)
         cost = self._estimator.cost(node.uri, metadata, crop)
-        _print_rows(depth + 2, self._describe.cost_rows(metadata, crop, cost))
+        _print_rows(depth + 2, cost_rows(metadata, crop, cost))
         self._first_with[layout] = name
 
 

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import psutil
 import typer
 
 from damacy.agent.uris import scheme_of
 from damacy.cli.options import DeviceChoice, parse_device
+from damacy.cli.replay.rerun import NoReference, Rerun
 from damacy.cli.storage import StorageOption, open_requests, parse_storage_options, read_json
-from damacy.cli.terminal import STARTING, CommandError, bytes_text, counted, print_line, spinner
+from damacy.cli.terminal import CommandError, bytes_text, counted, print_line, spinner
 from damacy.devices.cuda import context
 from damacy.diagnostics.replay.reading import Record, parse_record
 from damacy.diagnostics.replay.record import FOLDER_VARIABLE, versions
 from damacy.diagnostics.replay.secrets import ADDRESS_OPTIONS, HARMLESS_OPTIONS
 from damacy.errors import DamacyError
 from damacy.plugins.objects.options import StorageOptions
-
-if TYPE_CHECKING:
-    from damacy.cli.replay.rerun import Rerun
 
 _MAX_RECORD_BYTES = 64 << 20
 _MAX_LINES, _MAX_LINE_LENGTH = 20, 2000
@@ -51,8 +49,6 @@ def replay(
     if storage_options is None:
         options = _recorded_options(record)
     _describe(record)
-    with spinner(STARTING):
-        from damacy.cli.replay.rerun import Rerun
     with open_requests(options) as requests:
         fault = _find_fault(record, Rerun(record, requests, options), choice)
     _row("Verdict", [fault or "the fault does not recur here: it has passed, or has been repaired"])
@@ -122,8 +118,6 @@ def _describe(record: Record) -> None:
 
 
 def _find_fault(record: Record, rerun: Rerun, choice: DeviceChoice) -> str | None:
-    from damacy.cli.replay.rerun import NoReference
-
     with spinner("Decoding the batch's chunks"):
         checked = rerun.check_chunks()
     counts = f"{checked.sound:,} sound, {checked.absent:,} absent, {checked.failed:,} bad"

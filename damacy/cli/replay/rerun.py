@@ -17,7 +17,6 @@ from damacy.agent.uris import normalize
 from damacy.cli.replay import reference
 from damacy.cli.verify import chunks
 from damacy.cli.verify.chunks import ChunkTally
-from damacy.cli.zarr_store import open_through
 from damacy.config import Config
 from damacy.devices.cuda import context, driver
 from damacy.devices.dlpack import host_view
@@ -113,6 +112,8 @@ class Rerun:
                 )
 
     def _expected(self, crop: Crop) -> NDArray[Any]:
+        from damacy.cli.zarr_store import open_through  # zarr is slow to import
+
         array = self._arrays[crop.array]
         try:
             if crop.array not in self._references:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -44,10 +45,6 @@ def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node |
 
 def _is_group(member: Node | Exception) -> bool:
     return isinstance(member, Node) and member.is_group
-
-
-def _joined(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder and name else folder or name
 
 
 def _add_declared(
@@ -119,7 +116,10 @@ def _besides_members(
                 continue
             for name in () if scheme_of(uri) else sorted(_files(requests, uri)):
                 if name.endswith(_ZIPPED_ZARR):
-                    yield _joined(path, name), NotChecked(f"{uri}/{name} is zipped; unpack it")
+                    yield (
+                        posixpath.join(path, name),
+                        NotChecked(f"{uri}/{name} is zipped; unpack it"),
+                    )
             searched.add(path)
         except (AgentError, DamacyError, OSError) as error:
             yield path, error
@@ -144,10 +144,10 @@ def _some_chunk(requests: Requests, uri: str) -> str | None:
     while waiting:
         folder = uri_below(uri, path := waiting.pop())
         if name := next(filter(_CHUNK_NAME.fullmatch, _files(requests, folder)), None):
-            return _joined(path, name)
+            return posixpath.join(path, name)
         for name in reversed(requests.children(folder, MAX_FOLDERS)):
             if _INDEX_NAME.fullmatch(name) or (name == "c" and not path):
-                waiting.append(_joined(path, name))
+                waiting.append(posixpath.join(path, name))
     return None
 
 

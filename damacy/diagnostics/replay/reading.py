@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from damacy.agent.arguments import checked_integer
 from damacy.config import MAX_RANK, Config
 from damacy.diagnostics.replay.record import FORMAT, MAX_CROPS, VERSION
 from damacy.dtype import FLOATS, ITEMSIZES, Dtype
@@ -115,14 +116,14 @@ def parse_record(document: object) -> Record:
         raise ValueError(f"it has version {version}, and this damacy reads 1 to {VERSION}; upgrade")
     error, settings, batch = (_get(document, name, dict) for name in ("error", "config", "batch"))
     _integers(batch, "shape", len(_get(batch, "shape", list)), 1, _FARTHEST)
-    _within("nbytes", _get(batch, "nbytes", int), 1, _MAX_BATCH_BYTES)
+    checked_integer("nbytes", _get(batch, "nbytes", int), 1, _MAX_BATCH_BYTES)
     _get(batch, "mixed_ranks", bool)
     _get(batch, "crops", int)
     arrays, listed = _list_of(document, "arrays", str), _list_of(document, "crops", dict)
     for uri in arrays:  # a UnicodeError is a ValueError
-        _within("the length of an array's URI", len(os.fsencode(uri)), 0, _MAX_URI_BYTES)
-    _within("the number of crops", len(listed), 1, MAX_CROPS)
-    rank = _within("the rank", len(_get(listed[0], "box", list)), 1, MAX_RANK)
+        checked_integer("the length of an array's URI", len(os.fsencode(uri)), 0, _MAX_URI_BYTES)
+    checked_integer("the number of crops", len(listed), 1, MAX_CROPS)
+    rank = checked_integer("the rank", len(_get(listed[0], "box", list)), 1, MAX_RANK)
     crops = [_crop(each, rank, len(arrays)) for each in listed]
     if len({crop.array for crop in crops}) != len(arrays):
         raise ValueError("one of its arrays has no crop")
@@ -152,8 +153,8 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
     if len(sides) != rank:
         raise ValueError("its boxes differ in rank")
     box = [_integers({"box": side}, "box", 2, -_FARTHEST, _FARTHEST + 2**61) for side in sides]
-    start = [_within("a box's start", low, -_FARTHEST, _FARTHEST) for low, _ in box]
-    extent = [_within("a box's extent", high - low, 1, _FARTHEST - 1) for low, high in box]
+    start = [checked_integer("a box's start", low, -_FARTHEST, _FARTHEST) for low, _ in box]
+    extent = [checked_integer("a box's extent", high - low, 1, _FARTHEST - 1) for low, high in box]
     taken, step = extent, [1] * rank
     if "step" in fields:
         taken = _integers(fields, "taken", rank, 1, _FARTHEST)
@@ -167,8 +168,8 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
             raise ValueError("a scaled crop is not of a float type")
     if scaling or "constant_bits" in fields:
         name = "substitute_bits" if scaling else "constant_bits"
-        bits = _within(name, _get(fields, name, int), -(2**63), 2**63 - 1)
-    array = _within("a crop's array", _get(fields, "array", int), 0, arrays - 1)
+        bits = checked_integer(name, _get(fields, name, int), -(2**63), 2**63 - 1)
+    array = checked_integer("a crop's array", _get(fields, "array", int), 0, arrays - 1)
     stride = _integers(fields, "stride", rank, -_MAX_BATCH_BYTES, _MAX_BATCH_BYTES)
     target = _get(fields, "target", int)
     crop = Crop(array, start, extent, target, stride, dtype, taken, step, scaling, bits)
@@ -183,7 +184,7 @@ def _scaling(fields: dict[str, Any]) -> Scaling:
     fields = {"more_missing": [], "other_sign": False} | fields
     scale, offset, missing = (float(_get(fields, n, str)) for n in ("scale", "offset", "missing"))
     more = tuple(map(float, _list_of(fields, "more_missing", str)))
-    _within("the number of missing values", 1 + len(more), 1, MAX_MISSING_VALUES)
+    checked_integer("the number of missing values", 1 + len(more), 1, MAX_MISSING_VALUES)
     return Scaling(scale, offset, missing, more, _get(fields, "other_sign", bool))
 
 
@@ -221,10 +222,4 @@ def _integers(fields: Mapping[str, Any], name: str, count: int, low: int, high: 
     values = _list_of(fields, name, int)
     if len(values) != count:
         raise ValueError(f'"{name}" must have {count} entries')
-    return [_within(f'"{name}"', each, low, high) for each in values]
-
-
-def _within(name: str, value: int, low: int, high: int) -> int:
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be {low} to {high}, not {value}")
-    return value
+    return [checked_integer(f'"{name}"', each, low, high) for each in values]

@@ -28,7 +28,7 @@ from damacy.dtype import Dtype
 from damacy.errors import DamacyError, printable, raised_again
 from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Adjust, Chunks, Crops
-from damacy.version import __version__
+from damacy.version import __version__, installed
 
 FORMAT, VERSION = "damacy-replay", 2
 FOLDER_VARIABLE = "DAMACY_REPLAY_DIR"
@@ -88,12 +88,7 @@ def keep_record(error: DamacyError, config: Config, **batch: object) -> None:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    from importlib import metadata
-
-    found = {"damacy": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
+    found = {"damacy": __version__, "python": platform.python_version(), **installed(*_PACKAGES)}
     with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as driver:
         found["driver"] = driver.read().strip()
     return found

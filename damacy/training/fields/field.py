@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from damacy.agent.arguments import is_integer
+from damacy.agent.arguments import is_integer, set_fields
 from damacy.dtype import FLOATS, Dtype
 
 Axis = str | int
@@ -72,8 +72,7 @@ class Field:
             "mean": _statistic("mean", self.mean),
             "std": _statistic("std", self.std),
         }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        set_fields(self, **checked)
         if self.missing is not None and not isinstance(self.missing, Real):
             raise ValueError(f"missing must be a number, not {self.missing!r}")
         if is_scaled(self) and self.dtype not in (None, *FLOATS):
