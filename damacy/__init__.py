@@ -4,6 +4,7 @@ from damacy import fresh_build  # noqa: F401  # first, since the rest loads comp
 from damacy.agent.workers import usable_cores as max_concurrency
 from damacy.batch import Batch, BatchInfo
 from damacy.config import Config, LatencyModel, NumaStrategy
+from damacy.diagnostics.counts import Metric
 from damacy.diagnostics.log import (
     LOG_DEBUG,
     LOG_ERROR,
@@ -14,7 +15,7 @@ from damacy.diagnostics.log import (
     set_log_level,
     set_log_quiet,
 )
-from damacy.diagnostics.stats import Metric, Stats
+from damacy.diagnostics.stats import Stats
 from damacy.distributed.rank_group import RankGroup
 from damacy.dtype import Dtype
 from damacy.errors import (

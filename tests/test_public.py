@@ -34,10 +34,11 @@ def parameters(function):
 
 
 def members(kind):
-    """Those that the class adds to its bases."""
+    """Its fields, and the methods that it adds to its bases."""
     if issubclass(kind, Enum):
         return [f"{each.name}={each.value}" for each in kind] + ["coerce"] * hasattr(kind, "coerce")
-    names = dict.fromkeys([*vars(kind).get("__annotations__", ()), *sorted(vars(kind))])
+    fields = getattr(kind, "__dataclass_fields__", None) or vars(kind).get("__annotations__", ())
+    names = dict.fromkeys([*fields, *sorted(vars(kind))])
     return [
         name + (parameters(member) if inspect.isfunction(member := vars(kind).get(name)) else "")
         for name in names

@@ -8,15 +8,14 @@ them waits for them.
 from __future__ import annotations
 
 import io
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from damacy.diagnostics.counts import Counts
 from damacy.diagnostics.window import FEW_BATCHES, Window
-
-Counts: TypeAlias = Any  # anything with the fields of Stats
 
 _WIDTH = 100
 _HARDLY_WAITS, _OFTEN_WAITS = 0.05, 0.2  # of the loop's time

@@ -19,7 +19,8 @@ from damacy.cli.bench.workloads import Workload, WorkloadName
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
 from damacy.cli.options import DeviceChoice
-from damacy.diagnostics.stats import Metric, Stats
+from damacy.diagnostics.counts import Metric
+from damacy.diagnostics.stats import Stats
 
 # Both exceed what a loader holds ready, so batches made before the clock starts weigh little.
 _WARM_UP_BATCHES = 5
