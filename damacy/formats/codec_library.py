@@ -13,8 +13,6 @@ import functools
 import importlib.util
 from typing import NamedTuple
 
-from damacy.agent.arrays import c_function
-
 
 class CodecLibrary(NamedTuple):
     """An address is 0 where no library exports it; the Python codec then does that work."""
@@ -40,7 +38,7 @@ def _find(names: list[str], modules: list[str], *system_libraries: str) -> list[
     for path in *filter(None, map(_file_of, modules)), *system_libraries:
         with contextlib.suppress(OSError, AttributeError):
             library = ctypes.CDLL(path)
-            return [c_function(library, name) for name in names]
+            return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
     return [0] * len(names)
 
 
