@@ -7,6 +7,7 @@ would keep the process alive.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -17,6 +18,7 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from damacy.agent.errors import AgentClosed, AgentError, AgentForked
+from damacy.agent.fair_share import core_quota
 from damacy.agent.thread_limits import (
     RESERVED_BYTES,
     STACK_BYTES,
@@ -62,8 +64,8 @@ _ended: list[threading.Thread] = []
 
 
 def usable_cores() -> int:
-    """Return the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0))
+    """Return the number of cores that this process may run on, and has the time of."""
+    return math.ceil(min(len(os.sched_getaffinity(0)), core_quota()))
 
 
 def start_thread(name: str, run: Callable[[], None], cpus: frozenset[int]) -> threading.Thread:
