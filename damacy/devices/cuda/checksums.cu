@@ -16,15 +16,17 @@ constexpr u64 P1 = 0x9E3779B185EBCA87, P2 = 0xC2B2AE3D27D4EB4F, P3 = 0x165667B19
 __device__ __forceinline__ u64 rotated(u64 x, int bits) { return x << bits | x >> (64 - bits); }
 __device__ __forceinline__ u64 mixed(u64 lane, u64 word) { return rotated(lane + word * P2, 31) * P1; }
 
-__device__ u64 hash(const u8* at, u32 nbytes) {
-  const u8* end = at + nbytes;
+// Each of four lanes takes one word of every stripe.
+constexpr u32 STRIPE_BYTES = 32;
+__device__ __forceinline__ u64 first_value(u32 lane) {
+  return lane == 0 ? P1 + P2 : lane == 1 ? P2 : lane == 2 ? 0 : 0 - P1;
+}
+
+// The hash of all the bytes, given the lanes after their last whole stripe.
+__device__ u64 finish(const u64 (&lanes)[4], const u8* bytes, u32 nbytes) {
+  const u8 *end = bytes + nbytes, *at = end - nbytes % STRIPE_BYTES;
   u64 h = P5;
-  if (nbytes >= 32) {
-    u64 lanes[4] = {P1 + P2, P2, 0, 0 - P1};
-#pragma unroll 4
-    for (; at + 32 <= end; at += 32) {
-      for (int i = 0; i < 4; ++i) lanes[i] = mixed(lanes[i], word_at<u64>(at + 8 * i));
-    }
+  if (nbytes >= STRIPE_BYTES) {
     h = rotated(lanes[0], 1) + rotated(lanes[1], 7) + rotated(lanes[2], 12) + rotated(lanes[3], 18);
     for (int i = 0; i < 4; ++i) h = (h ^ mixed(0, lanes[i])) * P1 + P4;
   }
@@ -35,6 +37,15 @@ __device__ u64 hash(const u8* at, u32 nbytes) {
   h = (h ^ h >> 33) * P2;
   h = (h ^ h >> 29) * P3;
   return h ^ h >> 32;
+}
+
+__device__ u64 hash(const u8* bytes, u32 nbytes) {
+  u64 lanes[4] = {first_value(0), first_value(1), first_value(2), first_value(3)};
+#pragma unroll 4
+  for (const u8* at = bytes; at + STRIPE_BYTES <= bytes + nbytes; at += STRIPE_BYTES) {
+    for (int i = 0; i < 4; ++i) lanes[i] = mixed(lanes[i], word_at<u64>(at + 8 * i));
+  }
+  return finish(lanes, bytes, nbytes);
 }
 }  // namespace xxh
 
