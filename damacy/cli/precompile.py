@@ -26,6 +26,7 @@ def precompile(
     For an image, run it as the user and with the XDG_CACHE_HOME that the image runs with.
     """
     from damacy.devices.cuda import context, image_cache
+    from damacy.devices.cuda.decoders import decoder_types
     from damacy.devices.cuda.programs import compile_programs
 
     wanted = set(map(_number_of, architectures)) if architectures else context.architectures()
@@ -40,7 +41,7 @@ def precompile(
         )
     for sm in sorted(wanted):
         with spinner(f"Compiling for sm_{sm}"):
-            compile_programs(sm, own_zstd=True)
+            compile_programs(sm, decoder_types().values())
     print_line(f"The kernels are kept in {image_cache.folder()}")
 
 

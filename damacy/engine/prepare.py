@@ -33,6 +33,7 @@ from damacy.plan.tables import (
     SOURCE,
     STREAM,
     USAGE,
+    Codec,
     Fault,
     Space,
     Work,
@@ -149,7 +150,7 @@ class Preparer:
         """Check a segment's chunks, and append them to the wave's tables."""
         plan, rows, used = segment.batch.plan, segment.rows, out.usage[0]
         if direct := self._device.direct:
-            safe_zstd = self._device.limits.safe_zstd
+            safe_zstd = bool(self._device.limits.safe_codecs >> Codec.ZSTD & 1)
             framed = framed_ranges(plan, out.supply, rows.start, rows.stop, safe_zstd)
             direct.reveal_framing(wave.lease.start, framed)
         self._check_crc32c(segment, out)

@@ -78,10 +78,14 @@ class Shuffle(IntEnum):
 
 
 class Codec(IntEnum):
+    """The format of a stream."""
+
     COPY = 0
     ZSTD = 1
     LZ4 = 2
-    DEFLATE = 3
+    GZIP = 3
+    ZLIB = 4
+    BLOSCLZ = 5
 
 
 CODECS = len(Codec)
@@ -120,7 +124,7 @@ class Limits(NamedTuple):
     stream_bytes: int  # the longest decoded stream that it takes
     zstd_scratch_percent: int  # of the decoded bytes
     zstd_scratch_per_stream: int
-    safe_zstd: bool = False  # it takes any bytes as zstd, and reads a blosc stream's size itself
+    safe_codecs: int = 0  # bit mask of those whose streams it takes unchecked, whatever they hold
 
 
 # Rows of an array's geometry, each with a column per axis.

@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 
 from damacy.cli.synthetic import make_volume
 from damacy.devices.cuda import context, nvcomp, zstd
+from damacy.devices.cuda.decoder import DecoderCall, StreamColumns
 from damacy.devices.cuda.driver import Context, DeviceMemory, Stream, call
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches
-from damacy.plan.tables import Codec
 
 TUNINGS = (
     program.DEFAULT_TUNING,
@@ -82,7 +82,8 @@ class _Trial:
         packed = np.frombuffer(b"".join(frames), np.uint8)
         copies = -(-streams // len(frames))
         lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
-        self.their_scratch = nvcomp.scratch_bytes(Codec.ZSTD, streams, size, total)
+        self._nvcomp = nvcomp.NvcompZstd(gpu)
+        self.their_scratch = self._nvcomp.scratch_bytes(streams, size, total)
         self.our_scratch = zstd.scratch_bytes(streams, total)
         self._sources, self._targets = (
             DeviceMemory(gpu, copies * len(packed)),
@@ -96,10 +97,10 @@ class _Trial:
         table[0], table[1] = self._sources.address + np.cumsum(lengths) - lengths, lengths
         table[2], table[4] = size, self._targets.address + size * np.arange(streams)
         self._upload(self._table.address, table)
-        columns = nvcomp.NvcompColumns(
-            *(self._table.address + 8 * streams * row for row in range(6))
+        columns = StreamColumns(*(self._table.address + 8 * streams * row for row in range(6)))
+        self.call = DecoderCall(
+            columns, streams, size, total, self._scratch.address, self._scratch.nbytes
         )
-        self.call = zstd.ZstdCall(columns, streams, size, total, self._scratch.address)
 
     def _upload(self, address: int, array: NDArray[Any]) -> None:
         self.stream.upload(address, array.ctypes.data, array.nbytes, pinned=False)
@@ -111,13 +112,10 @@ class _Trial:
         return array
 
     def run_nvcomp(self) -> None:
-        columns, streams, _, _, scratch = self.call
-        nvcomp.decompress(
-            Codec.ZSTD, columns, streams, scratch, self.their_scratch, self.stream.handle
-        )
+        self._nvcomp.decompress(self.call, self.stream)
 
     def wrong_streams(self, decode: Callable[[], None]) -> int:
-        columns, streams, size, total, _ = self.call
+        columns, streams, size, total, *_ = self.call
         for memory in self._targets, self._scratch:
             call("cuMemsetD8Async", memory.address, _POISON, memory.nbytes, self.stream.handle)
         decode()
@@ -143,7 +141,7 @@ class _Trial:
         return [statistics.median(times) for times in zip(*runs, strict=True)]
 
 
-def _compare(name: str, trial: _Trial, decoders: Sequence[zstd.Decoder]) -> bool:
+def _compare(name: str, trial: _Trial, decoders: Sequence[zstd.ZstdDecoder]) -> bool:
     runs = [partial(decoder.decompress, trial.call, trial.stream) for decoder in decoders]
     wrong = [trial.wrong_streams(run) for run in runs]
     if count := trial.wrong_streams(trial.run_nvcomp):
@@ -178,7 +176,7 @@ def main() -> int:
         list(pool.map(partial(program.compile_for, context.architecture(gpu)), TUNINGS))
     print("Tunings are", program.Tuning._fields)
     with gpu:
-        decoders = [zstd.Decoder(gpu, tuning) for tuning in TUNINGS]
+        decoders = [zstd.ZstdDecoder(gpu, tuning) for tuning in TUNINGS]
         right = [
             _compare(name, _Trial(gpu, frames.result()[name], streams), decoders)
             for name, sizes in CALL_SIZES.items()

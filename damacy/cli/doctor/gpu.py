@@ -120,13 +120,11 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
         yield Check("nvCOMP", Severity.FAILED, detail, f"uninstall it, and {_extra()}")
         return
     from damacy.devices.cuda import nvcomp
-    from damacy.plan.tables import Codec
 
     try:
-        with context.primary(_index(case)):
-            for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
-                nvcomp.alignments(codec)
-                nvcomp.scratch_bytes(codec, 1, _PROBE_BYTES, _PROBE_BYTES)
+        with (gpu := context.primary(_index(case))):
+            for decoder in nvcomp.NvcompDecoder.__subclasses__():
+                decoder(gpu).scratch_bytes(1, _PROBE_BYTES, _PROBE_BYTES)
     except (DamacyError, AttributeError) as error:
         yield Check("nvCOMP", Severity.FAILED, str(error).partition("; install")[0], _extra())
     else:

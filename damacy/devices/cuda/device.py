@@ -14,7 +14,7 @@ from damacy.devices.budget import Budget
 from damacy.devices.cuda import driver
 from damacy.devices.cuda.arena import PADDING, Arena
 from damacy.devices.cuda.context import architecture, pci_address
-from damacy.devices.cuda.decoders import Decoders
+from damacy.devices.cuda.decoders import Decoders, decoder_types
 from damacy.devices.cuda.direct import GpuStaging
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.programs import compile_programs
@@ -41,7 +41,7 @@ _PAGE = 4096
 
 
 def gpu_codecs(deflate: bool) -> int:
-    return 1 << Codec.COPY | 1 << Codec.ZSTD | 1 << Codec.LZ4 | deflate << Codec.DEFLATE
+    return sum(1 << codec for codec in (Codec.COPY, *decoder_types(gpu_deflate=deflate)))
 
 
 class CudaDevice(Device):
@@ -53,8 +53,9 @@ class CudaDevice(Device):
         self.label, self.budget = context.index, budget
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
-        compile_programs(architecture(context), config.zstd_decoder == "damacy")
-        kernels, decoders = Kernels(context), Decoders(context, config.zstd_decoder)
+        types = decoder_types(config.zstd_decoder, config.gpu_deflate)
+        compile_programs(architecture(context), types.values())
+        kernels, decoders = Kernels(context), {codec: types[codec](context) for codec in types}
         self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
 
         self._memory = driver.DeviceMemory(context, self._arena.nbytes + budget.cache_bytes)
@@ -81,6 +82,7 @@ class CudaDevice(Device):
             context=context,
             kernels=kernels,
             decoders=decoders,
+            safe_codecs=self.limits.safe_codecs,
             copy=driver.Stream(context, urgent=True),
             compute=driver.Stream(context),
             arena_address=self._memory.address,
@@ -123,7 +125,8 @@ class CudaDevice(Device):
             memory.unpin()
         self._memory.free()
         queues.kernels.unload()
-        queues.decoders.unload()
+        for decoder in queues.decoders.values():
+            decoder.unload()
 
 
 def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
@@ -137,20 +140,18 @@ def _size_waves(
     config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
 ) -> tuple[Arena, Limits]:
     usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
-    large = 1 << 28
-    scratch_share = decoders.scratch_bytes(Codec.ZSTD, 1, large, large) / large
+    zstd, large = decoders[Codec.ZSTD], 1 << 28
+    longest = zstd.large_stream_bytes
+    scratch_share = zstd.scratch_bytes(large // longest, longest, large) / large
     input_share = 1 / (2 + _USUAL_RATIO * (1 + scratch_share))
     twin_share = max(waves * input_share, 0.5) if gds else 0
     nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
     lone_staging = min(nbytes, _LONE_STAGING_BYTES, usable - nbytes if gds else nbytes)
     wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
     stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
-    codecs = gpu_codecs(config.gpu_deflate)
-    min_scratch = 0
-    for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
-        if not decoders.takes(codec):
-            codecs &= ~(1 << codec)
-        min_scratch = max(min_scratch, decoders.scratch_bytes(codec, 1, stream_bytes, stream_bytes))
+    min_scratch = max(
+        decoder.scratch_bytes(1, stream_bytes, stream_bytes) for decoder in decoders.values()
+    )
 
     limits = Limits(
         input_bytes=wave_input,
@@ -159,10 +160,10 @@ def _size_waves(
         lone_input_bytes=max(waves * wave_input, lone_staging // _PAGE * _PAGE),
         lone_decoded_bytes=nbytes - min_scratch - PADDING,
         lone_total_bytes=nbytes - min_scratch - PADDING,
-        codecs=codecs,
+        codecs=gpu_codecs(config.gpu_deflate),
         stream_bytes=stream_bytes,
         zstd_scratch_percent=int(100 * scratch_share) + 1,
-        zstd_scratch_per_stream=decoders.scratch_bytes(Codec.ZSTD, 1, 256, 256),
-        safe_zstd=bool(decoders.own_zstd),
+        zstd_scratch_per_stream=zstd.scratch_bytes(1, 256, 256),
+        safe_codecs=sum(decoder.is_safe << codec for codec, decoder in decoders.items()),
     )
     return Arena(nbytes, wave_input, min_scratch), limits

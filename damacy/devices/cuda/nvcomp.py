@@ -7,34 +7,20 @@ import functools
 import importlib.util
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
+from damacy.devices.cuda.decoder import Decoder, DecoderCall
+from damacy.devices.cuda.driver import Context, Stream
 from damacy.devices.cuda.kernels import INSTALL_HINT
 from damacy.errors import InvalidArgument, NativeCudaError
-from damacy.plan.tables import Codec
 
-_NAMES = {Codec.ZSTD: "Zstd", Codec.LZ4: "LZ4", Codec.DEFLATE: "Deflate"}
+DEFLATE_ALIGNMENT = 4  # of the streams that we hand over; the others have none
 _SONAMES = ("libnvcomp.so.6", "libnvcomp.so.5")
 _CUDA_BACKEND = 2  # the hardware decoder of newer GPUs reports no errors
 
 
 class _NvcompOptions(ctypes.Structure):
     _fields_ = (("backend", ctypes.c_int), ("reserved", ctypes.c_char * 60))
-
-
-class NvcompColumns(NamedTuple):
-    """Device addresses of the arrays that describe a call's streams."""
-
-    sources: int
-    source_bytes: int
-    target_bytes: int
-    actual_bytes: int
-    targets: int
-    statuses: int
-
-    def from_row(self, row: int) -> NvcompColumns:
-        words = (address + 8 * row for address in self[:-1])
-        return NvcompColumns(*words, self.statuses + 4 * row)  # type: ignore[call-arg]
 
 
 @functools.cache
@@ -54,41 +40,66 @@ def _library() -> Any:
     raise InvalidArgument(f"nvCOMP 5 or 6 is not installed; {INSTALL_HINT}")
 
 
-def _call(codec: Codec, suffix: str, *arguments: Any) -> None:
-    name = f"nvcompBatched{_NAMES[codec]}Decompress{suffix}"
-    if status := getattr(_library(), name)(*arguments):
-        raise NativeCudaError(f"{name} failed with nvCOMP status {status}")
+class NvcompDecoder(Decoder):
+    """One of nvCOMP's decoders. It is undefined on damaged input, and verifies no checksum."""
+
+    max_stream_bytes = 4 << 20
+    is_safe = False
+    name: ClassVar[str]  # in nvCOMP's functions
+    input_alignment: ClassVar[int] = 1
+    # A stream is one warp's work. Decoded bytes a second: of a stream alone, and of a full card.
+    stream_rate: ClassVar[float]
+    card_rate: ClassVar[float]
+
+    def __init__(self, context: Context) -> None:
+        required = (c_size_t * 3)()
+        self._call("GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
+        if required[0] > self.input_alignment or required[1] > 1:
+            raise InvalidArgument(
+                f"this nvCOMP wants its {self.name} streams aligned to {required[0]} and"
+                f" {required[1]} bytes; {INSTALL_HINT}"
+            )
+
+    @classmethod
+    def seconds(cls, streams: int, stored: int, decoded: int) -> float:
+        return max(decoded / cls.stream_rate, streams * decoded / cls.card_rate)
+
+    def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
+        size, options = c_size_t(), _NvcompOptions(_CUDA_BACKEND)
+        arguments = c_size_t(streams), c_size_t(longest), options, byref(size), c_size_t(total)
+        if hasattr(_library(), "nvcompBatchedZstdDecompressGetTempSizeAsync"):
+            self._call("GetTempSizeAsync", *arguments)
+        else:
+            self._call("GetTempSize", *arguments, None)
+        return size.value
+
+    def decompress(self, call: DecoderCall, stream: Stream) -> None:
+        self._call(
+            "Async",
+            *map(c_void_p, call.columns[:4]),
+            c_size_t(call.streams),
+            c_void_p(call.scratch),
+            c_size_t(self.scratch_bytes(call.streams, call.longest, call.total)),
+            c_void_p(call.columns.targets),
+            _NvcompOptions(_CUDA_BACKEND),
+            c_void_p(call.columns.statuses),
+            c_void_p(stream.handle),
+        )
+
+    def _call(self, suffix: str, *arguments: Any) -> None:
+        name = f"nvcompBatched{self.name}Decompress{suffix}"
+        if status := getattr(_library(), name)(*arguments):
+            raise NativeCudaError(f"{name} failed with nvCOMP status {status}")
 
 
-def alignments(codec: Codec) -> tuple[int, int]:
-    """Return the alignments that a stream's input and its output need."""
-    required = (c_size_t * 3)()
-    _call(codec, "GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
-    return required[0], required[1]
+class NvcompZstd(NvcompDecoder):
+    name, stream_rate, card_rate = "Zstd", 25e6, 60e9
 
 
-def scratch_bytes(codec: Codec, streams: int, longest: int, total: int) -> int:
-    size = c_size_t()
-    arguments = [c_size_t(streams), c_size_t(longest), _NvcompOptions(_CUDA_BACKEND), byref(size)]
-    if hasattr(_library(), "nvcompBatchedZstdDecompressGetTempSizeAsync"):
-        _call(codec, "GetTempSizeAsync", *arguments, c_size_t(total))
-    else:
-        _call(codec, "GetTempSize", *arguments, c_size_t(total), None)
-    return size.value
+class NvcompLz4(NvcompDecoder):
+    name, stream_rate, card_rate = "LZ4", 60e6, 300e9
 
 
-def decompress(
-    codec: Codec, columns: NvcompColumns, streams: int, scratch: int, nbytes: int, stream: int
-) -> None:
-    _call(
-        codec,
-        "Async",
-        *map(c_void_p, columns[:4]),
-        c_size_t(streams),
-        c_void_p(scratch),
-        c_size_t(nbytes),
-        c_void_p(columns.targets),
-        _NvcompOptions(_CUDA_BACKEND),
-        c_void_p(columns.statuses),
-        c_void_p(stream),
-    )
+class NvcompDeflate(NvcompDecoder):
+    name, stream_rate, card_rate = "Deflate", 10e6, 7e9
+    input_alignment = DEFLATE_ALIGNMENT

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from damacy.devices.cuda import kernels
-from damacy.devices.cuda.zstd import program
+from damacy.devices.cuda.decoder import Decoder
 
 _QUIET_S = 2.0  # reading them from the cache takes less
 
 
-def compile_programs(sm: int, own_zstd: bool) -> None:
+def compile_programs(sm: int, decoders: Iterable[type[Decoder]]) -> None:
     """Compile the kernels side by side, so that each `compile_for` then answers at once."""
-    pool = ThreadPoolExecutor(2, "damacy-nvrtc")
+    pool = ThreadPoolExecutor(thread_name_prefix="damacy-nvrtc")
     jobs = [pool.submit(kernels.compile_for, sm)]
-    if own_zstd:
-        jobs.append(pool.submit(program.compile_for, sm, program.DEFAULT_TUNING))
+    jobs += [pool.submit(decoder.compile, sm) for decoder in decoders]
     pool.shutdown(wait=False)
     if wait(jobs, _QUIET_S).not_done and sys.stderr and sys.stderr.isatty():
         print(f"damacy: compiling the GPU's kernels for sm_{sm}, once", file=sys.stderr, flush=True)

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Pool
-from damacy.devices.cuda import columns, nvcomp, zstd
+from damacy.devices.cuda import columns
 from damacy.devices.cuda.arena import ArenaLayout
 from damacy.devices.cuda.compiled import fill_columns, has_deflate, move_cached_on_host
+from damacy.devices.cuda.decoder import STATUS_FAULTS, DecoderCall, StreamColumns
 from damacy.devices.cuda.decoders import Decoders
 from damacy.devices.cuda.driver import Context, Event, PinnedMemory, Stream
 from damacy.devices.cuda.kernels import Kernels
@@ -23,7 +24,7 @@ from damacy.devices.cuda.slot import CudaSlot
 from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
-from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Fault
 from damacy.plan.waves import MOVE_WAY
 
 _TILE = 16384  # voxels; as in assemble.cu
@@ -32,12 +33,7 @@ _GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the 
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _NO_FAULT = 2**63 - 1
-_NAMED_FAULTS: dict[int, Fault] = {  # nvCOMP's statuses start above these
-    zstd.ZstdStatus.DICTIONARY: Fault.DICTIONARY,
-    zstd.ZstdStatus.CHECKSUM: Fault.CHECKSUM,
-    zstd.ZstdStatus.TARGET_TOO_SMALL: Fault.SIZE,
-}
-_STATUS_FAULTS = sum(_NAMED_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
+_STATUS_FAULTS = sum(STATUS_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
 
 
 class _TableAddresses(NamedTuple):
@@ -57,6 +53,7 @@ class Queues:
     context: Context
     kernels: Kernels
     decoders: Decoders
+    safe_codecs: int  # as in Limits
     copy: Stream
     compute: Stream
     arena_address: int
@@ -128,16 +125,16 @@ class CudaRun(WaveRun):
             move_cached_on_host(table, cache.region.address, staging, wave.address)
         return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
-    def _plan_calls(self, table: Ints2) -> list[columns.DecoderCall]:
-        wave, decoders, calls = self._wave, self._queues.decoders, []
+    def _plan_calls(self, table: Ints2) -> list[columns.CallRows]:
+        wave, queues, calls = self._wave, self._queues, []
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
-            groups = fill_columns(wave.work.streams, table, *spaces, bool(decoders.own_zstd))
+            groups = fill_columns(wave.work.streams, table, *spaces, queues.safe_codecs)
             sizes, scratch = table[columns.TARGET_BYTES], self._layout.scratch_bytes
-            for codec in Codec.ZSTD, Codec.LZ4, Codec.DEFLATE:
+            for codec, decoder in queues.decoders.items():
                 first, stop, longest, total = groups[codec].tolist()
-                call = columns.DecoderCall(codec, range(first, stop), longest, total)
-                calls += columns.split_call(call, decoders, sizes, scratch)
+                call = columns.CallRows(decoder, range(first, stop), longest, total)
+                calls += columns.split_call(call, sizes, scratch)
         return calls
 
     def start(self) -> None:
@@ -189,17 +186,17 @@ class CudaRun(WaveRun):
         queues, wave = self._queues, self._wave
         compute, streams = queues.compute, wave.work.streams
         addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
-        table = nvcomp.NvcompColumns(*addresses[: columns.STREAM_OF_ROW])
-        scratch = queues.arena_address + self._layout.scratch
+        table = StreamColumns(*addresses[: columns.STREAM_OF_ROW])
+        scratch = queues.arena_address + self._layout.scratch, self._layout.scratch_bytes
         start = compute.record()
-        if queues.decoders.own_zstd:
+        if queues.safe_codecs:
             described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
             grid, sizes = (-(-len(streams) // _CHECK_THREADS), 1), table.source_bytes
             kernel = queues.kernels.read_sizes
             compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
-        for codec, rows, longest, total in self._calls:
-            call = zstd.ZstdCall(table.from_row(rows.start), len(rows), longest, total, scratch)
-            queues.decoders.decompress(codec, call, compute)
+        for decoder, rows, longest, total in self._calls:
+            call = DecoderCall(table.from_row(rows.start), len(rows), longest, total, *scratch)
+            decoder.decompress(call, compute)
         decoded = compute.record()
         compute.launch(
             queues.kernels.check_streams,

@@ -132,7 +132,7 @@ def read_layout(header: i64, stored_bytes: i64, chunk_bytes: i64, layout: i64) -
         if stop - start <= 4:
             return 1
 
-    out[CODEC] = Codec.DEFLATE
+    out[CODEC] = Codec.ZLIB
     if family != ZLIB_FORMAT:
         out[CODEC] = Codec.LZ4 if family == LZ4_FORMAT else Codec.ZSTD
     out[SHUFFLE] = Shuffle.BIT if flags & BIT_SHUFFLE else Shuffle.NONE

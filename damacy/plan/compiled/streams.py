@@ -70,6 +70,7 @@ class FillingView:
     streams: pointer[Stream]
     used: pointer[Usage]
     staged: i64
+    safe_codecs: i64
     supply: SupplyView
 
     def __init__(self, filling):
@@ -196,7 +197,11 @@ def _add_blosc_block(
         stream = _new_stream(out, source, codec, at, stored, nbytes // splits)
         if codec == Codec.ZSTD and not check_zstd(stream, base):
             return False
-        if codec == Codec.DEFLATE and not check_zlib(stream, base):
+        if (
+            codec == Codec.ZLIB
+            and not out.safe_codecs >> codec & 1
+            and not check_zlib(stream, base)
+        ):
             return False
         at += stored
     return True
@@ -208,7 +213,7 @@ def _leaves_headers_to_device(
     plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits]
 ) -> bint:
     """Reading one on the host is a wait for memory, and a batch has tens of thousands."""
-    if not limits.safe_zstd:
+    if not limits.safe_codecs >> Codec.ZSTD & 1:
         return False
     if chunk.route == Route.BLOSC_BLOCKS:
         is_zstd: bint = layout_field(chunk.layout, CODEC) == Codec.ZSTD
@@ -284,13 +289,13 @@ def _add_single_stream(
     stream = _new_stream(out, source, Codec.COPY, start, stored, source.nbytes)
     if compression == Compression.NONE:
         return stored == source.nbytes
-    if compression == Compression.ZSTD:
-        stream.codec = Codec.ZSTD
-        return stored > 0 and (limits.safe_zstd != 0 or check_zstd(stream, base))
+    stream.codec = compression  # they are numbered alike
     if compression == Compression.LZ4:
-        stream.codec = Codec.LZ4
         return check_sized_lz4(stream, base)
-    stream.codec = Codec.DEFLATE
+    if limits.safe_codecs >> stream.codec & 1:
+        return stored > 0
+    if compression == Compression.ZSTD:
+        return check_zstd(stream, base)
     if compression == Compression.GZIP:
         return check_gzip(stream, base)
     return check_zlib(stream, base)
@@ -411,6 +416,7 @@ def add_chunks(filling, tables, first: i64, stop: i64, device_limits, itemsizes:
     """
     out, plan = FillingView(filling), PlanView(*tables)
     limits: Limits = device_limits._asdict()
+    out.safe_codecs = limits.safe_codecs
     marks: Flags = new_marks(plan)
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout, before = cast(i64, ref(room[0])), out.used.placements

@@ -48,7 +48,7 @@ def stored_pieces(chunks: Chunk[::1], decoded):
 def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) -> bint:
     """Checksums of stored bytes are verified there, and deflate streams are aligned there."""
     if chunk.route == Route.BLOSC_BLOCKS:
-        return layout_field(chunk.layout, CODEC) != Codec.DEFLATE
+        return layout_field(chunk.layout, CODEC) != Codec.ZLIB
     if chunk.route == Route.WHOLE and array.crc32c == 0:
         return array.compression <= Compression.LZ4
     return chunk.route == Route.RAW_RUNS

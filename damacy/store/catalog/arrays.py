@@ -15,10 +15,10 @@ _CODECS = {
     Compression.NONE: Codec.COPY,
     Compression.ZSTD: Codec.ZSTD,
     Compression.LZ4: Codec.LZ4,
-    Compression.GZIP: Codec.DEFLATE,
-    Compression.ZLIB: Codec.DEFLATE,
+    Compression.GZIP: Codec.GZIP,
+    Compression.ZLIB: Codec.ZLIB,
 }
-_BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.DEFLATE}
+_BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.ZLIB}
 
 
 def chunk_bytes(metadata: ArrayMetadata) -> int:

@@ -8,6 +8,7 @@ import pytest
 from pipeline_helpers import unavailable
 
 from damacy.devices.cuda import image_cache, kernels, programs
+from damacy.devices.cuda.decoders import decoder_types
 from damacy.devices.cuda.zstd import program
 
 
@@ -44,7 +45,7 @@ def test_programs_compile_side_by_side_and_a_terminal_is_told(on_a_terminal, mon
     monkeypatch.setattr(program, "compile_for", compile_for)
     monkeypatch.setattr(programs, "_QUIET_S", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: asked.set() or on_a_terminal)
-    programs.compile_programs(90, own_zstd=True)
+    programs.compile_programs(90, decoder_types().values())
     assert ("kernels for sm_90" in capsys.readouterr().err) == on_a_terminal
 
 
@@ -52,5 +53,5 @@ def test_a_job_with_nvcomps_zstd_does_not_compile_ours(monkeypatch):
     compiled = []
     monkeypatch.setattr(kernels, "compile_for", lambda sm: compiled.append("assemble"))
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: compiled.append("zstd"))
-    programs.compile_programs(90, own_zstd=False)
+    programs.compile_programs(90, decoder_types("nvcomp").values())
     assert compiled == ["assemble"]

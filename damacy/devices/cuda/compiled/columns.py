@@ -1,7 +1,7 @@
 """Fills the columns that cuda/columns.py describes."""
 
 from cython import address as ref
-from cython import bint, cfunc, nogil, void
+from cython import cfunc, nogil, void
 from cython.cimports.damacy.agent.arrays import (
     FEW_ROWS,
     Ints,
@@ -20,7 +20,7 @@ from cython.cimports.damacy.devices.cuda.columns import (
     TARGET_BYTES,
     TARGETS,
 )
-from cython.cimports.damacy.devices.cuda.decoders import DEFLATE_ALIGNMENT
+from cython.cimports.damacy.devices.cuda.nvcomp import DEFLATE_ALIGNMENT
 from cython.cimports.damacy.plan.supply import ByteSource
 from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Codec, Stream
 from cython.cimports.damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
@@ -32,7 +32,7 @@ def fill_columns(
     on_host: i64,
     staged: i64,
     decoded: i64,
-    zstd_verifies: bint,
+    safe_codecs: i64,
 ):
     """`on_host` and `staged` are the two addresses of the fetched bytes.
 
@@ -41,10 +41,10 @@ def fill_columns(
     groups: Ints2 = new_table(CODECS, 4)
     counts: Ints = new_ints(CODECS + 1)
     if len(streams) // STREAMS_PER_CHUNK < FEW_ROWS:
-        _fill(streams, columns, on_host, staged, decoded, zstd_verifies, groups, counts)
+        _fill(streams, columns, on_host, staged, decoded, safe_codecs, groups, counts)
     else:
         with nogil:
-            _fill(streams, columns, on_host, staged, decoded, zstd_verifies, groups, counts)
+            _fill(streams, columns, on_host, staged, decoded, safe_codecs, groups, counts)
     return groups.base
 
 
@@ -56,7 +56,7 @@ def _fill(
     on_host: i64,
     staged: i64,
     decoded: i64,
-    zstd_verifies: bint,
+    safe_codecs: i64,
     groups: Ints2,
     counts: Ints,
 ) -> void:
@@ -69,7 +69,9 @@ def _fill(
         stream = ref(streams[number])
         codec, source = stream.codec, stream.source
         row = groups[codec, 1]
-        if codec == Codec.DEFLATE and source % DEFLATE_ALIGNMENT:
+        if safe_codecs >> codec & 1:
+            stream.checksum = Checksum.NONE
+        elif codec in (Codec.GZIP, Codec.ZLIB) and source % DEFLATE_ALIGNMENT:
             # Over its own header (2 bytes or more) or its trailer (4), both read already.
             source = (source + 1) // DEFLATE_ALIGNMENT * DEFLATE_ALIGNMENT
             copy_bytes(on_host + source, on_host + stream.source, stream.source_bytes)
@@ -79,8 +81,6 @@ def _fill(
         # A stream that a decoder passes over must not look decoded.
         columns[ACTUAL_BYTES, row], columns[STATUSES, row] = -1, 0
         columns[STREAM_OF_ROW, row] = number
-        if codec == Codec.ZSTD and zstd_verifies:
-            stream.checksum = Checksum.NONE
         groups[codec, 1] += 1
         groups[codec, 2] = max(groups[codec, 2], stream.target_bytes)
         groups[codec, 3] += stream.target_bytes
@@ -88,7 +88,7 @@ def _fill(
 
 def has_deflate(streams: Stream[::1]):
     for number in range(len(streams)):  # noqa: SIM110
-        if streams[number].codec == Codec.DEFLATE:
+        if streams[number].codec in (Codec.GZIP, Codec.ZLIB):
             return True
     return False
 

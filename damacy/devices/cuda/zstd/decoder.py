@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 from damacy.devices.cuda.context import architecture
+from damacy.devices.cuda.decoder import Decoder, DecoderCall
 from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.zstd import program
-from damacy.devices.cuda.zstd.launches import Launch, ZstdCall, launches
+from damacy.devices.cuda.zstd.launches import Launch, launches, scratch_bytes
+
+# Decoded bytes a second: of a stream alone, which is one thread block's work, and of a full card.
+_STREAM_RATE, _CARD_RATE = 250e6, 100e9
 
 
-class Decoder:
+class ZstdDecoder(Decoder):
     """Decodes zstd streams on the GPU. Make and use it with its context current."""
+
+    max_stream_bytes = 4 << 20
+    is_safe = True
 
     def __init__(self, context: Context, tuning: program.Tuning = program.DEFAULT_TUNING) -> None:
         self.tuning = tuning
         image = program.compile_for(architecture(context), tuning)
         module = result_of("cuModuleLoadData", image, waits=True)
-        self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
+        self._unload = context.on_release(self, "cuModuleUnload", module, waits=True)
         self._kernels = {
             name: result_of("cuModuleGetFunction", module, name.encode(), waits=True)
             for name in program.KERNELS
         }
 
-    def decompress(self, call: ZstdCall, stream: Stream) -> None:
+    @classmethod
+    def compile(cls, sm: int) -> None:
+        program.compile_for(sm, program.DEFAULT_TUNING)
+
+    @classmethod
+    def seconds(cls, streams: int, stored: int, decoded: int) -> float:
+        return max(decoded / _STREAM_RATE, streams * decoded / _CARD_RATE)
+
+    def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
+        return scratch_bytes(streams, total)
+
+    def unload(self) -> None:
+        self._unload()
+
+    def decompress(self, call: DecoderCall, stream: Stream) -> None:
         """Queues the work. Every stream gets a Status and an actual size (0 on failure)."""
         for each in launches(call, self.tuning):
             self.launch(each, stream)

@@ -5,23 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from damacy.devices.cuda.nvcomp import NvcompColumns
+from damacy.devices.cuda.decoder import DecoderCall
 from damacy.devices.cuda.zstd import program
 
 _ALIGNMENT = 128
 _MIN_MATCH = 3
 _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
-
-
-class ZstdCall(NamedTuple):
-    """`total` is the sum of the streams' target sizes, and `longest` the largest of them."""
-
-    columns: NvcompColumns
-    streams: int
-    longest: int
-    total: int
-    scratch: int  # the address of scratch_bytes(streams, total) bytes
 
 
 class Launch(NamedTuple):
@@ -52,7 +42,7 @@ def scratch_bytes(streams: int, total: int) -> int:
     return _ALIGNMENT + sum(_part_bytes(streams, total))
 
 
-def launches(call: ZstdCall, tuning: program.Tuning) -> list[Launch]:
+def launches(call: DecoderCall, tuning: program.Tuning) -> list[Launch]:
     streams, total = call.streams, call.total
     if not streams:
         return []

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from emulator.driver import build_zstd
 
-from damacy.devices.cuda import context, driver, nvcomp, zstd
+from damacy.devices.cuda import context, driver, zstd
+from damacy.devices.cuda.decoder import DecoderCall, StreamColumns
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches
 
@@ -37,8 +38,9 @@ class Device:
             table[0], table[1] = addresses[:count], [len(source) for source in sources]
             table[2], table[4] = sizes, addresses[count:-1]
             with self.placed([table.tobytes()]) as ((at,), read_table):
-                columns = nvcomp.NvcompColumns(*(at + 8 * count * row for row in range(6)))
-                self.run(zstd.ZstdCall(columns, count, max(sizes), total, addresses[-1]))
+                columns = StreamColumns(*(at + 8 * count * row for row in range(6)))
+                scratch = addresses[-1], len(contents[-1])
+                self.run(DecoderCall(columns, count, max(sizes), total, *scratch))
                 table = np.frombuffer(read_table()[0], np.int64).reshape(6, count)
             after = read()
         assert after[:count] == contents[:count]
@@ -91,7 +93,10 @@ class Gpu(Device):
     def __init__(self):
         self._context = context.primary(0)
         with self._context:
-            self._decoder, self._stream = zstd.Decoder(self._context), driver.Stream(self._context)
+            self._decoder, self._stream = (
+                zstd.ZstdDecoder(self._context),
+                driver.Stream(self._context),
+            )
 
     @contextlib.contextmanager
     def placed(self, contents):
