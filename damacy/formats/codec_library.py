@@ -1,8 +1,8 @@
-"""Addresses of the C functions of zstd, LZ4 and crc32c, for compiled code to call.
+"""Addresses of the C functions of the usual codecs, for compiled code to call.
 
 They come from the copies inside zstandard (whose zstd is the newest, and on noisy images a third
-faster), numcodecs and google-crc32c, or else from the system's libraries. The system's zstd is
-never taken: 1.5.4, for one, passes damage that zarr-python's copy finds.
+faster), numcodecs, deflate and google-crc32c, or else from the system's libraries. The
+system's zstd is never taken: 1.5.4, for one, passes damage that zarr-python's copy finds.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ import functools
 import importlib.util
 from typing import NamedTuple
 
+DEFLATE_NO_ROOM = 3  # libdeflate's status
+GZIP_MAGIC = 0x8B1F
+
 
 class CodecLibrary(NamedTuple):
     """An address is 0 where no library exports it; the Python codec then does that work."""
@@ -21,15 +24,25 @@ class CodecLibrary(NamedTuple):
     zstd_free: int
     zstd_decompress: int
     lz4_decompress: int
+    blosclz_decompress: int
+    deflate_create: int
+    deflate_free: int
+    deflate_decompress: int
+    gzip_decompress: int
+    zlib_decompress: int
     crc32c_extend: int
 
 
 @functools.cache
 def codec_library() -> CodecLibrary:
     zstd = ["ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"]
+    deflate = ["libdeflate_alloc_decompressor", "libdeflate_free_decompressor"]
+    deflate += [f"libdeflate_{name}_decompress_ex" for name in ("deflate", "gzip", "zlib")]
     return CodecLibrary(
         *_find(zstd, ["zstandard._cffi", "numcodecs.zstd"]),
         *_find(["LZ4_decompress_safe"], ["numcodecs.lz4"], "liblz4.so.1"),
+        *_find(["blosclz_decompress"], ["numcodecs.blosc"]),
+        *_find(deflate, ["deflate._deflate"], "libdeflate.so.0"),
         *_find(["crc32c_extend"], ["google_crc32c._crc32c"], "libcrc32c.so.1"),
     )
 

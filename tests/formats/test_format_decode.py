@@ -68,9 +68,19 @@ def test_concatenated_streams_are_decoded_up_to_the_chunks_size(name, module):
 
 
 def test_stream_longer_than_one_feed_is_decoded():
-    data = np.random.default_rng(0).bytes(9 * 2**20)
-    stored = gzip.compress(data[: 5 * 2**20], 0) + gzip.compress(data[5 * 2**20 :], 0)
-    assert decode(array_of("gzip", nbytes=len(data)), stored).tobytes() == data
+    data = np.random.default_rng(0).bytes(5 * 2**20)
+    stored = bz2.compress(data[:-100], 1) + bz2.compress(data[-100:], 1)
+    assert decode(array_of("bz2", nbytes=len(data)), stored).tobytes() == data
+
+
+@pytest.mark.parametrize(("name", "offset"), [("gzip", -6), ("zlib", -1)])
+def test_deflate_tells_a_bad_checksum_from_a_truncated_stream(name, offset):
+    stored = bytearray(encode(name, DATA))
+    with pytest.raises(DecodeError, match="truncated"):
+        decode(array_of(name), bytes(stored[: len(stored) // 2]))
+    stored[offset] ^= 1
+    with pytest.raises(DecodeError, match="checksum"):
+        decode(array_of(name), bytes(stored))
 
 
 @pytest.mark.parametrize("name", ["blosc", "gzip", "zlib"])

@@ -16,6 +16,7 @@ from damacy.formats.codecs.base import (
 )
 from damacy.formats.codecs.checksums import ChecksumCodec, Crc32c
 from damacy.formats.codecs.compressors import Blosc, Lz4
+from damacy.formats.codecs.deflate import Gzip, Zlib
 from damacy.formats.codecs.filters import (
     TYPE_FIELDS,
     Base64,
@@ -27,7 +28,7 @@ from damacy.formats.codecs.foreign import ForeignCodec, is_numcodec
 from damacy.formats.codecs.numeric import Pcodec, Zfpy
 from damacy.formats.codecs.reordering import Endian, ShuffleCodec, Transpose
 from damacy.formats.codecs.sharding import Sharding
-from damacy.formats.codecs.streams import Bz2, Gzip, Lzma, Zlib
+from damacy.formats.codecs.streams import Bz2, Lzma
 from damacy.formats.codecs.unsafe import refuse_unsafe
 from damacy.formats.codecs.zstd import Zstd
 from damacy.formats.fields import Extension, parse_extension, quote

@@ -1,4 +1,4 @@
-"""Compressors that state no size up front.
+"""bz2 and lzma, which state no size up front.
 
 numcodecs' wrappers would inflate without bound, so the standard library's decoders, which they
 wrap, are driven here with a limit.
@@ -6,7 +6,6 @@ wrap, are driven here with a limit.
 
 from __future__ import annotations
 
-import zlib
 from abc import abstractmethod
 from typing import Any, Protocol
 
@@ -17,7 +16,7 @@ from damacy.formats.codecs.base import ChunkSpec
 from damacy.formats.codecs.compressors import Compressor
 from damacy.formats.fields import shorten
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
-from damacy.formats.metadata import Bytes, Compression
+from damacy.formats.metadata import Bytes
 
 _MAX_FEED_BYTES = 4 * 2**20
 # A decoder copies the input left over at the end of its stream. With many short streams, large
@@ -36,7 +35,7 @@ class Decompressor(Protocol):
 
 
 class StreamCodec(Compressor):
-    magic = b""  # starts each further stream, in formats that may be concatenated
+    magic: bytes  # starts each further stream
 
     @abstractmethod
     def start(self) -> Decompressor: ...
@@ -59,25 +58,10 @@ class StreamCodec(Compressor):
             position += len(feed) - len(stream.unused_data)
             if not stream.eof:
                 feed_bytes = min(2 * feed_bytes, _MAX_FEED_BYTES)
-            elif self.magic and source[position : position + len(self.magic)] == self.magic:
+            elif source[position : position + len(self.magic)] == self.magic:
                 stream, feed_bytes = self.start(), _RESTART_FEED_BYTES
             else:
                 return target if filled == limit else target[:filled]
-
-
-class Zlib(StreamCodec):
-    compression = Compression.ZLIB
-
-    def start(self) -> Decompressor:
-        return zlib.decompressobj()
-
-
-class Gzip(StreamCodec):
-    compression = Compression.GZIP
-    magic = b"\x1f\x8b"
-
-    def start(self) -> Decompressor:
-        return zlib.decompressobj(16 + zlib.MAX_WBITS)
 
 
 class Bz2(StreamCodec):
