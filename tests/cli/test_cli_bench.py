@@ -9,12 +9,13 @@ import pytest
 import zarr
 from cli_support import call_damacy, error_of, shrunk
 
-from damacy.cli.bench import datasets
+from damacy.cli.bench import cells, datasets
 from damacy.cli.bench.command import bench
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import measure
 from damacy.cli.bench.workloads import Size, WorkloadName, workload_of
 from damacy.cli.isolation import call_isolated
+from damacy.cli.synthetic import VOXELS
 from damacy.cli.terminal import EXPECTED_ERRORS, CommandError
 
 RAW = workload_of(WorkloadName.CAMERA_RAW, Size.SMALL)
@@ -98,6 +99,51 @@ def test_damacy_reads_each_kind_of_workload(tmp_path, name):
     uris = [str(path) for path in datasets.array_paths(tmp_path, workload)]
     assert not np.array_equal(zarr.open_array(uris[0])[...], zarr.open_array(uris[1])[...])
     assert measure(TimedLoader.DAMACY, workload, uris, "cpu", 0.01).crops_checked > 0
+
+
+@pytest.fixture
+def tiny_cells(monkeypatch):
+    monkeypatch.setattr(cells, "_PLANE", (32, 32))
+    monkeypatch.setattr(cells, "_LEAST_ARRAY_BYTES", 256 << 10)
+    monkeypatch.setattr(cells, "_CROPS", {"patches": ((4, 8, 8), 4)})
+    monkeypatch.setattr(cells, "_ARRAYS", 2)
+
+
+@pytest.mark.usefixtures("tiny_cells")
+def test_sweep_times_each_codec_and_content_and_keeps_no_data(tmp_path):
+    finished = call_damacy(
+        "bench", "--cell", "*/32k", "--seconds", 1e-3, "--data", tmp_path, "--json"
+    )
+    assert finished.returncode == 0, finished.stderr
+    results = json.loads(finished.stdout)["cells"]
+    assert len({each["cell"] for each in results}) == 7 * 3
+    for each in results:
+        rates = each["samples_per_s"]
+        assert each["ratio"] == pytest.approx(rates["damacy"] / rates["tensorstore"])
+        assert each["crops_checked"] >= 16
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("tiny_cells")
+def test_sweep_names_its_worst_cell():
+    printed = call_damacy("bench", "--cell", "gzip/32K", "--seconds", 1e-3).stdout
+    ratios = dict(re.findall(r"(gzip/\S+) +[\d,]+ +[\d,]+ +([\d.]+) +\d+%", printed))
+    assert len(ratios) == 3
+    assert ratios[re.search(r"Worst: (\S+),", printed)[1]] == min(ratios.values(), key=float)
+
+
+def test_sweep_spans_the_stated_sizes_and_its_crops_fit():
+    sizes = set()
+    for cell in cells.matching_cells([]):
+        layout, itemsize = cell.layout, VOXELS[cell.volume_content].itemsize
+        sizes.add(np.prod(layout.chunk) * itemsize)
+        assert np.all(np.greater_equal(layout.shape, cell.crop_shape))
+        assert not np.any(np.mod(layout.shard or layout.chunk, layout.chunk))
+    assert (min(sizes), max(sizes) // 10**6, len(sizes)) == (32 << 10, 150, 4)
+
+
+def test_sweep_refuses_a_pattern_that_matches_nothing():
+    assert "{raw,zstd," in error_of(call_damacy("bench", "--cell", "brotli"))
 
 
 def test_incomplete_data_is_written_again_around_other_files(tmp_path):

@@ -12,12 +12,14 @@ from typing import Annotated
 import typer
 
 from damacy.cli.bench import datasets, report
+from damacy.cli.bench.cells import Cell, matching_cells
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
+from damacy.cli.bench.sweep import time_cells
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
 from damacy.cli.isolation import call_isolated
-from damacy.cli.options import DeviceOption, check_seconds, parse_device
+from damacy.cli.options import DeviceChoice, DeviceOption, check_seconds, parse_device
 from damacy.cli.terminal import STARTING, CommandError, print_line, spinner
 
 _SECONDS = {Size.SMALL: 1.0, Size.FULL: 3.0}
@@ -52,15 +54,36 @@ def bench(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Keep the data in this folder, and reuse what is there.",
+            help="Keep the data in this folder, and reuse what is there. A sweep keeps none.",
             show_default="a temporary folder",
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    sweep: Annotated[
+        bool,
+        typer.Option(
+            "--sweep",
+            help="In place of the workloads, time damacy and tensorstore on each codec, size of"
+            " chunk, content and crop. It takes 8 GiB of memory, and ten minutes or more.",
+        ),
+    ] = False,
+    cells: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--cell",
+            metavar="PATTERN",
+            help="Sweep only these cells, such as gzip or '*/150M/labels'. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Time damacy beside tensorstore and zarr-python, on the same crops of the same arrays."""
     choice = parse_device(device)
     seconds = seconds or _SECONDS[size]
+    if sweep or cells:
+        if workload_names or loaders:
+            raise CommandError("a sweep takes no --workload or --loader; narrow it with --cell")
+        _sweep(matching_cells(cells or []), choice, seconds, data, as_json)
+        return
     workloads = [workload_of(name, size) for name in dict.fromkeys(workload_names or WorkloadName)]
     loaders = _installed(loaders)
     if data:
@@ -84,6 +107,24 @@ def bench(
         report.print_tables(run)
     if failures := [each for each in outcomes if isinstance(each, Failure)]:
         raise CommandError("; ".join(f"{f.loader} on {f.workload}: {f.error}" for f in failures))
+
+
+def _sweep(
+    cells: list[Cell], choice: DeviceChoice, seconds: float, data: Path | None, as_json: bool
+) -> None:
+    _installed([TimedLoader.TENSORSTORE])
+    if data:
+        data = data.expanduser().absolute()
+        data.mkdir(parents=True, exist_ok=True)
+    with spinner(STARTING):
+        device, device_name = probe_device(choice)
+    run = report.SweepRun(
+        seconds, device, device_name, list(time_cells(cells, device, seconds, data))
+    )
+    if as_json:
+        report.print_json(run)
+    else:
+        report.print_sweep(run)
 
 
 def _installed(asked: list[TimedLoader] | None) -> list[TimedLoader]:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 import damacy
 from damacy.agent.workers import usable_cores
-from damacy.cli.bench.workloads import Workload
 from damacy.cli.consumer import Consumer, Device
 from damacy.cli.crops import CropStream, as_slices, open_with_zarr
 from damacy.cli.synthetic import VOXEL
@@ -40,24 +39,31 @@ class Running:
 
 @contextmanager
 def start(
-    loader: TimedLoader, workload: Workload, stream: CropStream, device: Device, consumer: Consumer
+    loader: TimedLoader,
+    stream: CropStream,
+    stored: np.dtype[Any],
+    device: Device,
+    consumer: Consumer,
+    budget_bytes: int | None,
+    cache_bytes: int,
 ) -> Iterator[Running]:
+    """`budget_bytes` is damacy's. `cache_bytes` is tensorstore's, for the shard indexes."""
     if loader is TimedLoader.DAMACY:
         config = damacy.Config(
             samples_per_batch=stream.batch_size,
             sample_shape=stream.crop_shape,
-            max_gpu_memory_bytes=workload.budget_bytes,
+            max_gpu_memory_bytes=budget_bytes,
             device=device,
         )
         with damacy.Pipeline(config) as pipeline:
             pipeline.push(itertools.starmap(damacy.Sample, stream))
             yield Running(popped(pipeline, consumer), pipeline)
         return
-    read = _zarr(stream) if loader is TimedLoader.ZARR else _tensorstore(stream, workload)
+    read = _zarr(stream) if loader is TimedLoader.ZARR else _tensorstore(stream, cache_bytes)
     # Twice the cores: these threads mostly wait for the library's own.
     pool = ThreadPoolExecutor(2 * usable_cores())
     try:
-        yield Running(prefetched(read, stream, consumer, pool))
+        yield Running(prefetched(read, stream, consumer, pool, stored))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -69,7 +75,11 @@ def popped(pipeline: damacy.Pipeline, consumer: Consumer) -> Iterator[Any]:
 
 
 def prefetched(
-    read: ReadCrop, stream: CropStream, consumer: Consumer, pool: ThreadPoolExecutor
+    read: ReadCrop,
+    stream: CropStream,
+    consumer: Consumer,
+    pool: ThreadPoolExecutor,
+    stored: np.dtype[Any] = VOXEL,
 ) -> Iterator[Any]:
     """Crops are read straight into reused batch buffers, several batches ahead."""
     numbers = itertools.count()
@@ -79,7 +89,7 @@ def prefetched(
         return buffer, [pool.submit(read, uri, box, row) for (uri, box), row in rows]
 
     shape = (stream.batch_size, *stream.crop_shape)
-    ahead = deque(fill(consumer.staging_buffer(shape, VOXEL)) for _ in range(_BATCHES_AHEAD))
+    ahead = deque(fill(consumer.staging_buffer(shape, stored)) for _ in range(_BATCHES_AHEAD))
     while True:
         buffer, reads = ahead.popleft()
         for each in reads:
@@ -88,11 +98,10 @@ def prefetched(
         ahead.append(fill(buffer))
 
 
-def _tensorstore(stream: CropStream, workload: Workload) -> ReadCrop:
+def _tensorstore(stream: CropStream, cache_bytes: int) -> ReadCrop:
     import tensorstore as ts
 
-    # Room for the shard indexes, and for too few chunks to spare it the decoding.
-    context = ts.Context({"cache_pool": {"total_bytes_limit": workload.decoded_bytes // 64}})
+    context = ts.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
     arrays = {
         uri: ts.open(
             {"driver": "zarr3", "kvstore": {"driver": "file", "path": uri}},

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 import damacy
-from damacy.cli.bench.loaders import TimedLoader, start
+from damacy.cli.bench.loaders import Running, TimedLoader, start
 from damacy.cli.bench.workloads import Workload, WorkloadName
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
 from damacy.cli.options import DeviceChoice
+from damacy.cli.synthetic import VOXEL
 from damacy.diagnostics.stats import Metric, Stats
 
 # Both exceed what a loader holds ready, so batches made before the clock starts weigh little.
@@ -49,6 +49,14 @@ class Failure:
     error: str
 
 
+class Timing(NamedTuple):
+    batches: int
+    seconds: float
+    busy_cores: float
+    stage_ms_per_batch: dict[str, float]
+    host_share: float  # of the decoded bytes
+
+
 def probe_device(choice: DeviceChoice) -> tuple[Device, str]:
     """The device that damacy picks, and its name. This also fills the cache of kernels."""
     config = damacy.Config(samples_per_batch=1, sample_shape=(1,), device=choice)
@@ -64,43 +72,55 @@ def measure(
     consumer = consumer_on(device)
     check = SpotCheck(stream, consumer)
     gpu_before = consumer.gpu_bytes_in_use()
-
-    def consume(batches: Iterator[tuple[int, Any]], at_least: int, duration: float) -> int:
-        count, deadline = 0, time.perf_counter() + duration
-        while count < at_least or time.perf_counter() < deadline:
-            check.offer(*next(batches))
-            consumer.wait()
-            count += 1
-        return count
-
-    with start(loader, workload, stream, device, consumer) as running:
-        numbered = enumerate(running.batches)
-        consume(numbered, 1, 0)  # opens the arrays, which may take any time
-        consume(numbered, _WARM_UP_BATCHES, _WARM_UP_SHARE * seconds)
-        if running.pipeline:
-            running.pipeline.stats_reset()
-        cpu_start, wall_start = time.process_time(), time.perf_counter()
-        count = consume(numbered, _TIMED_BATCHES, seconds)
-        cpu, wall = time.process_time() - cpu_start, time.perf_counter() - wall_start
-        stages = _stage_ms(running.pipeline.stats(), count) if running.pipeline else {}
+    # tensorstore's cache holds too few chunks to spare it the decoding.
+    memory = workload.budget_bytes, workload.decoded_bytes // 64
+    with start(loader, stream, VOXEL, device, consumer, *memory) as running:
+        timing = time_batches(running, check, seconds, _WARM_UP_BATCHES)
         peak_host = _peak_resident_bytes()
         # Every loader's GPU memory is pooled, and only grows: its last size is its peak.
         peak_gpu = None if device == "cpu" else consumer.gpu_bytes_in_use() - gpu_before
 
-    rate = count * workload.batch_size / wall
+    rate = timing.batches * workload.batch_size / timing.seconds
     return Result(
         workload=workload.name,
         loader=loader,
-        batches=count,
-        seconds=wall,
+        batches=timing.batches,
+        seconds=timing.seconds,
         samples_per_s=rate,
         output_bytes_per_s=rate * math.prod(workload.crop_shape) * np.float32().itemsize,
-        busy_cores=cpu / wall,
+        busy_cores=timing.busy_cores,
         peak_host_bytes=peak_host,
         peak_gpu_bytes=peak_gpu,
         crops_checked=check.verify(),
-        stage_ms_per_batch=stages,
+        stage_ms_per_batch=timing.stage_ms_per_batch,
     )
+
+
+def time_batches(running: Running, check: SpotCheck, seconds: float, warm_up: int) -> Timing:
+    """Take batches as fast as they come: `warm_up` or more, and then those that are timed."""
+    numbered = enumerate(running.batches)
+
+    def consume(at_least: int, duration: float) -> int:
+        count, deadline = 0, time.perf_counter() + duration
+        while count < at_least or time.perf_counter() < deadline:
+            check.offer(*next(numbered))
+            check.consumer.wait()
+            count += 1
+        return count
+
+    consume(1, 0)  # opens the arrays, which may take any time
+    consume(warm_up, _WARM_UP_SHARE * seconds)
+    if running.pipeline:
+        running.pipeline.stats_reset()
+    cpu_start, wall_start = time.process_time(), time.perf_counter()
+    count = consume(_TIMED_BATCHES, seconds)
+    cpu, wall = time.process_time() - cpu_start, time.perf_counter() - wall_start
+    if not running.pipeline:
+        return Timing(count, wall, cpu / wall, {}, 1.0)
+    stats = running.pipeline.stats()
+    on_host = stats.host_decode.output_bytes
+    host_share = on_host / max(on_host + stats.decode.output_bytes, 1)
+    return Timing(count, wall, cpu / wall, _stage_ms(stats, count), host_share)
 
 
 def _stage_ms(stats: Stats, batches: int) -> dict[str, float]:

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from damacy.agent.workers import usable_cores
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result
+from damacy.cli.bench.sweep import CellResult
 from damacy.cli.bench.workloads import Size, Workload
 from damacy.cli.consumer import Device
 from damacy.cli.terminal import bytes_text, console, print_line
@@ -34,7 +35,15 @@ class BenchRun:
         return [each for each in self.outcomes if isinstance(each, Result)]
 
 
-def print_json(run: BenchRun) -> None:
+@dataclass(frozen=True)
+class SweepRun:
+    seconds: float
+    device: Device
+    device_name: str
+    cells: list[CellResult]
+
+
+def print_json(run: BenchRun | SweepRun) -> None:
     versions = {"python": platform.python_version(), "damacy": __version__}
     for peer in (TimedLoader.TENSORSTORE, TimedLoader.ZARR):
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -50,6 +59,19 @@ def print_tables(run: BenchRun) -> None:
         _print(_stages(staged))
     if checked := sum(result.crops_checked for result in run.results):
         print_line(f"Behind these rates, {checked} crops were checked: all equal zarr-python's.")
+
+
+def print_sweep(run: SweepRun) -> None:
+    print_line(f"Samples/s, as float32 on {run.device_name}, with {usable_cores()} cores")
+    table = _table(["codec/chunk/content/crop"], ["damacy", "tensorstore", "ratio", "host stage"])
+    for each in run.cells:
+        rates = (f"{rate:,.0f}" for rate in each.samples_per_s.values())
+        table.add_row(each.cell, *rates, f"{each.ratio:.2f}", f"{each.host_share:.0%}")
+    _print(table)
+    worst, best = (pick(run.cells, key=lambda each: each.ratio) for pick in (min, max))
+    print_line(f"Worst: {worst.cell}, {worst.ratio:.2f}. Best: {best.cell}, {best.ratio:.2f}.")
+    checked = sum(each.crops_checked for each in run.cells)
+    print_line(f"Behind these rates, {checked} crops were checked: all equal what was written.")
 
 
 def _rates(run: BenchRun) -> Table:

@@ -1,0 +1,117 @@
+"""The cells of the sweep: each codec, with each size of chunk, content and way to crop."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from damacy.cli.crops import Shape
+from damacy.cli.synthetic import VOXELS, ZSTD, Content, StorageLayout, blosc
+from damacy.cli.terminal import CommandError
+
+# tensorstore lacks plain LZ4, and only the host decodes blosclz.
+_CODECS: dict[str, dict[str, Any] | None] = {
+    "raw": None,
+    "zstd": ZSTD,
+    "gzip": {"name": "gzip", "configuration": {"level": 5}},
+    "blosc-lz4": blosc("lz4", 5, "shuffle"),
+    "blosc-zstd": blosc("zstd", 3, "shuffle"),
+    "blosc-zlib": blosc("zlib", 5, "shuffle"),
+    "blosclz": blosc("blosclz", 5, "shuffle"),
+}
+# A chunk's bytes, and the length of its last two axes.
+_CHUNKS = {
+    "32K": (32 << 10, 32),
+    "1M": (1 << 20, 128),
+    "16M": (16 << 20, 256),
+    "150M": (144 << 20, 512),
+}
+_CONTENTS: dict[str, Content] = {"noise": "camera", "floats": "floats", "labels": "labels"}
+# A crop, and the size of a batch.
+_CROPS = {"patches": ((16, 96, 96), 64), "slabs": ((32, 384, 384), 4)}
+
+_PLANE = (512, 512)
+_LEAST_ARRAY_BYTES = 128 << 20
+_SHARDED_BELOW_BYTES, _SHARD_DEPTH = 1 << 20, 32
+_BATCH_CHUNK_BYTES = 1200 << 20  # one chunk for each crop, so 8 of the largest
+_ARRAYS = 64  # so that the crops of a batch seldom share a chunk
+
+
+class Cell(NamedTuple):
+    codec: str
+    chunk: str
+    content: str
+    crop: str
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+    @property
+    def volume_content(self) -> Content:
+        return _CONTENTS[self.content]
+
+    @property
+    def layout(self) -> StorageLayout:
+        nbytes, side = _CHUNKS[self.chunk]
+        itemsize = VOXELS[self.volume_content].itemsize
+        depth = max(nbytes, _LEAST_ARRAY_BYTES) // itemsize // math.prod(_PLANE)
+        chunk = nbytes // itemsize // side**2, side, side
+        shard = (_SHARD_DEPTH, *_PLANE) if nbytes < _SHARDED_BELOW_BYTES else None
+        return StorageLayout((depth, *_PLANE), chunk, shard, _CODECS[self.codec])
+
+    @property
+    def crop_shape(self) -> Shape:
+        return _CROPS[self.crop][0]
+
+    @property
+    def batch_size(self) -> int:
+        return min(_CROPS[self.crop][1], _BATCH_CHUNK_BYTES // _CHUNKS[self.chunk][0])
+
+
+def matching_cells(patterns: Sequence[str]) -> list[Cell]:
+    """Return the cells whose names, or their first parts, match a pattern. With none, all."""
+    axes = _CODECS, _CHUNKS, _CONTENTS, _CROPS
+    cells = list(itertools.starmap(Cell, itertools.product(*axes)))
+    chosen: set[Cell] = set()
+    for pattern in patterns or ["*"]:
+        whole = f"{pattern.strip().strip('/').lower()}/*"
+        found = {cell for cell in cells if fnmatch.fnmatchcase(f"{cell}/".lower(), whole)}
+        if not found:
+            parts = "/".join("{" + ",".join(axis) + "}" for axis in axes)
+            raise CommandError(f"no cell matches {pattern}; they are named {parts}")
+        chosen |= found
+    return [cell for cell in cells if cell in chosen]
+
+
+def write_arrays(folder: Path, volume: NDArray[Any], layout: StorageLayout) -> list[str]:
+    """Write the volume once, and give it many names by hard links. Returns those."""
+    import tensorstore as ts  # zarr-python takes ten times as long over small chunks
+
+    codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    if compressor := layout.compressor:
+        sized = {"typesize": volume.itemsize} if compressor["name"] == "blosc" else {}
+        codecs.append(compressor | {"configuration": compressor["configuration"] | sized})
+    if layout.shard:
+        sharding = {"chunk_shape": layout.chunk, "codecs": codecs}
+        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    grid = {"name": "regular", "configuration": {"chunk_shape": layout.shard or layout.chunk}}
+    metadata = {"shape": layout.shape, "chunk_grid": grid, "codecs": codecs}
+    paths = [folder / f"{number:02}.zarr" for number in range(_ARRAYS)]
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(paths[0])}}
+    array = ts.open(
+        spec | {"metadata": metadata, "context": {"file_io_sync": False}},
+        create=True,
+        dtype=volume.dtype,
+    )
+    array.result().write(volume).result()
+    for path in paths[1:]:
+        shutil.copytree(paths[0], path, copy_function=os.link)
+    return list(map(str, paths))
