@@ -84,7 +84,7 @@ class _Trial:
         lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
         self._nvcomp = nvcomp.NvcompZstd(gpu)
         self.their_scratch = self._nvcomp.scratch_bytes(streams, size, total)
-        self.our_scratch = zstd.scratch_bytes(streams, total)
+        self.our_scratch = zstd.scratch_bytes(streams, size, total)
         self._sources, self._targets = (
             DeviceMemory(gpu, copies * len(packed)),
             DeviceMemory(gpu, total),

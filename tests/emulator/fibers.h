@@ -1,6 +1,7 @@
 // CUDA C++ for a host compiler, for kernels that use barriers, shuffles and shared memory.
 // Each thread of a block is a fiber, which runs until it has to wait for others. The order of warps
-// and of lanes changes from block to block, so that a missing barrier gives wrong bytes.
+// and of lanes changes from block to block, so that a missing barrier gives wrong bytes, and the order
+// of blocks from launch to launch.
 #include <cstdio>
 #include <cstdlib>
 #ifndef __x86_64__
@@ -11,6 +12,7 @@
 #define __global__
 #define __shared__ static
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __builtin_assume(condition)
 
@@ -106,8 +108,13 @@ extern "C" void launch(fibers::Kernel kernel, unsigned x, unsigned y, unsigned t
   fibers::kernel = kernel;
   fibers::words = words;
   gridDim = {x, y};
-  for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) fibers::run_block(threads);
+  static unsigned launches = 0;
+  const bool backward = launches++ * 0x9E3779B9u >> 31;
+  for (unsigned long long i = 0, count = 1ull * x * y; i < count; ++i) {
+    const unsigned long long block = backward ? count - 1 - i : i;
+    blockIdx = {unsigned(block % x), unsigned(block / x)};
+    fibers::run_block(threads);
+  }
 }
 
 inline void __syncwarp() { fibers::wait(fibers::AT_WARP_BARRIER); }

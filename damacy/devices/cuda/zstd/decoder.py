@@ -7,15 +7,18 @@ from damacy.devices.cuda.decoder import Decoder, DecoderCall
 from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import Launch, launches, scratch_bytes
+from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
 
-# Decoded bytes a second: of a stream alone, which is one thread block's work, and of a full card.
-_STREAM_RATE, _CARD_RATE = 250e6, 100e9
+# Decoded bytes a second: of one thread block, of a full card, and of streams that are spread.
+_STREAM_RATE, _CARD_RATE, _SPREAD_RATE = 250e6, 100e9, 50e9
+_SPREAD_LATENCY_S = 3e-3
 
 
 class ZstdDecoder(Decoder):
     """Decodes zstd streams on the GPU. Make and use it with its context current."""
 
-    max_stream_bytes = 4 << 20
+    max_stream_bytes = program.MAX_STREAM_BYTES - 1
+    large_stream_bytes = DEFAULT_SPREADING.least_bytes - 1
     is_safe = True
 
     def __init__(self, context: Context, tuning: program.Tuning = program.DEFAULT_TUNING) -> None:
@@ -34,10 +37,13 @@ class ZstdDecoder(Decoder):
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
-        return max(decoded / _STREAM_RATE, streams * decoded / _CARD_RATE)
+        total = streams * decoded
+        if decoded >= DEFAULT_SPREADING.least_bytes_in(total):
+            return _SPREAD_LATENCY_S + total / _SPREAD_RATE
+        return max(decoded / _STREAM_RATE, total / _CARD_RATE)
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
-        return scratch_bytes(streams, total)
+        return scratch_bytes(streams, longest, total)
 
     def unload(self) -> None:
         self._unload()

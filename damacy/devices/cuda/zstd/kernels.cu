@@ -1,4 +1,4 @@
-// The kernels, in the order of their launch.
+// The kernels of every call, in the order of their launch.
 
 extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
 
@@ -6,7 +6,8 @@ extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
 extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
     zstd_parse(Counters* counters, Job* jobs, Block* blocks, u64 max_blocks, u64 max_rounds,
                u64 streams, const u8* const* sources, const u64* source_bytes,
-               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses) {
+               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses,
+               u64 least_spread_bytes) {
   const u32 stream = blockIdx.x * PARSE_THREADS + threadIdx.x;
   if (stream >= streams) return;
   Job job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
@@ -25,12 +26,13 @@ extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
 
   job.literals_start = job.target_bytes - survey.literals;
   job.blocks = survey.blocks;
-  job.dense = job.blocks > SPARE_BLOCKS + job.target_bytes / BYTES_PER_BLOCK;
-  const u64 rounds = job.dense ? survey.most_rounds : survey.rounds;
+  const bool dense = job.blocks > SPARE_BLOCKS + job.target_bytes / BYTES_PER_BLOCK;
+  const u64 rounds = dense ? survey.most_rounds : survey.rounds;
   const u64 first_round = atomicAdd(&counters->rounds, rounds);
   if (first_round + rounds > max_rounds) return conclude(Status::SCRATCH_TOO_SMALL);
   job.first_round = first_round;
-  if (job.dense) {
+  if (dense) {
+    job.method = Method::DENSE;
     atomicAdd(&counters->dense_streams, (u64)1);
     return conclude(Status::OK);
   }
@@ -40,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
     return conclude(Status::SCRATCH_TOO_SMALL);
   }
   job.first_block = first_block;
+  if (job.target_bytes >= least_spread_bytes) job.method = Method::SPREAD;
   Walker walker(job, stream);
   for (u32 i = 0; i < job.blocks && walker.advance(); ++i) blocks[first_block + i] = walker.block;
   conclude(Status::OK);
@@ -68,21 +71,17 @@ extern "C" __global__ void __launch_bounds__(32)
   }
 }
 
-// All threads get the same answer, even if one of them is about to change the status.
-__device__ __forceinline__ bool has_failed(const Job& job) {
-  return __syncthreads_or(threadIdx.x == 0 && *(volatile int*)job.status);
-}
-
+// A thread block for each stream.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     zstd_execute(const Job* jobs, const Block* blocks, const Round* rounds) {
   __shared__ ExecutionMemory memory;
   const Job& job = jobs[blockIdx.x];
-  if (job.dense || has_failed(job)) return;
-  Execution execution(job, memory);
+  if (job.method != Method::WHOLE || has_failed(job)) return;
+  WholeStream whole(job, memory);
   for (u32 i = 0; i < job.blocks; ++i) {
-    if (!execution.run(blocks[job.first_block + i], rounds)) return;
+    if (!whole.run(blocks[job.first_block + i], rounds)) return;
   }
-  execution.report_size();
+  whole.report_size();
 }
 
 // Streams of very many small blocks go through all stages here, one block at a time.
@@ -95,9 +94,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (!counters->dense_streams) return;
   for (u32 stream = blockIdx.x; stream < streams; stream += gridDim.x) {
     const Job& job = jobs[stream];
-    if (!job.dense || has_failed(job)) continue;
+    if (job.method != Method::DENSE || has_failed(job)) continue;
     Walker walker(job, stream);
-    Execution execution(job, memory);
+    WholeStream whole(job, memory);
     bool sound = true;
     for (u32 i = 0; sound && i < job.blocks; ++i) {
       __syncthreads();
@@ -113,9 +112,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         decode_literals(jobs, threadIdx.x < 32 + HUFFMAN_STREAMS ? &block : nullptr, literals);
       }
       __syncthreads();
-      sound = !has_failed(job) && execution.run(block, rounds);
+      sound = !has_failed(job) && whole.run(block, rounds);
     }
-    if (sound) execution.report_size();
+    if (sound) whole.report_size();
   }
 }
 static_assert(THREADS >= 64 && GROUP_BLOCKS * HUFFMAN_STREAMS <= 32);

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from damacy.devices.cuda.decoder import DecoderCall
 from damacy.devices.cuda.zstd import program
+from damacy.devices.cuda.zstd.spreading import CELL_BYTES, DEFAULT_SPREADING, Spreading
 
 _ALIGNMENT = 128
 _MIN_MATCH = 3
@@ -21,48 +22,130 @@ class Launch(NamedTuple):
     words: tuple[int, ...]
 
 
+class _Parts(NamedTuple):
+    """Of every call's scratch: their sizes, or their addresses."""
+
+    rounds: int
+    counters: int
+    jobs: int
+    blocks: int
+
+
+class _SpreadParts(NamedTuple):
+    """These follow them if streams are spread, and the cells take the rest."""
+
+    segments: int
+    extents: int
+    ranks: int
+    lengths: int
+
+
 def _capacity(streams: int, total: int) -> tuple[int, int]:
     """Blocks, and rounds of sequences. The rounds suffice even if every match is the shortest."""
     blocks = program.SPARE_BLOCKS * streams + total // program.BYTES_PER_BLOCK
     return blocks, blocks + total // (_MIN_MATCH * program.ROUND_SEQUENCES)
 
 
-def _part_bytes(streams: int, total: int) -> list[int]:
+def _part_bytes(streams: int, total: int) -> _Parts:
     blocks, rounds = _capacity(streams, total)
-    return [
+    return _Parts(
         rounds * program.ROUND_BYTES,
         program.COUNTERS_BYTES,
         streams * program.JOB_BYTES,
         blocks * program.BLOCK_BYTES,
-    ]
+    )
 
 
-def scratch_bytes(streams: int, total: int) -> int:
-    """At any alignment: 1.37 for each decoded byte, and 656 for each stream."""
-    return _ALIGNMENT + sum(_part_bytes(streams, total))
+def _spread_part_bytes(streams: int, total: int, spreading: Spreading) -> _SpreadParts:
+    blocks, _ = _capacity(streams, total)
+    segments = 1 + streams + (total >> spreading.least_segment_log)
+    return _SpreadParts(
+        segments * program.SEGMENT_BYTES, blocks * program.EXTENT_BYTES, 4 * segments, 4 * streams
+    )
 
 
-def launches(call: DecoderCall, tuning: program.Tuning) -> list[Launch]:
+def scratch_bytes(
+    streams: int, longest: int, total: int, spreading: Spreading = DEFAULT_SPREADING
+) -> int:
+    """At any alignment: 1.37 for each decoded byte, and 656 for each stream.
+
+    If a stream is long enough to be spread, 0.5 more for each byte, up to 256 MiB.
+    """
+    nbytes = _ALIGNMENT + sum(_part_bytes(streams, total))
+    if longest >= spreading.least_bytes:
+        nbytes += sum(_spread_part_bytes(streams, total, spreading))
+        nbytes += _ALIGNMENT + CELL_BYTES * spreading.least_cells(total)
+    return nbytes
+
+
+def launches(
+    call: DecoderCall, tuning: program.Tuning, spreading: Spreading = DEFAULT_SPREADING
+) -> list[Launch]:
     streams, total = call.streams, call.total
     if not streams:
         return []
-    start = call.scratch + -call.scratch % _ALIGNMENT
-    rounds, counters, jobs, blocks, _ = itertools.accumulate(
-        _part_bytes(streams, total), initial=start
+    *addresses, end = itertools.accumulate(
+        _part_bytes(streams, total), initial=_aligned(call.scratch)
     )
+    rounds, counters, jobs, blocks = addresses
     max_blocks, max_rounds = _capacity(streams, total)
     # If the blocks are smaller than usual, each warp takes several groups.
-    usual_blocks = min(
-        streams * -(-call.longest // _FULL_BLOCK_BYTES), streams + total // _FULL_BLOCK_BYTES
-    )
-    groups = max(1, -(-2 * usual_blocks // tuning.group_blocks))
+    groups = max(1, -(-2 * _usual_blocks(call) // tuning.group_blocks))
     described = counters, jobs, blocks, max_blocks
-    parsed = *described, max_rounds, streams, *call.columns
+    least_spread = spreading.least_bytes_in(total)
+    spreads = call.longest >= least_spread
+    parsed = *described, max_rounds, streams, *call.columns, least_spread if spreads else -1
     parse_grid, dense_grid = -(-streams // program.PARSE_THREADS), min(streams, _DENSE_GRID)
-    return [
+    listed = [
         Launch("zstd_reset", (1, 1), 1, (counters,)),
         Launch("zstd_parse", (parse_grid, 1), program.PARSE_THREADS, parsed),
         Launch("zstd_entropy", (groups, 2), 32, (*described, rounds)),
         Launch("zstd_execute", (streams, 1), tuning.threads, (jobs, blocks, rounds)),
         Launch("zstd_dense", (dense_grid, 1), tuning.threads, (counters, jobs, streams, rounds)),
     ]
+    if spreads:
+        listed += _spread_launches(call, _Parts(*addresses), end, tuning, spreading)
+    return listed
+
+
+def _spread_launches(
+    call: DecoderCall, parts: _Parts, start: int, tuning: program.Tuning, spreading: Spreading
+) -> list[Launch]:
+    """`start` is the address of the scratch that `parts` leave free."""
+    streams, total, threads = call.streams, call.total, tuning.threads
+    rounds, counters, jobs, blocks = parts
+    segments, extents, ranks, lengths, end = itertools.accumulate(
+        _spread_part_bytes(streams, total, spreading), initial=start
+    )
+    cells = _aligned(end)
+    room = (call.scratch + call.scratch_bytes - cells) // CELL_BYTES
+    segment_log, max_segments, width = spreading.passes(streams, total, room)
+    described = counters, jobs, blocks, _capacity(streams, total)[0], extents
+    placed = counters, jobs, blocks, extents, lengths, max_segments, segment_log
+    ranked = counters, jobs, extents, lengths, segments, ranks, segment_log
+    each_block, each_stream = (max(1, _usual_blocks(call)), 1), (streams, 1)
+    tiles = -(-(1 << segment_log) // (threads * tuning.rows))
+
+    listed = [
+        Launch("zstd_measure", each_block, threads, (*described, rounds)),
+        Launch("zstd_place", each_stream, threads, placed),
+        Launch("zstd_rank", each_stream, threads, ranked),
+    ]
+    for first_rank in range(0, max_segments, width):
+        its = counters, jobs, segments, cells, first_rank, segment_log
+        listed += [
+            Launch("zstd_link", (width, 1), threads, (*its, blocks, extents, rounds, ranks)),
+            Launch("zstd_resolve", (tiles, width), threads, its),
+        ]
+    return [*listed, Launch("zstd_verify", each_block, threads, described)]
+
+
+def _usual_blocks(call: DecoderCall) -> int:
+    return min(
+        call.streams * -(-call.longest // _FULL_BLOCK_BYTES),
+        call.streams + call.total // _FULL_BLOCK_BYTES,
+    )
+
+
+def _aligned(address: int) -> int:
+    return address + -address % _ALIGNMENT

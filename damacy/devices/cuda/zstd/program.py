@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from damacy.devices.cuda import kernels
 
-KERNELS = ("zstd_reset", "zstd_parse", "zstd_entropy", "zstd_execute", "zstd_dense")
+KERNELS = (
+    *("zstd_reset", "zstd_parse", "zstd_entropy", "zstd_execute", "zstd_dense"),
+    *("zstd_measure", "zstd_place", "zstd_rank", "zstd_link", "zstd_resolve", "zstd_verify"),
+)
 _FILES = (
     "../checksums.cu",
     "scratch.cu",
@@ -20,12 +23,19 @@ _FILES = (
     "literals.cu",
     "sequences.cu",
     "repeat_offsets.cu",
+    "batches.cu",
+    "content_checksum.cu",
     "execution.cu",
+    "whole_streams.cu",
+    "extents.cu",
+    "segments.cu",
     "kernels.cu",
+    "spread_kernels.cu",
 )
 
 MAX_STREAM_BYTES = 2**31 - 2**20
-COUNTERS_BYTES, JOB_BYTES, BLOCK_BYTES = 32, 80, 80
+COUNTERS_BYTES, JOB_BYTES, BLOCK_BYTES = 48, 80, 80
+EXTENT_BYTES, SEGMENT_BYTES = 24, 16  # of their descriptions
 ROUND_SEQUENCES, ROUND_BYTES = 16, 64
 # A stream with more blocks than these allow it is decoded one block at a time.
 SPARE_BLOCKS, BYTES_PER_BLOCK = 4, 4096
@@ -65,6 +75,8 @@ def source(tuning: Tuning = DEFAULT_TUNING) -> str:
         "COUNTERS_BYTES": COUNTERS_BYTES,
         "JOB_BYTES": JOB_BYTES,
         "BLOCK_BYTES": BLOCK_BYTES,
+        "EXTENT_BYTES": EXTENT_BYTES,
+        "SEGMENT_BYTES": SEGMENT_BYTES,
         "ROUND_SEQUENCES": ROUND_SEQUENCES,
         "ROUND_BYTES": ROUND_BYTES,
         "SPARE_BLOCKS": SPARE_BLOCKS,

@@ -7,16 +7,46 @@
 // A value is offset + BIAS, so that no run of "Repeated_Offset1 - 1" can make it look like a link.
 // A link is LINK | entry << 16 | (0xFFFF - what to subtract).
 constexpr u32 LINK = 1u << 31, BIAS = 1024, NEW_OFFSET = 4;
-static_assert(THREADS < BIAS && MAX_STREAM_BYTES + BIAS < LINK);
+static_assert(THREADS < BIAS);
+
+// Where the offsets before a block are not known yet, three values above all others stand for them.
+// Each has a span below it, from which all of a block's sequences may subtract.
+constexpr u32 UNKNOWN_SPAN = 1 << 17, UNKNOWN = MAX_STREAM_BYTES + UNKNOWN_SPAN;
+static_assert(MAX_BLOCK_BYTES / MIN_MATCH + THREADS < UNKNOWN_SPAN && BIAS < UNKNOWN_SPAN);
+static_assert(UNKNOWN + 3 * UNKNOWN_SPAN <= LINK);
+
+// The three repeat offsets between two blocks, as values.
+struct Offsets {
+  u32 values[3];
+
+  __device__ __forceinline__ static Offsets of_new_frame() { return {BIAS + 1, BIAS + 4, BIAS + 8}; }
+
+  __device__ __forceinline__ static Offsets unknown() {
+    constexpr u32 FIRST = UNKNOWN + UNKNOWN_SPAN - 1;
+    return {FIRST, FIRST + UNKNOWN_SPAN, FIRST + 2 * UNKNOWN_SPAN};
+  }
+
+  // Puts `before` in place of the unknown ones. None falls below offset 0, which is invalid.
+  __device__ __forceinline__ Offsets given(const Offsets& before) const {
+    Offsets known = *this;
+    for (u32& value : known.values) {
+      if (value < UNKNOWN) continue;
+      const u32 slot = (value - UNKNOWN) / UNKNOWN_SPAN, less = ~(value - UNKNOWN) % UNKNOWN_SPAN;
+      const u32* three = before.values;
+      value = max(slot == 0 ? three[0] : slot == 1 ? three[1] : three[2], BIAS + less) - less;
+    }
+    return known;
+  }
+};
 
 struct OffsetHistory {
   volatile u32 entries[3 * (THREADS + 1)];  // the first three hold the offsets before the batch
 
-  __device__ __forceinline__ void start_frame() {
-    entries[0] = BIAS + 1;
-    entries[1] = BIAS + 4;
-    entries[2] = BIAS + 8;
+  __device__ __forceinline__ void start(const Offsets& offsets) {
+    for (u32 i = 0; i < 3; ++i) entries[i] = offsets.values[i];
   }
+
+  __device__ __forceinline__ Offsets latest() const { return {entries[0], entries[1], entries[2]}; }
 };
 
 struct RepeatOffsets {

@@ -33,6 +33,9 @@ struct Round {
   uint4 records[ROUND_SEQUENCES / 4];
 };
 
+// How a stream is executed. A dense one has more blocks than its share of the scratch can describe.
+namespace Method { enum { WHOLE, DENSE, SPREAD }; }
+
 struct Job {
   const u8* source;
   u8* target;
@@ -41,13 +44,17 @@ struct Job {
   u32 source_bytes, target_bytes;
   u32 literals_start;  // offset in the target
   u32 first_block, blocks, first_round;
-  bool dense;  // it has more blocks than its share of the scratch can describe
+  u32 first_segment, spread_number;  // of a stream that is spread; see segments.cu
+  u8 method;
 
-  __device__ void fail(int reason) const { atomicMax(status, reason); }
+  __device__ void fail(int reason) const {
+    atomicMax(status, reason);
+    *actual_bytes = 0;
+  }
 };
 
 struct Counters {
-  u64 blocks, rounds, dense_streams;
+  u64 blocks, rounds, dense_streams, spread_streams, claimed_segments, segments;
 };
 
 static_assert(sizeof(Block) <= BLOCK_BYTES && sizeof(Job) <= JOB_BYTES);
@@ -57,7 +64,13 @@ __device__ __forceinline__ u32 highest_bit(u32 value) { return 31 - __clz(value)
 __device__ __forceinline__ u32 divide_up(u32 value, u32 by) { return (value + by - 1) / by; }
 
 // A pointer that was read from memory would otherwise be taken to alias shared memory.
-__device__ __forceinline__ u8* in_global(u8* pointer) {
+template <typename T>
+__device__ __forceinline__ T* in_global(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// All threads get the same answer, even if one of them is about to change the status.
+__device__ __forceinline__ bool has_failed(const Job& job) {
+  return __syncthreads_or(threadIdx.x == 0 && *(volatile int*)job.status);
 }

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from pipeline_helpers import unavailable
-from zstd_devices import Gpu, Host
+from zstd_devices import Gpu, Host, spreading_all
 from zstd_frames import (
     KINDS,
     MAGIC,
@@ -20,10 +20,13 @@ from zstd_frames import (
     uniform_block,
     unusual_frames,
 )
-from zstd_mutate import check_mutations, run_sanitized
+from zstd_mutate import check_large, check_small, check_spread, run_sanitized
 
 from damacy.devices.cuda import zstd
-from damacy.devices.cuda.zstd import ZstdStatus
+from damacy.devices.cuda.decoder import DecoderCall, StreamColumns
+from damacy.devices.cuda.zstd import ZstdStatus, program
+from damacy.devices.cuda.zstd.launches import launches
+from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
 
 KiB, MiB = 2**10, 2**20
 
@@ -40,9 +43,15 @@ def decoder(request):
     return Gpu() if request.param == "gpu" else request.getfixturevalue("host")
 
 
-def check(decoder, cases):
+@pytest.fixture(params=[DEFAULT_SPREADING, spreading_all(6)], ids=["whole", "spread"])
+def spreading(request):
+    """For short streams."""
+    return request.param
+
+
+def check(decoder, cases, **settings):
     sources, contents = zip(*cases, strict=True)
-    results = decoder.decode(sources, [len(content) for content in contents])
+    results = decoder.decode(sources, [len(content) for content in contents], **settings)
     assert [result.status for result in results] == [ZstdStatus.OK] * len(results)
     assert [i for i, result in enumerate(results) if result.decoded != contents[i]] == []
 
@@ -60,6 +69,26 @@ def test_every_framing_is_decoded(decoder):
     check(decoder, sound_streams(200, 100 * KiB, seed=1))
 
 
+@pytest.mark.parametrize(("segment_log", "spare_bytes"), [(8, 0), (8, 4 * MiB), (13, 100 * KiB)])
+def test_every_framing_is_decoded_when_spread(decoder, segment_log, spare_bytes):
+    cases = sound_streams(100, 30 * KiB, seed=segment_log)
+    check(decoder, cases, spreading=spreading_all(segment_log), spare_bytes=spare_bytes)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_streams_are_decoded_beside_small_ones(decoder, kind):
+    data = make_data(kind, MiB + 12345)
+    cases = [(data[:5000], None), (data, 50000), (b"", None), (data[: MiB - 1], None)]
+    cases = [(compress(part, step, checksum=True), part) for part, step in cases]
+    check(decoder, cases, spare_bytes=2 * MiB)
+
+
+def test_more_blocks_than_threads_are_placed(decoder):
+    """Its repeat offsets pass through them all."""
+    data = make_data("periodic", 300 * 5000)
+    check(decoder, [(compress(data, flush_every=5000), data)])
+
+
 def test_64_mib_with_far_matches_are_decoded(decoder):
     parts = [make_data(kind, MiB // 4) for kind in KINDS]
     data = b"".join(parts).ljust(64 * MiB - 3 * len(parts[0]), b"\0") + b"".join(parts[:3])
@@ -75,7 +104,9 @@ def test_64_mib_of_every_kind_are_decoded(level):
 
 def test_frames_that_libzstd_never_writes_are_decoded(decoder):
     for source in unusual_frames().values():  # each alone, so with the least scratch
-        check(decoder, [(source, reference(source, 8 * MiB))])
+        cases = [(source, reference(source, 8 * MiB))]
+        check(decoder, cases, spreading=DEFAULT_SPREADING._replace(least_bytes=8 * MiB))
+        check(decoder, cases, spreading=spreading_all(len(cases[0][1]).bit_length() - 3))
 
 
 def test_tiny_blocks_are_decoded(decoder):
@@ -99,10 +130,11 @@ def test_the_frames_in_the_corpus_are_decoded(decoder, corpus):
     check(decoder, cases)
 
 
-def test_a_larger_target_gets_the_actual_size(decoder):
+def test_a_larger_target_gets_the_actual_size(decoder, spreading):
     data = make_data("camera", 3000)
     sources = [compress(data), compress(data, content_size=False), skippable(b"only")]
-    assert [each.decoded for each in decoder.decode(sources, [5000] * 3)] == [data, data, b""]
+    results = decoder.decode(sources, [5000] * 3, spreading=spreading)
+    assert [each.decoded for each in results] == [data, data, b""]
 
 
 @pytest.mark.parametrize("count", range(10))
@@ -115,7 +147,7 @@ def test_four_huffman_streams_need_six_literals(decoder, count):
         assert result.decoded == reference(source, 20) == bytes(count)
 
 
-def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
+def test_each_fault_has_its_status_and_spares_the_other_streams(decoder, spreading):
     data = make_data("skewed", 200)
     sound, summed, start = compress(data), compress(data, checksum=True), raw_block(b"12345678")
     unstated = compress(data, content_size=False)
@@ -135,6 +167,10 @@ def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
         (frame_of(start, uniform_block(1, (1, 0, 0))), ZstdStatus.SEQUENCES),  # no literal is left
         (frame_of(start, uniform_block(1, (0, 1, 0), [(1, 1)])), ZstdStatus.OFFSET),  # 0
         (frame_of(start, uniform_block(1, (0, 31, 0), [(2**31 - 1, 31)])), ZstdStatus.OFFSET),
+        (  # 1, as the block before leaves it, less 1
+            frame_of(start, raw_block(b"-"), uniform_block(1, (0, 1, 0), [(1, 1)]), start),
+            ZstdStatus.OFFSET,
+        ),
         (frame_of(start) + frame_of(uniform_block(1, (0, 0, 0))), ZstdStatus.OFFSET),
         (MAGIC + bytes([0x20, 9]) + frame_of(start)[6:], ZstdStatus.CONTENT_SIZE),
         (
@@ -147,8 +183,9 @@ def test_each_fault_has_its_status_and_spares_the_other_streams(decoder):
         (frame_of(start, uniform_block(6, (0, 0, 31))), ZstdStatus.TARGET_TOO_SMALL),
     ]
     sources, statuses = zip(*cases, strict=True)
-    results = decoder.decode(sources, [len(data)] * len(cases))
+    results = decoder.decode(sources, [len(data)] * len(cases), spreading=spreading)
     assert tuple(result.status for result in results) == statuses
+    assert sum(result.actual_bytes for result in results) == len(data)
     assert results[statuses.index(ZstdStatus.OK)].decoded == data
 
 
@@ -156,27 +193,51 @@ def test_a_call_that_understates_its_bytes_is_refused(decoder):
     for kind in "camera", "noise":  # short of room for sequences, and for blocks
         (result,) = decoder.decode([compress(make_data(kind, MiB))], [MiB], total=0)
         assert result.status is ZstdStatus.SCRATCH_TOO_SMALL
+    (result,) = decoder.decode([compress(bytes(9000))], [9000], 0, spreading_all(8))  # segments
+    assert result.status is ZstdStatus.SCRATCH_TOO_SMALL
+
+
+def launches_of(streams, size, spare_bytes=0):
+    scratch_bytes = zstd.scratch_bytes(streams, size, streams * size) + spare_bytes
+    call = DecoderCall(StreamColumns(*[0] * 6), streams, size, streams * size, 0, scratch_bytes)
+    return launches(call, program.DEFAULT_TUNING)
+
+
+@pytest.mark.parametrize("spare_bytes", [0, 4096 * MiB])
+@pytest.mark.parametrize(("streams", "size"), [(4, 54 * 10**6), (1, 150 * 10**6), (48, 16 * MiB)])
+def test_a_few_large_streams_fill_the_gpu_in_few_passes(streams, size, spare_bytes):
+    listed = launches_of(streams, size, spare_bytes)
+    widths = [each.grid[0] for each in listed if each.kernel == "zstd_link"]
+    assert min(widths) > 400 and len(widths) <= 13
+
+
+@pytest.mark.parametrize(("streams", "size"), [(1, 256 * KiB), (5000, 256 * KiB), (600, 2 * MiB)])
+def test_small_or_many_streams_launch_nothing_for_spreading(streams, size):
+    assert len(launches_of(streams, size)) == 5
 
 
 def test_scratch_is_less_than_half_of_nvcomps():
-    for size in 8 * KiB, 256 * KiB, 16 * MiB:
-        assert zstd.scratch_bytes(100, 100 * size) < 3.1 / 2 * 100 * size
+    for size in 8 * KiB, 256 * KiB, 32 * MiB:
+        assert zstd.scratch_bytes(100, size, 100 * size) < 3.1 / 2 * 100 * size
 
 
 @pytest.mark.usefixtures("host")
 def test_mutated_frames_trip_no_sanitizer():
-    assert run_sanitized(2000) == 0
+    assert run_sanitized(small=2000, spread=600, large=10) == 0
 
 
 @pytest.mark.gpu
 def test_a_sample_of_mutated_frames_gets_libzstds_verdicts_on_a_gpu():
     """Few enough to run under compute-sanitizer."""
-    assert len(check_mutations(Gpu(), 500, seed=1)) > 4
+    gpu = Gpu()
+    assert len(check_small(gpu, 500, seed=1)) > 4 and len(check_spread(gpu, 200, seed=1)) > 4
 
 
 @pytest.mark.gpu
 def test_mutated_frames_get_libzstds_verdicts_on_a_gpu():
     gpu = Gpu()
-    statuses = check_mutations(gpu, 10000, seed=0)
+    statuses = check_small(gpu, 10000, seed=0)
     assert statuses[ZstdStatus.OK] > 500 and statuses[ZstdStatus.OFFSET] > 50
+    assert check_spread(gpu, 2000, seed=0)[ZstdStatus.OK] > 100
+    assert check_large(gpu, 300, seed=0)[ZstdStatus.OK] > 15
     check(gpu, sound_streams(20, 100 * KiB, seed=2))

@@ -11,9 +11,15 @@ from damacy.devices.cuda import context, driver, zstd
 from damacy.devices.cuda.decoder import DecoderCall, StreamColumns
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches
+from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING, Spreading
 
 POISON = 0xCD
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+def spreading_all(segment_log):
+    """Every stream takes the way of large ones, in segments of this size."""
+    return Spreading(1, 0, segment_log, segment_log, full_width=1 << 14)
 
 
 class Result(NamedTuple):
@@ -28,19 +34,21 @@ class Result(NamedTuple):
 
 
 class Device:
-    def decode(self, sources, sizes, total=None):
-        """`sizes` are those of the targets."""
+    def decode(self, sources, sizes, total=None, spreading=DEFAULT_SPREADING, spare_bytes=0):
+        """`sizes` are those of the targets. With `spare_bytes` of scratch, passes are fewer."""
         count, total = len(sources), sum(sizes) if total is None else total
         contents = [*sources, *(bytes([POISON]) * size for size in sizes)]
-        contents.append(bytes([POISON]) * zstd.scratch_bytes(count, total))
+        scratch_bytes = zstd.scratch_bytes(count, max(sizes), total, spreading) + spare_bytes
+        contents.append(bytes([POISON]) * scratch_bytes)
         with self.placed(contents) as (addresses, read):
             table = np.full((6, count), -1, np.int64)
             table[0], table[1] = addresses[:count], [len(source) for source in sources]
             table[2], table[4] = sizes, addresses[count:-1]
             with self.placed([table.tobytes()]) as ((at,), read_table):
                 columns = StreamColumns(*(at + 8 * count * row for row in range(6)))
-                scratch = addresses[-1], len(contents[-1])
-                self.run(DecoderCall(columns, count, max(sizes), total, *scratch))
+                call = DecoderCall(columns, count, max(sizes), total, addresses[-1], scratch_bytes)
+                for each in launches(call, self._tuning, spreading):
+                    self.launch(each)
                 table = np.frombuffer(read_table()[0], np.int64).reshape(6, count)
             after = read()
         assert after[:count] == contents[:count]
@@ -78,11 +86,9 @@ class Host(Device):
             for start in starts:
                 self._libc.free(ctypes.c_void_p(start))
 
-    def run(self, call):
-        for kernel, grid, threads, words in launches(call, self._tuning):
-            self._library.launch(
-                self._library[kernel], *grid, threads, (ctypes.c_int64 * 13)(*words)
-            )
+    def launch(self, launch):
+        kernel, grid, threads, words = launch
+        self._library.launch(self._library[kernel], *grid, threads, (ctypes.c_int64 * 13)(*words))
 
 
 class Gpu(Device):
@@ -91,7 +97,7 @@ class Gpu(Device):
     GUARD = bytes([POISON]) * 33
 
     def __init__(self):
-        self._context = context.primary(0)
+        self._context, self._tuning = context.primary(0), program.DEFAULT_TUNING
         with self._context:
             self._decoder, self._stream = (
                 zstd.ZstdDecoder(self._context),
@@ -116,5 +122,5 @@ class Gpu(Device):
             self._stream.upload(memory.address, packed.ctypes.data, packed.nbytes, pinned=False)
             yield [memory.address + start for start in starts], read
 
-    def run(self, call):
-        self._decoder.decompress(call, self._stream)
+    def launch(self, launch):
+        self._decoder.launch(launch, self._stream)

@@ -174,13 +174,36 @@ def sound_streams(count, most_bytes, seed):
         yield source, data
 
 
-def mutations(count, seed):
-    """(source, size of the target). Half of the changes fall near the start, on the headers."""
-    random = np.random.default_rng(seed)
-    seeds = [(source, len(data)) for source, data in sound_streams(count // 40 + 20, 9000, seed)]
+def mutations(count, seed, most_bytes=9000):
+    """(source, size of the target), from streams of all framings."""
+    sound = sound_streams(count // 40 + 20, most_bytes, seed)
+    seeds = [(source, len(data)) for source, data in sound]
     for source in unusual_frames().values():
         if data := reference(source, 20000):
             seeds.append((source, len(data)))
+    return _mutated(seeds, count, seed)
+
+
+def large_mutations(count, seed):
+    """As `mutations`, from streams of 1 to 2 MiB whose blocks differ in kind and size."""
+    random, seeds = np.random.default_rng(seed), []
+    for number in range(count // 40 + 2):
+        kinds = random.choice(KINDS, 4)
+        data = b"".join(make_data(kind, random.integers(2**18, 2**19), number) for kind in kinds)
+        source = compress(
+            data,
+            flush_every=random.choice([None, random.integers(5000, 100000)]),
+            level=random.choice([-5, 1, 3, 7]),
+            content_size=random.random() < 0.7,
+            checksum=random.random() < 0.15,
+        )
+        seeds.append((source, len(data)))
+    return _mutated(seeds, count, seed)
+
+
+def _mutated(seeds, count, seed):
+    """Half of the changes fall near the start, on the headers."""
+    random = np.random.default_rng(seed)
     for _ in range(count):
         source, size = seeds[random.integers(len(seeds))]
         changed = bytearray(source)
