@@ -11,7 +11,7 @@ extern "C" __global__ void read_sizes(const Stream* streams, i64 count, const i6
 }
 
 // After the decoders: copies the streams that were stored raw, and judges the others.
-// Block x takes the stream in row x of their columns.
+// Block x takes the stream in row x of their columns. The rows of the grid share each copy.
 
 __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
   const u32 nbytes = stream.target_bytes, expected = stream.checksum_value;
@@ -35,10 +35,12 @@ extern "C" __global__ void check_streams(const Stream* streams, const i64* strea
   u8* __restrict__ target = decoded + stream.target;
   if (stream.codec == Codec::COPY) {
     const u8* __restrict__ source = staged + stream.source;
-    const u32 nbytes = stream.target_bytes;
+    const u32 nbytes = stream.target_bytes, step = gridDim.y * blockDim.x;
 #pragma unroll 8
-    for (u32 i = threadIdx.x; i < nbytes; i += blockDim.x) target[i] = __ldg(source + i);
-  } else if (threadIdx.x == 0) {
+    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < nbytes; i += step) {
+      target[i] = __ldg(source + i);
+    }
+  } else if (threadIdx.x == 0 && blockIdx.y == 0) {
     const u32 status = min((u32)statuses[row], 15u);
     const int fault = status != 0                                ? status_faults >> 4 * status & 15
                       : actual_bytes[row] != stream.target_bytes ? Fault::SIZE

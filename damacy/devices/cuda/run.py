@@ -24,7 +24,7 @@ from damacy.devices.cuda.slot import CudaSlot
 from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
-from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Fault
+from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
 from damacy.plan.waves import MOVE_WAY
 
 _TILE = 16384  # voxels; as in assemble.cu
@@ -32,6 +32,7 @@ _ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
 _GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the decoder
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
+_COPY_BYTES = 256 << 10  # of a stream that is stored raw, for each thread block
 _NO_FAULT = 2**63 - 1
 _STATUS_FAULTS = sum(STATUS_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
 
@@ -110,6 +111,7 @@ class CudaRun(WaveRun):
         table, stops, verdicts, moves = tail
         stops[:], verdicts[:] = [step.sources.stop for step in wave.steps], _NO_FAULT
         self._n_moves = self._list_moves(moves.reshape(-1, 4))
+        self._longest_copy = 0
         self._calls = self._plan_calls(table.reshape(DEVICE_COLUMNS, -1))
         self._read_back = queues.verdicts.lease(verdicts.nbytes)
         self._read_back.bytes.view(np.int64)[:] = _NO_FAULT
@@ -130,6 +132,7 @@ class CudaRun(WaveRun):
         if len(wave.work.streams):
             spaces = wave.address, self._input, self._decoded
             groups = fill_columns(wave.work.streams, table, *spaces, queues.safe_codecs)
+            _, _, self._longest_copy, _ = groups[Codec.COPY].tolist()
             sizes, scratch = table[columns.TARGET_BYTES], self._layout.scratch_bytes
             for codec, decoder in queues.decoders.items():
                 first, stop, longest, total = groups[codec].tolist()
@@ -200,7 +203,7 @@ class CudaRun(WaveRun):
         decoded = compute.record()
         compute.launch(
             queues.kernels.check_streams,
-            (len(streams), 1),
+            (len(streams), max(1, -(-self._longest_copy // _COPY_BYTES))),
             _CHECK_THREADS,
             self._tables.streams,
             addresses[columns.STREAM_OF_ROW],
