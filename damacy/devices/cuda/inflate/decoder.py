@@ -1,0 +1,72 @@
+"""The decoder's kernels, loaded in a context."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from damacy.devices.cuda.context import architecture
+from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
+from damacy.devices.cuda.driver import Context, Stream, result_of
+from damacy.devices.cuda.inflate import program
+from damacy.devices.cuda.inflate.launches import DEFAULT_SPREAD, Spread, launches
+
+_STREAM_RATE, _CARD_RATE = 500e6, 60e9
+
+
+class InflateDecoder(Decoder):
+    """Decodes deflate streams, with their header and trailer, on the GPU."""
+
+    max_stream_bytes = 1 << 30
+    is_safe = True
+    is_gzip: ClassVar[bool]
+
+    def __init__(
+        self,
+        context: Context,
+        tuning: program.InflateTuning = program.DEFAULT_TUNING,
+        spread: Spread = DEFAULT_SPREAD,
+    ) -> None:
+        self._context, self._tuning, self._spread = context, tuning, spread
+        self._kernels: dict[str, int] = {}
+
+    @classmethod
+    def seconds(cls, streams: int, stored: int, decoded: int) -> float:
+        return max(decoded / _STREAM_RATE, streams * decoded / _CARD_RATE)
+
+    def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
+        return self._spread.scratch_bytes(longest, total)
+
+    def launches(self, call: DecoderCall) -> list[Launch]:
+        return launches(call, self.is_gzip, self._tuning.threads, self._spread)
+
+    def decompress(self, call: DecoderCall, stream: Stream) -> None:
+        """Queue the work. Each stream gets an InflateStatus and its actual size (0 on failure)."""
+        for each in self.launches(call):
+            self.launch(each, stream)
+
+    def launch(self, launch: Launch, stream: Stream) -> None:
+        if not self._kernels:
+            self._load()
+        stream.launch(self._kernels[launch.kernel], launch.grid, launch.threads, *launch.words)
+
+    def unload(self) -> None:
+        if self._kernels:
+            self._unload()
+
+    def _load(self) -> None:
+        """Not before the first stream, since most jobs meet none and compiling takes seconds."""
+        image = program.compile_for(architecture(self._context), self._tuning)
+        module = result_of("cuModuleLoadData", image, waits=True)
+        self._unload = self._context.on_release(self, "cuModuleUnload", module, waits=True)
+        self._kernels = {
+            name: result_of("cuModuleGetFunction", module, name.encode(), waits=True)
+            for name in program.KERNELS
+        }
+
+
+class GzipDecoder(InflateDecoder):
+    is_gzip = True
+
+
+class ZlibDecoder(InflateDecoder):
+    is_gzip = False
