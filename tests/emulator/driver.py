@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from damacy.devices.cuda import kernels
+from damacy.devices.cuda.inflate import program as inflate_program
 from damacy.devices.cuda.zstd import program
 
 POISON = 0xCD
@@ -59,6 +60,14 @@ def zstd_source(tuning=program.DEFAULT_TUNING):
 
 def build_zstd(tuning=program.DEFAULT_TUNING, flags=()):
     return build("zstd", zstd_source(tuning), ("-std=c++17", *flags))
+
+
+def inflate_source(tuning=inflate_program.DEFAULT_TUNING):
+    return (Path(__file__).parent / "fibers.h").read_text() + inflate_program.source(tuning)
+
+
+def build_inflate(tuning=inflate_program.DEFAULT_TUNING, flags=()):
+    return build("inflate", inflate_source(tuning), ("-std=c++17", *flags))
 
 
 def build_kernels():

@@ -124,12 +124,24 @@ inline int __syncthreads_or(int vote) {
   __syncthreads();
   return fibers::verdict;
 }
-inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned distance) {
+inline const unsigned* values_of_lanes(unsigned value) {
   unsigned* values = fibers::lane_values[fibers::turn];
-  const unsigned lane = threadIdx.x % 32;
-  values[lane] = value;
+  values[threadIdx.x % 32] = value;
   __syncwarp();
-  return values[lane < distance ? lane : lane - distance];
+  return values;
+}
+inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
+  return values_of_lanes(value)[lane];
+}
+inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return values_of_lanes(value)[lane < distance ? lane : lane - distance];
+}
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* votes = values_of_lanes(vote);
+  unsigned lanes = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
+  return lanes;
 }
 
 template <typename T> T __ldg(const T* at) { return *at; }
@@ -140,12 +152,25 @@ template <typename T> void atomicOr(T* at, T value) { *at |= value; }
 template <typename T> void atomicMax(T* at, T value) { *at = max(*at, value); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline unsigned __brev(unsigned x) {
+  x = (x & 0x55555555) << 1 | (x >> 1 & 0x55555555);
+  x = (x & 0x33333333) << 2 | (x >> 2 & 0x33333333);
+  return __builtin_bswap32((x & 0x0F0F0F0F) << 4 | (x >> 4 & 0x0F0F0F0F));
+}
+inline unsigned __dp4a(unsigned left, unsigned right, unsigned sum) {
+  for (int bit = 0; bit < 32; bit += 8) sum += (left >> bit & 0xFF) * (right >> bit & 0xFF);
+  return sum;
+}
 inline unsigned long long joined(unsigned low, unsigned high) { return low | 1ull * high << 32; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned count) {
   return joined(low, high) << count % 32 >> 32;
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned count) {
   return joined(low, high) >> count % 32;
+}
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned count) {
+  return joined(low, high) >> min(count, 32u);
 }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   unsigned result = 0;

@@ -38,6 +38,15 @@ class DecoderCall(NamedTuple):
     scratch_bytes: int  # at least what the decoder asked for
 
 
+class Launch(NamedTuple):
+    """One kernel of a call, with its parameters."""
+
+    kernel: str
+    grid: tuple[int, int]
+    threads: int
+    words: tuple[int, ...]
+
+
 # A status of 0 means that a stream decoded, and any not named here that it is invalid.
 STATUS_FAULTS = {2: Fault.DICTIONARY, 8: Fault.CHECKSUM, 9: Fault.SIZE}
 
