@@ -66,7 +66,8 @@ struct BitReader {
   __device__ __forceinline__ void skip(u32 count) {
     const u32 before = position;
     position += count;
-    if ((position ^ before) & 32) low = high, high = next, next = staged[position / 32 + 2];
+    if ((position ^ before) & 32) low = high, high = next;
+    next = staged[position / 32 + 2];
   }
 
   __device__ __forceinline__ u32 take(u32 count) {

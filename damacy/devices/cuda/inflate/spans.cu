@@ -60,7 +60,6 @@ __device__ __forceinline__ Round find_spans(const BlockCodes& codes, const u32* 
       memory.ends[self] = end = read_span({codes, {staged, round.start}}, limit, round.bytes);
     }
     __syncthreads();
-    //PASS
     must_read = false;
     if (self && self < threads) {
       const SpanEnd before = memory.ends[self - 1];

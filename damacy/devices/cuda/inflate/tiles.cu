@@ -27,11 +27,12 @@ struct CellGroup {
   __device__ __forceinline__ u32 pair(u32 i) const { return cells[2 * i] | cells[2 * i + 1] << 16; }
   __device__ __forceinline__ uint4 packed() const { return {pair(0), pair(1), pair(2), pair(3)}; }
 
-  __device__ __forceinline__ bool has_origins() const {
-    u32 least = cells[0];
+  // An origin before the tile is negative.
+  __device__ __forceinline__ int least() const {
+    int least = cells[0];
 #pragma unroll
-    for (const u32 cell : cells) least = min(least, cell);
-    return least < LITERAL;
+    for (const int cell : cells) least = min(least, cell);
+    return least;
   }
 };
 
@@ -84,11 +85,21 @@ __device__ __forceinline__ bool find_origins(Tile& tile, int head, u32 stop, con
     for (int i = 0; i < GROUP_CELLS; ++i) {
       if (group.cells[i]) mark = group.cells[i], origin = start = first + i, back = mark % MATCH + 1;
       if (origin == start) origin -= back;
-      const bool is_match = mark >= MATCH, is_too_far = is_match && origin < oldest;
-      group.cells[i] = is_match ? origin : mark;
-      if (is_match && origin < head && !is_too_far) group.cells[i] = output.earlier(origin - head);
-      is_sound &= !is_too_far;
+      group.cells[i] = mark >= MATCH ? origin : mark;
       ++origin;
+    }
+    const int least = group.least();
+    is_sound &= least >= oldest;
+    if (least < head && is_sound) {
+      u32 earlier[GROUP_CELLS];  // all loads first, so that they overlap
+#pragma unroll
+      for (u32 i = 0; i < GROUP_CELLS; ++i) {
+        earlier[i] = output.earlier(((int)group.cells[i] < head ? (int)group.cells[i] : least) - head);
+      }
+#pragma unroll
+      for (u32 i = 0; i < GROUP_CELLS; ++i) {
+        if ((int)group.cells[i] < head) group.cells[i] = earlier[i];
+      }
     }
     tile.groups[first / GROUP_CELLS] = group.packed();
   }
@@ -100,7 +111,7 @@ template <typename Output>
 __device__ __forceinline__ void store_tile(Tile& tile, u32 head, u32 stop, const Output& output) {
   for (u32 first = threadIdx.x * GROUP_CELLS; first < stop; first += THREADS * GROUP_CELLS) {
     CellGroup group(tile.groups[first / GROUP_CELLS]);
-    while (group.has_origins()) {
+    while (group.least() < (int)LITERAL) {
 #pragma unroll
       for (u32& cell : group.cells) {
         if (cell < LITERAL) cell = tile.cells[cell];
