@@ -49,6 +49,7 @@ def emulated_libraries():
 def emulator(emulated_libraries, monkeypatch):
     """For this test, GPU 0 is the emulated one."""
     from damacy.devices.cuda import kernels, nvcomp
+    from damacy.devices.cuda.inflate import program as inflate_program
     from damacy.devices.cuda.zstd import program
 
     fake, decoder = emulated_libraries
@@ -56,6 +57,7 @@ def emulator(emulated_libraries, monkeypatch):
     monkeypatch.setattr(nvcomp, "_library", lambda: decoder)
     monkeypatch.setattr(kernels, "compile_for", lambda sm: b"")
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: b"")
+    monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
     return fake
 
 

@@ -96,8 +96,6 @@ class Checksum(IntEnum):
 
     NONE = 0
     XXH64 = 1
-    CRC32 = 2
-    ADLER32 = 3
 
 
 class Fault(IntEnum):

@@ -2,6 +2,7 @@ import pytest
 from cli_support import call_damacy, error_of
 
 from damacy.devices.cuda import context, kernels
+from damacy.devices.cuda.inflate import program as inflate_program
 from damacy.devices.cuda.zstd import program
 
 
@@ -12,13 +13,15 @@ def compiled(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(kernels, "compile_for", lambda sm: asked.add(("assemble", sm)))
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: asked.add(("zstd", sm)))
+    monkeypatch.setattr(inflate_program, "compile_for", lambda sm, _: asked.add(("inflate", sm)))
     return asked
 
 
-def test_precompile_builds_both_programs_for_each_named_architecture(compiled, tmp_path):
+def test_precompile_builds_all_programs_for_each_named_architecture(compiled, tmp_path):
     finished = call_damacy("precompile", "sm_90", "8.6", "120")
     assert (finished.returncode, str(tmp_path) in finished.stdout) == (0, True)
-    assert compiled == {(name, sm) for name in ("assemble", "zstd") for sm in (86, 90, 120)}
+    names = "assemble", "zstd", "inflate"
+    assert compiled == {(name, sm) for name in names for sm in (86, 90, 120)}
 
 
 def test_precompile_builds_for_the_gpus_here_by_default(emulator, compiled):

@@ -313,6 +313,8 @@ class Driver:
 
     def _cuModuleGetFunction(self, out, module, name):
         library = self._libraries[name.startswith(b"zstd_")]
+        if name.startswith(b"inflate_"):  # most tests need none of these, so they are built late
+            library = ctypes.CDLL(str(build_inflate()))
         out.value = ctypes.cast(library[name.decode()], ctypes.c_void_p).value
         self._launchers[out.value] = library.launch
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import zlib
 from functools import partial
 
 import numcodecs
@@ -19,7 +18,6 @@ def without_checksum(frame):
 DECODERS = {
     "Zstd": lambda stored, size: numcodecs.Zstd().decode(without_checksum(stored)),
     "LZ4": lambda stored, size: numcodecs.LZ4().decode(struct.pack("<I", size) + stored),
-    "Deflate": lambda stored, size: zlib.decompress(stored, -15),
 }
 
 
@@ -49,10 +47,9 @@ class Nvcomp:
         rows = zip(*(column(a, n).tolist() for a in (sources, stored, targets, sizes)), strict=True)
         for row, (source, nbytes, target, size) in enumerate(rows):
             self._driver.check_span(target, size)
-            assert name != "Deflate" or source % 4 == 0
             try:
                 decoded = bytes(DECODERS[name](ctypes.string_at(source, nbytes), size))
-            except (RuntimeError, ValueError, zlib.error):
+            except (RuntimeError, ValueError):
                 column(statuses, n, ctypes.c_int32)[row] = CANNOT_DECOMPRESS
                 continue
             ctypes.memmove(target, decoded, min(size, len(decoded)))

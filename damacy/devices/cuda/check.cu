@@ -14,13 +14,8 @@ extern "C" __global__ void read_sizes(const Stream* streams, i64 count, const i6
 // Block x takes the stream in row x of their columns. The rows of the grid share each copy.
 
 __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
-  const u32 nbytes = stream.target_bytes, expected = stream.checksum_value;
-  switch (stream.checksum) {
-    case Checksum::XXH64: return (u32)xxh::hash(bytes, nbytes) == expected;
-    case Checksum::CRC32: return crc32(bytes, nbytes) == expected;
-    case Checksum::ADLER32: return adler32(bytes, nbytes) == expected;
-    default: return true;
-  }
+  if (stream.checksum == Checksum::NONE) return true;
+  return (u32)xxh::hash(bytes, stream.target_bytes) == (u32)stream.checksum_value;
 }
 
 // `status_faults` has 4 bits for each status of the decoders.

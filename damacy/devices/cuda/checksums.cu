@@ -1,4 +1,4 @@
-// The checksums that zstd, gzip and zlib keep of decoded bytes. nvCOMP verifies none of them.
+// The checksum that zstd keeps of decoded bytes. nvCOMP does not verify it.
 // One thread takes a stream; that is still several times faster than decoding it.
 
 template <typename Word>
@@ -48,46 +48,3 @@ __device__ u64 hash(const u8* bytes, u32 nbytes) {
   return finish(lanes, bytes, nbytes);
 }
 }  // namespace xxh
-
-// after[n][b]: the CRC state after the byte b and n zero bytes.
-struct CrcTable {
-  u32 after[4][256];
-
-  __device__ constexpr CrcTable() : after() {
-    for (u32 byte = 0; byte < 256; ++byte) {
-      u32 crc = byte;
-      for (int bit = 0; bit < 32; ++bit) {
-        crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
-        after[bit / 8][byte] = crc;
-      }
-    }
-  }
-};
-__device__ constexpr CrcTable CRC_TABLE;
-
-__device__ u32 crc32(const u8* at, u32 nbytes) {
-  const auto& after = CRC_TABLE.after;
-  const u8* end = at + nbytes;
-  u32 crc = ~0u;
-#pragma unroll 4
-  for (; at + 4 <= end; at += 4) {
-    crc ^= word_at<u32>(at);
-    crc = after[3][crc & 255] ^ after[2][crc >> 8 & 255] ^ after[1][crc >> 16 & 255] ^
-          after[0][crc >> 24];
-  }
-  for (; at < end; ++at) crc = crc >> 8 ^ after[0][(crc ^ *at) & 255];
-  return ~crc;
-}
-
-__device__ u32 adler32(const u8* at, u32 nbytes) {
-  constexpr u32 MODULUS = 65521, BEFORE_OVERFLOW = 5552;
-  u32 low = 1, high = 0;
-  for (u32 start = 0; start < nbytes; start += BEFORE_OVERFLOW) {
-    const u32 stop = min(nbytes, start + BEFORE_OVERFLOW);
-#pragma unroll 16
-    for (u32 i = start; i < stop; ++i) high += low += at[i];
-    low %= MODULUS;
-    high %= MODULUS;
-  }
-  return high << 16 | low;
-}

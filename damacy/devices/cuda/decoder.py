@@ -63,6 +63,7 @@ class Decoder(ABC):
     # It takes any bytes, with their header and trailer, and verifies their checksums. Else the
     # host checks each stream's framing first, and check.cu its checksum afterwards.
     is_safe: ClassVar[bool]
+    compiles_on_first_use: ClassVar[bool] = False  # for a codec that most jobs never meet
 
     @abstractmethod
     def __init__(self, context: Context) -> None:

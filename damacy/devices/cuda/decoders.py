@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from damacy.devices.cuda import nvcomp
 from damacy.devices.cuda.decoder import Decoder
+from damacy.devices.cuda.inflate import GzipDecoder, ZlibDecoder
 from damacy.devices.cuda.zstd import ZstdDecoder
 from damacy.plan.tables import Codec
 
 Decoders = dict[Codec, Decoder]
 
 
-def decoder_types(
-    zstd_decoder: str = "damacy", gpu_deflate: bool = False
-) -> dict[Codec, type[Decoder]]:
-    """Return the decoder of each codec that a GPU decodes, given these fields of Config."""
-    types: dict[Codec, type[Decoder]] = {
+def decoder_types(zstd_decoder: str = "damacy") -> dict[Codec, type[Decoder]]:
+    """Return the decoder of each codec that a GPU decodes, given this field of Config."""
+    return {
         Codec.ZSTD: ZstdDecoder if zstd_decoder == "damacy" else nvcomp.NvcompZstd,
         Codec.LZ4: nvcomp.NvcompLz4,
+        Codec.GZIP: GzipDecoder,
+        Codec.ZLIB: ZlibDecoder,
     }
-    if gpu_deflate:
-        types[Codec.GZIP] = types[Codec.ZLIB] = nvcomp.NvcompDeflate
-    return types

@@ -41,7 +41,8 @@ _PAGE = 4096
 
 
 def gpu_codecs(deflate: bool) -> int:
-    return sum(1 << codec for codec in (Codec.COPY, *decoder_types(gpu_deflate=deflate)))
+    left_out = () if deflate else (Codec.GZIP, Codec.ZLIB)
+    return sum(1 << codec for codec in (Codec.COPY, *decoder_types()) if codec not in left_out)
 
 
 class CudaDevice(Device):
@@ -53,8 +54,9 @@ class CudaDevice(Device):
         self.label, self.budget = context.index, budget
         self.cpus = choose_cpus(config, pci_address(context))
         self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
-        types = decoder_types(config.zstd_decoder, config.gpu_deflate)
-        compile_programs(architecture(context), types.values())
+        types = decoder_types(config.zstd_decoder)
+        needed = [each for each in types.values() if not each.compiles_on_first_use]
+        compile_programs(architecture(context), needed)
         kernels, decoders = Kernels(context), {codec: types[codec](context) for codec in types}
         self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
 

@@ -14,7 +14,6 @@ from damacy.devices.cuda.driver import Context, Stream
 from damacy.devices.cuda.kernels import INSTALL_HINT
 from damacy.errors import InvalidArgument, NativeCudaError
 
-DEFLATE_ALIGNMENT = 4  # of the streams that we hand over; the others have none
 _SONAMES = ("libnvcomp.so.6", "libnvcomp.so.5")
 _CUDA_BACKEND = 2  # the hardware decoder of newer GPUs reports no errors
 
@@ -46,7 +45,6 @@ class NvcompDecoder(Decoder):
     max_stream_bytes = 4 << 20
     is_safe = False
     name: ClassVar[str]  # in nvCOMP's functions
-    input_alignment: ClassVar[int] = 1
     # A stream is one warp's work. Decoded bytes a second: of a stream alone, and of a full card.
     stream_rate: ClassVar[float]
     card_rate: ClassVar[float]
@@ -54,7 +52,7 @@ class NvcompDecoder(Decoder):
     def __init__(self, context: Context) -> None:
         required = (c_size_t * 3)()
         self._call("GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
-        if required[0] > self.input_alignment or required[1] > 1:
+        if max(required[:2]) > 1:
             raise InvalidArgument(
                 f"this nvCOMP wants its {self.name} streams aligned to {required[0]} and"
                 f" {required[1]} bytes; {INSTALL_HINT}"
@@ -98,8 +96,3 @@ class NvcompZstd(NvcompDecoder):
 
 class NvcompLz4(NvcompDecoder):
     name, stream_rate, card_rate = "LZ4", 60e6, 300e9
-
-
-class NvcompDeflate(NvcompDecoder):
-    name, stream_rate, card_rate = "Deflate", 10e6, 7e9
-    input_alignment = DEFLATE_ALIGNMENT

@@ -15,7 +15,7 @@ from damacy.agent.arrays import Ints2
 from damacy.agent.memory import Pool
 from damacy.devices.cuda import columns
 from damacy.devices.cuda.arena import ArenaLayout
-from damacy.devices.cuda.compiled import fill_columns, has_deflate, move_cached_on_host
+from damacy.devices.cuda.compiled import fill_columns
 from damacy.devices.cuda.decoder import STATUS_FAULTS, DecoderCall, StreamColumns
 from damacy.devices.cuda.decoders import Decoders
 from damacy.devices.cuda.driver import Context, Event, PinnedMemory, Stream
@@ -118,19 +118,16 @@ class CudaRun(WaveRun):
 
     def _list_moves(self, table: Ints2) -> int:
         """Write the moves' table, and return its length; 0 where one copy does the same."""
-        wave, cache = self._wave, self._queues.host_cache
+        wave = self._wave
         if not wave.moves:
             return 0
         table.data.cast("B")[:] = b"".join(each.data for each in wave.moves)
-        if cache and has_deflate(wave.work.streams):
-            staging = self._queues.staging.region.address
-            move_cached_on_host(table, cache.region.address, staging, wave.address)
         return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
     def _plan_calls(self, table: Ints2) -> list[columns.CallRows]:
         wave, queues, calls = self._wave, self._queues, []
         if len(wave.work.streams):
-            spaces = wave.address, self._input, self._decoded
+            spaces = self._input, self._decoded
             groups = fill_columns(wave.work.streams, table, *spaces, queues.safe_codecs)
             _, _, self._longest_copy, _ = groups[Codec.COPY].tolist()
             sizes, scratch = table[columns.TARGET_BYTES], self._layout.scratch_bytes

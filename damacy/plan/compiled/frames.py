@@ -13,10 +13,6 @@ _ZSTD_MAX_BLOCK = declare(i64, 128 << 10)
 _RAW_BLOCK = declare(i64, 0)
 _RLE_BLOCK = declare(i64, 1)
 _COMPRESSED_BLOCK = declare(i64, 2)
-_GZIP_HEADER_CRC = declare(i64, 2)
-_GZIP_EXTRA = declare(i64, 4)
-_GZIP_NAME = declare(i64, 8)
-_GZIP_COMMENT = declare(i64, 16)
 
 
 @cfunc
@@ -26,14 +22,6 @@ def _little_endian(address: i64, count: i64) -> i64:
     for i in range(count):
         value |= byte_at(address + i) << 8 * i
     return value
-
-
-@cfunc
-@nogil
-def _trim(stream: pointer[Stream], head: i64, tail: i64) -> bint:
-    stream.source += head
-    stream.source_bytes -= head + tail
-    return stream.source_bytes > 0
 
 
 @cfunc
@@ -78,48 +66,6 @@ def check_zstd(stream: pointer[Stream], staged: i64) -> bint:
 @cfunc
 @nogil
 def check_sized_lz4(stream: pointer[Stream], staged: i64) -> bint:
-    return _trim(stream, 4, 0) and uint32_at(staged + stream.source - 4) == stream.target_bytes
-
-
-@cfunc
-@nogil
-def check_zlib(stream: pointer[Stream], staged: i64) -> bint:
-    """Leaves the bare deflate stream (RFC 1950)."""
-    at = staged + stream.source
-    if not _trim(stream, 2, 4):
-        return False
-    method, flags = byte_at(at), byte_at(at + 1)
-    stream.checksum, stream.checksum_value = Checksum.ADLER32, 0
-    for i in range(4):
-        stream.checksum_value <<= 8
-        stream.checksum_value |= byte_at(at + 2 + stream.source_bytes + i)
-    return method & 0x8F == 8 and (method << 8 | flags) % 31 == 0 and flags & 0x20 == 0
-
-
-@cfunc
-@nogil
-def _after_text(at: i64, end: i64) -> i64:
-    while at < end and byte_at(at):
-        at += 1
-    return at + 1
-
-
-@cfunc
-@nogil
-def check_gzip(stream: pointer[Stream], staged: i64) -> bint:
-    """One member (RFC 1952), going by the size in its trailer. Leaves the bare deflate stream."""
-    start = staged + stream.source
-    trailer = start + stream.source_bytes - 8
-    if trailer < start + 12 or _little_endian(start, 3) != 0x088B1F:
-        return False
-    flags, at = byte_at(start + 3), start + 10
-    if flags & (0xE0 | _GZIP_HEADER_CRC) or uint32_at(trailer + 4) != stream.target_bytes:
-        return False
-    if flags & _GZIP_EXTRA:
-        at += 2 + _little_endian(at, 2)
-    if flags & _GZIP_NAME:
-        at = _after_text(at, trailer)
-    if flags & _GZIP_COMMENT:
-        at = _after_text(at, trailer)
-    stream.checksum, stream.checksum_value = Checksum.CRC32, uint32_at(trailer)
-    return _trim(stream, at - start, 8)
+    stream.source += 4
+    stream.source_bytes -= 4
+    return stream.source_bytes > 0 and uint32_at(staged + stream.source - 4) == stream.target_bytes

@@ -49,7 +49,7 @@ from cython.cimports.damacy.plan.tables import (
 
 if not cython.compiled:
     from .blosc import block_span, is_decodable, layout_field, read_layout
-    from .frames import check_gzip, check_sized_lz4, check_zlib, check_zstd
+    from .frames import check_sized_lz4, check_zstd
     from .ranges import mark_blosc_blocks, new_marks
     from .views import PlanView, SupplyView
 
@@ -70,7 +70,6 @@ class FillingView:
     streams: pointer[Stream]
     used: pointer[Usage]
     staged: i64
-    safe_codecs: i64
     supply: SupplyView
 
     def __init__(self, filling):
@@ -197,12 +196,6 @@ def _add_blosc_block(
         stream = _new_stream(out, source, codec, at, stored, nbytes // splits)
         if codec == Codec.ZSTD and not check_zstd(stream, base):
             return False
-        if (
-            codec == Codec.ZLIB
-            and not out.safe_codecs >> codec & 1
-            and not check_zlib(stream, base)
-        ):
-            return False
         at += stored
     return True
 
@@ -294,11 +287,7 @@ def _add_single_stream(
         return check_sized_lz4(stream, base)
     if limits.safe_codecs >> stream.codec & 1:
         return stored > 0
-    if compression == Compression.ZSTD:
-        return check_zstd(stream, base)
-    if compression == Compression.GZIP:
-        return check_gzip(stream, base)
-    return check_zlib(stream, base)
+    return check_zstd(stream, base)
 
 
 @cfunc
@@ -416,7 +405,6 @@ def add_chunks(filling, tables, first: i64, stop: i64, device_limits, itemsizes:
     """
     out, plan = FillingView(filling), PlanView(*tables)
     limits: Limits = device_limits._asdict()
-    out.safe_codecs = limits.safe_codecs
     marks: Flags = new_marks(plan)
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout, before = cast(i64, ref(room[0])), out.used.placements

@@ -8,17 +8,15 @@ from cython.cimports.damacy.agent.arrays import Flags, Ints, Ints2, i64, new_int
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT, MISS, ROOM
 from cython.cimports.damacy.formats.metadata import Compression
-from cython.cimports.damacy.plan.blosc import CODEC
 from cython.cimports.damacy.plan.supply import (
     FRAMED_BYTES,
     FRAMED_IS_BLOSC,
     FRAMED_START,
     ByteSource,
 )
-from cython.cimports.damacy.plan.tables import Array, Chunk, Codec, Route
+from cython.cimports.damacy.plan.tables import Array, Chunk, Route
 
 if not cython.compiled:
-    from .blosc import layout_field
     from .views import PlanView
 
 
@@ -46,12 +44,10 @@ def stored_pieces(chunks: Chunk[::1], decoded):
 @cfunc
 @nogil
 def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) -> bint:
-    """Checksums of stored bytes are verified there, and deflate streams are aligned there."""
-    if chunk.route == Route.BLOSC_BLOCKS:
-        return layout_field(chunk.layout, CODEC) != Codec.ZLIB
+    """Checksums of stored bytes are verified there."""
     if chunk.route == Route.WHOLE and array.crc32c == 0:
-        return array.compression <= Compression.LZ4
-    return chunk.route == Route.RAW_RUNS
+        return array.compression <= Compression.ZLIB
+    return chunk.route in (Route.RAW_RUNS, Route.BLOSC_BLOCKS)
 
 
 def choose_ways(plan, direct: Flags, cached):

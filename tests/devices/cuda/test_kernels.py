@@ -5,14 +5,18 @@ import sys
 import threading
 
 import pytest
-from pipeline_helpers import unavailable
+from format_helpers import GZIP, LITTLE, ZSTD
+from pipeline_helpers import EMULATED, read_whole, unavailable, volume, write
 
 from damacy.devices.cuda import image_cache, kernels, programs
 from damacy.devices.cuda.decoders import decoder_types
+from damacy.devices.cuda.inflate import program as inflate_program
 from damacy.devices.cuda.zstd import program
 
 
-@pytest.mark.parametrize("module", [kernels, program], ids=["assemble", "zstd"])
+@pytest.mark.parametrize(
+    "module", [kernels, program, inflate_program], ids=["assemble", "zstd", "inflate"]
+)
 def test_kernels_compile_for_the_oldest_gpu(module, tmp_path, monkeypatch):
     if not importlib.util.find_spec("cupy"):
         unavailable("NVRTC is not installed: make install-cu13")
@@ -43,6 +47,7 @@ def test_programs_compile_side_by_side_and_a_terminal_is_told(on_a_terminal, mon
 
     monkeypatch.setattr(kernels, "compile_for", compile_for)
     monkeypatch.setattr(program, "compile_for", compile_for)
+    monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
     monkeypatch.setattr(programs, "_QUIET_S", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: asked.set() or on_a_terminal)
     programs.compile_programs(90, decoder_types().values())
@@ -53,5 +58,17 @@ def test_a_job_with_nvcomps_zstd_does_not_compile_ours(monkeypatch):
     compiled = []
     monkeypatch.setattr(kernels, "compile_for", lambda sm: compiled.append("assemble"))
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: compiled.append("zstd"))
+    monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
     programs.compile_programs(90, decoder_types("nvcomp").values())
     assert compiled == ["assemble"]
+
+
+@pytest.mark.parametrize("compressor", [ZSTD, GZIP], ids=["zstd", "gzip"])
+def test_only_a_job_that_meets_deflate_compiles_inflate(
+    emulator, compressor, monkeypatch, tmp_path
+):
+    compiled = []
+    monkeypatch.setattr(inflate_program, "compile_for", lambda sm, _: compiled.append(sm) or b"")
+    values = write(tmp_path, volume(), (8, 8), [LITTLE, compressor])
+    assert (read_whole(EMULATED, tmp_path, values.shape, gpu_deflate=True) == values).all()
+    assert compiled == [90] * (compressor is GZIP)

@@ -6,7 +6,6 @@ from cython.cimports.damacy.agent.arrays import (
     FEW_ROWS,
     Ints,
     Ints2,
-    copy_bytes,
     i64,
     new_ints,
     new_table,
@@ -20,31 +19,27 @@ from cython.cimports.damacy.devices.cuda.columns import (
     TARGET_BYTES,
     TARGETS,
 )
-from cython.cimports.damacy.devices.cuda.nvcomp import DEFLATE_ALIGNMENT
-from cython.cimports.damacy.plan.supply import ByteSource
-from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Codec, Stream
-from cython.cimports.damacy.plan.waves import MOVE_BYTES, MOVE_SOURCE, MOVE_TARGET, MOVE_WAY
+from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Stream
 
 
 def fill_columns(
     streams: Stream[::1],
     columns: Ints2,
-    on_host: i64,
     staged: i64,
     decoded: i64,
     safe_codecs: i64,
 ):
-    """`on_host` and `staged` are the two addresses of the fetched bytes.
+    """`staged` and `decoded` are the addresses of those spaces on the GPU.
 
     Returns for each codec its first row, its end, and the most and all bytes that it decodes.
     """
     groups: Ints2 = new_table(CODECS, 4)
     counts: Ints = new_ints(CODECS + 1)
     if len(streams) // STREAMS_PER_CHUNK < FEW_ROWS:
-        _fill(streams, columns, on_host, staged, decoded, safe_codecs, groups, counts)
+        _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
     else:
         with nogil:
-            _fill(streams, columns, on_host, staged, decoded, safe_codecs, groups, counts)
+            _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
     return groups.base
 
 
@@ -53,7 +48,6 @@ def fill_columns(
 def _fill(
     streams: Stream[::1],
     columns: Ints2,
-    on_host: i64,
     staged: i64,
     decoded: i64,
     safe_codecs: i64,
@@ -71,10 +65,6 @@ def _fill(
         row = groups[codec, 1]
         if safe_codecs >> codec & 1:
             stream.checksum = Checksum.NONE
-        elif codec in (Codec.GZIP, Codec.ZLIB) and source % DEFLATE_ALIGNMENT:
-            # Over its own header (2 bytes or more) or its trailer (4), both read already.
-            source = (source + 1) // DEFLATE_ALIGNMENT * DEFLATE_ALIGNMENT
-            copy_bytes(on_host + source, on_host + stream.source, stream.source_bytes)
         columns[SOURCES, row], columns[SOURCE_BYTES, row] = staged + source, stream.source_bytes
         columns[TARGETS, row] = decoded + stream.target
         columns[TARGET_BYTES, row] = stream.target_bytes
@@ -84,23 +74,3 @@ def _fill(
         groups[codec, 1] += 1
         groups[codec, 2] = max(groups[codec, 2], stream.target_bytes)
         groups[codec, 3] += stream.target_bytes
-
-
-def has_deflate(streams: Stream[::1]):
-    for number in range(len(streams)):  # noqa: SIM110
-        if streams[number].codec in (Codec.GZIP, Codec.ZLIB):
-            return True
-    return False
-
-
-def move_cached_on_host(moves: Ints2, cache: i64, staging: i64, wave: i64):
-    """Deflate streams are aligned in the wave's buffer, so they must lie in it."""
-    with nogil:
-        for row in range(len(moves)):
-            move = ref(moves[row, 0])
-            if move[MOVE_WAY] == ByteSource.CACHED:
-                copy_bytes(wave + move[MOVE_TARGET], cache + move[MOVE_SOURCE], move[MOVE_BYTES])
-                move[MOVE_WAY], move[MOVE_SOURCE] = (
-                    ByteSource.STAGING,
-                    wave - staging + move[MOVE_TARGET],
-                )

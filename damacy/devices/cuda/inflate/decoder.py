@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import ClassVar
 
 from damacy.devices.cuda.context import architecture
@@ -10,6 +11,7 @@ from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.inflate import program
 from damacy.devices.cuda.inflate.launches import DEFAULT_SPREAD, Spread, launches
 
+_COMPILING = threading.Lock()  # gzip and zlib have one program, and are asked side by side
 _STREAM_RATE, _CARD_RATE = 500e6, 60e9
 
 
@@ -18,6 +20,7 @@ class InflateDecoder(Decoder):
 
     max_stream_bytes = 1 << 30
     is_safe = True
+    compiles_on_first_use = True
     is_gzip: ClassVar[bool]
 
     def __init__(
@@ -28,6 +31,11 @@ class InflateDecoder(Decoder):
     ) -> None:
         self._context, self._tuning, self._spread = context, tuning, spread
         self._kernels: dict[str, int] = {}
+
+    @classmethod
+    def compile(cls, sm: int) -> None:
+        with _COMPILING:
+            program.compile_for(sm, program.DEFAULT_TUNING)
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
@@ -54,7 +62,6 @@ class InflateDecoder(Decoder):
             self._unload()
 
     def _load(self) -> None:
-        """Not before the first stream, since most jobs meet none and compiling takes seconds."""
         image = program.compile_for(architecture(self._context), self._tuning)
         module = result_of("cuModuleLoadData", image, waits=True)
         self._unload = self._context.on_release(self, "cuModuleUnload", module, waits=True)

@@ -54,7 +54,10 @@ def wrapped(blocks, data, is_gzip=True, **fields):
 
 def deflated(data, level=6, memory=8, strategy=0, flush_every=None, flush=zlib.Z_SYNC_FLUSH):
     """The bare blocks. zlib ends one after 2 ** (memory + 6) symbols."""
-    writer, step = zlib.compressobj(level, wbits=-15, memLevel=memory, strategy=strategy), flush_every
+    writer, step = (
+        zlib.compressobj(level, wbits=-15, memLevel=memory, strategy=strategy),
+        flush_every,
+    )
     if not step:
         return writer.compress(data) + writer.flush()
     parts = (data[at : at + step] for at in range(0, len(data), step))
