@@ -145,6 +145,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 template <typename T> T __ldg(const T* at) { return *at; }
+template <typename T> T __ldca(const T* at) { return *at; }
 template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a < b ? b : a; }
 template <typename T> T atomicAdd(T* at, T value) { return (*at += value) - value; }

@@ -10,8 +10,8 @@ from damacy.devices.cuda.zstd.launches import Launch, launches, scratch_bytes
 from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
 
 # Decoded bytes a second: of one thread block, of a full card, and of streams that are spread.
-_STREAM_RATE, _CARD_RATE, _SPREAD_RATE = 250e6, 100e9, 50e9
-_SPREAD_LATENCY_S = 3e-3
+_STREAM_RATE, _CARD_RATE, _SPREAD_RATE = 700e6, 120e9, 60e9
+_BLOCK_RATE, _BLOCK_BYTES = 125e6, 128 << 10  # the entropy stage takes a block serially
 
 
 class ZstdDecoder(Decoder):
@@ -37,10 +37,10 @@ class ZstdDecoder(Decoder):
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
-        total = streams * decoded
+        total, entropy = streams * decoded, min(decoded, _BLOCK_BYTES) / _BLOCK_RATE
         if decoded >= DEFAULT_SPREADING.least_bytes_in(total):
-            return _SPREAD_LATENCY_S + total / _SPREAD_RATE
-        return max(decoded / _STREAM_RATE, total / _CARD_RATE)
+            return entropy + total / _SPREAD_RATE
+        return max(entropy + decoded / _STREAM_RATE, total / _CARD_RATE)
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
         return scratch_bytes(streams, longest, total)

@@ -1,8 +1,8 @@
 // Sequence execution (RFC 8878, 3.1.1.4) by one thread block.
 //
 // The output of a batch of sequences is made in tiles, where threads take bytes and not sequences.
-// So long and short copies cost the same for each byte, and loads and stores are coalesced. A byte's
-// origin is a literal or an earlier byte; origins within the tile are followed, as in
+// So long and short copies cost the same for each byte, and loads and stores are coalesced. A
+// byte's origin is a literal or an earlier byte; origins within the tile are followed, as in
 // repeat_offsets.cu, until all lie before it.
 
 constexpr u32 WARP_BYTES = 32 * ROWS, TILE_BYTES = WARPS * WARP_BYTES;

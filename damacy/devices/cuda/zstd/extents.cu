@@ -1,5 +1,5 @@
-// Lets execution start at any block of a stream: finds where its output lies, and the repeat offsets
-// before it. Each block is measured by itself, and one short walk then adds them up.
+// Lets execution start at any block of a stream: finds where its output lies, and the repeat
+// offsets before it. Each block is measured by itself, and one short walk then adds them up.
 
 struct Extent {
   u32 nbytes;

@@ -81,6 +81,7 @@ struct Walker {
     if (type > BlockType::COMPRESSED || size > block.most_bytes) return fail(Status::BLOCK);
     if (stored + trailer > source_end - at) return fail(Status::BLOCK);
     block.end = at + stored;
+    if (block.end < source_end) prefetch(source + block.end);  // the next block's header
     block.checksum_at = trailer ? block.end : 0;
     block.sequence_count = 0;
     if (type == BlockType::COMPRESSED) {
@@ -134,22 +135,45 @@ struct Walker {
 };
 
 // Checks a stream's headers, and counts what its blocks need.
+//
+// Several threads may share a stream. All walk it whole, which takes no longer, and each notes
+// where its own part starts. So they can then describe its blocks side by side.
 struct Survey {
   u32 blocks = 0, literals = 0, rounds = 0, most_rounds = 0;
   int status;
+  Walker before_own;
+  u32 first_own = 0, own_blocks = 0;
 
-  __device__ __forceinline__ explicit Survey(const Job& job) {
-    Walker walker(job, 0);
+  __device__ __forceinline__ Survey(const Job& job, u32 stream, u32 part, u32 parts)
+      : before_own(job, stream) {
+    const u32 part_bytes = divide_up(job.source_bytes, parts);
+    Walker walker = before_own;
     u32 least_bytes = 0;
-    while (least_bytes <= job.target_bytes && walker.advance()) {
+    while (least_bytes <= job.target_bytes) {
+      const bool is_own = walker.at - part * part_bytes < part_bytes;
+      if (is_own && !own_blocks) {
+        before_own = walker;
+        first_own = blocks;
+      }
+      if (!walker.advance()) break;
       const Block& block = walker.block;
       const u32 its_rounds = divide_up(block.sequence_count, ROUND_SEQUENCES);
       ++blocks;
+      own_blocks += is_own;
       literals += block.literal_count;
       rounds += its_rounds;
       most_rounds = max(most_rounds, its_rounds);
       least_bytes += block.literal_count + MIN_MATCH * block.sequence_count;
     }
     status = least_bytes > job.target_bytes ? (int)Status::TARGET_TOO_SMALL : walker.status;
+  }
+
+  // The job has claimed its scratch since.
+  __device__ __forceinline__ void describe_own(const Job& job, Block* all_blocks) const {
+    Walker walker = before_own;
+    walker.block.literals_target += job.literals_start;
+    walker.block.first_round += job.first_round;
+    Block* out = all_blocks + job.first_block + first_own;
+    for (u32 i = 0; i < own_blocks && walker.advance(); ++i) out[i] = walker.block;
   }
 };

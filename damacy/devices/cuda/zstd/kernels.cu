@@ -2,50 +2,61 @@
 
 extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
 
-// A thread for each stream: checks its headers, claims its scratch, and describes its blocks.
-extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
-    zstd_parse(Counters* counters, Job* jobs, Block* blocks, u64 max_blocks, u64 max_rounds,
-               u64 streams, const u8* const* sources, const u64* source_bytes,
-               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses,
-               u64 least_spread_bytes) {
-  const u32 stream = blockIdx.x * PARSE_THREADS + threadIdx.x;
-  if (stream >= streams) return;
-  Job job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
-  const auto conclude = [&](int status) {
-    jobs[stream] = job;
-    *job.status = status;
-    *job.actual_bytes = 0;
-  };
-  if (max(source_bytes[stream], target_bytes[stream]) >= MAX_STREAM_BYTES) {
-    return conclude(Status::STREAM_TOO_LARGE);
-  }
-  job.source_bytes = source_bytes[stream];
-  job.target_bytes = target_bytes[stream];
-  const Survey survey(job);
-  if (survey.status) return conclude(survey.status);
-
+// Returns the stream's status.
+__device__ __forceinline__ int claim_scratch(Job& job, const Survey& survey, Counters* counters,
+                                             Block* blocks, u64 max_blocks, u64 max_rounds) {
   job.literals_start = job.target_bytes - survey.literals;
   job.blocks = survey.blocks;
   const bool dense = job.blocks > SPARE_BLOCKS + job.target_bytes / BYTES_PER_BLOCK;
   const u64 rounds = dense ? survey.most_rounds : survey.rounds;
   const u64 first_round = atomicAdd(&counters->rounds, rounds);
-  if (first_round + rounds > max_rounds) return conclude(Status::SCRATCH_TOO_SMALL);
+  if (first_round + rounds > max_rounds) return Status::SCRATCH_TOO_SMALL;
   job.first_round = first_round;
   if (dense) {
     job.method = Method::DENSE;
     atomicAdd(&counters->dense_streams, (u64)1);
-    return conclude(Status::OK);
+    return Status::OK;
   }
   const u64 first_block = atomicAdd(&counters->blocks, (u64)job.blocks);
   if (first_block + job.blocks > max_blocks) {
     for (u64 i = first_block; i < max_blocks; ++i) blocks[i] = {};
-    return conclude(Status::SCRATCH_TOO_SMALL);
+    return Status::SCRATCH_TOO_SMALL;
   }
   job.first_block = first_block;
-  if (job.target_bytes >= least_spread_bytes) job.method = Method::SPREAD;
-  Walker walker(job, stream);
-  for (u32 i = 0; i < job.blocks && walker.advance(); ++i) blocks[first_block + i] = walker.block;
-  conclude(Status::OK);
+  return Status::OK;
+}
+
+// Checks each stream's headers, claims its scratch, and describes its blocks. A stream has a
+// thread, or a warp in a call that spreads; `least_spread_bytes` is 0 in any other.
+extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
+    zstd_parse(Counters* counters, Job* jobs, Block* blocks, u64 max_blocks, u64 max_rounds,
+               u64 streams, const u8* const* sources, const u64* source_bytes,
+               const u64* target_bytes, i64* actual_bytes, u8* const* targets, int* statuses,
+               u64 least_spread_bytes) {
+  const u32 parts = least_spread_bytes ? PARSE_THREADS : 1, part = threadIdx.x % parts;
+  const u32 stream = least_spread_bytes ? blockIdx.x : PARSE_THREADS * blockIdx.x + threadIdx.x;
+  const bool exists = stream < streams;
+  const bool fits = exists && max(source_bytes[stream], target_bytes[stream]) < MAX_STREAM_BYTES;
+  Job job = {};
+  if (exists) job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
+  if (fits) {
+    job.source_bytes = source_bytes[stream];
+    job.target_bytes = target_bytes[stream];
+  }
+  const Survey survey(job, stream, part, parts);
+  if (exists && part == 0) {
+    int status = fits ? survey.status : (int)Status::STREAM_TOO_LARGE;
+    if (!status) status = claim_scratch(job, survey, counters, blocks, max_blocks, max_rounds);
+    const bool is_large = least_spread_bytes && job.target_bytes >= least_spread_bytes;
+    if (!status && is_large && job.method == Method::WHOLE) job.method = Method::SPREAD;
+    jobs[stream] = job;
+    *job.status = status;
+    *job.actual_bytes = 0;
+  }
+  __syncwarp();
+  if (exists && !*job.status && jobs[stream].method != Method::DENSE) {
+    survey.describe_own(jobs[stream], blocks);
+  }
 }
 
 // A warp for each group of blocks. Row 0 of the grid takes their sequences and row 1 their
@@ -117,4 +128,4 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (sound) whole.report_size();
   }
 }
-static_assert(THREADS >= 64 && GROUP_BLOCKS * HUFFMAN_STREAMS <= 32);
+static_assert(PARSE_THREADS == 32 && THREADS >= 64 && GROUP_BLOCKS * HUFFMAN_STREAMS <= 32);

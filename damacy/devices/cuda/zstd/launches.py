@@ -94,8 +94,9 @@ def launches(
     described = counters, jobs, blocks, max_blocks
     least_spread = spreading.least_bytes_in(total)
     spreads = call.longest >= least_spread
-    parsed = *described, max_rounds, streams, *call.columns, least_spread if spreads else -1
-    parse_grid, dense_grid = -(-streams // program.PARSE_THREADS), min(streams, _DENSE_GRID)
+    parsed = *described, max_rounds, streams, *call.columns, least_spread if spreads else 0
+    parse_grid = streams if spreads else -(-streams // program.PARSE_THREADS)
+    dense_grid = min(streams, _DENSE_GRID)
     listed = [
         Launch("zstd_reset", (1, 1), 1, (counters,)),
         Launch("zstd_parse", (parse_grid, 1), program.PARSE_THREADS, parsed),
@@ -134,8 +135,8 @@ def _spread_launches(
     for first_rank in range(0, max_segments, width):
         its = counters, jobs, segments, cells, first_rank, segment_log
         listed += [
-            Launch("zstd_link", (width, 1), threads, (*its, blocks, extents, rounds, ranks)),
-            Launch("zstd_resolve", (tiles, width), threads, its),
+            Launch("zstd_link", (width, 1), threads, (*its, blocks, extents, rounds)),
+            Launch("zstd_resolve", (tiles, width), threads, (*its, ranks)),
         ]
     return [*listed, Launch("zstd_verify", each_block, threads, described)]
 

@@ -19,7 +19,9 @@ static_assert(UNKNOWN + 3 * UNKNOWN_SPAN <= LINK);
 struct Offsets {
   u32 values[3];
 
-  __device__ __forceinline__ static Offsets of_new_frame() { return {BIAS + 1, BIAS + 4, BIAS + 8}; }
+  __device__ __forceinline__ static Offsets of_new_frame() {
+    return {BIAS + 1, BIAS + 4, BIAS + 8};
+  }
 
   __device__ __forceinline__ static Offsets unknown() {
     constexpr u32 FIRST = UNKNOWN + UNKNOWN_SPAN - 1;

@@ -70,6 +70,12 @@ __device__ __forceinline__ T* in_global(T* pointer) {
   return pointer;
 }
 
+__device__ __forceinline__ void prefetch(const u8* at) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+#endif
+}
+
 // All threads get the same answer, even if one of them is about to change the status.
 __device__ __forceinline__ bool has_failed(const Job& job) {
   return __syncthreads_or(threadIdx.x == 0 && *(volatile int*)job.status);

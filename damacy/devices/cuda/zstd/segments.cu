@@ -1,14 +1,14 @@
 // Spreads a large stream over many thread blocks, a segment of its output to each.
 //
-// Most bytes derive from an earlier segment, which may not be made yet. So a segment is executed into
-// cells, each a byte or a link to an earlier cell, and a second kernel follows the links. A cell takes
-// four bytes, so segments go through a bounded number of them in passes; what earlier passes made is
-// read from the target.
+// Most bytes derive from an earlier segment, which may not be made yet. So a segment is executed
+// into cells, each a byte or a link to an earlier byte, and a second kernel follows the links. A
+// cell takes four bytes, so segments go through a bounded number of them in passes; what earlier
+// passes made is read from the target.
 //
-// A segment's rank is its place in that order: first segments of all streams, then second ones, and so
-// on. That keeps few segments of one stream in a pass, and so its chains of links short.
+// A segment's rank is its place in that order: first segments of all streams, then second ones, and
+// so on. That keeps few segments of one stream in a pass, and so its chains of links short.
 
-constexpr u32 CELL_LINK = 1u << 31;  // with the index of a cell of a lower rank
+constexpr u32 CELL_LINK = 1u << 31;  // with an offset in the target, before the cell's segment
 
 struct Segment {
   u32 stream, first_block;
@@ -21,8 +21,8 @@ struct Pass {
   u32* cells;
   u32 first_rank, segment_log;
 
-  __device__ __forceinline__ u32 cell_index(u32 rank, u32 at) const {
-    return (rank - first_rank) << segment_log | (at & ((1 << segment_log) - 1));
+  __device__ __forceinline__ u32* cell(u32 rank, u32 at) const {
+    return cells + ((rank - first_rank) << segment_log | (at & ((1 << segment_log) - 1)));
   }
 };
 
@@ -54,10 +54,7 @@ struct SegmentCells {
   };
   static constexpr bool HOLDS_LITERALS = false;
   u32 start, stop;
-  Pass pass;
-  u32 rank;
-  const u32* ranks;  // of the stream's segments
-  const u8* target;
+  u32* cells;
   const u8* literals;  // of the current block
   u32 literals_target, last_literal;
 
@@ -65,8 +62,8 @@ struct SegmentCells {
   __device__ __forceinline__ void start_block(const Job& job, const Block& block) {
     const bool coded = block.literals_type >= LiteralsType::COMPRESSED;
     const bool single = block.literals_type == LiteralsType::RLE || !block.literal_count;
-    literals = coded ? target + block.literals_target : job.source + block.literals_at;
-    if (!block.literal_count) literals = job.source;  // for threads with no byte to make
+    literals = coded ? job.target + block.literals_target : job.source + block.literals_at;
+    if (!block.literal_count) literals = job.source;  // a row with no byte to make loads one too
     literals_target = block.literals_target;
     last_literal = single ? 0 : block.literal_count - 1;
   }
@@ -74,19 +71,13 @@ struct SegmentCells {
   __device__ __forceinline__ Loaded load(u32 origin) const {
     const u32 at = origin & ~LITERAL;
     const bool is_literal = origin & LITERAL;
-    const u32 its_rank = __ldg(ranks + (is_literal ? 0 : at >> pass.segment_log));
-    const bool is_made = is_literal || its_rank < pass.first_rank;
-    const u8* made = is_literal ? literals + min(at - literals_target, last_literal) : target + at;
-    const u32 index = pass.cell_index(its_rank, at);
-    Loaded loaded = {0, is_made ? 0 : CELL_LINK | index};
-    if (is_made) loaded.byte = *in_global(made);
-    if (!is_made && its_rank == rank) loaded.cell = pass.cells[index];
+    Loaded loaded = {0, is_literal ? 0 : CELL_LINK | at};
+    if (is_literal) loaded.byte = in_global(literals)[min(at - literals_target, last_literal)];
+    if (!is_literal && at >= start) loaded.cell = *address(at);
     return loaded;
   }
 
-  __device__ __forceinline__ u32* address(u32 at) const {
-    return pass.cells + pass.cell_index(rank, 0) + (at - start);
-  }
+  __device__ __forceinline__ u32* address(u32 at) const { return cells + (at - start); }
 };
 
 // For a thread block. It reads the sequences of the first block from their start.
@@ -105,32 +96,37 @@ __device__ __forceinline__ void execute_segment(const Job& job, const Segment& s
   }
 }
 
-// For one thread, whose bytes are the `left` from `own` and `out` on that lie in its rows.
+// For one thread, whose bytes are the `left` from offset `at` on that lie in its rows. `own` is the
+// cell of the first, and `ranks` are those of the stream's segments.
 //
-// It publishes how far it got, as in repeat_offsets.cu. Every link leads to a lower rank, so the loop
-// ends without the help of any other thread.
-__device__ __forceinline__ void follow_links(volatile u32* cells, u32 own, int left, u8* out) {
+// It publishes how far it got, as in repeat_offsets.cu, and a stale cell is true as well. Every
+// link leads to an earlier segment, so the loop ends without the help of any other thread.
+__device__ __forceinline__ void follow_links(const Pass& pass, const u32* ranks, u32* own,
+                                             u8* target, u32 at, int left) {
   u32 values[ROWS];
 #pragma unroll
-  for (u32 row = 0; row < ROWS; ++row) {
-    values[row] = (int)(32 * row) < left ? cells[own + 32 * row] : 0;
-  }
+  for (u32 row = 0; row < ROWS; ++row) values[row] = (int)(32 * row) < left ? own[32 * row] : 0;
   for (;;) {
-    u32 all = 0, next[ROWS];
+    u32 all = 0;
 #pragma unroll
     for (const u32 value : values) all |= value;
     if (!(all & CELL_LINK)) break;
+    SegmentCells::Loaded loaded[ROWS] = {};
 #pragma unroll
     for (u32 row = 0; row < ROWS; ++row) {
-      next[row] = values[row] & CELL_LINK ? cells[values[row] & ~CELL_LINK] : values[row];
+      const bool is_link = values[row] & CELL_LINK;
+      const u32 origin = is_link ? values[row] & ~CELL_LINK : 0;
+      const u32 rank = __ldg(ranks + (origin >> pass.segment_log));
+      if (is_link && rank < pass.first_rank) loaded[row].byte = __ldca(target + origin);
+      if (is_link && rank >= pass.first_rank) loaded[row].cell = __ldca(pass.cell(rank, origin));
     }
 #pragma unroll
     for (u32 row = 0; row < ROWS; ++row) {
-      if (values[row] & CELL_LINK) cells[own + 32 * row] = values[row] = next[row];
+      if (values[row] & CELL_LINK) own[32 * row] = values[row] = loaded[row];
     }
   }
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
-    if ((int)(32 * row) < left) out[32 * row] = values[row];
+    if ((int)(32 * row) < left) (target + at)[32 * row] = values[row];
   }
 }

@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   *job.actual_bytes = nbytes;
 }
 
-// A thread block for each stream: describes its segments. `segments` is in the order of their ranks.
+// A thread block for each stream: describes its segments. `segments` is in the order of their
+// ranks.
 extern "C" __global__ void __launch_bounds__(THREADS)
     zstd_rank(const Counters* counters, const Job* jobs, const Extent* extents, const u32* lengths,
               Segment* segments, u32* ranks, u64 segment_log) {
@@ -52,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     zstd_link(const Counters* counters, const Job* jobs, const Segment* segments, u32* cells,
               u64 first_rank, u64 segment_log, const Block* blocks, const Extent* extents,
-              const Round* rounds, const u32* ranks) {
+              const Round* rounds) {
   __shared__ ExecutionMemory memory;
   const u32 rank = first_rank + blockIdx.x;
   if (rank >= counters->segments) return;
@@ -61,14 +62,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
   if (has_failed(job)) return;
   const Pass pass = {cells, (u32)first_rank, (u32)segment_log};
   execute_segment(job, segment, blocks, extents, rounds, memory,
-                  {segment.start, segment.stop, pass, rank, ranks + job.first_segment, job.target});
+                  {segment.start, segment.stop, pass.cell(rank, 0)});
 }
 
 // A thread block for each tile of a pass, and a row of the grid for each segment. The cells of a
 // stream that has failed may be unwritten, but links never leave their stream.
 extern "C" __global__ void __launch_bounds__(THREADS)
     zstd_resolve(const Counters* counters, const Job* jobs, const Segment* segments, u32* cells,
-                 u64 first_rank, u64 segment_log) {
+                 u64 first_rank, u64 segment_log, const u32* ranks) {
   const u32 rank = first_rank + blockIdx.y;
   if (rank >= counters->segments) return;
   const Segment segment = segments[rank];
@@ -77,8 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int left = (int)(segment.stop - segment.start - place);
   if (left <= 0 || *job.status) return;
   const Pass pass = {cells, (u32)first_rank, (u32)segment_log};
-  follow_links(cells, pass.cell_index(rank, place), left,
-               in_global(job.target) + segment.start + place);
+  follow_links(pass, ranks + job.first_segment, pass.cell(rank, place), in_global(job.target),
+               segment.start + place, left);
 }
 
 // A thread block for each block that a checksum follows.

@@ -29,7 +29,7 @@ static int decode(const std::vector<u8>& source, std::vector<u8>& target, bool s
 
   run(zstd_reset, 1, 1, 1, &counters);
   run(zstd_parse, 1, 1, PARSE_THREADS, &counters, &job, blocks.data(), max_blocks, max_rounds, 1,
-      &source_at, &source_bytes, &size, &actual, &target_at, &status, spread ? 0 : size + 1);
+      &source_at, &source_bytes, &size, &actual, &target_at, &status, spread);
   run(zstd_entropy, 1, 2, 32, &counters, &job, blocks.data(), max_blocks, rounds.data());
   run(zstd_execute, 1, 1, THREADS, &job, blocks.data(), rounds.data());
   run(zstd_dense, 1, 1, THREADS, &counters, &job, 1, rounds.data());
@@ -48,9 +48,9 @@ static int decode(const std::vector<u8>& source, std::vector<u8>& target, bool s
         ranks.data(), log);
     for (u32 first = 0; first < counters.segments; first += width) {
       run(zstd_link, width, 1, THREADS, &counters, &job, segments.data(), cells.data(), first, log,
-          blocks.data(), extents.data(), rounds.data(), ranks.data());
+          blocks.data(), extents.data(), rounds.data());
       run(zstd_resolve, tiles, width, THREADS, &counters, &job, segments.data(), cells.data(),
-          first, log);
+          first, log, ranks.data());
     }
     run(zstd_verify, 1, 1, THREADS, &counters, &job, blocks.data(), max_blocks, extents.data());
   }
