@@ -37,15 +37,16 @@ class Adjust(IntEnum):
     """What becomes of a crop's voxels on their way."""
 
     CAST = 0
-    # voxel * scale + offset in float64, rounded after each operation, then to float32 unless the
-    # output is float64. A voxel that is a missing value, or a result of NaN, becomes `substitute`.
+    # voxel * scale + offset in float64, rounded after each operation, kept from `low` to `high`,
+    # and rounded to float32 unless the output is float64. A voxel that is a missing value, or a
+    # result of NaN, becomes `substitute`.
     SCALE = 1
     CONSTANT = 2  # all become `substitute`
     SCALE_OTHER_SIGN = 3  # as SCALE, but signed integers are read as unsigned, and the reverse
 
 
-# `substitute` holds the bits of an output voxel; the three before it those of a float64.
-ADJUSTMENT = ("adjust", "scale", "offset", "missing", "substitute")
+# `substitute` holds the bits of an output voxel; the other numbers those of a float64.
+ADJUSTMENT = ("adjust", "scale", "offset", "missing", "substitute", "low", "high")
 MORE_MISSING = len(ADJUSTMENT)  # the first column with a further missing value
 MAX_MISSING_VALUES = 256  # of a crop; each costs a comparison for each voxel
 

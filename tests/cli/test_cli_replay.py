@@ -257,15 +257,20 @@ def test_loader_batch_is_replayed_with_its_fields(tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "version"),
-    [({"missing_value": 3}, 1), ({"missing_value": [3, -4]}, 2), ({"_Unsigned": "true"}, 2)],
+    ("attributes", "clip", "version"),
+    [
+        ({"missing_value": 3}, None, 1),
+        ({"missing_value": [3, -4]}, None, 2),
+        ({"_Unsigned": "true"}, None, 2),
+        ({"missing_value": [3, -4]}, (None, 2.5), 3),
+    ],
     ids=str,
 )
-def test_cf_decoding_is_replayed(tmp_path, device, attributes, version):
+def test_cf_decoding_is_replayed(tmp_path, device, attributes, clip, version):
     values = np.arange(-8, 8, dtype="i2")
     write(tmp_path / "a", values, (16,), (LITTLE, CRC32C), attributes=attributes)
     content = spoil(chunk := tmp_path / "a/c/0")
-    options = {"fields": {"image": damacy.Field(decode_cf=True)}, "output": "numpy"}
+    options = {"fields": {"image": damacy.Field(decode_cf=True, clip=clip)}, "output": "numpy"}
     with pytest.raises(damacy.DecodeError) as raised:
         list(damacy.Loader(damacy.Tiles(tmp_path / "a", (16,)), 1, device="cpu", **options))
     chunk.write_bytes(content)
@@ -275,7 +280,7 @@ def test_cf_decoding_is_replayed(tmp_path, device, attributes, version):
     expected = values.view("u2") if "_Unsigned" in attributes else values
     expected = np.where(np.isin(values, attributes.get("missing_value", [])), np.nan, expected)
     batch = rerun.Rerun(parse_record(raised.value.record), None, {}).read("cpu")
-    np.testing.assert_array_equal(np.frombuffer(batch, "f4"), expected)
+    np.testing.assert_array_equal(np.frombuffer(batch, "f4"), expected.clip(*clip or ()))
 
 
 def test_skipped_samples_leave_no_file(tmp_path):
@@ -311,7 +316,7 @@ def test_record_of_version_1_still_opens(tmp_path, monkeypatch, encoding):
         (b"\x89PNG\xff", "it is not JSON"),
         (b"[" * 100_000, "it is not JSON"),
         (b'{"zarr_format": 3}', 'it has no "format"'),
-        (b'{"format": "damacy-replay", "version": 3}', "version 3, and this damacy reads 1 to 2"),
+        (b'{"format": "damacy-replay", "version": 4}', "version 4, and this damacy reads 1 to 3"),
     ],
     ids=lambda each: str(each)[:20],
 )

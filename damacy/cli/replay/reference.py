@@ -26,6 +26,8 @@ def expected_voxels(array: Any, crop: Crop) -> NDArray[Any]:
                 )
             wide = values.astype(np.float64)
             scaled = wide * crop.scaling.scale + crop.scaling.offset
+            low, high = crop.scaling.clip
+            scaled = np.where(scaled < low, low, np.where(scaled > high, high, scaled))
             rounded = scaled if dtype == np.float64 else scaled.astype(np.float32)
             missing = [crop.scaling.missing, *crop.scaling.more_missing]
             unfit = np.isnan(scaled) | np.isin(wide, missing)

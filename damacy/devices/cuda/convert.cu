@@ -105,7 +105,7 @@ __device__ __forceinline__ int with_other_sign(int dtype) {
 
 // Adjust::SCALE and SCALE_OTHER_SIGN. The output is a float.
 struct Scaling {
-  double scale, offset, missing;
+  double scale, offset, missing, low, high;
   u64 substitute;
   const Axis* more_missing;
   int n_more_missing;
@@ -114,13 +114,17 @@ struct Scaling {
       : scale(__longlong_as_double(part.scale)),
         offset(__longlong_as_double(part.offset)),
         missing(__longlong_as_double(part.missing)),
+        low(__longlong_as_double(part.low)),
+        high(__longlong_as_double(part.high)),
         substitute(part.substitute),
         more_missing(more_missing),
         n_more_missing(part.n_more_missing) {}
 
   __device__ __forceinline__ void store(u8* target, int output, double voxel) const {
     // These two are never fused into one operation, which would round otherwise than the host.
-    const double value = __dadd_rn(__dmul_rn(voxel, scale), offset);
+    double value = __dadd_rn(__dmul_rn(voxel, scale), offset);
+    value = value < low ? low : value;  // unlike fmax, this keeps a NaN
+    value = value > high ? high : value;
     bool gone = voxel == missing || value != value;
 #pragma unroll 1
     for (int i = 0; i < n_more_missing; ++i) {

@@ -37,6 +37,7 @@ class Scaling(NamedTuple):
     missing: float
     more_missing: tuple[float, ...]
     other_sign: bool
+    clip: tuple[float, float]  # of the scaled values
 
 
 class Crop(NamedTuple):
@@ -181,22 +182,27 @@ def _crop(fields: dict[str, Any], rank: int, arrays: int) -> Crop:
 
 
 def _scaling(fields: dict[str, Any]) -> Scaling:
-    fields = {"more_missing": [], "other_sign": False} | fields
+    fields = {"more_missing": [], "other_sign": False, "clip": ["-inf", "inf"]} | fields
     scale, offset, missing = (float(_get(fields, n, str)) for n in ("scale", "offset", "missing"))
     more = tuple(map(float, _list_of(fields, "more_missing", str)))
     checked_integer("the number of missing values", 1 + len(more), 1, MAX_MISSING_VALUES)
-    return Scaling(scale, offset, missing, more, _get(fields, "other_sign", bool))
+    clip = [float(each) for each in _list_of(fields, "clip", str)]
+    if len(clip) != 2 or not clip[0] <= clip[1]:
+        raise ValueError('"clip" must have a low and a high')
+    other_sign = _get(fields, "other_sign", bool)
+    return Scaling(scale, offset, missing, more, other_sign, (clip[0], clip[1]))
 
 
 def _adjustment(crop: Crop, more_columns: int) -> tuple[int, ...]:
     more = crop.scaling.more_missing if crop.scaling else ()
     more_bits = _bits(more + (math.nan,) * (more_columns - len(more)))
     if crop.substitute_bits is None:
-        return Adjust.CAST, 0, 0, 0, 0, *more_bits
+        return Adjust.CAST, 0, 0, 0, 0, 0, 0, *more_bits
     if not crop.scaling:
-        return Adjust.CONSTANT, 0, 0, 0, crop.substitute_bits, *more_bits
+        return Adjust.CONSTANT, 0, 0, 0, crop.substitute_bits, 0, 0, *more_bits
     adjust = Adjust.SCALE_OTHER_SIGN if crop.scaling.other_sign else Adjust.SCALE
-    return adjust, *_bits(crop.scaling[:3]), crop.substitute_bits, *more_bits
+    numbers, clip = _bits(crop.scaling[:3]), _bits(crop.scaling.clip)
+    return adjust, *numbers, crop.substitute_bits, *clip, *more_bits
 
 
 def _bits(numbers: tuple[float, ...]) -> list[int]:

@@ -30,12 +30,12 @@ from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Adjust, Chunks, Crops
 from damacy.version import __version__, installed
 
-FORMAT, VERSION = "damacy-replay", 2
+FORMAT, VERSION = "damacy-replay", 3
 FOLDER_VARIABLE = "DAMACY_REPLAY_DIR"
 MAX_CROPS, MAX_CHUNKS = 4096, 512
 
-# A reader of version 1 would skip these keys of a crop, and replay another batch.
-_SINCE_VERSION_2 = {"more_missing", "other_sign"}
+# A reader of an earlier version would skip these keys of a crop, and replay another batch.
+_SINCE_VERSION = {"more_missing": 2, "other_sign": 2, "clip": 3}
 _PACKAGES = (
     *("numpy", "numcodecs", "zarr", "obstore", "torch", "nixl-cu12", "nixl-cu13"),
     *("cupy-cuda12x", "cupy-cuda13x", "nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13"),
@@ -111,7 +111,7 @@ def _record(
     listed = [{"array": numbers[crops.array[row]]} | _crop(crops, row) for row in rows]
     return {
         "format": FORMAT,
-        "version": 2 if any(_SINCE_VERSION_2 & crop.keys() for crop in listed) else 1,
+        "version": max(_SINCE_VERSION.get(key, 1) for crop in listed for key in crop),
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "error": {
             "type": type(error).__name__,
@@ -164,13 +164,15 @@ def _crop(crops: Crops, row: int) -> dict[str, Any]:
             crop["constant_bits"] = substitute
         elif adjust != Adjust.CAST:  # as text, since JSON has no NaN
             numbers = crops.adjustment[row].view(np.float64).tolist()
-            _, scale, offset, missing, _, *more = map(repr, numbers)
+            _, scale, offset, missing, _, low, high, *more = map(repr, numbers)
             crop |= {"scale": scale, "offset": offset, "missing": missing}
             crop["substitute_bits"] = substitute
             if more := [each for each in more if each != "nan"]:
                 crop["more_missing"] = more
             if adjust == Adjust.SCALE_OTHER_SIGN:
                 crop["other_sign"] = True
+            if (low, high) != ("-inf", "inf"):
+                crop["clip"] = [low, high]
     return crop
 
 

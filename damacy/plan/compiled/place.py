@@ -69,7 +69,7 @@ def _add_axis(
 @nogil
 def plain_placement(part: pointer[Placement]) -> void:
     part.adjust = part.scale = part.offset = part.missing = part.substitute = 0
-    part.n_more_missing = 0
+    part.low = part.high = part.n_more_missing = 0
 
 
 @cfunc
@@ -83,6 +83,7 @@ def _set_adjustment(
         values = ref(crops.adjustment[crop, 0])
         part.adjust, part.scale, part.offset = values[0], values[1], values[2]
         part.missing, part.substitute = values[3], values[4]
+        part.low, part.high = values[5], values[6]
         for column in range(MORE_MISSING, crops.adjustment.shape[1]):
             if not isnan(double_of(values[column])):
                 axis = ref(axes[part.first_axis + part.n_axes])

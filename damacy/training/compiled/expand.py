@@ -3,7 +3,7 @@
 from cython import address as ref
 from cython import bint, cfunc, double, nogil, pointer
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, bits_of_double, i64, new_ints
-from cython.cimports.damacy.plan.tables import Adjust
+from cython.cimports.damacy.plan.tables import MORE_MISSING, Adjust
 from cython.cimports.damacy.training.fields.expand import Box, Pad, Side
 
 
@@ -57,6 +57,8 @@ def expand(
     sample_bytes: Ints = tables.sample_bytes
     means: double[:, ::1] = tables.mean
     stds: double[:, ::1] = tables.std
+    lows: double[:, ::1] = tables.low
+    highs: double[:, ::1] = tables.high
     out_array: Ints = crops.array
     out_start: Ints2 = crops.start
     out_extent: Ints2 = crops.extent
@@ -126,8 +128,10 @@ def expand(
                     adjustment[2] = bits_of_double((box.offset - mean) / std)
                     adjustment[3] = bits_of_double(missing[number, 0])
                     adjustment[4] = box.constant if constant else box.substitute
+                    adjustment[5] = bits_of_double((lows[which, column] - mean) / std)
+                    adjustment[6] = bits_of_double((highs[which, column] - mean) / std)
                     for i in range(1, missing.shape[1]):
-                        adjustment[4 + i] = bits_of_double(missing[number, i])
+                        adjustment[MORE_MISSING - 1 + i] = bits_of_double(missing[number, i])
                     row += 1
                 if more:
                     row = room + 1

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.group import some_of
 from damacy.training.fields.expand import Pad
-from damacy.training.fields.field import Field
+from damacy.training.fields.field import Field, statistic_tables
 from damacy.training.fields.selection import Use
 
 Names = list[str | None]
@@ -103,7 +101,7 @@ def _is_reordering(names: Names, others: Names) -> bool:
 
 
 def _statistics_shape(field: Field) -> tuple[int, int]:
-    """The most rows of a mean or std by channel, and their columns."""
-    shapes = [np.shape(each) for each in (field.mean, field.std) if each is not None]
+    """The most rows of a mean, std or clip by channel, and their columns."""
+    shapes = [table.shape for table in statistic_tables(field).values()]
     rows, columns = max((shape for shape in shapes if shape[1] > 1), default=(1, 1))
     return rows, columns

@@ -29,7 +29,7 @@ BOX = record(
     "target",  # within one sample of the field, before the axes' positions
     "dtype",
     "adjust",
-    "column",  # of `mean` and `std`
+    "column",  # of `mean`, `std` and `clip`
     "column_side",  # this side's index in the array adds to `column`; or -1
     "scale",
     "offset",
@@ -63,5 +63,7 @@ class Tables(NamedTuple):
     array_of: Ints2  # by source and member, as a number among all arrays
     mean: Floats2  # by source and column
     std: Floats2
+    low: Floats2  # the two ends of `clip`
+    high: Floats2
     field_start: Ints  # in the batch
     sample_bytes: Ints  # of each field

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from damacy.agent.arguments import is_integer, set_fields
 from damacy.dtype import FLOATS, Dtype
@@ -29,7 +29,7 @@ class Field:
     Args:
         arrays: An array's name in the sources, or a list of names to stack. Default: the field's
             key in `fields`.
-        dtype: As for `Config`. Default: the array's own, or float32 with `mean`, `std`,
+        dtype: As for `Config`. Default: the array's own, or float32 with `clip`, `mean`, `std`,
             `decode_cf` or `missing`.
         select: `{axis: indices}` in the array, wherever the origin is: an index, a channel name,
             a list of those, a range or a slice.
@@ -37,13 +37,15 @@ class Field:
             sampler's window.
         pad: What lies past the array's edge: a number, "edge", "reflect" or "wrap", or a dict of
             those by axis. Default: samples stay inside.
+        clip: `(low, high)`, to which values are limited after `decode_cf` and before `mean` and
+            `std`. Each is None for no limit, or like `mean`. Default: no limits.
         mean: Gives `(x - mean) / std`. A number, a list by channel, or a table of sources by
             channels. Default: 0.
         std: Like `mean`, and positive. Default: 1.
         channel_axis: Along which arrays are stacked, and `mean` and `std` run. Default: the
             array's channel axis, else the first that `select` has a list for, else a new one.
         decode_cf: Whether to apply the CF attributes first, as xarray does. Default: no; but an
-            array that has them needs True or False beside `mean`, `std` or `missing`.
+            array that has them needs True or False beside `clip`, `mean`, `std` or `missing`.
         missing: What a missing value or a NaN becomes. Default: NaN.
 
     Raises:
@@ -56,6 +58,7 @@ class Field:
     select: Mapping[Axis, Any] | None = None
     offsets: Mapping[Axis, Any] | None = None
     pad: Padding | Mapping[Axis, Padding] = None
+    clip: tuple[ArrayLike | None, ArrayLike | None] | None = None
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
     channel_axis: Axis | None = None
@@ -69,6 +72,7 @@ class Field:
             "select": _per_axis("select", self.select),
             "offsets": _per_axis("offsets", self.offsets),
             "pad": _padding(self.pad),
+            "clip": _clip(self.clip),
             "mean": _statistic("mean", self.mean),
             "std": _statistic("std", self.std),
         }
@@ -76,7 +80,7 @@ class Field:
         if self.missing is not None and not isinstance(self.missing, Real):
             raise ValueError(f"missing must be a number, not {self.missing!r}")
         if is_scaled(self) and self.dtype not in (None, *FLOATS):
-            raise ValueError("mean, std, decode_cf and missing need a float dtype")
+            raise ValueError("clip, mean, std, decode_cf and missing need a float dtype")
 
 
 def arrays_of(name: str, field: Field) -> Sequence[str]:
@@ -86,8 +90,18 @@ def arrays_of(name: str, field: Field) -> Sequence[str]:
 
 
 def is_scaled(field: Field) -> bool:
-    options = field.mean, field.std, field.missing
+    options = field.clip, field.mean, field.std, field.missing
     return bool(field.decode_cf) or any(option is not None for option in options)
+
+
+def statistic_tables(field: Field) -> dict[str, NDArray[np.float64]]:
+    """Its mean, its std and the ends of its clip, with the defaults. Each has two axes."""
+    low, high = field.clip or (None, None)
+    given = {"mean": field.mean, "std": field.std, "clip[0]": low, "clip[1]": high}
+    return {
+        option: np.atleast_2d(np.asarray(default if table is None else table, np.float64))
+        for (option, table), default in zip(given.items(), (0, 1, -np.inf, np.inf), strict=True)
+    }
 
 
 def _names(value: Any) -> str | tuple[str, ...] | None:
@@ -143,6 +157,20 @@ def _padding(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else value
 
 
+def _clip(value: Any) -> Any:
+    if value is None:
+        return None
+    ends = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else ()
+    if len(ends) != 2:
+        raise ValueError(f"clip must be (low, high), with None for no limit; not {value!r:.200}")
+    low, high = _statistic("clip[0]", ends[0]), _statistic("clip[1]", ends[1])
+    if low is not None and high is not None:
+        fit = all(a == b or 1 in (a, b) for a, b in zip(low.shape, high.shape, strict=True))
+        if not fit or (low > high).any():
+            raise ValueError(f"clip needs a high for each low, and not below it: {value!r:.200}")
+    return low, high
+
+
 def _statistic(option: str, value: Any) -> Any:
     if value is None:
         return None
@@ -150,13 +178,14 @@ def _statistic(option: str, value: Any) -> Any:
         values = np.atleast_2d(np.asarray(value, np.float64)).copy()
     except (TypeError, ValueError):
         values = np.empty((0, 0))
-    kind = "finite" if option == "mean" else "positive"
+    kind = {"mean": "finite", "std": "positive"}.get(option, "real")
     if values.ndim > 2 or not values.size:
         raise ValueError(
             f"{option} must be a {kind} number, a list with one for each channel, or a table of"
             f" sources by channels; not {value!r:.200}"
         )
-    usable = np.isfinite(values) & ((values > 0) | (option == "mean"))
+    usable = ~np.isnan(values) if kind == "real" else np.isfinite(values)
+    usable &= (values > 0) | (option != "std")
     if len(unusable := np.argwhere(~usable)):
         index = unusable[0].tolist()
         place = index[2 - np.ndim(value) :] or ""

@@ -112,14 +112,17 @@ class BatchLayout:
             if each.fixed_axis is not None
         }
         boxes, ends = self._boxes(recipes, list(statistics.values()))
+        mean, std, low, high = np.concatenate([s.values for s in statistics.values()], axis=2)
         self._tables = Tables(
             np.array([box.row for box in boxes], BOX),
             np.array([side for box in boxes for side in box.sides], SIDE),
             _missing_values(boxes),
             np.column_stack([ends[:-1], ends[1:]])[kinds],
             np.array(array_of),
-            np.ascontiguousarray(np.hstack([each.mean for each in statistics.values()])),
-            np.ascontiguousarray(np.hstack([each.std for each in statistics.values()])),
+            mean,
+            std,
+            low,
+            high,
             np.array([output.start for output in self.outputs]),
             np.array(sample_bytes),
         )
@@ -247,7 +250,7 @@ class BatchLayout:
             column = 0
             for number, (recipe, each) in enumerate(zip(of_kind.values(), statistics, strict=True)):
                 boxes += recipe.boxes(number, column, each.columns, self.moves)
-                column += each.mean.shape[1]
+                column += each.values.shape[2]
             ends.append(len(boxes))
         return boxes, ends
 
@@ -257,7 +260,7 @@ class BatchLayout:
             starts = zip(drawn.source.tolist(), drawn.origin[:, axis].tolist(), strict=True)
             if any(firsts.setdefault(source, start) != start for source, start in starts):
                 raise self._pickers[name].refusal(
-                    "has a mean or std for each channel of a sample, but the samples start at"
+                    "has a mean, std or clip for each channel of a sample, but the samples start at"
                     f" different places on {self.frame.label(axis)}; give a value for each channel"
                     " of the arrays"
                 )
@@ -269,7 +272,7 @@ def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:
         arrays = (source[name] for source in sources for name in picker.arrays)
         if packed := next(filter(is_packed, arrays), None):
             raise picker.refusal(
-                f"has mean, std or missing, and {packed.uri} is packed or masked by the CF"
+                f"has mean, std, clip or missing, and {packed.uri} is packed or masked by the CF"
                 " conventions; pass decode_cf=True to apply them to the decoded values, or"
                 " decode_cf=False for the stored ones"
             )

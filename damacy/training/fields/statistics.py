@@ -1,4 +1,4 @@
-"""Fits a field's `mean` and `std` to the sources and their channels."""
+"""Fits a field's `mean`, `std` and `clip` to the sources and their channels."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from damacy.errors import InvalidArgument
 from damacy.training.fields.bounds import OriginBounds
+from damacy.training.fields.field import statistic_tables
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.recipe import FieldRecipe, StatisticsColumns
 from damacy.training.fields.selection import Picker
 
 
 class Statistics(NamedTuple):
-    mean: Any  # with a row for each source
-    std: Any
+    values: Any  # the mean, the std and the two ends of `clip`, each by source and column
     columns: StatisticsColumns
     fixed_axis: int | None  # on which all the given samples of a source must start alike
 
@@ -28,12 +28,8 @@ def statistics_of(
     bounds: OriginBounds,
     origins_are_given: bool,
 ) -> Statistics:
-    """Fit a field's `mean` and `std`. `recipes` has its recipe for each kind of source."""
-    given = {"mean": picker.field.mean, "std": picker.field.std}
-    tables = {
-        option: np.atleast_2d(float(option == "std") if value is None else value)
-        for option, value in given.items()
-    }
+    """Fit a field's statistics. `recipes` has its recipe for each kind of source."""
+    tables = statistic_tables(picker.field)
     count, width = len(bounds.low), max(table.shape[1] for table in tables.values())
     axis = recipes[0].moving_channel_axis
     moves = axis is not None and (bounds.wraps | (bounds.high > bounds.low))[:, axis].any()
@@ -56,6 +52,6 @@ def statistics_of(
                 " each channel (see channel_axis), a row for each source, or both",
                 "create",
             )
-    mean, std = (np.broadcast_to(table, (count, width)) for table in tables.values())
+    filled = np.array([np.broadcast_to(table, (count, width)) for table in tables.values()])
     is_fixed = columns is StatisticsColumns.BY_PLACE and origins_are_given and not is_stack
-    return Statistics(mean, std, columns, axis if is_fixed else None)
+    return Statistics(filled, columns, axis if is_fixed else None)

@@ -200,6 +200,15 @@ def _with_other_sign(dtype: i64) -> i64:
 
 
 @cfunc
+@inline
+@nogil
+def _clipped(value: double, low: double, high: double) -> double:
+    """A NaN stays one."""
+    value = low if value < low else value
+    return high if value > high else value
+
+
+@cfunc
 @nogil
 def scale(
     target: i64,
@@ -221,24 +230,25 @@ def scale(
         for i in range(count):
             voxels[i] = NAN if voxels[i] == marker else voxels[i]
     factor, offset, missing = double_of(part.scale), double_of(part.offset), double_of(part.missing)
+    low, high = double_of(part.low), double_of(part.high)
     substitute: u32 = part.substitute
     value: double
     gone: bint
     if part.dtype == Dtype.F32:
         for i in range(count):
-            value = voxels[i] * factor + offset
+            value = _clipped(voxels[i] * factor + offset, low, high)
             gone = (voxels[i] == missing) | (value != value)
             cast(pointer[u32], target)[i] = substitute if gone else bits_of(cast(f32, value))
     elif part.dtype == Dtype.F64:
         wide_substitute = double_of(part.substitute)
         for i in range(count):
-            value = voxels[i] * factor + offset
+            value = _clipped(voxels[i] * factor + offset, low, high)
             gone = (voxels[i] == missing) | (value != value)
             cast(pointer[double], target)[i] = wide_substitute if gone else value
     else:
         is_half: bint = part.dtype == Dtype.F16
         for i in range(count):
-            value = voxels[i] * factor + offset
+            value = _clipped(voxels[i] * factor + offset, low, high)
             gone = (voxels[i] == missing) | (value != value)
             bits = bits_of(cast(f32, value))
             rounded = _to_half(bits) if is_half else _to_bfloat(bits)
