@@ -1,10 +1,11 @@
-"""Checks our zstd decoder against libzstd on a GPU, then times it beside nvCOMP.
+"""Checks our zstd decoder against libzstd on a GPU, and times it: small streams beside nvCOMP.
 
 PYTHONPATH=tests python -m benchmarks.zstd_decoder
 """
 
 from __future__ import annotations
 
+import collections
 import itertools
 import statistics
 import struct
@@ -18,19 +19,12 @@ import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from damacy.cli.synthetic import make_volume
+from damacy.cli.synthetic import Content, make_volume
 from damacy.devices.cuda import context, nvcomp, zstd
-from damacy.devices.cuda.decoder import DecoderCall, StreamColumns
+from damacy.devices.cuda.decoder import Decoder, DecoderCall, StreamColumns
 from damacy.devices.cuda.driver import Context, DeviceMemory, Stream, call
-from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches
 
-TUNINGS = (
-    program.DEFAULT_TUNING,
-    program.Tuning(group_blocks=4, threads=128, rows=8, resident_threads=1280),
-    program.Tuning(group_blocks=8, threads=256, rows=4, resident_threads=1536),
-    program.Tuning(group_blocks=6, threads=128, rows=12, resident_threads=1024),
-)
 # Streams in a call. The last two are a batch's worth; a blosc chunk has 8 streams.
 CALL_SIZES = {
     "sparse-zstd": (512, 2048),
@@ -38,6 +32,13 @@ CALL_SIZES = {
     "camera-blosc-zstd": (8 * 5760,),
     "tiles-zstd": (3840,),
 }
+# Of these, a chunk's content and shape, and the streams in a call. nvCOMP would take seconds.
+LARGE_CALLS: tuple[tuple[Content, tuple[int, ...], tuple[int, ...]], ...] = (
+    ("camera", (32, 512, 512), (1, 4, 32)),
+    ("floats", (13, 721, 1440), (1, 4, 12)),
+    ("labels", (72, 512, 512), (1, 4)),
+)
+_SPARE_SCRATCH_BYTES = 1 << 30  # as a wave of large chunks has in a budget of 6 GiB
 _VOLUME, _CHUNK, _TILE = (128, 256, 256), (32, 64, 64), (1, 128, 128)
 _REPEATS = 5
 _POISON = 0xCD
@@ -57,7 +58,7 @@ def _blosc_frames(chunk: NDArray[Any]) -> list[bytes]:
     return [stored[at + 4 :][: struct.unpack_from("<I", stored, at)[0]] for at in starts]
 
 
-def _make_frames() -> dict[str, list[bytes]]:
+def _small_frames() -> dict[str, list[bytes]]:
     camera, encode = make_volume("camera", _VOLUME), numcodecs.Zstd(3).encode
     return {
         "sparse-zstd": [encode(each) for each in _cut(make_volume("sparse", _VOLUME), _CHUNK)],
@@ -72,7 +73,9 @@ def _make_frames() -> dict[str, list[bytes]]:
 class _Trial:
     """One call's buffers. The frames repeat, but each stream has a copy, so none is cached."""
 
-    def __init__(self, gpu: Context, frames: Sequence[bytes], streams: int) -> None:
+    def __init__(
+        self, gpu: Context, frames: Sequence[bytes], streams: int, decoders: Sequence[Decoder]
+    ) -> None:
         self.stream = Stream(gpu)
         self._expected = np.stack(
             [np.frombuffer(numcodecs.Zstd().decode(frame), np.uint8) for frame in frames]
@@ -82,14 +85,12 @@ class _Trial:
         packed = np.frombuffer(b"".join(frames), np.uint8)
         copies = -(-streams // len(frames))
         lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
-        self._nvcomp = nvcomp.NvcompZstd(gpu)
-        self.their_scratch = self._nvcomp.scratch_bytes(streams, size, total)
-        self.our_scratch = zstd.scratch_bytes(streams, size, total)
+        needed = max(decoder.scratch_bytes(streams, size, total) for decoder in decoders)
         self._sources, self._targets = (
             DeviceMemory(gpu, copies * len(packed)),
             DeviceMemory(gpu, total),
         )
-        self._scratch = DeviceMemory(gpu, max(self.their_scratch, self.our_scratch))
+        self._scratch = DeviceMemory(gpu, needed + _SPARE_SCRATCH_BYTES)
         self._table = DeviceMemory(gpu, 6 * 8 * streams)
         for copy in range(copies):
             self._upload(self._sources.address + copy * len(packed), packed)
@@ -111,14 +112,11 @@ class _Trial:
         self.stream.synchronize()
         return array
 
-    def run_nvcomp(self) -> None:
-        self._nvcomp.decompress(self.call, self.stream)
-
-    def wrong_streams(self, decode: Callable[[], None]) -> int:
+    def wrong_streams(self, decoder: Decoder) -> int:
         columns, streams, size, total, *_ = self.call
         for memory in self._targets, self._scratch:
             call("cuMemsetD8Async", memory.address, _POISON, memory.nbytes, self.stream.handle)
-        decode()
+        decoder.decompress(self.call, self.stream)
         wrong = self._download(columns.statuses, streams, np.int32) != 0
         wrong |= self._download(columns.actual_bytes, streams, np.int64) != size
         for first in range(0, streams, len(self._expected)):
@@ -141,47 +139,48 @@ class _Trial:
         return [statistics.median(times) for times in zip(*runs, strict=True)]
 
 
-def _compare(name: str, trial: _Trial, decoders: Sequence[zstd.ZstdDecoder]) -> bool:
-    runs = [partial(decoder.decompress, trial.call, trial.stream) for decoder in decoders]
-    wrong = [trial.wrong_streams(run) for run in runs]
-    if count := trial.wrong_streams(trial.run_nvcomp):
-        print(f"nvCOMP got {count} streams WRONG, so its time means nothing")
-    total = trial.call.total
-    (theirs,) = trial.milliseconds(trial.run_nvcomp)
-    print(
-        f"{name} x {trial.call.streams}: nvCOMP {theirs:.2f} ms, {total / theirs / 1e6:.0f} GB/s;"
-        f" scratch per byte {trial.their_scratch / total:.2f}, ours {trial.our_scratch / total:.2f}"
-    )
-    for decoder, run, count in zip(decoders, runs, wrong, strict=True):
-        (ours,) = trial.milliseconds(run)
-        steps = launches(trial.call, decoder.tuning)
-        times = trial.milliseconds(*(partial(decoder.launch, each, trial.stream) for each in steps))
-        parts = [f"{each.kernel[5:]} {ms:.2f}" for each, ms in zip(steps, times, strict=True)]
-        # The first row of the entropy kernel's grid takes the sequences.
-        entropy = steps[2]._replace(grid=(steps[2].grid[0], 1))
-        (sequences,) = trial.milliseconds(partial(decoder.launch, entropy, trial.stream))
-        print(
-            f"  {tuple(decoder.tuning)!s:19} {f'{count} WRONG' if count else 'right'}"
-            f" {ours:6.2f} ms {total / ours / 1e6:4.0f} GB/s {theirs / ours:5.2f}x"
-            f" | {', '.join(parts[1:])}; sequences alone {sequences:.2f}",
-            flush=True,
-        )
-    return not any(wrong)
+def _large_frame(content: Content, shape: tuple[int, ...]) -> bytes:
+    return bytes(numcodecs.Zstd(3).encode(make_volume(content, shape)))
+
+
+def _report(
+    name: str, trial: _Trial, ours: zstd.ZstdDecoder, theirs: Decoder | None = None
+) -> bool:
+    """Print one line, and return whether our bytes were right."""
+    wrong, call = trial.wrong_streams(ours), trial.call
+    (taken,) = trial.milliseconds(partial(ours.decompress, call, trial.stream))
+    line = f"{name:17} x {call.streams:5}: {call.total / taken / 1e6:4.0f} GB/s, {taken:5.2f} ms"
+    line += f" (estimated {1e3 * ours.seconds(call.streams, call.longest, call.longest):5.2f})"
+    if wrong:
+        line += f", {wrong} WRONG"
+    if theirs:
+        verdict = " WRONG" if trial.wrong_streams(theirs) else ""
+        (taken,) = trial.milliseconds(partial(theirs.decompress, call, trial.stream))
+        line += f"; nvCOMP {call.total / taken / 1e6:4.0f} GB/s{verdict}"
+    steps, by_kernel = launches(call, ours.tuning), collections.defaultdict[str, float](float)
+    times = trial.milliseconds(*(partial(ours.launch, each, trial.stream) for each in steps))
+    for step, ms in zip(steps, times, strict=True):
+        by_kernel[step.kernel.removeprefix("zstd_")] += ms
+    parts = [f"{kernel} {ms:.2f}" for kernel, ms in by_kernel.items() if ms > 0.05]
+    print(line, "|", ", ".join(parts), flush=True)
+    return not wrong
 
 
 def main() -> int:
-    gpu = context.primary(0)
-    with ThreadPoolExecutor() as pool:
-        frames = pool.submit(_make_frames)
-        list(pool.map(partial(program.compile_for, context.architecture(gpu)), TUNINGS))
-    print("Tunings are", program.Tuning._fields)
-    with gpu:
-        decoders = [zstd.ZstdDecoder(gpu, tuning) for tuning in TUNINGS]
-        right = [
-            _compare(name, _Trial(gpu, frames.result()[name], streams), decoders)
-            for name, sizes in CALL_SIZES.items()
-            for streams in sizes
-        ]
+    gpu, right = context.primary(0), []
+    with ThreadPoolExecutor() as pool, gpu:
+        small = pool.submit(_small_frames)
+        large = [pool.submit(_large_frame, content, shape) for content, shape, _ in LARGE_CALLS]
+        decoders = zstd.ZstdDecoder(gpu), nvcomp.NvcompZstd(gpu)
+        for frame, (content, _, sizes) in zip(large, LARGE_CALLS, strict=True):
+            for streams in sizes:
+                trial = _Trial(gpu, [frame.result()], streams, decoders[:1])
+                name = f"{content}, {trial.call.longest / 1e6:.0f} MB"
+                right.append(_report(name, trial, decoders[0]))
+        for name, sizes in CALL_SIZES.items():
+            for streams in sizes:
+                trial = _Trial(gpu, small.result()[name], streams, decoders)
+                right.append(_report(name, trial, *decoders))
     return 0 if all(right) else 1
 
 

@@ -22,7 +22,7 @@ __device__ __noinline__ bool checksum_differs(const u8* bytes, u32 nbytes, const
       words[i] = index < count ? word_at<u64>(bytes + 8 * index) : 0;
     }
     if (threadIdx.x < 4) {
-#pragma unroll 16
+#pragma unroll 8
       for (u32 i = threadIdx.x; i < staged; i += 4) {
         lane = xxh::rotated(lane + memory.products[i], 31) * xxh::P1;
       }

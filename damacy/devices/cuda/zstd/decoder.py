@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from damacy.devices.cuda.context import architecture
-from damacy.devices.cuda.decoder import Decoder, DecoderCall
+from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
 from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.zstd import program
-from damacy.devices.cuda.zstd.launches import Launch, launches, scratch_bytes
+from damacy.devices.cuda.zstd.launches import launches, scratch_bytes
 from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
 
 # Decoded bytes a second: of one thread block, of a full card, and of streams that are spread.

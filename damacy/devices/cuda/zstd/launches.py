@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from damacy.devices.cuda.decoder import DecoderCall
+from damacy.devices.cuda.decoder import DecoderCall, Launch
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.spreading import CELL_BYTES, DEFAULT_SPREADING, Spreading
 
@@ -13,13 +13,6 @@ _ALIGNMENT = 128
 _MIN_MATCH = 3
 _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
-
-
-class Launch(NamedTuple):
-    kernel: str
-    grid: tuple[int, int]
-    threads: int
-    words: tuple[int, ...]
 
 
 class _Parts(NamedTuple):

@@ -3,16 +3,15 @@
 import shutil
 
 import pytest
+from decoder_helpers import KINDS, make_data
 from pipeline_helpers import unavailable
 from zstd_devices import Gpu, Host, spreading_all
 from zstd_frames import (
-    KINDS,
     MAGIC,
     compress,
     first_frame,
     four_stream_block,
     frame_of,
-    make_data,
     raw_block,
     reference,
     skippable,

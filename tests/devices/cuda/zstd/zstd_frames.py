@@ -1,4 +1,4 @@
-"""Data of many kinds, frames of it by libzstd, and frames that libzstd never writes."""
+"""Frames by libzstd, frames that it never writes, and damaged ones."""
 
 import ctypes
 import functools
@@ -6,38 +6,11 @@ from ctypes import byref, c_size_t, c_void_p
 
 import numcodecs.zstd
 import numpy as np
+from decoder_helpers import KINDS, make_data, mutated
 
 MAGIC = bytes.fromhex("28b52ffd")
-KINDS = ("noise", "sparse", "camera", "floats", "labels", "constant", "text", "periodic", "skewed")
 _PARAMETERS = {"level": 100, "window_log": 101, "content_size": 200, "checksum": 201}
 _FLUSH, _END = 1, 2
-
-
-def make_data(kind, nbytes, seed=0):
-    random, count = np.random.default_rng(seed), nbytes // 2 + 1
-    if kind == "noise":
-        return random.bytes(nbytes)
-    if kind == "sparse":
-        values = random.integers(2**16, size=count, dtype="u2") * (random.random(count) < 0.5)
-    elif kind == "camera":
-        values = (100 + random.poisson(20 + 900 * np.sin(np.arange(count) / 37) ** 8)).astype("u2")
-    elif kind == "floats":
-        values = np.sin(np.arange(count // 2 + 1) / 300).round(3).astype("f4")
-    elif kind == "labels":
-        runs = random.integers(1, 40, count // 64 + 1)
-        row = np.repeat(random.integers(2000, size=len(runs), dtype="u2"), runs)
-        values = np.resize(row, count) + (random.random(count) < 0.002)
-    elif kind == "constant":
-        values = np.full(nbytes, seed % 256, "u1")
-    elif kind == "text":
-        words = [random.integers(97, 123, 1 + i % 9, "u1").tobytes() for i in range(300)]
-        values = np.frombuffer(b" ".join(words[i % 300] for i in random.zipf(1.3, count)), "u1")
-    elif kind == "periodic":  # nearly every offset is a repeat offset
-        values = np.resize(random.integers(256, size=random.integers(1, 70), dtype="u1"), nbytes)
-        values[random.integers(nbytes + 1, size=nbytes // 12) % max(nbytes, 1)] += 1
-    else:  # few symbols, for short codes and directly stored weights
-        values = random.geometric(0.3, nbytes).astype("u1")
-    return values.tobytes()[:nbytes]
 
 
 class _Buffer(ctypes.Structure):
@@ -202,23 +175,8 @@ def large_mutations(count, seed):
 
 
 def _mutated(seeds, count, seed):
-    """Half of the changes fall near the start, on the headers."""
-    random = np.random.default_rng(seed)
+    random, sources = np.random.default_rng(seed), [source for source, _ in seeds]
     for _ in range(count):
         source, size = seeds[random.integers(len(seeds))]
-        changed = bytearray(source)
-        for _ in range(random.choice([1, 1, 1, 2, 5])):
-            reach = len(changed) if random.random() < 0.5 else min(len(changed), 80)
-            at, way = int(random.integers(max(reach, 1))), random.random()
-            if way < 0.6 and changed:
-                changed[at] ^= 1 << int(random.integers(8))
-            elif way < 0.85:
-                changed[at : at + 2] = [b"\0\0", b"\xff\xff", random.bytes(2)][random.integers(3)]
-            elif way < 0.9:
-                del changed[at:]
-            elif way < 0.95:
-                changed[at : at + int(random.integers(3))] = random.bytes(int(random.integers(3)))
-            else:
-                other = seeds[random.integers(len(seeds))][0][at : at + 200]
-                changed[at : at + len(other)] = other
-        yield bytes(changed), max(0, size + int(random.choice([0, 0, 0, 0, 0, -1, 500])))
+        changed = mutated(source, sources, random)
+        yield changed, max(0, size + int(random.choice([0, 0, 0, 0, 0, -1, 500])))

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from decoder_helpers import SANITIZERS
 from emulator.driver import zstd_source
-from zstd_devices import SANITIZERS
 from zstd_frames import reference, sound_streams, unusual_frames
 
 from damacy.devices.cuda.zstd.program import Tuning

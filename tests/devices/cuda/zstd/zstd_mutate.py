@@ -8,13 +8,12 @@ of large ones in tiny segments, and LARGE streams of 1 to 2 MiB.
 
 import collections
 import itertools
-import os
-import subprocess
 import sys
 
 import numpy as np
+from decoder_helpers import SANITIZERS, is_sanitized, run_sanitized_script
 from emulator.driver import build_zstd
-from zstd_devices import SANITIZERS, Host, spreading_all
+from zstd_devices import Host, spreading_all
 from zstd_frames import large_mutations, mutations, reference
 
 from damacy.devices.cuda.zstd import ZstdStatus
@@ -61,24 +60,13 @@ def check_large(device, count, seed):
 
 
 def run_sanitized(small, spread, large, seed=0):
-    """In a new process, because ASan must be the first library that it loads."""
     build_zstd(flags=SANITIZERS)
-    libraries = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
-    }
-    numbers = map(str, (small, spread, large, seed))
-    return subprocess.call([sys.executable, __file__, *numbers], env=environment)
+    return run_sanitized_script(__file__, small, spread, large, seed)
 
 
 if __name__ == "__main__":
     *counts, seed = [*map(int, sys.argv[1:]), 0][:4]
-    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+    if not is_sanitized():
         sys.exit(run_sanitized(*counts, seed))
     host = Host(flags=SANITIZERS)
     for check, count in zip((check_small, check_spread, check_large), counts, strict=True):
