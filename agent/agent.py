@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
+from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings, StorageSpeed
 from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
@@ -90,6 +90,10 @@ class Agent:
                         backend.register(region)
                 self._backends[scheme] = backend
             return self._backends[scheme]
+
+    def speeds(self, blobs: Sequence[Blob]) -> list[tuple[StorageSpeed, NDArray[np.bool_] | None]]:
+        """For each backend of these blobs, how fast it is now, and which it reads; None if all."""
+        return [(self.backend(uri).speed(uri), chosen) for uri, chosen in _by_scheme(blobs)]
 
     def stat(self, uri: str | os.PathLike[str]) -> Blob | None:
         """Return the size and version of a file, or None if it is absent. Raises TransferError."""

@@ -94,6 +94,16 @@ class Settings:
     storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
 
+class StorageSpeed(NamedTuple):
+    """How fast a store is now, as far as its backend has measured."""
+
+    request_bytes: int  # the gap worth merging; it also decides whether a chunk is read in part
+    latency_s: float = 0  # from `submit` to the end of a small job
+    bytes_per_s: float = 0  # of late, in all; 0 if it is not measured
+    requests: int = 0  # allowed in flight
+    ahead_bytes: int = 0  # with so many submitted and not ended, the store never idles
+
+
 class Backend(ABC):
     """One way to reach storage. It declares what it can do; the agent never asks which it is."""
 
@@ -103,6 +113,10 @@ class Backend(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    def speed(self, uri: str) -> StorageSpeed:
+        """Of the store that holds `uri`. It is asked for each batch, and must not block."""
+        return StorageSpeed(self.request_bytes)
 
     @abstractmethod
     def register(self, region: Region) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent.errors import AgentClosed
-from damacy.agent.workers import usable_cores
+from damacy.agent.fair_share import core_share
 
 ALIGNMENT = 4096
 _BYTES_PER_TOUCHER = 128 << 20
@@ -67,9 +68,14 @@ def allocate_host(nbytes: int) -> Region:
     return Region.of(pages)
 
 
+def host_bytes(address: int, nbytes: int) -> NDArray[np.uint8]:
+    """A view of host memory that something else keeps allocated."""
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+
+
 def touch_pages(region: Region) -> None:
     """Of fresh host memory, on several cores. Pinning would have the kernel clear them on one."""
-    parts = min(region.nbytes // _BYTES_PER_TOUCHER, usable_cores())
+    parts = min(region.nbytes // _BYTES_PER_TOUCHER, core_share())
     if parts > 1:
         with ThreadPoolExecutor(parts, "damacy-touch") as pool:
             firsts = region.bytes(0, region.nbytes)[:: mmap.PAGESIZE]
@@ -98,13 +104,18 @@ class Lease:
 
 
 class Pool:
-    """Lends out aligned parts of one region, lowest address first, to `max_leases` at a time."""
+    """Lends out aligned parts of one region, lowest address first, to `max_leases` at a time.
 
-    def __init__(self, region: Region, max_leases: int) -> None:
+    Pools that share `changed` can be waited for together.
+    """
+
+    def __init__(
+        self, region: Region, max_leases: int, changed: threading.Condition | None = None
+    ) -> None:
         self.region = region
         self._max_leases = max_leases
         self._lent: dict[int, int] = {}  # start -> stop
-        self._changed = threading.Condition()
+        self._changed = changed or threading.Condition()
         self._closed = False
 
     def lease(self, nbytes: int) -> Lease:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class Transfer:
         self._started = time.monotonic()
         self._moved_at = 0.0  # when a wait began, or last saw progress
         self._progress: object = None
+        self._steps: list[Callable[[Failures], Failures]] = []
+        self._ended_with: Failures | None = None
         self.seconds = 0.0  # from the start until a wait saw the end
 
     @property
@@ -61,6 +63,20 @@ class Transfer:
         """Its result changes while the transfer is not stuck."""
         return [part.job.progress() for part in self._parts if not part.job.outcome.done()]
 
+    def then(self, step: Callable[[Failures], Failures]) -> Self:
+        """Pass the failures through `step` when a wait ends: once, unless it has timed out."""
+        self._steps.append(step)
+        return self
+
+    def ends_by(self, deadline: float) -> bool:
+        """Wait for the end, but not past this `time.monotonic()`."""
+        try:
+            for part in self._parts:
+                part.job.outcome.result(max(deadline - time.monotonic(), 0))
+        except TimeoutError:
+            return False
+        return True
+
     def wait(self) -> None:
         """Wait for the end, and raise the TransferError of the first range that failed."""
         if failures := self.failures():
@@ -72,19 +88,27 @@ class Transfer:
         After `timeout_s` without progress, the first row of each unfinished part counts as a
         TransferTimeout.
         """
+        if self._ended_with is not None:
+            return self._ended_with
         failures: Failures = {}
+        has_ended = True
         self._moved_at = self._moved_at or time.monotonic()
         for part in self._parts:
             try:
                 for row, error in self._result(part.job).items():
                     failures[int(part.rows[row])] = error
             except TimeoutError:
+                has_ended = False
                 failures[int(part.rows[0])] = TransferTimeout(
                     f"storage did not deliver {part.uri} (or a file read with it) within"
                     f" {self._timeout_s:g} s: the read by {part.job.mover} is stuck in progress;"
                     " check that its mount or server responds"
                 )
         self.seconds = self.seconds or time.monotonic() - self._started
+        for step in self._steps:
+            failures = step(failures)
+        if has_ended:
+            self._ended_with, self._steps = failures, []
         return failures
 
     def _result(self, job: Job) -> Failures:

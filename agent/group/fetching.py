@@ -15,16 +15,17 @@ import numpy as np
 from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import BLOB, Blob, Failures, Job
+from damacy.agent.chunks.pieces import Reads
+from damacy.agent.chunks.tiers import Read, Tier
 from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed
 from damacy.agent.group.compiled import (
     copy_own,
     deal,
     length_of,
-    merged_reads,
     owners_of,
     request_table,
-    take_pieces,
+    split_reads,
 )
 from damacy.agent.group.labels import Collection, label_of
 from damacy.agent.group.messages import MAX_WANTED_BYTES, NOBODY, Message, MessageKind
@@ -46,6 +47,8 @@ _Transfers = list[tuple[Transfer, Ints]]
 class _Order(NamedTuple):
     blobs: Sequence[Blob]
     collections: Sequence[Collection | None]
+    reads: Reads
+    below: Read
     ranges: Ints2
     pieces: Ints2
     region: Region
@@ -54,33 +57,31 @@ class _Order(NamedTuple):
     transfers: _Transfers  # from storage
 
 
-class Fetcher:
+class Fetcher(Tier):
     """For one reader of the group's data. `agent` is its own way to storage."""
 
     def __init__(self, session: GroupSession, agent: Agent) -> None:
-        self._session = session
+        self._joined: GroupSession | None = session
         self._agent = agent
         self._workers = Workers("group-fetch", _THREADS, agent.settings.cpus)
         self._stopped = threading.Event()
 
-    def gather(
-        self,
-        blobs: Sequence[Blob],
-        collections: Sequence[Collection | None],
-        ranges: Ints2,
-        pieces: Ints2,
-        region: Region,
-    ) -> Transfer:
-        """As `Agent.gather`, into host memory. A blob of no collection comes from storage.
+    @property
+    def _session(self) -> GroupSession:
+        if session := self._joined:
+            return session
+        raise AgentClosed("this rank has left the group")
 
-        `pieces` has the (offset, length) of the whole that each range is part of. That is what its
-        owner keeps. Ranges must be in the order of their targets, and own the gaps between them.
-        """
-        table, rows = prepare_ranges(ranges, len(blobs), region.nbytes, MAX_WANTED_BYTES)
-        if not len(table):  # a chunk's file may be empty
+    def read(self, reads: Reads, below: Read) -> Transfer:
+        """A blob of no collection comes from `below`. An owner keeps whole pieces."""
+        (blobs, _, collections), region = reads.source, reads.region
+        table, rows = prepare_ranges(reads.table, len(blobs), region.nbytes, MAX_WANTED_BYTES)
+        if not len(table):
             return Transfer([], 0, None)
+        split, pieces = split_reads(reads.table, table, rows)
         results = Counter[str](), bytearray(len(blobs))
-        order = _Order(blobs, collections, table, take_pieces(pieces, rows), region, *results, [])
+        asked = reads._replace(table=split), below, table, pieces, region
+        order = _Order(blobs, collections, *asked, *results, [])
         # Each byte counts for its true mover, so none is left for the job's own.
         job = Job(
             0, self._workers.submit(self._fetch, order), "", *results, partial(_progress, order)
@@ -89,8 +90,13 @@ class Fetcher:
         timeout_s = self._agent.settings.timeout_s
         return Transfer([part], len(table), timeout_s and 2 * timeout_s)  # the owner's, then ours
 
-    def discard(self, blob: Blob, collection: Collection | None, offset: int, nbytes: int) -> None:
-        """This piece did not decode. Its owner may hold a copy that was damaged on its way."""
+    def discard(self, reads: Reads) -> None:
+        """A piece's owner may hold a copy that was damaged on its way."""
+        blobs, _, collections = reads.source
+        for number, offset, nbytes, *_ in reads.table.tolist():
+            self._discard(blobs[number], collections[number], offset, nbytes)
+
+    def _discard(self, blob: Blob, collection: Collection | None, offset: int, nbytes: int) -> None:
         session, view = self._session, self._session.membership.view
         ranges, pieces = np.array([[0, offset, 1, 0]]), np.array([[offset, nbytes]])
         (owner,) = owners_of(ranges, pieces, np.array([_key(blob, collection)]), view.shares)
@@ -106,6 +112,7 @@ class Fetcher:
     def stop(self) -> None:
         self._stopped.set()
         self._workers.stop()
+        self._joined = None  # it holds the cache
 
     def _fetch(self, order: _Order) -> Failures:
         asked: _Asked = {}
@@ -170,10 +177,7 @@ class Fetcher:
         return Pulled(copy_own(addresses, order.ranges, rows, order.region.address))
 
     def _from_storage(self, order: _Order, rows: Ints) -> tuple[Transfer, Ints]:
-        blobs, agent = order.blobs, self._agent
-        gap = agent.backend(blobs[order.ranges[rows[0], BLOB]].uri).request_bytes
-        reads, firsts = merged_reads(order.ranges, rows, gap, agent.settings.max_read_bytes)
-        return agent.gather(blobs, reads, order.region), firsts
+        return order.below(order.reads.take(rows)), rows
 
     def _await_storage(self, order: _Order) -> Failures:
         failures: Failures = {}

@@ -40,7 +40,8 @@ def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
         return _open_gpu(choice, config, budget, recorder)
     except (OSError, OverflowError) as error:
         raise OutOfMemory(
-            f"cannot allocate host memory ({error}); lower {_what_takes_memory(config)}",
+            f"cannot allocate host memory ({error}); lower max_gpu_memory_bytes or"
+            " samples_per_batch",
             "create",
         ) from error
     except ThreadRefused as error:
@@ -48,11 +49,6 @@ def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
     except DamacyError as error:
         error.what = "create"
         raise
-
-
-def _what_takes_memory(config: Config) -> str:
-    cache = "host_cache_bytes, " if config.host_cache_bytes else ""
-    return f"{cache}max_gpu_memory_bytes or samples_per_batch"
 
 
 def _open_gpu(index: int | None, config: Config, budget: Budget, recorder: Recorder) -> Device:

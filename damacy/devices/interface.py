@@ -8,10 +8,14 @@ from typing import Literal, NamedTuple
 
 from damacy.agent import Region
 from damacy.agent.arrays import Ints2
+from damacy.agent.memory import allocate_host
 from damacy.devices.budget import Budget
 from damacy.errors import DamacyError
 from damacy.formats.metadata import Bytes
 from damacy.plan.tables import Fault, Limits, Work
+
+# At first, the read-ahead ring holds so many waves: one in upload, one ready, and two in flight.
+RING_WAVES = 4
 
 
 class AssemblyStep(NamedTuple):
@@ -24,17 +28,18 @@ class AssemblyStep(NamedTuple):
 
 
 class StagedWave(NamedTuple):
-    """A wave in the device's staging memory, ready to run."""
+    """A wave whose bytes have been fetched and whose tables are written, ready to run."""
 
-    address: int
-    fetched_bytes: int
+    tables: Bytes  # holds `work` from its start, with room after it
+    has_pinned_tables: bool
+    fetched_bytes: int  # that the moves span
     work: Work
     steps: list[AssemblyStep]
     moves: list[Ints2]  # see plan/waves.py
     decoded_bytes: int
     host_bytes: int
     host_decoded: list[tuple[int, Bytes]]  # with their offsets in that space
-    release: Callable[[], None]  # the device calls it when it has done with the staging memory
+    release: Callable[[], None]  # the device calls it when it has done with the host's memory
 
 
 class Mark(NamedTuple):
@@ -82,17 +87,18 @@ class WaveRun(ABC):
 
 
 class DirectStaging(ABC):
-    """The staging region's twin in GPU memory, which storage fills without the host."""
+    """GPU memory that storage fills without the host, and its twin in pinned host memory."""
 
     region: Region
+    host: Region
 
     @abstractmethod
-    def reveal_framing(self, wave_start: int, ranges: Ints2) -> None:
-        """Copy the headers within these ranges (see plan/supply.py) to the host's twin."""
+    def reveal_framing(self, ranges: Ints2) -> None:
+        """Copy the headers within these ranges (see plan/waves.py) to the host's twin."""
 
     @abstractmethod
-    def reveal(self, start: int, nbytes: int) -> None:
-        """Copy these bytes to the host's twin."""
+    def reveal(self, address: int, nbytes: int) -> None:
+        """Fill these bytes of the host's twin."""
 
 
 class Device(ABC):
@@ -101,14 +107,18 @@ class Device(ABC):
     label: int | Literal["cpu"]
     budget: Budget
     limits: Limits
-    staging: Region  # host memory that waves are fetched into
-    staging_waves: int
     direct: DirectStaging | None = None
-    host_cache: Region | None = None  # for stored bytes
     gpu_cache: Region | None = None  # for decoded chunks, in the device's own memory
     slots: list[Slot]
     cpus: frozenset[int]  # near the device; empty for any
     committed_bytes: int
+
+    def allocate_pinned(self, nbytes: int) -> Region:
+        """Return new host memory that the device reads at full speed, until it is closed."""
+        return allocate_host(nbytes)
+
+    def pin(self, region: Region) -> None:  # noqa: B027
+        """Let the device read this host memory likewise. Its content stays as it is."""
 
     @abstractmethod
     def plan_run(self, wave: StagedWave) -> WaveRun:

@@ -1,8 +1,8 @@
-"""Runs a batch's stages. Each stage has a thread, and hands waves to the next by a queue.
+"""Runs a batch's stages. Each stage has a thread, and hands its work to the next by a queue.
 
     plan     crops -> tables, with the metadata that this takes (several batches at once)
-    fetch    fills a wave with planned chunks, and starts its reads
-    prepare  waits for the reads, and builds the device's tables
+    fetch    asks the chunk store for the planned chunks, as far ahead as its ring allows
+    prepare  waits for their bytes, packs them into waves, and builds the device's tables
     launch   starts the upload and the decoder, then assembles each segment into its batch's slot
     finish   waits for the device, checks its verdicts, and delivers the batch
 
@@ -28,29 +28,32 @@ from typing import NamedTuple, TypeVar
 from damacy.agent import Agent, AgentClosed, BackendUnavailable
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import ChunkCache
+from damacy.agent.fair_share import core_share
 from damacy.agent.memory import Pool
-from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread, usable_cores
+from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread
 from damacy.config import Config
 from damacy.devices.interface import Device, Outcome, Slot, WaveRun
 from damacy.diagnostics.log import log
+from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.replay.record import with_record
 from damacy.diagnostics.stats import Recorder
 from damacy.diagnostics.window import Setup
 from damacy.engine.agent_settings import agent_settings
 from damacy.engine.bundles import Bundler
+from damacy.engine.chunk_store import allocate, open_chunk_store, read_headers
 from damacy.engine.doubts import Doubts, Outdated
+from damacy.engine.fetch import Fetched
 from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
-from damacy.engine.planner import Caches, PlannedBatch, Planner
+from damacy.engine.planner import PlannedBatch, Planner
 from damacy.engine.prepare import Preparer, damaged
 from damacy.engine.read_ahead import MAX_DEPTH, ReadAhead
 from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument, typed
-from damacy.plan.compiled import lone_input_bytes
 from damacy.plan.request import BatchRequest
-from damacy.plan.waves import range_padding
+from damacy.plan.waves import WaveRules
 from damacy.plugins import select_backend
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.requests import Requests
@@ -59,6 +62,10 @@ Item = TypeVar("Item")
 
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
+# Waves that are packed and not yet uploaded. The later one is packed, the fuller it is.
+_WAVES_AHEAD = 3
+_MAX_TABLE_BYTES = 16 << 20  # of a wave: about 30,000 chunks
+_PATIENCE_S = 0.05  # of chunks that have landed, with others that could share their wave
 
 
 class _Prepared(NamedTuple):
@@ -99,12 +106,22 @@ class Engine:
             from damacy.engine.sharing import Sharing  # loads etcd's client, and more compiled code
 
             self._sharing = Sharing(config, self._agent, device)
+        sharing, table_bytes = self._sharing, min(device.limits.input_bytes, _MAX_TABLE_BYTES)
+        try:
+            self._store = open_chunk_store(config, self._agent, device, sharing)
+            tables = allocate(device, _WAVES_AHEAD * table_bytes, "max_gpu_memory_bytes")
+        except BaseException:
+            if sharing:
+                sharing.close()
+            self._agent.close()
+            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
+            raise
+        self._tables = Pool(tables, _WAVES_AHEAD)
+        self._wave_rules = WaveRules(table_bytes, lists_moves=device.label != "cpu")
+        self._wave: Wave | None = None  # the one that is being packed
+        self._gpu_cache = ChunkCache(device.gpu_cache) if device.gpu_cache else None
         self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
-        self.read_ahead = ReadAhead(config, self.slots, device.staging_waves)
-        self._staging = Pool(device.staging, device.staging_waves)
-        regions = device.host_cache, device.gpu_cache
-        self._caches = Caches(*(ChunkCache(region) if region else None for region in regions))
-        self._padding = range_padding(bool(device.direct))
+        self.read_ahead = ReadAhead(config, self.slots, self._store.ring.most_bytes)
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
         recorder.setup = Setup(
             on_gpu=device.label != "cpu",
@@ -115,21 +132,26 @@ class Engine:
         )
         recorder.count(gpu_bytes_committed=device.committed_bytes)
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        headers = self._sharing.gather_headers if self._sharing else None
+        headers = partial(read_headers, self._store, sharing) if self._store.has_tiers else None
         self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, headers)
-        max_chunk_bytes = config.max_chunk_uncompressed_bytes
         planner = Planner(
-            self._catalog, device.limits, self._padding, self._caches, max_chunk_bytes, recorder
+            self._catalog,
+            self._agent,
+            device.limits,
+            recorder,
+            config.max_chunk_uncompressed_bytes,
+            self._gpu_cache,
+            sharing.collections if sharing else None,
         )
         self._with_record = partial(with_record, config, device.label, planner.array_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
-        self._codecs = Workers("codec", len(cpus) or usable_cores(), cpus)
-        self._doubts = Doubts(self._catalog, self._sharing)
-        self._preparer = Preparer(device, self._caches.host, self._doubts, self._codecs, recorder)
+        self._codecs = Workers("codec", core_share(cpus), cpus)
+        self._doubts = Doubts(self._catalog, self._store, self._gpu_cache)
+        self._preparer = Preparer(device, self._codecs, recorder)
 
         self._intake = Intake(planner, self._planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver)
-        self._fetching: SimpleQueue[Wave | Failed | Exception] = SimpleQueue()
+        self._fetching: SimpleQueue[Fetched | Failed | Exception] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -167,8 +189,8 @@ class Engine:
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
-            self._staging.close()
-            parts = self._planners, self._codecs, self._catalog
+            self._tables.close()
+            parts = self._planners, self._codecs, self._catalog, self._store
             for part in *parts, self.device:
                 part.stop()
             if self._sharing:
@@ -214,11 +236,7 @@ class Engine:
             yield item
 
     def _fetch(self) -> None:
-        wave = None
         for request, planned in self._items(self._intake.queue):
-            if wave and (not planned.done() or planned.exception()):
-                self._fetching.put(wave)
-                wave = None
             started = self._recorder.begin("plan_wait")
             error = planned.exception()
             self._recorder.stage("plan_wait", time.perf_counter() - started)
@@ -227,34 +245,59 @@ class Engine:
                 continue
             batch, first = planned.result(), 0
             self.read_ahead.fit_to(batch)
-            bundle = self.read_ahead.bundle_size
-            if bundle != self._bundler.size:
-                self._bundler.resize(bundle)
+            self._store.ring.wanted_bytes = self.read_ahead.ring_bytes
+            if self.read_ahead.bundle_size != self._bundler.size:
+                self._bundler.resize(self.read_ahead.bundle_size)
             while first < len(batch.plan.chunks):
-                wave = wave or self._new_wave(batch, first)
-                first = wave.take(batch, first)
-                # A wave's first batch waits for the reads of its last, however far ahead that is.
-                full = first < len(batch.plan.chunks) or len(wave.segments) * bundle >= MAX_DEPTH
-                if full or self._intake.queue.empty():
-                    self._fetching.put(wave)
-                    wave = None
+                first = self._acquire(batch, first)
 
-    def _new_wave(self, batch: PlannedBatch, first: int) -> Wave:
-        """Lease a buffer for a wave. During the wait more batches get planned, which fill it."""
-        device = self.device
-        alone = lone_input_bytes(batch.plan.chunks, first, self._padding)
-        lease = self._staging.lease(max(device.limits.input_bytes, alone))
-        self.pace.pause_if_asked()
-        return Wave(lease, device, self._agent, self._sharing)
+    @traced("fetch")
+    def _acquire(self, batch: PlannedBatch, first: int) -> int:
+        """Start to fetch chunks from `first` on, once there is room. Returns the first left."""
+        acquired = self._store.acquire(batch.pieces, first)
+        batch.acquired.append(acquired)
+        self._fetching.put(Fetched(batch, acquired, self._doubts, self._recorder))
+        return acquired.rows.stop
 
     def _prepare(self) -> None:
-        for item in self._items(self._fetching):
-            if isinstance(item, Failed):
-                self._prepared.put(item)
-                continue
-            staged = self._preparer.prepare(item)
+        try:
+            for item in self._items(self._fetching):
+                if isinstance(item, Failed):
+                    self._end_wave()
+                    self._prepared.put(item)
+                    continue
+                if self._wave and not item.lands_within(_PATIENCE_S):
+                    self._end_wave()
+                item.wait()
+                self._pack(item)
+                if self._fetching.empty():
+                    self._end_wave()
+        except Exception:
+            if not self._stopped:
+                self._end_wave()  # its batches come before the error
+            raise
+
+    def _pack(self, fetched: Fetched) -> None:
+        """Add chunks to waves, and end those that are full."""
+        first = fetched.rows.start
+        while first < fetched.rows.stop:
+            if not self._wave:  # during the wait more chunks land, which fill it
+                lease = self._tables.lease(self._wave_rules.table_bytes)
+                self._wave = Wave(lease, self.device.limits, self._wave_rules)
+                self.pace.pause_if_asked()
+            first = self._wave.take(fetched, first)
+            # A wave's first batch waits for the reads of its last, however far ahead that is.
+            batches = len(self._wave.segments) * self.read_ahead.bundle_size
+            if first < fetched.rows.stop or batches >= MAX_DEPTH:
+                self._end_wave()
+        fetched.release()
+
+    def _end_wave(self) -> None:
+        wave, self._wave = self._wave, None
+        if wave:
+            staged = self._preparer.prepare(wave)
             run = self.device.plan_run(staged) if staged else None
-            self._prepared.put(_Prepared(item.segments, run))
+            self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
         slot = None
@@ -295,11 +338,10 @@ class Engine:
                 row = segment.rows[source - segment.step.sources.start]
                 batch.error = batch.error or damaged(segment, row, fault)
             if not batch.error:
-                self._caches.confirm(batch, segment.rows, self._recorder)
+                self._confirm(segment)
             if not segment.ends_batch:
                 continue
             if batch.error:
-                self._caches.reject(batch)
                 self._doubts.note_failure(batch)
                 if slot:
                     self.slots.take_back_unused(slot)
@@ -311,6 +353,15 @@ class Engine:
             else:
                 assert slot
                 self._end_batch(Finished(batch.request, slot))
+
+    def _confirm(self, segment: Segment) -> None:
+        """Let the caches keep these chunks, which have passed their checks and were decoded."""
+        if held := segment.fetched.acquired.held:
+            hits, misses = held.confirm(segment.rows)
+            self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
+        if self._gpu_cache:
+            hits, misses = self._gpu_cache.confirm(segment.batch.in_gpu_cache, segment.rows)
+            self._recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
 
     def _end_batch(self, result: Finished | Failed) -> None:
         self._intake.undelivered.popleft()
@@ -331,10 +382,7 @@ class Engine:
 def _start_agent(config: Config, device: Device) -> Agent:
     settings = replace(agent_settings(config), cpus=device.cpus, gds=bool(device.direct))
     agent = Agent(select_backend, settings)
-    for region in filter(None, [device.staging, device.host_cache]):
-        agent.register(region)
     if device.direct:
-        agent.register(device.direct.region)
         try:
             agent.backend("/")
         except BackendUnavailable as error:

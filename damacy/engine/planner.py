@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent import Blob
+from damacy.agent import Agent, Blob
 from damacy.agent.arrays import Ints, Ints3, ints
-from damacy.agent.cache import CLAIMED, HIT, CacheLookup, ChunkCache
+from damacy.agent.cache import CLAIMED, CacheLookup, ChunkCache
+from damacy.agent.chunks.pieces import Blobs, CacheUse, Pieces
+from damacy.agent.chunks.store import Acquired
+from damacy.agent.group.labels import Collection
 from damacy.agent.uris import normalize
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -23,23 +25,23 @@ from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMi
 from damacy.plan.compiled import (
     absent_chunks,
     choose_ranges,
-    choose_ways,
     count_placements,
     decoded_pieces,
     first_lossy,
     first_outside,
+    list_pieces,
     locate,
     lone_input_bytes,
     place,
-    stored_pieces,
     use_cache,
 )
 from damacy.plan.request import BatchRequest
-from damacy.plan.supply import ChunkSources
 from damacy.plan.tables import (
     ARRAY,
     GEOMETRY_ROWS,
+    RANGE,
     STREAMS_PER_CHUNK,
+    Arrays,
     Chunks,
     Crops,
     Limits,
@@ -48,7 +50,6 @@ from damacy.plan.tables import (
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.files import ChunkFile, FileKey
-from damacy.store.catalog.layouts import misfits
 from damacy.store.nodes import node_uri
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
@@ -56,7 +57,7 @@ _SPELLINGS = 65536  # of URIs, kept with their normal form
 _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
 _CHUNK_BYTES, _CACHED_AS = attrgetter("chunk_bytes"), attrgetter("cached_as")
-_BLOB, _ADDRESS, _SIZE = attrgetter("blob"), attrgetter("address"), attrgetter("size")
+_BLOB, _ADDRESS = attrgetter("blob"), attrgetter("address")
 
 
 @dataclass
@@ -69,10 +70,12 @@ class PlannedBatch:
     keys: list[FileKey]
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
-    chunk_sources: ChunkSources
-    in_host_cache: CacheLookup
+    pieces: Pieces  # the chunks, as the chunk store is asked for them
     in_gpu_cache: CacheLookup
     waves: float  # how many the batch fills
+    fetched_bytes: int
+    ahead_bytes: int  # that its storage needs to have in flight, as far as it has measured
+    acquired: list[Acquired] = field(default_factory=list)  # so far
     error: Exception | None = None  # the first fault met on its way
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
 
@@ -90,33 +93,6 @@ class PlannedBatch:
         return array.name_chunk(number, int(chunk["inner"]))
 
 
-class Caches(NamedTuple):
-    host: ChunkCache | None = None  # chunks as they are stored
-    gpu: ChunkCache | None = None  # decoded
-
-    def confirm(self, batch: PlannedBatch, rows: range, recorder: Recorder) -> None:
-        """Let the caches keep these chunks, which have passed their checks and were decoded."""
-        if self.host:
-            hits, misses = self.host.confirm(batch.in_host_cache, rows)
-            recorder.count(host_cache_hits=hits, host_cache_misses=misses)
-        if self.gpu:
-            hits, misses = self.gpu.confirm(batch.in_gpu_cache, rows)
-            recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
-
-    def reject(self, batch: PlannedBatch) -> None:
-        """Drop a failed batch's claims on the caches, and its damaged chunks."""
-        if self.host:  # a bad transfer may have hit a part that its own batch did not decode
-            self.host.discard(batch.in_host_cache, batch.damaged_rows, HIT)
-        if self.gpu:  # else each batch that touches the chunk would decode it whole, and fail
-            self.gpu.discard(batch.in_gpu_cache, batch.damaged_rows, CLAIMED)
-        self.abandon(batch.in_host_cache, batch.in_gpu_cache)
-
-    def abandon(self, stored: CacheLookup, decoded: CacheLookup) -> None:
-        for cache, found in (self.host, stored), (self.gpu, decoded):
-            if cache:
-                cache.abandon(found)
-
-
 _DELIVERABLE = np.array([[can_deliver(a, b) for b in Dtype] for a in Dtype], np.int64)
 _NO_CACHE = CacheLookup(*np.empty((3, 0), np.int64))
 
@@ -127,16 +103,18 @@ class Planner:
     def __init__(
         self,
         catalog: Catalog,
+        agent: Agent,
         limits: Limits,
-        range_padding: int,
-        caches: Caches,
-        max_chunk_bytes: int | None,
         recorder: Recorder,
+        max_chunk_bytes: int | None = None,
+        gpu_cache: ChunkCache | None = None,
+        collections: Callable[[Sequence[FileKey]], Sequence[Collection | None]] | None = None,
     ) -> None:
         self._catalog = catalog
         self._limits = limits
-        self._padding = range_padding
-        self._caches = caches
+        self._agent = agent
+        self._gpu_cache = gpu_cache
+        self._collections = collections
         self._max_chunk_bytes = max_chunk_bytes
         self._recorder = recorder
         cwd = _cwd()
@@ -162,45 +140,50 @@ class Planner:
         keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
         found, absent = self._locate(keys, chunks, request.alone)
         blobs = list(map(_BLOB, found))
-        caches = self._caches
-        contents = list(map(_CACHED_AS, found)) if any(caches) else []
-        if request.uncached:
-            contents = [None] * len(found)  # which no cache knows
-        planned, decoded = len(placements), _NO_CACHE
-        look_up = ChunkCache.peek if request.alone or request.uncached else ChunkCache.look_up
-        if caches.gpu:
-            decoded = look_up(caches.gpu, contents, decoded_pieces(table, chunks, limits))
+        ahead_bytes = self._ask_speeds(blobs, owners, table)
+        collections = self._collections(keys) if self._collections else ()
+        source, use = Blobs(blobs, list(map(_CACHED_AS, found)), collections), _cache_use(request)
+        planned, decoded, cache = len(placements), _NO_CACHE, self._gpu_cache
+        if cache:
+            look_up = cache.look_up if use is CacheUse.FILL else cache.peek
+            contents = [None] * len(found) if request.uncached else source.contents
+            decoded = look_up(contents, decoded_pieces(table, chunks, limits))
             placements, axes = use_cache(table, chunks, placements, axes, decoded)
         try:
             if any(map(_IS_BLOSC, arrays)):
                 self._catalog.attach_layouts(table, chunks, placements, keys, found, direct)
         except Exception:
-            self._caches.abandon(_NO_CACHE, decoded)
+            if cache:
+                cache.abandon(decoded)
             raise
         ranges, fetched, work, to_load, too_large = choose_ranges(
-            table, chunks, placements, axes, limits, self._padding
+            table, chunks, placements, axes, limits
         )
         plan = Plan(table, chunks, ranges, placements, axes)
 
-        cache = caches.host
-        cached = look_up(cache, contents, stored_pieces(chunks, decoded)) if cache else _NO_CACHE
-        sizes = ints(map(_SIZE, blobs if any(map(_DIRECT, arrays)) else ()))
-        chunk_sources = ChunkSources(
-            choose_ways(plan, direct, cached), cached.address, decoded.address, sizes
+        parts = ranges.view(np.int64).reshape(-1, len(RANGE))
+        pieces = Pieces(source, list_pieces(table, chunks, direct, decoded.state), parts, use)
+        waves = max(
+            fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         )
-        shares = fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         batch = PlannedBatch(
-            request, plan, arrays, keys, found, blobs, chunk_sources, cached, decoded, max(shares)
+            request, plan, arrays, keys, found, blobs, pieces, decoded, waves, fetched, ahead_bytes
         )
         if too_large >= 0:
             return self._plan_with_less(batch, too_large)
-        if cache and contents != blobs and (rows := _cached_misfits(batch)):
-            cache.discard(cached, rows, HIT)
-            caches.abandon(cached, decoded)
-            return self.plan(request)
         self._recorder.count(chunks_planned=planned, chunks_to_load=to_load, chunks_absent=absent)
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
+
+    def _ask_speeds(self, blobs: list[Blob], owners: list[int], table: Arrays) -> int:
+        """Note what a request costs now, and return the bytes that should be in flight."""
+        ahead_bytes = 0
+        for speed, chosen in self._agent.speeds(blobs):
+            if speed.bytes_per_s:  # else it has not measured, and the arrays' rows are right
+                arrays = slice(None) if chosen is None else np.compress(chosen, owners)
+                table["request_bytes"][arrays] = speed.request_bytes
+            ahead_bytes += speed.ahead_bytes
+        return ahead_bytes
 
     def _locate(
         self, keys: list[FileKey], chunks: Chunks, is_retry: bool
@@ -215,10 +198,10 @@ class Planner:
 
     def _plan_with_less(self, batch: PlannedBatch, row: int) -> PlannedBatch:
         """Plan again without the cache, for a chunk that is too large when it is wanted whole."""
-        cache, found = self._caches.gpu, batch.in_gpu_cache
+        cache, found = self._gpu_cache, batch.in_gpu_cache
         if cache:
             cache.discard(found, [row], CLAIMED)
-        self._caches.abandon(batch.in_host_cache, found)
+            cache.abandon(found)
         if not cache or found.state[row] != CLAIMED:
             raise self._too_large(batch, row)
         return self.plan(replace(batch.request, alone=True))
@@ -226,7 +209,7 @@ class Planner:
     def _too_large(self, batch: PlannedBatch, row: int) -> BudgetExceeded:
         chunks, limits = batch.plan.chunks, self._limits
         return BudgetExceeded(
-            f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row, self._padding)}"
+            f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row)}"
             f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
             f" leaves {limits.lone_input_bytes} and {limits.lone_decoded_bytes}"
             f" ({limits.lone_total_bytes} together); raise max_gpu_memory_bytes, or store"
@@ -249,14 +232,10 @@ class Planner:
             )
 
 
-def _cached_misfits(batch: PlannedBatch) -> list[int]:
-    """Find cached chunks that do not fit their block tables.
-
-    Under a weak version, a cached chunk and its block table may be of different contents.
-    """
-    plan, cached = batch.plan, batch.in_host_cache
-    rows = np.flatnonzero((cached.state == HIT) & (plan.chunks["layout"] != 0))
-    return list(misfits(plan.arrays, plan.chunks, rows, cached.address))
+def _cache_use(request: BatchRequest) -> CacheUse:
+    if request.uncached:
+        return CacheUse.NONE
+    return CacheUse.READ if request.alone else CacheUse.FILL
 
 
 def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:

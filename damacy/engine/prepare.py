@@ -8,26 +8,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from damacy.agent import TransferError
-from damacy.agent.arrays import Ints
-from damacy.agent.backend import BLOB, OFFSET
-from damacy.agent.cache import ChunkCache
 from damacy.agent.workers import Workers
 from damacy.devices.interface import AssemblyStep, Device, StagedWave
 from damacy.diagnostics.log import log
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.dtype import ITEMSIZES, Dtype
-from damacy.engine.doubts import Doubts
-from damacy.engine.planner import PlannedBatch
 from damacy.engine.wave import Segment, Wave
-from damacy.errors import DamacyError, DecodeError, StorageError, printable
+from damacy.errors import DamacyError, DecodeError, printable
 from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import Bytes
-from damacy.plan.compiled import add_chunks, cached_bytes, first_bad_crc32c, framed_ranges
-from damacy.plan.supply import ByteSource
+from damacy.plan.compiled import add_chunks, first_bad_crc32c, framed_ranges
 from damacy.plan.tables import (
-    ALIGN,
     AXIS,
     PLACEMENT,
     SOURCE,
@@ -36,6 +28,7 @@ from damacy.plan.tables import (
     Codec,
     Fault,
     Space,
+    Usage,
     Work,
 )
 from damacy.plan.waves import Filling
@@ -72,46 +65,36 @@ def damaged(segment: Segment, row: int, fault: Fault) -> DecodeError:
 class Preparer:
     """The prepare stage: makes a fetched wave ready for the device."""
 
-    def __init__(
-        self,
-        device: Device,
-        host_cache: ChunkCache | None,
-        doubts: Doubts,
-        workers: Workers,
-        recorder: Recorder,
-    ) -> None:
+    def __init__(self, device: Device, workers: Workers, recorder: Recorder) -> None:
         self._device = device
-        self._host_cache = host_cache
-        self._doubts = doubts
         self._workers = workers
         self._recorder = recorder
         self._announced: set[str] = set()
 
     @traced("prepare")
     def prepare(self, wave: Wave) -> StagedWave | None:
-        """Wait for the wave's bytes, and give each segment its step, or its batch an error."""
-        work, usage = _lay_out_tables(wave), np.zeros(1, USAGE)
+        """Give each segment its step, or its batch an error."""
+        tables, is_pinned = wave.table_buffer()
+        work, usage = _lay_out_tables(tables, wave.reserved), np.zeros(1, USAGE)
         host_decoded: list[tuple[int, Bytes]] = []
         for segment in wave.segments:
-            started = self._recorder.begin("io_wait")
-            self._await_reads(segment)
-            self._recorder.stage("io_wait", time.perf_counter() - started)
             if segment.batch.error:
                 continue
             before = usage.copy()
             try:
-                out = Filling(work, usage, wave.lease.address, segment.batch.chunk_sources)
-                host_decoded += self._prepare_segment(wave, segment, out)
+                out = Filling(work, usage, segment.batch.in_gpu_cache.address)
+                host_decoded += self._prepare_segment(segment, out)
             except DecodeError as error:
                 segment.batch.error, usage[0] = error, before[0]
         steps = [segment.step for segment in wave.segments if segment.step]
         if not steps:
-            wave.lease.release()
+            wave.release()
             return None
 
         used = usage[0]
         return StagedWave(
-            address=wave.lease.address,
+            tables=tables,
+            has_pinned_tables=is_pinned,
             fetched_bytes=int(wave.reserved[0]["staged_bytes"]),
             work=Work(*(table[: used[name]] for name, table in zip(_TABLES, work, strict=True))),
             steps=steps,
@@ -119,41 +102,16 @@ class Preparer:
             decoded_bytes=int(used["decoded_bytes"]),
             host_bytes=int(used["host_bytes"]),
             host_decoded=host_decoded,
-            release=wave.lease.release,
+            release=wave.release,
         )
 
-    def _await_reads(self, segment: Segment) -> None:
-        """Wait for a segment's reads. Raises only if one may still write to its buffer."""
-        batch = segment.batch
-        for reads, transfer in segment.transfers:
-            if failures := transfer.failures():
-                error = _unreadable(segment, reads[min(failures)], failures[min(failures)])
-                if not transfer.done:
-                    raise error
-                batch.error = batch.error or error
-                continue
-            moved = transfer.bytes_by_backend
-            self._recorder.stage("io", transfer.seconds, moved.total(), moved.total())
-            self._recorder.count(reads_issued=transfer.requests)
-            self._recorder.moved(moved)
-        if not batch.error:
-            self._doubts.settle(segment)
-        if self._host_cache and not batch.error:
-            cached = cached_bytes(
-                batch.plan, batch.chunk_sources, segment.rows.start, segment.rows.stop
-            )
-            self._recorder.count(bytes_from_cache=cached)
-
-    def _prepare_segment(
-        self, wave: Wave, segment: Segment, out: Filling
-    ) -> list[tuple[int, Bytes]]:
+    def _prepare_segment(self, segment: Segment, out: Filling) -> list[tuple[int, Bytes]]:
         """Check a segment's chunks, and append them to the wave's tables."""
         plan, rows, used = segment.batch.plan, segment.rows, out.usage[0]
         if direct := self._device.direct:
             safe_zstd = bool(self._device.limits.safe_codecs >> Codec.ZSTD & 1)
-            framed = framed_ranges(plan, out.supply, rows.start, rows.stop, safe_zstd)
-            direct.reveal_framing(wave.lease.start, framed)
-        self._check_crc32c(segment, out)
+            direct.reveal_framing(framed_ranges(plan, rows.start, rows.stop, safe_zstd))
+        self._check_crc32c(segment)
         first_source, first_part, host_start = (int(used[name]) for name in _STARTS)
         limits, n_rows = self._device.limits, segment.batch.rows_among(rows.start, rows.stop)
         bad, *sizes = add_chunks(out, plan, rows.start, rows.stop, limits, _ITEMSIZES, n_rows)
@@ -161,12 +119,12 @@ class Preparer:
             raise damaged(segment, bad, Fault.BLOCK)
         stop_source, stop_part, host_stop = (int(used[name]) for name in _STARTS)
         step = AssemblyStep(range(first_source, stop_source), range(first_part, stop_part), *sizes)
-        host_decoded = self._decode_leftovers(wave, segment, out.work, step, host_start, host_stop)
+        host_decoded = self._decode_leftovers(segment, out.work, step, host_start, host_stop)
         segment.step = step
         return host_decoded
 
     def _decode_leftovers(
-        self, wave: Wave, segment: Segment, work: Work, step: AssemblyStep, start: int, stop: int
+        self, segment: Segment, work: Work, step: AssemblyStep, start: int, stop: int
     ) -> list[tuple[int, Bytes]]:
         """Decode the chunks that fill `start` to `stop` of the host-decoded space."""
         if start == stop:
@@ -176,10 +134,10 @@ class Preparer:
         chosen = np.flatnonzero(sources["space"] == Space.HOST_DECODED)
         targets = work.blocks[sources["block_base"][chosen]] - start
         tasks = list(zip((chosen + segment.rows.start).tolist(), targets.tolist(), strict=True))
-        self._decode_on_host(wave, segment, tasks, decoded)
+        self._decode_on_host(segment, tasks, decoded)
         return [(start, decoded)]
 
-    def _check_crc32c(self, segment: Segment, out: Filling) -> None:
+    def _check_crc32c(self, segment: Segment) -> None:
         """Verify the checksums, so that a chunk which fails never reaches a decoder."""
         plan, rows = segment.batch.plan, segment.rows
         if not any(plan.arrays["crc32c"].tolist()):
@@ -188,26 +146,21 @@ class Preparer:
         step = min(self._workers.count, len(rows), nbytes // _CRC32C_BYTES_PER_JOB + 1)
         extend = codec_library().crc32c_extend
         jobs = [
-            self._workers.submit(first_bad_crc32c, out, plan, first, rows.stop, step, extend)
+            self._workers.submit(first_bad_crc32c, plan, first, rows.stop, step, extend)
             for first in rows[:step]
         ]
         if bad := [row for job in jobs if (row := job.result()) >= 0]:
             raise damaged(segment, min(bad), Fault.CRC32C)
 
-    def _stored_bytes(self, wave: Wave, batch: PlannedBatch, row: int) -> Bytes:
+    def _stored_bytes(self, segment: Segment, row: int) -> Bytes:
         """Return the stored bytes of a chunk that was fetched whole."""
-        span = batch.plan.ranges[batch.plan.chunks["first_range"][row]]
-        source, nbytes = batch.chunk_sources.way[row], int(span["nbytes"])
-        region, start = self._device.staging, wave.lease.start + int(span["staged"])
-        if source == ByteSource.DIRECT and self._device.direct:
-            self._device.direct.reveal(start, nbytes)
-        elif source >= ByteSource.CACHED and self._host_cache:
-            region = self._host_cache.region
-            start = int(batch.chunk_sources.home[row]) - region.address
-        return region.bytes(start, start + nbytes)
+        plan, stored = segment.batch.plan, segment.fetched.stored_bytes(row)
+        if self._device.direct and plan.ranges["gpu_address"][plan.chunks["first_range"][row]]:
+            self._device.direct.reveal(stored.ctypes.data, len(stored))
+        return stored
 
     def _decode_on_host(
-        self, wave: Wave, segment: Segment, tasks: list[tuple[int, int]], decoded: Bytes
+        self, segment: Segment, tasks: list[tuple[int, int]], decoded: Bytes
     ) -> None:
         """Decode chunks on the workers. A task is a chunk's row, and its place in `decoded`."""
         started = time.perf_counter()
@@ -216,7 +169,7 @@ class Preparer:
         def decode(share: Sequence[tuple[int, int]]) -> int:
             nbytes = 0
             for row, target in share:
-                array, stored = batch.array_of(row), self._stored_bytes(wave, batch, row)
+                array, stored = batch.array_of(row), self._stored_bytes(segment, row)
                 out = decoded[target : target + array.chunk_bytes]
                 try:
                     array.metadata.encoding.decode(stored, out)
@@ -248,20 +201,10 @@ class Preparer:
             )
 
 
-def _unreadable(segment: Segment, read: Ints, error: TransferError) -> StorageError:
-    chunks = segment.batch.plan.chunks
-    hit = (chunks["file"] == read[BLOB]) & (chunks["offset"] + chunks["nbytes"] > read[OFFSET])
-    named = StorageError(f"{segment.batch.name_chunk(int(hit.argmax()))}: {error}")
-    named.__cause__, named.is_outage = error, error.is_outage
-    return named
-
-
-def _lay_out_tables(wave: Wave) -> Work:
-    """Place the tables behind the fetched bytes, so that one copy takes both to a GPU."""
-    buffer, reserved = wave.lease.bytes, wave.reserved[0]
-    start = -(-int(reserved["staged_bytes"]) // ALIGN) * ALIGN
-    tables = []
+def _lay_out_tables(buffer: Bytes, reserved: Usage) -> Work:
+    """Place the tables side by side, so that one copy takes them to a GPU."""
+    start, tables = 0, []
     for name, dtype in _TABLES.items():
-        tables.append(np.frombuffer(buffer, dtype, int(reserved[name]), start))
+        tables.append(np.frombuffer(buffer, dtype, int(reserved[0][name]), start))
         start += tables[-1].nbytes
     return Work(*tables)

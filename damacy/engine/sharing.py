@@ -1,4 +1,4 @@
-"""Connects the engine to a rank group, which takes the place of storage for a wave's reads."""
+"""Connects the engine to a rank group, whose peers are a tier of the chunk store."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
-from damacy.agent import Agent, AgentClosed, AgentError, Blob, Region, Transfer
+from damacy.agent import Agent, AgentError
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.group.fetching import Fetcher
 from damacy.agent.group.labels import Collection
 from damacy.agent.group.session import GroupSession
@@ -22,10 +21,7 @@ from damacy.config import Config
 from damacy.devices.interface import Device
 from damacy.distributed.rank_group import settings_of
 from damacy.engine.agent_settings import agent_settings
-from damacy.engine.planner import PlannedBatch
 from damacy.errors import InvalidArgument, OutOfMemory
-from damacy.plan.compiled import unmerged_reads, whole_chunks
-from damacy.plan.tables import Chunks
 from damacy.plugins.cluster.handles import GroupHandle
 from damacy.plugins.objects.options import StorageOptions
 from damacy.store.catalog.arrays import ArrayEntry, storage_format
@@ -56,59 +52,31 @@ def join(handle: GroupHandle) -> GroupSession:
 
 
 class Sharing:
-    """Reads chunks through a rank group. If it cannot join, it closes the agent and the device."""
+    """An engine's part in a rank group. If it cannot join, it closes the agent and the device."""
 
     def __init__(self, config: Config, agent: Agent, device: Device) -> None:
         self._group = group_handle(config)
         try:
-            self._fetcher: Fetcher | None = Fetcher(join(self._group), agent)
+            self.peers = Fetcher(join(self._group), agent)
         except BaseException:
             agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
-        self._staging = device.staging
         self._collections = weakref.WeakKeyDictionary[ArrayEntry, Collection | None]()
         self._storage_options = agent.settings.storage_options
         self._warned = False
 
-    def gather(self, batch: PlannedBatch, rows: range, start: int) -> tuple[Ints2, Transfer]:
-        """Fetch those chunks among `rows` that go into the wave's buffer, at `start`."""
-        reads, wholes, arrays = unmerged_reads(
-            batch.plan, batch.chunk_sources.way, rows.start, rows.stop, start, len(batch.blobs)
-        )
-        known = list(map(self._collection, batch.arrays))
-        collections = [known[number] for number in arrays.tolist()]
-        return reads, self._open().gather(batch.blobs, collections, reads, wholes, self._staging)
-
-    def gather_headers(
-        self,
-        files: Sequence[FileKey],
-        chunks: Chunks,
-        blobs: Sequence[Blob],
-        reads: Ints2,
-        rows: Ints,
-        region: Region,
-    ) -> Transfer:
-        """Fetch blosc headers through the group, or each rank would ask storage for each."""
-        collections = [None if array.direct else self._collection(array) for array, _ in files]
-        return self._open().gather(blobs, collections, reads, whole_chunks(chunks, rows), region)
-
-    def discard_damaged(self, batch: PlannedBatch) -> None:
-        for row in batch.damaged_rows:
-            chunk, collection = batch.plan.chunks[row], self._collection(batch.array_of(row))
-            piece = int(chunk["offset"]), int(chunk["nbytes"])
-            self._open().discard(batch.blobs[chunk["file"]], collection, *piece)
+    def collections(
+        self, keys: Sequence[FileKey], unless_direct: bool = False
+    ) -> list[Collection | None]:
+        """Name the array of each file to the group; None for one that is not shared."""
+        return [
+            None if unless_direct and array.direct else self._collection(array) for array, _ in keys
+        ]
 
     def close(self) -> None:
-        fetcher, self._fetcher = self._fetcher, None  # it holds the cache
-        if fetcher:
-            fetcher.stop()
+        self.peers.stop()
         self._group.close()
-
-    def _open(self) -> Fetcher:
-        if fetcher := self._fetcher:
-            return fetcher
-        raise AgentClosed("this rank has left the group")
 
     def _collection(self, array: ArrayEntry) -> Collection | None:
         if array not in self._collections:

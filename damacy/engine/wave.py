@@ -1,28 +1,26 @@
-"""A wave: the chunks that share one buffer and one call of the decoder.
+"""A wave: the chunks that share one upload and one call of the decoder.
 
 It is a run of segments, each part of one batch. A large batch takes several waves, and small
-batches share one, since a GPU decoder needs thousands of streams a call.
+batches share one, since a GPU decoder needs thousands of streams a call. The chunks' bytes stay
+in the chunk store: a wave has only its tables, and a list of moves.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from damacy.agent import Agent, Transfer
 from damacy.agent.arrays import Ints2
+from damacy.agent.chunks.pieces import Release
 from damacy.agent.memory import Lease
-from damacy.devices.interface import AssemblyStep, Device
-from damacy.diagnostics.nvtx import traced
+from damacy.devices.interface import AssemblyStep
+from damacy.engine.fetch import Fetched
 from damacy.engine.planner import PlannedBatch
-from damacy.plan.compiled import take_chunks
-from damacy.plan.tables import USAGE
-from damacy.plan.waves import MAX_SEGMENTS, WaveBuffer, range_padding
-
-if TYPE_CHECKING:
-    from damacy.engine.sharing import Sharing
+from damacy.formats.metadata import Bytes
+from damacy.plan.compiled import table_room, take_chunks
+from damacy.plan.tables import USAGE, Limits
+from damacy.plan.waves import MAX_SEGMENTS, WaveRules
 
 
 @dataclass
@@ -30,8 +28,8 @@ class Segment:
     """The chunks of one batch within a wave."""
 
     batch: PlannedBatch
+    fetched: Fetched
     rows: range  # of the batch's chunks
-    transfers: list[tuple[Ints2, Transfer]]  # each with its reads
     step: AssemblyStep | None = None  # once it is prepared, unless its batch has failed
 
     @property
@@ -40,45 +38,38 @@ class Segment:
 
 
 class Wave:
-    """A staging buffer, and the segments that are being fetched into it."""
+    """Segments, and the pinned buffer for their tables."""
 
-    def __init__(self, lease: Lease, device: Device, agent: Agent, sharing: Sharing | None) -> None:
-        self.lease = lease
+    def __init__(self, lease: Lease, limits: Limits, rules: WaveRules) -> None:
         self.segments: list[Segment] = []
         self.moves: list[Ints2] = []
         self.reserved = np.zeros(1, USAGE)
-        self._limits = device.limits
-        self._agent = agent
-        self._sharing = sharing
-        direct, cache = device.direct, device.host_cache
-        self._regions = device.staging, direct.region if direct else None, cache
-        self._buffer = WaveBuffer(
-            lease.start,
-            lease.address,
-            cache.address if cache else 0,
-            device.label != "cpu" and bool(direct or cache),
-            range_padding(bool(direct)),
-            agent.settings.max_read_bytes,
-        )
+        self._lease = lease
+        self._limits, self._rules = limits, rules
+        self._releases: list[Release] = [lease.release]
 
-    @traced("fetch")
-    def take(self, batch: PlannedBatch, first: int) -> int:
-        """Start to fetch as many chunks from `first` on as fit. Returns the first one left."""
+    def take(self, fetched: Fetched, first: int) -> int:
+        """Add as many chunks from `first` on as fit. Returns the first one left."""
         if len(self.segments) == MAX_SEGMENTS:
             return first
-        rows = batch.rows_among(first, len(batch.plan.chunks))
-        stop, *tables, moves = take_chunks(
-            batch.plan, batch.chunk_sources, first, self._limits, self._buffer, self.reserved, rows
+        stop, moves = take_chunks(
+            fetched.batch.plan, first, fetched.rows.stop, self._limits, self._rules, self.reserved
         )
         if stop > first:
-            transfers = [
-                self._sharing.gather(batch, range(first, stop), self.lease.start)
-                if self._sharing and region is self._regions[0]
-                else (reads, self._agent.gather(batch.blobs, reads, region))
-                for reads, region in zip(tables, self._regions, strict=True)
-                if region and len(reads)
-            ]
-            self.segments.append(Segment(batch, range(first, stop), transfers))
+            self.segments.append(Segment(fetched.batch, fetched, range(first, stop)))
+            self._releases.append(fetched.hold())
             if len(moves):
                 self.moves.append(moves)
         return stop
+
+    def table_buffer(self) -> tuple[Bytes, bool]:
+        """Return room for the tables, and whether it is pinned. A lone chunk's may not be."""
+        nbytes = table_room(self.reserved)
+        if nbytes <= self._rules.table_bytes:
+            return self._lease.bytes, True
+        return np.empty(nbytes, np.uint8), False
+
+    def release(self) -> None:
+        """Give back the tables' buffer and the chunks' bytes."""
+        while self._releases:
+            self._releases.pop()()

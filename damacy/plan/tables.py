@@ -166,10 +166,14 @@ CHUNK = record(
     "scratch_bytes",
 )
 RANGE = record(
+    # These five are a part of a piece to the chunk store, which fills the last three.
     "offset",  # in the file
     "nbytes",
+    "address",  # in host memory
+    "gpu_address",
+    "run",
     "block",  # the first that it holds
-    "staged",  # its offset in the wave's buffer
+    "staged",  # where the device finds it: an offset in the wave on a GPU, else its address
 )
 # The part of one crop that lies in one chunk: a strided copy. `target` is an offset in the slot,
 # or an address if `absolute`. With zeros from `absolute` on, it is a plain copy and cast.
@@ -261,7 +265,7 @@ class Plan(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A wave as a device runs it. These tables lie in its buffer, behind the fetched bytes."""
+    """A wave as a device runs it. These tables lie side by side, in this order."""
 
     sources: Sources
     blocks: Ints

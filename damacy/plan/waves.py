@@ -4,30 +4,29 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from damacy.plan.supply import ChunkSources
-from damacy.plan.tables import ALIGN, Usage, Work
+from damacy.agent.arrays import Ints
+from damacy.plan.tables import Usage, Work
 
 MAX_SEGMENTS = 64
 VERDICT_BYTES = 16 * MAX_SEGMENTS  # that a device may put after the tables
-DIRECT_ALIGNMENT = 4096  # of a direct read's offset, length and target
 
-# A move takes bytes to their place in the wave on the GPU, where one copy of the buffer will not
-# do. Its source is an offset in the staging buffer, its twin or the cache, as its Way says.
-MOVE_WAY, MOVE_SOURCE, MOVE_TARGET, MOVE_BYTES = range(4)
-MOVE_ALIGNMENT = 16  # source and target are equally far from a multiple of this
-MOVE_ROW_BYTES = 32
-LONGEST_MOVE = 1 << 20
+# A move takes fetched bytes from the chunk store to their offset in the wave on the GPU. Its source
+# is a host address, unless it is ON_GPU already. Source and target are equally far from a multiple
+# of ALIGN, and a move may be rounded out to those.
+MOVE_SOURCE, MOVE_TARGET, MOVE_BYTES, MOVE_ON_GPU, MOVE_COLUMNS = range(5)
+MAX_MOVE_GAP = 20 << 10  # so many unwanted bytes are moved too, if that saves a move
+# A device may put the moves after the tables, cut to this length and with this size each.
+LONGEST_MOVE, MOVE_ROW_BYTES = 1 << 20, 24
+
+# Columns of a table of framed ranges: those in GPU memory whose headers the host must see.
+FRAMED_ADDRESS, FRAMED_BYTES, FRAMED_IS_BLOSC = range(3)
 
 
-class WaveBuffer(NamedTuple):
-    """A wave's lease, and the rules for filling it."""
+class WaveRules(NamedTuple):
+    """How the engine fills waves, besides the device's limits."""
 
-    start: int  # in the staging region
-    address: int
-    cache_address: int
-    lists_moves: bool  # else the device reads cached bytes where they are
-    range_padding: int
-    max_read_bytes: int
+    table_bytes: int  # of a wave, with all that a device puts after them
+    lists_moves: bool  # else the device reads fetched bytes where they are
 
 
 class Filling(NamedTuple):
@@ -35,10 +34,4 @@ class Filling(NamedTuple):
 
     work: Work
     usage: Usage  # the rows and bytes filled so far
-    staged: int  # address of the wave's buffer
-    supply: ChunkSources
-
-
-def range_padding(has_direct: bool) -> int:
-    """Return what a range may cost a wave, besides its bytes."""
-    return ALIGN + 2 * MOVE_ROW_BYTES + (2 * DIRECT_ALIGNMENT if has_direct else 0)
+    decoded_addresses: Ints  # of the batch's chunks, in the cache of decoded chunks

@@ -129,4 +129,4 @@ def test_gpu_cache_passes_over_a_chunk_too_large_to_decode_whole(tmp_path, codec
             np.testing.assert_array_equal(drain(CPU, pipeline), [values[:8]])
         assert pipeline.stats().gpu_cache_misses == 2
         if spare < 0:  # it took no room
-            assert pipeline._reader._engine._caches.gpu.free_bytes == 2 * MiB
+            assert pipeline._reader._engine._gpu_cache.free_bytes == 2 * MiB

@@ -86,10 +86,10 @@ def test_shard_that_is_swapped_for_a_read_and_put_back_is_read_again(tmp_path, m
     keep_times(tmp_path)
     shard, aside, settle = tmp_path / "0/c/0/0", tmp_path / "aside", Doubts.settle
 
-    def put_back_and_settle(doubts, segment):
+    def put_back_and_settle(*arguments):
         if aside.exists():
             aside.replace(shard)
-        settle(doubts, segment)
+        settle(*arguments)
 
     monkeypatch.setattr(Doubts, "settle", put_back_and_settle)
     while look_up([str(shard)])[0].version.is_weak:
@@ -158,7 +158,8 @@ def test_chunks_written_later_are_found_within_one_endless_pass(tmp_path, monkey
         pipeline.push(sample for _ in range(500))
         with pipeline.pop() as batch:
             assert not np.from_dlpack(batch).any()
-        write(tmp_path, np.ones((16, 8), "uint16"), TILE)
+        write(tmp_path / "whole", np.ones((16, 8), "uint16"), TILE)
+        (tmp_path / "whole/c/1").rename(tmp_path / "c/1")  # or a batch could find half a file
         assert read(CPU, pipeline, tmp_path, [])[-1].all()
 
 

@@ -11,15 +11,21 @@ from cython.cimports.damacy.agent.arrays import (
     new_table,
     u32,
 )
-from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
+from cython.cimports.damacy.agent.backend import LENGTH, TARGET
+from cython.cimports.damacy.agent.chunks.pieces import PIECE_LENGTH, PIECE_OFFSET, READ_COLUMNS
 from cython.cimports.damacy.agent.group.messages import ADDRESS, BYTES, CHECKSUM
 
 
-def take_pieces(pieces: Ints2, rows: Ints):
-    taken: Ints2 = new_table(len(rows), 2)
+def split_reads(reads: Ints2, ranges: Ints2, rows: Ints):
+    """For ranges that were cut out of these rows: a read for each, and its piece's extent."""
+    split: Ints2 = new_table(len(rows), READ_COLUMNS)
+    pieces: Ints2 = new_table(len(rows), 2)
     for place in range(len(rows)):
-        taken[place, 0], taken[place, 1] = pieces[rows[place], 0], pieces[rows[place], 1]
-    return taken.base
+        for column in range(READ_COLUMNS):
+            is_cut = column < ranges.shape[1]
+            split[place, column] = ranges[place, column] if is_cut else reads[rows[place], column]
+        pieces[place, 0], pieces[place, 1] = split[place, PIECE_OFFSET], split[place, PIECE_LENGTH]
+    return split.base, pieces.base
 
 
 def length_of(ranges: Ints2, rows: Ints):
@@ -27,29 +33,6 @@ def length_of(ranges: Ints2, rows: Ints):
     for place in range(len(rows)):
         total += ranges[rows[place], LENGTH]
     return total
-
-
-def merged_reads(ranges: Ints2, rows: Ints, max_gap: i64, longest: i64):
-    """Neighbours that lie in the region as they do in their blob become one read."""
-    reads: Ints2 = new_table(len(rows), 4)
-    firsts: Ints = new_ints(len(rows))
-    last: i64 = -1
-    for place in range(len(rows)):
-        row = rows[place]
-        if last >= 0 and rows[place - 1] == row - 1 and reads[last, BLOB] == ranges[row, BLOB]:
-            ahead: i64 = ranges[row, OFFSET] - reads[last, OFFSET]
-            if (
-                ahead == ranges[row, TARGET] - reads[last, TARGET]
-                and 0 <= ahead - reads[last, LENGTH] <= max_gap
-                and ahead + ranges[row, LENGTH] <= longest
-            ):
-                reads[last, LENGTH] = ahead + ranges[row, LENGTH]
-                continue
-        last += 1
-        for column in range(4):
-            reads[last, column] = ranges[row, column]
-        firsts[last] = row
-    return reads.base[: last + 1], firsts.base[: last + 1]
 
 
 def spans_of(wanted: Ints2, places: Ints2):

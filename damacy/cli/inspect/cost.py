@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from damacy.agent.backend import LENGTH
+from damacy.agent.compiled import lay_out, merge_reads, total_length
 from damacy.cli.crops import CropStream, Shape
 from damacy.cli.inspect.chunk_shape import chunks_touched
 from damacy.config import Config
@@ -20,11 +20,10 @@ from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
 from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype
 from damacy.engine.feed import Feed
-from damacy.engine.planner import Caches, PlannedBatch, Planner
+from damacy.engine.planner import PlannedBatch, Planner
 from damacy.formats.metadata import ArrayMetadata, Compression
-from damacy.plan.compiled import choose_ranges, take_chunks
-from damacy.plan.tables import USAGE, Chunks, Limits, Route
-from damacy.plan.waves import WaveBuffer
+from damacy.plan.compiled import choose_ranges
+from damacy.plan.tables import Chunks, Limits, Route
 from damacy.sample import Sample
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.files import ChunkFile
@@ -67,7 +66,7 @@ class Estimator:
         config, recorder = Config(samples_per_batch=1, sample_shape=(1,)), Recorder()
         self._agent = requests.agent
         catalog = Catalog(requests, config, _LIMITS, recorder, threads=1)
-        self._planner = Planner(catalog, _LIMITS, 0, Caches(), None, recorder)
+        self._planner = Planner(catalog, requests.agent, _LIMITS, recorder)
         self._layouts = LayoutReader(requests.agent, 1)
 
     def cost(self, uri: str, metadata: ArrayMetadata, crop: Shape) -> Cost:
@@ -90,10 +89,9 @@ class Estimator:
 
     def _bytes_read(self, batch: PlannedBatch) -> int:
         """With the gaps that merged reads span."""
-        buffer = WaveBuffer(0, 0, 0, False, 0, self._agent.settings.max_read_bytes)
-        usage, rows = np.zeros(1, USAGE), len(batch.plan.chunks)
-        taken = take_chunks(batch.plan, batch.chunk_sources, 0, _LIMITS, buffer, usage, rows)
-        return int(taken[1][:, LENGTH].sum())
+        _, table, parts, _ = batch.pieces
+        _, reads, _ = lay_out(table, parts, 0, len(table), np.empty(0, np.int64), False)
+        return total_length(merge_reads(reads, self._agent.settings.max_read_bytes)[0])
 
     def _as_decoded(self, batch: PlannedBatch) -> Chunks:
         """A chunk that is fetched whole may still be decoded in part, or need no decoding."""
@@ -108,5 +106,5 @@ class Estimator:
             for _ in self._layouts.attach(plan.arrays, chunks, whole, files):
                 pass
             chunks["n_ranges"] = chunks["decoded_bytes"] = 0
-            choose_ranges(plan.arrays, chunks, plan.placements, plan.axes, _LIMITS, 0)
+            choose_ranges(plan.arrays, chunks, plan.placements, plan.axes, _LIMITS)
         return chunks

@@ -25,7 +25,7 @@ from damacy.plan.tables import Codec, Fault, Limits, Space
 if not TYPE_CHECKING and compiled.processor_has_avx2():
     from damacy.devices.cpu import compiled_avx2 as compiled  # the same sources, with wider vectors
 
-_STAGING_WAVES = 4
+_WAVES_IN_A_THIRD = 4
 _WAVE_INPUT_BYTES = 64 << 20  # larger waves gain nothing here
 _WAVE_DECODED_BYTES = 256 << 20
 _BYTES_PER_THREAD = 1 << 20  # less work than this is not worth waking another thread
@@ -33,7 +33,6 @@ _PAGE = 4096
 
 
 class SegmentAddresses(NamedTuple):
-    staged: int
     host_decoded: int
     slot: int
     cursor: int  # of the next chunk to take, shared by the threads
@@ -54,19 +53,15 @@ class CpuDevice(Device):
         self.recorder = recorder
         self.workers = Workers("assemble", len(self.cpus) or usable_cores(), self.cpus)
 
-        # A chunk may need its stored size in staging, and twice its decoded size in scratch.
+        # A chunk may need its stored size in the ring, and twice its decoded size in scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
-        self.staging = allocate_host(third)
         self.scratch = Pool(allocate_host(2 * third), self.workers.count)
-        if config.host_cache_bytes and not config.group:  # a group keeps its own
-            self.host_cache = allocate_host(config.host_cache_bytes)
         if budget.cache_bytes:
             self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = 3 * third + budget.cache_bytes + budget.slots * budget.slot_bytes
 
-        self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
-        wave_bytes = min(third // self.staging_waves // _PAGE * _PAGE, _WAVE_INPUT_BYTES)
+        wave_bytes = min(third // _WAVES_IN_A_THIRD // _PAGE * _PAGE, _WAVE_INPUT_BYTES)
         self.limits = Limits(
             input_bytes=wave_bytes,
             work_bytes=min(third, _WAVE_DECODED_BYTES),
@@ -136,7 +131,7 @@ class _CpuRun(WaveRun):
         )
         cursor = np.array([sources.start], np.int64)
         host_space = self._host_space(sources) if wave.host_decoded else 0
-        addresses = SegmentAddresses(wave.address, host_space, slot.address, cursor.ctypes.data)
+        addresses = SegmentAddresses(host_space, slot.address, cursor.ctypes.data)
 
         @traced("assemble")
         def run() -> tuple[int, int, float]:

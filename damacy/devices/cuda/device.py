@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from damacy.agent import MemoryKind, Region
-from damacy.agent.memory import Pool
+from damacy.agent.memory import Pool, allocate_host, touch_pages
 from damacy.agent.workers import join_threads, start_thread
 from damacy.config import Config
 from damacy.devices.budget import Budget
@@ -17,11 +17,12 @@ from damacy.devices.cuda.context import architecture, pci_address
 from damacy.devices.cuda.decoders import Decoders, decoder_types
 from damacy.devices.cuda.direct import GpuStaging
 from damacy.devices.cuda.kernels import Kernels
+from damacy.devices.cuda.pinning import PinnedRegions
 from damacy.devices.cuda.programs import compile_programs
 from damacy.devices.cuda.readers import StreamReaders
 from damacy.devices.cuda.run import CudaRun, Queues, input_bytes
 from damacy.devices.cuda.slot import CudaSlot
-from damacy.devices.interface import Device, StagedWave, WaveRun
+from damacy.devices.interface import RING_WAVES, Device, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus, running_on
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import NativeCudaError
@@ -30,13 +31,12 @@ from damacy.plan.tables import Codec, Limits
 # A GPU decodes a stream with one thread block, and a longer one sooner ends on a CPU core.
 MAX_STREAM_BYTES = 4 << 20
 
-_STAGING_WAVES = 4
 _WAVES_IN_FLIGHT = 64  # between their upload and their verdict
 _MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
 _DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
 _USUAL_RATIO = 1.7  # data that compresses so well fills a wave's input and the rest together
 _MAX_WAVE_INPUT_BYTES = 384 << 20
-_LONE_STAGING_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
+_LONE_DIRECT_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
 _PAGE = 4096
 
 
@@ -53,12 +53,12 @@ class CudaDevice(Device):
     ) -> None:
         self.label, self.budget = context.index, budget
         self.cpus = choose_cpus(config, pci_address(context))
-        self.staging_waves = config.host_buffer_waves or _STAGING_WAVES
+        waves = config.host_buffer_waves or RING_WAVES
         types = decoder_types(config.zstd_decoder)
         needed = [each for each in types.values() if not each.compiles_on_first_use]
         compile_programs(architecture(context), needed)
         kernels, decoders = Kernels(context), {codec: types[codec](context) for codec in types}
-        self._arena, self.limits = _size_waves(config, budget, decoders, self.staging_waves, gds)
+        self._arena, self.limits = _size_waves(config, budget, decoders, waves, gds)
 
         self._memory = driver.DeviceMemory(context, self._arena.nbytes + budget.cache_bytes)
         if budget.cache_bytes:
@@ -67,18 +67,13 @@ class CudaDevice(Device):
         readers = StreamReaders(context)
         self.slots = [CudaSlot(context, readers, budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
-        with running_on(self.cpus):  # pages lie where they are first touched
-            staging = driver.PinnedMemory(context, self.limits.lone_input_bytes)
-            verdicts = driver.PinnedMemory(context, _WAVES_IN_FLIGHT * _PAGE)
-            self._pinned = [staging, verdicts]
-            cache = None
-            if config.host_cache_bytes and not config.group:  # a group keeps its own
-                cache = driver.PinnedMemory(context, config.host_cache_bytes)
-                self._pinned.append(cache)
-        self.staging, self.host_cache = staging.region, cache.region if cache else None
+        self._pinned = PinnedRegions(context)
+        verdicts = self.allocate_pinned(_WAVES_IN_FLIGHT * _PAGE)
         if gds:
-            self.direct = GpuStaging(context, kernels, staging)
-            self.committed_bytes += self.direct.region.nbytes
+            spare = min(_usable(budget) - self._arena.nbytes, _LONE_DIRECT_BYTES) // _PAGE * _PAGE
+            nbytes = max(waves * self.limits.input_bytes, spare)
+            self.direct = GpuStaging(context, kernels, nbytes, self.allocate_pinned)
+            self.committed_bytes += nbytes
 
         self._queues = Queues(
             context=context,
@@ -88,15 +83,23 @@ class CudaDevice(Device):
             copy=driver.Stream(context, urgent=True),
             compute=driver.Stream(context),
             arena_address=self._memory.address,
-            staging=staging,
-            direct_address=self.direct.region.address if self.direct else 0,
-            host_cache=cache,
-            verdicts=Pool(verdicts.region, _WAVES_IN_FLIGHT),
+            pinned=self._pinned,
+            verdicts=Pool(verdicts, _WAVES_IN_FLIGHT),
             recorder=recorder,
         )
         uploads = self._queues.uploads
         self._recycler = start_thread("recycle", partial(_recycle, uploads), self.cpus)
         self._waves = 0
+
+    def allocate_pinned(self, nbytes: int) -> Region:
+        with running_on(self.cpus):  # pages lie where they are first touched
+            region = allocate_host(-(-nbytes // _PAGE) * _PAGE)
+            touch_pages(region)
+            self.pin(region)
+        return region
+
+    def pin(self, region: Region) -> None:
+        self._pinned.add(region)
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
         layout = self._arena.layout(
@@ -123,8 +126,7 @@ class CudaDevice(Device):
             queues.uploads.get()
         self.slots.clear()
         self.direct = None  # freed when the last read into it has ended
-        for memory in self._pinned:
-            memory.unpin()
+        self._pinned.clear()
         self._memory.free()
         queues.kernels.unload()
         for decoder in queues.decoders.values():
@@ -132,23 +134,26 @@ class CudaDevice(Device):
 
 
 def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
-    """Give each staging buffer back once it is uploaded, while its wave is still decoded."""
+    """Give each wave's host memory back once it is uploaded, while the wave is still decoded."""
     with contextlib.suppress(NativeCudaError):  # the stage that waits for the wave reports it
         while run := uploads.get():
-            run.release_staging()
+            run.release_host_memory()
+
+
+def _usable(budget: Budget) -> int:
+    return budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
 
 
 def _size_waves(
     config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
 ) -> tuple[Arena, Limits]:
-    usable = budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
+    usable = _usable(budget)
     zstd, large = decoders[Codec.ZSTD], 1 << 28
     longest = zstd.large_stream_bytes
     scratch_share = zstd.scratch_bytes(large // longest, longest, large) / large
     input_share = 1 / (2 + _USUAL_RATIO * (1 + scratch_share))
     twin_share = max(waves * input_share, 0.5) if gds else 0
     nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
-    lone_staging = min(nbytes, _LONE_STAGING_BYTES, usable - nbytes if gds else nbytes)
     wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
     stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
     min_scratch = max(
@@ -159,7 +164,7 @@ def _size_waves(
         input_bytes=wave_input,
         work_bytes=nbytes - 2 * wave_input - PADDING,
         chunks=config.max_chunks_per_wave or 1 << 20,
-        lone_input_bytes=max(waves * wave_input, lone_staging // _PAGE * _PAGE),
+        lone_input_bytes=nbytes - min_scratch - PADDING,
         lone_decoded_bytes=nbytes - min_scratch - PADDING,
         lone_total_bytes=nbytes - min_scratch - PADDING,
         codecs=gpu_codecs(config.gpu_deflate),

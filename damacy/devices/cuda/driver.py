@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from damacy.agent.memory import allocate_host, touch_pages
+from damacy.agent import Region
 from damacy.devices.cuda import dead_context
 from damacy.devices.finalizers import when_gone
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
@@ -26,8 +26,7 @@ _NON_BLOCKING_STREAM = 1
 _BLOCKING_SYNC_EVENT = 1
 _RELAXED_CAPTURE = 2
 _HIGHEST_PRIORITY = -100  # the driver clamps it
-_DEVICE_MAP = 2
-_PAGE = 4096
+_PORTABLE, _DEVICE_MAP = 1, 2
 
 
 @functools.cache
@@ -129,15 +128,19 @@ class DeviceMemory:
         self.free = context.on_release(self, "cuMemFree_v2", self.address, waits=True)
 
 
-class PinnedMemory:
-    """Host memory that the GPU can copy from at full speed, and that kernels can address."""
+class Pinning:
+    """While it lives, GPUs copy from a region of host memory at full speed, and kernels read it."""
 
-    def __init__(self, context: Context, nbytes: int) -> None:
-        self.region = region = allocate_host(-(-nbytes // _PAGE) * _PAGE)
-        touch_pages(region)
-        call("cuMemHostRegister_v2", region.address, region.nbytes, _DEVICE_MAP, waits=True)
-        self.unpin = context.on_release(region, "cuMemHostUnregister", region.address, waits=True)
-        self.device_address = result_of("cuMemHostGetDevicePointer_v2", region.address, 0)
+    def __init__(self, context: Context, region: Region) -> None:
+        self._region = region  # which must outlive the pinning
+        flags = _PORTABLE | _DEVICE_MAP
+        call("cuMemHostRegister_v2", region.address, region.nbytes, flags, waits=True)
+        context.on_release(self, "cuMemHostUnregister", region.address, waits=True)
+
+
+def device_address(region: Region) -> int:
+    """Return where the current context's kernels find a pinned region."""
+    return result_of("cuMemHostGetDevicePointer_v2", region.address, 0)
 
 
 class Event:

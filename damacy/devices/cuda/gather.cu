@@ -1,21 +1,19 @@
-// Puts a wave together from pinned memory and from what storage wrote to the GPU (plan/waves.py).
+// Puts a wave together from many places in pinned memory, and from what storage wrote to the GPU.
 
 struct Move {
-  i64 way, source, target, nbytes;
+  i64 source, target, nbytes;
 };
 
 struct alignas(16) Unit {
   u64 low, high;
 };
 
-extern "C" __global__ void gather(const Move* moves, i64 count, const u8* staging, const u8* direct,
-                                  const u8* cache, u8* input) {
+extern "C" __global__ void gather(const Move* moves, i64 count, u8* input) {
   constexpr u32 LOADS = 4;  // in flight per thread, to cover the latency of PCIe
   for (i64 row = blockIdx.x; row < count; row += gridDim.x) {
     const Move move = moves[row];
-    const u8* base = move.way == ByteSource::STAGING ? staging : move.way == ByteSource::DIRECT ? direct : cache;
     const u32 skew = move.target % sizeof(Unit);
-    const Unit* source = (const Unit*)(base + move.source - skew);
+    const Unit* source = (const Unit*)(move.source - skew);
     Unit* target = (Unit*)(input + move.target - skew);
     const u32 units = (skew + move.nbytes + sizeof(Unit) - 1) / sizeof(Unit);
     for (u32 first = threadIdx.x; first < units; first += LOADS * blockDim.x) {

@@ -14,7 +14,6 @@ from damacy.devices.cuda.driver import Context, result_of
 from damacy.dtype import Dtype
 from damacy.errors import InvalidArgument, NativeCudaError
 from damacy.plan import tables
-from damacy.plan.supply import ByteSource
 
 KERNELS = ("assemble", "read_sizes", "check_streams", "gather", "reveal_framing")
 _FILES = ("convert.cu", "assemble.cu", "checksums.cu", "check.cu", "gather.cu", "framing.cu")
@@ -32,7 +31,6 @@ _ENUMS: tuple[type[IntEnum], ...] = (
     tables.Codec,
     tables.Checksum,
     tables.Fault,
-    ByteSource,
 )
 INSTALL_HINT = (
     'install damacy with the extra cu13, or cu12 for a CUDA 12 driver, or pass device="cpu"'

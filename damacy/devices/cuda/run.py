@@ -18,18 +18,19 @@ from damacy.devices.cuda.arena import ArenaLayout
 from damacy.devices.cuda.compiled import fill_columns
 from damacy.devices.cuda.decoder import STATUS_FAULTS, DecoderCall, StreamColumns
 from damacy.devices.cuda.decoders import Decoders
-from damacy.devices.cuda.driver import Context, Event, PinnedMemory, Stream
+from damacy.devices.cuda.driver import Context, Event, Stream
 from damacy.devices.cuda.kernels import Kernels
+from damacy.devices.cuda.pinning import PinnedRegions
 from damacy.devices.cuda.slot import CudaSlot
+from damacy.devices.cuda.upload import Moves, gather_rows
 from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
-from damacy.plan.tables import DEVICE_COLUMNS, PLACEMENT, Codec, Fault
-from damacy.plan.waves import MOVE_WAY
+from damacy.plan.tables import ALIGN, DEVICE_COLUMNS, PLACEMENT, Codec, Fault
+from damacy.plan.waves import MOVE_ROW_BYTES
 
 _TILE = 16384  # voxels; as in assemble.cu
 _ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
-_GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the decoder
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
 _COPY_BYTES = 256 << 10  # of a stream that is stored raw, for each thread block
@@ -58,9 +59,7 @@ class Queues:
     copy: Stream
     compute: Stream
     arena_address: int
-    staging: PinnedMemory
-    direct_address: int
-    host_cache: PinnedMemory | None
+    pinned: PinnedRegions
     verdicts: Pool
     recorder: Recorder
     last_decoded: Event | None = None
@@ -70,20 +69,23 @@ class Queues:
     )  # and ends
 
 
-def _tables_end(wave: StagedWave) -> int:
-    streams = wave.work.streams
-    return int(streams.ctypes.data + streams.nbytes)
-
-
 def _tail_words(wave: StagedWave) -> list[int]:
     """Size what follows the tables: decoders' columns, steps' stops and verdicts, and moves."""
-    steps, moves = len(wave.steps), sum(table.size for table in wave.moves)
+    steps, moves = len(wave.steps), gather_rows(wave) * MOVE_ROW_BYTES // 8
     return [DEVICE_COLUMNS * len(wave.work.streams), steps, steps, moves]
 
 
+def _tables_start(wave: StagedWave) -> int:
+    return -(-wave.fetched_bytes // ALIGN) * ALIGN
+
+
+def _work_bytes(wave: StagedWave) -> int:
+    return int(wave.work.streams.ctypes.data + wave.work.streams.nbytes - wave.tables.ctypes.data)
+
+
 def input_bytes(wave: StagedWave) -> int:
-    """Return the size of the fetched bytes, the tables and their tail."""
-    return _tables_end(wave) - wave.address + 8 * sum(_tail_words(wave))
+    """Return the size on the GPU of the fetched bytes, the tables and their tail."""
+    return _tables_start(wave) + _work_bytes(wave) + 8 * sum(_tail_words(wave))
 
 
 class CudaRun(WaveRun):
@@ -97,32 +99,22 @@ class CudaRun(WaveRun):
         self._decoded = queues.arena_address + layout.decoded
         self._host_decoded = queues.arena_address + layout.host_decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
+        self._tables_on_host = wave.tables.ctypes.data
+        self._shift = self._input + _tables_start(wave) - self._tables_on_host
         self._tables = _TableAddresses(*map(self._on_device, wave.work))
 
-        start, tail = _tables_end(wave) - queues.staging.region.address, []
-        for words in _tail_words(wave):
-            tail.append(queues.staging.region.bytes(start, start + 8 * words).view(np.int64))
-            start += 8 * words
-        self._end = start + queues.staging.region.address - wave.address
-        self._columns, self._stops, self._verdicts, self._moves = (
-            self._tables.streams + wave.work.streams.nbytes + 8 * words
-            for words in itertools.accumulate(_tail_words(wave)[:-1], initial=0)
+        ends = list(itertools.accumulate(_tail_words(wave), initial=_work_bytes(wave) // 8))
+        words, self._table_bytes = wave.tables[: 8 * ends[-1]].view(np.int64), 8 * ends[-1]
+        table, stops, verdicts, gathers = (words[a:b] for a, b in itertools.pairwise(ends))
+        self._columns, self._stops, self._verdicts, self._gathers = (
+            self._tables_on_host + self._shift + 8 * start for start in ends[:-1]
         )
-        table, stops, verdicts, moves = tail
         stops[:], verdicts[:] = [step.sources.stop for step in wave.steps], _NO_FAULT
-        self._n_moves = self._list_moves(moves.reshape(-1, 4))
         self._longest_copy = 0
+        self._moves = Moves(wave, queues.pinned.table, gathers.reshape(-1, 3))
         self._calls = self._plan_calls(table.reshape(DEVICE_COLUMNS, -1))
         self._read_back = queues.verdicts.lease(verdicts.nbytes)
         self._read_back.bytes.view(np.int64)[:] = _NO_FAULT
-
-    def _list_moves(self, table: Ints2) -> int:
-        """Write the moves' table, and return its length; 0 where one copy does the same."""
-        wave = self._wave
-        if not wave.moves:
-            return 0
-        table.data.cast("B")[:] = b"".join(each.data for each in wave.moves)
-        return len(table) if any(table[:, MOVE_WAY].tolist()) else 0
 
     def _plan_calls(self, table: Ints2) -> list[columns.CallRows]:
         wave, queues, calls = self._wave, self._queues, []
@@ -149,22 +141,19 @@ class CudaRun(WaveRun):
         in_the_way = list(queues.recent)
         if in_the_way and in_the_way[-1][0].free_bytes >= self._layout.input_bytes:
             in_the_way.pop()
-        skipped = self._tables.sources - self._input if self._n_moves else 0
+        wave, tables = self._wave, self._tables_on_host
         with queues.context.stage("upload"):
             for _, ended in in_the_way:
                 copy.wait(ended.handle)
             start = copy.record()
-            copy.upload(self._input + skipped, self._wave.address + skipped, self._end - skipped)
-            if self._n_moves:
-                cache = queues.host_cache.device_address if queues.host_cache else 0
-                sources = queues.staging.device_address, queues.direct_address, cache
-                arguments = self._moves, self._n_moves, *sources, self._input
-                copy.launch(queues.kernels.gather, _GATHER_GRID, _GATHER_THREADS, *arguments)
+            copy.upload(tables + self._shift, tables, self._table_bytes, wave.has_pinned_tables)
+            self._moves.queue(copy, queues.kernels.gather, self._gathers, self._input)
             self._uploaded = copy.record()
-        self._time("input_transfer", start, self._uploaded, self._end, self._end)
+        nbytes = wave.fetched_bytes + self._table_bytes
+        self._time("input_transfer", start, self._uploaded, nbytes, nbytes)
 
-    def release_staging(self) -> None:
-        """Wait for the upload. Nothing that comes after it reads the wave's host buffer."""
+    def release_host_memory(self) -> None:
+        """Wait for the upload. Nothing that comes after it reads the wave's host memory."""
         with self._queues.context:
             self._uploaded.synchronize()
         self._wave.release()
@@ -259,4 +248,4 @@ class CudaRun(WaveRun):
         self._times.append((stage, start, end, taken, given))
 
     def _on_device(self, table: NDArray[Any]) -> int:
-        return self._input + table.ctypes.data - self._wave.address
+        return table.ctypes.data + self._shift

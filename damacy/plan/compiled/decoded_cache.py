@@ -12,8 +12,8 @@ from cython.cimports.damacy.plan.tables import Array, Axis, Chunk, Limits, Place
 from damacy.plan.tables import AXIS, PLACEMENT
 
 if not cython.compiled:
+    from .pieces import pieces_of
     from .place import plain_placement
-    from .supply import pieces_of
 
 
 _NEVER_FITS = declare(i64, 1 << 62)

@@ -339,7 +339,7 @@ def _choose(
     )
 
 
-def choose_ranges(arrays, chunks, placements, axes, device_limits, padding: i64):
+def choose_ranges(arrays, chunks, placements, axes, device_limits):
     """Set each chunk's route and needs.
 
     Returns the ranges, their bytes, the bytes to decode them in, how many chunks have any, and
@@ -370,7 +370,7 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, padding: i64)
                 total += chunk.fetched_bytes
                 work += chunk.decoded_bytes + chunk.scratch_bytes
                 to_load += chunk.n_ranges > 0
-                if too_large < 0 and is_too_large(chunk, ref(limits), padding):
+                if too_large < 0 and is_too_large(chunk, ref(limits)):
                     too_large = row
         ranges: Range[::1] = np.empty(count, RANGE)
         memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))

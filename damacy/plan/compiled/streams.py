@@ -29,7 +29,6 @@ from cython.cimports.damacy.plan.blosc import (
     STORED,
     TYPESIZE,
 )
-from cython.cimports.damacy.plan.supply import ByteSource
 from cython.cimports.damacy.plan.tables import (
     ALIGN,
     Axis,
@@ -51,7 +50,7 @@ if not cython.compiled:
     from .blosc import block_span, is_decodable, layout_field, read_layout
     from .frames import check_sized_lz4, check_zstd
     from .ranges import mark_blosc_blocks, new_marks
-    from .views import PlanView, SupplyView
+    from .views import PlanView
 
 
 _CRC32C_BYTES = declare(i64, 4)
@@ -69,8 +68,7 @@ class FillingView:
     axes: pointer[Axis]
     streams: pointer[Stream]
     used: pointer[Usage]
-    staged: i64
-    supply: SupplyView
+    decoded_addresses: pointer[i64]
 
     def __init__(self, filling):
         sources: Source[::1] = filling.work.sources
@@ -79,38 +77,37 @@ class FillingView:
         axes: Axis[::1] = filling.work.axes
         streams: Stream[::1] = filling.work.streams
         usage: Usage[::1] = filling.usage
+        decoded_addresses: Ints = filling.decoded_addresses
         self.sources, self.blocks, self.streams = ref(sources[0]), ref(blocks[0]), ref(streams[0])
         self.placements, self.axes, self.used = ref(placements[0]), ref(axes[0]), ref(usage[0])
-        self.staged, self.supply = filling.staged, SupplyView(*filling.supply)
+        self.decoded_addresses = ref(decoded_addresses[0])
 
 
 @cfunc
 @nogil
-def _base(out: FillingView, plan: PlanView, row: i64, span: pointer[Range]) -> i64:
-    """The address that a range's offset in the wave counts from, when the host reads it."""
-    if out.supply.way[row] < ByteSource.CACHED:
-        return out.staged
-    return out.supply.home[row] + span.offset - plan.chunks[row].offset - span.staged
+def _base(span: pointer[Range]) -> i64:
+    """What turns a range's place in the wave into the address at which the host reads it."""
+    return span.address - span.staged
 
 
-def first_bad_crc32c(filling, tables, first: i64, stop: i64, step: i64, extend: i64):
+def first_bad_crc32c(tables, first: i64, stop: i64, step: i64, extend: i64):
     """Among every `step`-th chunk; -1 if all are sound. The host's codecs check their own."""
-    out, plan = FillingView(filling), PlanView(*tables)
+    plan = PlanView(*tables)
     row: i64 = first
     with nogil:
-        while row < stop and _matches_crc32c(out, plan, row, extend):
+        while row < stop and _matches_crc32c(plan, row, extend):
             row += step
     return row if row < stop else -1
 
 
 @cfunc
 @nogil
-def _matches_crc32c(out: FillingView, plan: PlanView, row: i64, extend: i64) -> bint:
+def _matches_crc32c(plan: PlanView, row: i64, extend: i64) -> bint:
     chunk = ref(plan.chunks[row])
     if chunk.route != Route.WHOLE or not plan.arrays[chunk.array].crc32c:
         return True
     span = ref(plan.ranges[chunk.first_range])
-    start, nbytes = _base(out, plan, row, span) + span.staged, chunk.nbytes - _CRC32C_BYTES
+    start, nbytes = span.address, chunk.nbytes - _CRC32C_BYTES
     return nbytes >= 0 and cast(u32, call_c(extend, 0, start, nbytes)) == uint32_at(start + nbytes)
 
 
@@ -231,8 +228,7 @@ def _add_blosc_blocks(
             stream = _new_stream(out, source, Codec.ZSTD, span.staged + 4, span.nbytes - 4, nbytes)
             stream.size_unread = 1
             continue
-        base = _base(out, plan, row, span)
-        if not _add_blosc_block(out, source, chunk.layout, span.block, base, span.staged):
+        if not _add_blosc_block(out, source, chunk.layout, span.block, _base(span), span.staged):
             return False
     return True
 
@@ -304,7 +300,7 @@ def _add_whole(
     """False if the chunk is irregular in any way. `layout` is room for one."""
     chunk = ref(plan.chunks[row])
     array, span = ref(plan.arrays[chunk.array]), ref(plan.ranges[chunk.first_range])
-    base, start = _base(out, plan, row, span), span.staged
+    base, start = _base(span), span.staged
     stored = chunk.nbytes - (_CRC32C_BYTES if array.crc32c else 0)
     if array.compression == Compression.BLOSC:
         read_layout(base + start, stored, source.nbytes, layout)
@@ -341,13 +337,13 @@ def _start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> vo
 
 @cfunc
 @nogil
-def _prefetch_headers(out: FillingView, plan: PlanView, row: i64) -> void:
+def _prefetch_headers(plan: PlanView, row: i64) -> void:
     """Other cores wrote them, so each is a wait for memory."""
     chunk = ref(plan.chunks[row])
     if chunk.n_streams:
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
-            prefetch(_base(out, plan, row, span) + span.staged)
+            prefetch(span.address)
         prefetch(chunk.layout)
 
 
@@ -370,13 +366,13 @@ def _add_chunks(
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
         if row + _AHEAD < stop and not _leaves_headers_to_device(plan, chunk, limits):
-            _prefetch_headers(out, plan, row + _AHEAD)
+            _prefetch_headers(plan, row + _AHEAD)
         _start_source(out, plan, chunk)
         source = ref(out.sources[used.chunks])
         on_host: bint = chunk.route == Route.HOST
         if chunk.route == Route.CACHED:
             source.big_endian = 0
-            _set_one_block(out, source, Space.CACHED, out.supply.decoded_home[row])
+            _set_one_block(out, source, Space.CACHED, out.decoded_addresses[row])
         elif chunk.route == Route.RAW_RUNS:
             _add_raw_runs(out, source, plan, chunk)
         elif chunk.route == Route.BLOSC_BLOCKS:

@@ -1,4 +1,4 @@
-"""The tuples of tables in tables.py and supply.py, as code without the GIL sees them.
+"""The tuples of tables in tables.py, as code without the GIL sees them.
 
 Each checks the types of its arrays, and points into them. So it must not outlive them.
 """
@@ -50,16 +50,3 @@ class PlanView:
         self.arrays, self.chunks, self.ranges = ref(arrays[0]), ref(chunks[0]), ref(ranges[0])
         self.placements, self.axes = ref(placements[0]), ref(axes[0])
         self.n_arrays, self.n_chunks, self.n_ranges = len(arrays), len(chunks), len(ranges)
-
-
-@final
-@cclass
-class SupplyView:
-    way: pointer[i64]
-    home: pointer[i64]
-    decoded_home: pointer[i64]
-    file_bytes: pointer[i64]
-
-    def __init__(self, way: Ints, home: Ints, decoded_home: Ints, file_bytes: Ints):
-        self.way, self.home = ref(way[0]), ref(home[0])
-        self.decoded_home, self.file_bytes = ref(decoded_home[0]), ref(file_bytes[0])

@@ -197,12 +197,12 @@ def assemble_chunks(tables, stop: i64, addresses, scratch: i64, codec_library):
         row = fetch_and_add(ints_at(at.cursor), 1)
         while row < stop:
             source = ref(work.sources[row])
-            space: i64 = at.staged if source.space == Space.STAGED else at.host_decoded
+            space: i64 = 0 if source.space == Space.STAGED else at.host_decoded
             if source.space == Space.CACHED:
                 space = 0
             elif source.space == Space.DECODED:
                 space = scratch - source.decoded_start
-                fault = decode_chunk(ref(work), source, at.staged, scratch, ref(library), zstd)
+                fault = decode_chunk(ref(work), source, scratch, ref(library), zstd)
                 if fault:
                     break
             for i in range(source.first_placement, source.first_placement + source.n_placements):

@@ -48,7 +48,6 @@ def _unshuffle(block: i64, nbytes: i64, source: pointer[Source], spare: i64) -> 
 def decode_chunk(
     work: pointer[Work],
     source: pointer[Source],
-    staged: i64,
     scratch: i64,
     library: pointer[CodecLibrary],
     zstd: i64,
@@ -57,7 +56,7 @@ def decode_chunk(
     decoded, spare = scratch - source.decoded_start, scratch + round_up(source.decoded_bytes, 8)
     for row in range(source.first_stream, source.first_stream + source.n_streams):
         stream = ref(work.streams[row])
-        start, target = staged + stream.source, decoded + stream.target
+        start, target = stream.source, decoded + stream.target
         stored, expected = stream.source_bytes, stream.target_bytes
         if stream.codec == Codec.ZSTD:
             # Whole, however little the crops need: damage often shows only at the end.

@@ -1,0 +1,179 @@
+"""Gives pieces an address in host memory, and has the tiers fill it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from damacy.agent.agent import Agent
+from damacy.agent.arrays import Ints
+from damacy.agent.backend import BLOB, Failures
+from damacy.agent.chunks.pieces import CacheUse, Pieces, Reads, Release
+from damacy.agent.chunks.ring import Ring
+from damacy.agent.chunks.tiers import Held, MemoryTier, Read, Tier, Transfers, read_storage
+from damacy.agent.compiled import count_pieces, give_addresses, lay_out, whole_reads
+from damacy.agent.errors import TransferTimeout
+from damacy.agent.memory import Lease, Region
+from damacy.agent.transfer import Transfer
+
+# Shares of the ring that one `acquire` takes. Its memory comes back all at once, so smaller ones
+# keep more reads in flight. Each costs some Python, so a little more is not worth a second.
+_USUAL_SHARE, _LARGEST_SHARE = 8, 4
+_NOT_HELD: Ints = np.empty(0, np.int64)
+
+
+class Acquired:
+    """A run of pieces, whose parts have their addresses. Wait for `transfers` before reading."""
+
+    def __init__(self, rows: range, held: Held | None) -> None:
+        self.rows = rows
+        self.held = held
+        self.transfers: Transfers = [*held.transfers] if held else []
+        self.cached_bytes = 0  # of its parts, found in the memory tier
+        self.loan = _Loan()
+
+    def release(self) -> None:
+        """Give the memory back, once every transfer is `done` and nothing reads it any more."""
+        self.loan.release()
+
+
+class _Loan:
+    """Counts the users of a lease. It is apart from the transfers, which may be among them."""
+
+    def __init__(self) -> None:
+        self.lease: Lease | None = None
+        self._users = 1
+        self._lock = threading.Lock()
+
+    def hold(self) -> Release:
+        with self._lock:
+            self._users += 1
+        return self.release
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            is_last = not self._users
+        if is_last and self.lease:
+            self.lease.release()
+
+
+class ChunkStore:
+    """Finds stored bytes in the nearest tier that has them.
+
+    Args:
+        agent: Reads storage.
+        first_block: Of the ring.
+        allocate: Gives the ring another block, or raises MemoryError.
+        most_ring_bytes: Bounds the ring's growth, unless a single piece needs more.
+        memory: The first tier. Its region is registered with the agent.
+        tiers: Those between it and storage, the nearest first.
+        gpu_twin: GPU memory as large as `first_block`, where DIRECT pieces are read to.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        first_block: Region,
+        allocate: Callable[[int], Region],
+        most_ring_bytes: int,
+        memory: MemoryTier | None = None,
+        tiers: Sequence[Tier] = (),
+        gpu_twin: Region | None = None,
+    ) -> None:
+        register = partial(_registered, agent, tiers)
+        self.ring = Ring(register(first_block), lambda n: register(allocate(n)), most_ring_bytes)
+        self.has_memory_tier, self.has_tiers = bool(memory), bool(tiers)
+        self._memory, self._tiers = memory, tiers
+        self._gpu_twin = gpu_twin and agent.register(gpu_twin)
+        self._from_storage: Read = partial(read_storage, agent)
+        self._from_tiers = self._from_storage
+        for tier in reversed(tiers):
+            self._from_tiers = partial(tier.read, below=self._from_tiers)
+
+    def acquire(self, pieces: Pieces, first: int = 0, stop: int | None = None) -> Acquired:
+        """Start to fetch as many of `pieces[first:stop]` as suit the ring; wait for room in it.
+
+        It writes their parts' addresses into `pieces.parts`. One thread at a time calls it.
+        """
+        ring, twin, table, parts = self.ring, self._gpu_twin, pieces.table, pieces.parts
+        size = twin.nbytes if twin else ring.nbytes
+        usual, most = (min(size // n, ring.longest) for n in (_USUAL_SHARE, _LARGEST_SHARE))
+        rows = range(first, count_pieces(table[:stop], parts, first, usual, most, bool(twin)))
+        held = None
+        if self._memory and pieces.use is not CacheUse.NONE:
+            held = self._memory.hold(pieces, rows, self.read)
+        homes, is_hit = (held.addresses, held.is_hit) if held else (_NOT_HELD, _NOT_HELD)
+
+        nbytes, to_host, to_gpu = lay_out(table, parts, first, rows.stop, homes, bool(twin))
+        if twin and nbytes > twin.nbytes:
+            nbytes, to_host, to_gpu = lay_out(table, parts, first, rows.stop, homes, False)
+        acquired, start, address = Acquired(rows, held), 0, 0
+        if nbytes:
+            lease = acquired.loan.lease = ring.lease(nbytes, in_first_block=len(to_gpu) > 0)
+            start, address = lease.start, lease.address
+        on_gpu = twin.address + start if twin else 0
+        acquired.cached_bytes = give_addresses(
+            table, parts, first, rows.stop, homes, is_hit, address, on_gpu, start, to_host, to_gpu
+        )
+        if len(to_host):
+            reads = Reads(pieces.source, to_host, lease.pool.region, pieces.use, acquired.loan.hold)
+            acquired.transfers.append((to_host, self.read(reads)))
+        if twin and len(to_gpu):
+            direct = self._from_storage(Reads(pieces.source, to_gpu, twin))
+            acquired.transfers.append((to_gpu, direct))
+        return acquired
+
+    def read(self, reads: Reads) -> Transfer:
+        """Start to copy bytes into registered host memory, from the tiers below the memory tier."""
+        if not self._tiers or reads.use is CacheUse.NONE:
+            return self._from_storage(reads)
+        transfer = self._from_tiers(reads)
+        return transfer.then(partial(self._show_landed, reads, weakref.proxy(transfer)))
+
+    def reject(self, pieces: Pieces, acquired: Acquired, damaged: Sequence[int]) -> None:
+        """Drop the claims of pieces that will not be decoded, and all copies of damaged ones."""
+        rows = [row for row in damaged if row in acquired.rows]
+        if acquired.held:
+            acquired.held.reject(rows)
+        if rows and self._tiers:
+            nowhere = np.zeros(len(pieces.table), np.int64)
+            wholes = whole_reads(pieces.table, np.array(rows, np.int64), nowhere, 0)
+            for tier in self._tiers:
+                tier.discard(Reads(pieces.source, wholes, Region.of(bytearray())))
+
+    def stop(self) -> None:
+        self.ring.close()
+        for tier in self._tiers:
+            tier.stop()
+
+    def join(self, deadline: float) -> bool:
+        ended = [tier.join(deadline) for tier in self._tiers]
+        return all(ended)
+
+    def _show_landed(self, reads: Reads, transfer: Transfer, failures: Failures) -> Failures:
+        if any(isinstance(error, TransferTimeout) for error in failures.values()):
+            return failures  # other rows may not have ended either
+        weak = [number for number, blob in enumerate(reads.source.blobs) if blob.version.is_weak]
+        if len((sound := _without(reads, failures, [*weak, *transfer.doubted])).table):
+            for tier in self._tiers:
+                tier.keep(sound)
+        return failures
+
+
+def _registered(agent: Agent, tiers: Sequence[Tier], block: Region) -> Region:
+    for tier in tiers:
+        tier.register(block)
+    return agent.register(block)
+
+
+def _without(reads: Reads, failures: Failures, blobs: list[int]) -> Reads:
+    if not (failures or blobs):
+        return reads
+    is_sound = ~np.isin(reads.table[:, BLOB], blobs)
+    is_sound[list(failures)] = False
+    return reads.take(np.flatnonzero(is_sound))

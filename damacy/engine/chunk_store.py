@@ -1,0 +1,82 @@
+"""Puts an engine's chunk store together: its ring, and the tiers that the Config asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from damacy.agent import Agent, Blob, Region, Transfer
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.chunks.memory_cache import MemoryCache
+from damacy.agent.chunks.pieces import Blobs, Reads
+from damacy.agent.chunks.store import ChunkStore
+from damacy.agent.chunks.tiers import MemoryTier, Tier
+from damacy.agent.fair_share import memory_share
+from damacy.config import Config
+from damacy.devices.interface import RING_WAVES, Device
+from damacy.errors import OutOfMemory
+from damacy.plan.compiled import header_reads
+from damacy.plan.tables import Chunks
+from damacy.store.catalog.files import FileKey
+
+if TYPE_CHECKING:
+    from damacy.engine.sharing import Sharing
+
+_MOST_RING_BYTES = 4 << 30  # 100 Gbit/s for a third of a second
+_SHARES_OF_MEMORY = 8  # of which the ring may take one, since it cannot be swapped out
+
+
+def open_chunk_store(
+    config: Config, agent: Agent, device: Device, sharing: Sharing | None
+) -> ChunkStore:
+    most = min(memory_share() // _SHARES_OF_MEMORY, _MOST_RING_BYTES)
+    if direct := device.direct:
+        first_block, twin = direct.host, direct.region
+    else:
+        nbytes = (config.host_buffer_waves or RING_WAVES) * device.limits.input_bytes
+        first_block, twin = allocate(device, min(nbytes, most), "max_gpu_memory_bytes"), None
+
+    memory: MemoryTier | None = None
+    tiers: list[Tier] = []
+    if sharing:
+        tiers.append(sharing.peers)
+    elif config.host_cache_bytes:
+        region = allocate(device, config.host_cache_bytes, "host_cache_bytes")
+        memory = MemoryCache(agent.register(region))
+    return ChunkStore(
+        agent, first_block, partial(_another_block, device), most, memory, tiers, twin
+    )
+
+
+def allocate(device: Device, nbytes: int, setting: str) -> Region:
+    """Allocate pinned memory for a new engine, or raise OutOfMemory, which names the setting."""
+    try:
+        return device.allocate_pinned(nbytes)
+    except (OSError, OverflowError, OutOfMemory) as error:
+        raise OutOfMemory(
+            f"cannot allocate host memory ({error}); lower {setting}", "create"
+        ) from error
+
+
+def read_headers(
+    store: ChunkStore,
+    sharing: Sharing | None,
+    keys: Sequence[FileKey],
+    chunks: Chunks,
+    blobs: Sequence[Blob],
+    ranges: Ints2,
+    rows: Ints,
+    region: Region,
+) -> Transfer:
+    """Read blosc headers through the tiers, or each rank and job would ask storage for each."""
+    collections = sharing.collections(keys, unless_direct=True) if sharing else ()
+    source = Blobs(blobs, collections=collections)
+    return store.read(Reads(source, header_reads(chunks, rows, ranges), region))
+
+
+def _another_block(device: Device, nbytes: int) -> Region:
+    try:
+        return device.allocate_pinned(nbytes)
+    except (OSError, OutOfMemory) as error:
+        raise MemoryError(str(error)) from error

@@ -1,0 +1,94 @@
+"""Lists a batch's chunks as pieces for the chunk store."""
+
+import cython
+import numpy as np
+from cython import address as ref
+from cython import bint, cfunc, nogil, pointer
+from cython.cimports.damacy.agent.arrays import Flags, Ints, Ints2, i64, new_table
+from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
+from cython.cimports.damacy.agent.cache import MISS, ROOM
+from cython.cimports.damacy.agent.chunks.pieces import (
+    DIRECT,
+    FIRST_PART,
+    MAX_GAP,
+    N_PARTS,
+    PIECE_COLUMNS,
+    PIECE_LENGTH,
+    PIECE_OFFSET,
+    READ_COLUMNS,
+)
+from cython.cimports.damacy.formats.metadata import Compression
+from cython.cimports.damacy.plan.tables import Array, Chunk, Route
+from cython.cimports.damacy.plan.waves import FRAMED_ADDRESS, FRAMED_BYTES, FRAMED_IS_BLOSC
+
+if not cython.compiled:
+    from .views import PlanView
+
+
+@cfunc
+def pieces_of(chunks: Chunk[::1]):
+    """With only their BLOB, OFFSET and LENGTH."""
+    pieces: Ints2 = new_table(len(chunks), PIECE_COLUMNS)
+    for row in range(len(chunks)):
+        pieces[row, BLOB], pieces[row, OFFSET] = chunks[row].file, chunks[row].offset
+        pieces[row, LENGTH] = chunks[row].nbytes
+    return pieces.base
+
+
+@cfunc
+@nogil
+def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) -> bint:
+    """Checksums of stored bytes are verified there."""
+    if chunk.route == Route.WHOLE and array.crc32c == 0:
+        return array.compression <= Compression.ZLIB
+    return chunk.route in (Route.RAW_RUNS, Route.BLOSC_BLOCKS)
+
+
+def list_pieces(arrays: Array[::1], chunks: Chunk[::1], direct: Flags, decoded: Ints):
+    """A piece for each chunk. `direct` is by array.
+
+    `decoded` has each chunk's state in the cache of decoded chunks, if there is one. What is or
+    will be held there need not be held twice.
+    """
+    pieces: Ints2 = pieces_of(chunks)
+    for row in range(len(chunks)):
+        chunk, piece = ref(chunks[row]), ref(pieces[row, 0])
+        array = ref(arrays[chunk.array])
+        if chunk.n_ranges and (not len(decoded) or decoded[row] == MISS):
+            piece[ROOM] = chunk.nbytes
+        piece[FIRST_PART], piece[N_PARTS] = chunk.first_range, chunk.n_ranges
+        piece[DIRECT] = direct[chunk.array] and _needs_only_headers_on_host(array, chunk)
+        piece[MAX_GAP] = array.request_bytes
+    return pieces.base
+
+
+def header_reads(chunks: Chunk[::1], rows: Ints, ranges: Ints2):
+    """These ranges, one in each of the chunks in `rows`, as the chunk store's tiers take them."""
+    reads: Ints2 = new_table(len(rows), READ_COLUMNS)
+    for number in range(len(rows)):
+        for column in range(ranges.shape[1]):
+            reads[number, column] = ranges[number, column]
+        chunk = ref(chunks[rows[number]])
+        reads[number, PIECE_OFFSET], reads[number, PIECE_LENGTH] = chunk.offset, chunk.nbytes
+    return reads.base
+
+
+def framed_ranges(tables, first: i64, stop: i64, safe_zstd: bint):
+    """The ranges of these chunks that went straight to the GPU, but whose headers we read."""
+    plan = PlanView(*tables)
+    last = ref(plan.chunks[stop - 1])
+    rows = last.first_range + last.n_ranges - plan.chunks[first].first_range
+    table: Ints2 = np.empty((rows, 3), np.int64)
+    count: i64 = 0
+    for row in range(first, stop):
+        chunk = ref(plan.chunks[row])
+        unread: bint = safe_zstd and plan.arrays[chunk.array].compression == Compression.ZSTD
+        if chunk.route == Route.RAW_RUNS or unread:
+            continue
+        for i in range(chunk.n_ranges):
+            span = ref(plan.ranges[chunk.first_range + i])
+            if span.gpu_address:
+                table[count, FRAMED_ADDRESS], table[count, FRAMED_BYTES] = span.address, span.nbytes
+                table[count, FRAMED_IS_BLOSC] = chunk.route == Route.BLOSC_BLOCKS
+                count += 1
+    return table.base[:count]
