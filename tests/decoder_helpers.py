@@ -83,8 +83,20 @@ def run_sanitized_script(path, *arguments):
     return subprocess.call([sys.executable, path, *map(str, arguments)], env=environment)
 
 
+def run_fuzzer(text, library, seeds, folder, seconds):
+    """Builds a libFuzzer target from C++ text, and runs it in `folder`."""
+    (folder / "corpus").mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds):
+        (folder / "corpus" / f"seed-{number}").write_bytes(seed)
+    command = ["clang++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=fuzzer"]
+    command += [*SANITIZERS, "-fsanitize-address-use-after-return=never", "-xc++", "-"]
+    subprocess.run([*command, library, "-o", folder / "fuzz"], input=text.encode(), check=True)
+    limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=20", "-detect_leaks=0"]
+    return subprocess.call(["./fuzz", "corpus", *limits], cwd=folder)
+
+
 class Result(NamedTuple):
-    status: IntEnum
+    status: IntEnum | None  # if no kernel gave one
     actual_bytes: int
     target: bytes
 
@@ -110,7 +122,8 @@ class Buffers:
                 table = np.frombuffer(read_table()[0], np.int64).reshape(6, count)
             after = read()
         assert after[:count] == contents[:count]
-        statuses = map(status_type, table[5].view(np.int32)[:count].tolist())
+        numbers = table[5].view(np.int32)[:count].tolist()
+        statuses = [None if number == -1 else status_type(number) for number in numbers]
         return list(map(Result, statuses, table[3].tolist(), after[count:-1]))
 
 

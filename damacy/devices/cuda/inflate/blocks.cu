@@ -1,8 +1,28 @@
 // Decodes deflate blocks (RFC 1951, 3.2.3), one after another, each with all threads.
 
+// A stream, from row `number` of its call's columns.
+struct Job {
+  Source source;
+  u8* target;
+  u32 capacity;
+  bool is_too_large;
+
+  __device__ __forceinline__ Job(u32 number, const u8* const* sources, const u64* source_bytes,
+                                 u8* const* targets, const u64* target_bytes)
+      : source{sources[number], (u32)source_bytes[number]},
+        target(in_global(targets[number])),
+        capacity(target_bytes[number]),
+        is_too_large(max(source_bytes[number], target_bytes[number]) >= MAX_STREAM_BYTES) {}
+
+  // Where matches are long, few spans fill a tile, and its threads wait while they are marked.
+  __device__ __forceinline__ u32 span_bits() const {
+    return capacity / 16 > source.nbytes ? SHORT_SPAN_BITS : SPAN_BITS;
+  }
+};
+
 struct BlockMemory {
   BlockCodes codes;
-  u32 staged[round_words(THREADS) > HEADER_WORDS ? round_words(THREADS) : HEADER_WORDS];
+  u32 staged[MAX_ROUND_WORDS > HEADER_WORDS ? MAX_ROUND_WORDS : HEADER_WORDS];
   union {
     HeaderMemory header;
     SpanMemory spans;
@@ -14,6 +34,7 @@ struct BlockMemory {
 template <typename Output>
 struct BlockDecoder {
   Source source;
+  u32 span_bits;
   BlockMemory& memory;
   Output output;
   u64 position;
@@ -63,9 +84,9 @@ struct BlockDecoder {
   // Threads past the block's end would work in vain, so a round stops near where that is expected.
   __device__ __forceinline__ u32 threads_of_round(u64 bits_read) const {
     const u64 expected = usual_bits + usual_bits / 16;
-    u64 bits = min(source.bits() - position, (u64)ROUND_BITS);
-    if (bits_read < expected) bits = min(bits, expected - bits_read + 16 * SPAN_BITS);
-    return min((u32)bits / SPAN_BITS + 1, THREADS);
+    u64 bits = min(source.bits() - position, (u64)THREADS * span_bits);
+    if (bits_read < expected) bits = min(bits, expected - bits_read + 16 * span_bits);
+    return min((u32)bits / span_bits + 1, THREADS);
   }
 
   __device__ __forceinline__ int decode_symbols() {
@@ -74,8 +95,9 @@ struct BlockDecoder {
       const u32 threads = threads_of_round(position - block_start);
       __syncthreads();
       const u32 first =
-          source.stage<round_words(THREADS)>(position, memory.staged, round_words(threads));
-      const Round round = find_spans(memory.codes, memory.staged, first, threads, memory.spans);
+          source.stage<MAX_ROUND_WORDS>(position, memory.staged, round_words(threads * span_bits));
+      const Round round =
+          find_spans(memory.codes, memory.staged, first, span_bits, threads, memory.spans);
       position += round.end.position() - first;
       if (position > source.bits()) return Status::TRUNCATED;
       if (round.end.stop() == Entry::INVALID) return Status::SYMBOL;

@@ -12,7 +12,12 @@ from damacy.devices.cuda.inflate import program
 from damacy.devices.cuda.inflate.launches import DEFAULT_SPREAD, Spread, launches
 
 _COMPILING = threading.Lock()  # gzip and zlib have one program, and are asked side by side
-_STREAM_RATE, _CARD_RATE = 500e6, 60e9
+
+# Fitted to tests/benchmarks/inflate_decoder.py. Seconds for each decoded and each stored byte:
+_ALONE = 1 / 0.9e9, 1 / 0.4e9  # of one thread block on an idle card
+_FULL_CARD = 1 / 280e9, 1 / 120e9
+_USUAL_BLOCK_BYTES = 32 << 10  # stored; no piece is shorter than a block
+_SEARCH_S, _LINK_S = 1e-3, 5e-6  # for a call, and for each piece of a stream
 
 
 class InflateDecoder(Decoder):
@@ -39,7 +44,14 @@ class InflateDecoder(Decoder):
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
-        return max(decoded / _STREAM_RATE, streams * decoded / _CARD_RATE)
+        coded = stored if stored < decoded else 0  # else its blocks are only copied
+        alone = decoded * _ALONE[0] + coded * _ALONE[1]
+        together = streams * (decoded * _FULL_CARD[0] + coded * _FULL_CARD[1])
+        pieces = DEFAULT_SPREAD.of_stream(max(streams, 1), decoded, streams * decoded)
+        pieces = min(pieces, stored // _USUAL_BLOCK_BYTES)
+        if pieces < program.LEAST_PIECES_FOUND:
+            return max(alone, together)
+        return _SEARCH_S + pieces * _LINK_S + 2 * max(alone / pieces, together)
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
         return self._spread.scratch_bytes(longest, total)

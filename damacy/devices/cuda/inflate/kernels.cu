@@ -1,21 +1,6 @@
 // The kernels, in the order of their launch. A call with many streams runs only the last.
 // In the others, a stream has a row of the grid, and a piece a column.
 
-// A call's streams, as columns that lie `stride` words apart.
-struct Job {
-  Source source;
-  u8* target;
-  u32 capacity;
-  bool is_too_large;
-
-  __device__ __forceinline__ Job(u32 stream, const u8* const* sources, const u64* source_bytes,
-                                 u8* const* targets, const u64* target_bytes)
-      : source{sources[stream], (u32)source_bytes[stream]},
-        target(in_global(targets[stream])),
-        capacity(target_bytes[stream]),
-        is_too_large(max(source_bytes[stream], target_bytes[stream]) >= MAX_STREAM_BYTES) {}
-};
-
 #define COLUMNS \
   const u8 *const *sources, const u64 *source_bytes, u8 *const *targets, const u64 *target_bytes
 #define DECODER_BOUNDS __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
@@ -42,9 +27,9 @@ extern "C" __global__ void DECODER_BOUNDS inflate_measure(COLUMNS, Piece* pieces
   __shared__ BlockMemory memory;
   const Job job(blockIdx.y, sources, source_bytes, targets, target_bytes);
   const u32 first = blockIdx.y * gridDim.x;
-  if (!pieces[first + blockIdx.x].start) return;
+  if (!pieces[first + blockIdx.x].start || !are_enough(pieces + first, gridDim.x)) return;
   u16* ring = rings + (u64)(first + blockIdx.x) * WINDOW_BYTES;
-  measure_piece(job.source, job.capacity, pieces + first, blockIdx.x, gridDim.x, ring, memory);
+  measure_piece(job, pieces + first, blockIdx.x, gridDim.x, ring, memory);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -65,7 +50,8 @@ extern "C" __global__ void DECODER_BOUNDS
   Chain& chain = chains[blockIdx.y];
   if (piece.offset == NOBODY) return;
   const ByteOutput output = {job.target, piece.offset + piece.nbytes, piece.offset, 0};
-  BlockDecoder<ByteOutput> decoder = {job.source, memory.blocks, output, piece.start};
+  BlockDecoder<ByteOutput> decoder = {job.source, job.span_bits(), memory.blocks, output,
+                                      piece.start};
   while (decoder.position < piece.end) {
     if (const int status = decoder.decode_block()) {
       if (threadIdx.x == 0) atomicMax(&chain.status, status);
@@ -77,7 +63,7 @@ extern "C" __global__ void DECODER_BOUNDS
   if (threadIdx.x == 0) piece.checksum = checksum.moved(state, chain.nbytes - output.capacity);
 }
 
-// Decodes all members, but for what `chain` has done of the first. Returns a Status.
+// Decodes all members, but for what pieces have done of the first. Returns a Status.
 __device__ __forceinline__ int decode_members(BlockDecoder<ByteOutput>& decoder, bool is_gzip,
                                               const Checksum& checksum, u32 state) {
   const Source& source = decoder.source;
@@ -124,7 +110,7 @@ extern "C" __global__ void DECODER_BOUNDS
     chain.end = 8ull * after_header(is_gzip, job.source, 0);
   }
   const ByteOutput output = {job.target, job.capacity, chain.nbytes, 0};
-  BlockDecoder<ByteOutput> decoder = {job.source, memory.blocks, output, chain.end,
+  BlockDecoder<ByteOutput> decoder = {job.source, job.span_bits(), memory.blocks, output, chain.end,
                                       chain.has_final_block};
   const int status = chain.status ? chain.status : decode_members(decoder, is_gzip, checksum, state);
   if (threadIdx.x) return;

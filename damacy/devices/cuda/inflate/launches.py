@@ -15,7 +15,8 @@ class Spread(NamedTuple):
     """When streams are cut into pieces. Each piece is decoded twice, so few would gain nothing."""
 
     piece_bytes: int = 128 << 10  # decoded, at least
-    least_per_stream: int = 4
+    least_per_stream: int = 8
+    most_per_stream: int = 256  # they are linked one by one
     most_per_call: int = 1056  # twice the thread blocks that an H100 holds
 
     def of_call(self, longest: int, total: int) -> int:
@@ -26,7 +27,7 @@ class Spread(NamedTuple):
 
     def of_stream(self, streams: int, longest: int, total: int) -> int:
         """Return the pieces of each stream, or 0 if the streams stay whole."""
-        pieces = self.of_call(longest, total) // streams
+        pieces = min(self.of_call(longest, total) // streams, self.most_per_stream)
         return pieces if pieces >= self.least_per_stream else 0
 
     def scratch_bytes(self, longest: int, total: int) -> int:

@@ -8,7 +8,7 @@
 struct Piece {
   u64 start, end;  // positions; a start of 0 if none was found
   u32 nbytes;
-  u32 next;      // the piece that starts at `end`; NOBODY after the final block; 0 after a fault
+  u32 next;      // the piece that starts at `end`; NOBODY after the final block; else 0
   u32 offset;    // in the target; NOBODY if it is not in the chain
   u32 checksum;  // its share of that of the chain
 };
@@ -23,11 +23,19 @@ struct Chain {
 static_assert(sizeof(Piece) == PIECE_BYTES && sizeof(Chain) <= CHAIN_BYTES);
 static_assert(RING_BYTES == 2 * WINDOW_BYTES);
 
+// A stream with few blocks, or none that the search finds, is sooner decoded once and whole.
+__device__ __forceinline__ bool are_enough(const Piece* pieces, u32 count) {
+  u32 found = 0;
+  for (u32 i = 0; i < count && found < LEAST_PIECES_FOUND; ++i) found += pieces[i].start != 0;
+  return found == LEAST_PIECES_FOUND;
+}
+
 // Decodes piece `own` of `count`, up to the start of a later one.
-__device__ __forceinline__ void measure_piece(const Source& source, u32 capacity, Piece* pieces,
-                                              u32 own, u32 count, u16* ring, BlockMemory& memory) {
+__device__ __forceinline__ void measure_piece(const Job& job, Piece* pieces, u32 own, u32 count,
+                                              u16* ring, BlockMemory& memory) {
   for (u32 i = threadIdx.x; i < WINDOW_BYTES; i += THREADS) ring[i] = WindowOutput::UNKNOWN + i;
-  BlockDecoder<WindowOutput> decoder = {source, memory, {ring, capacity, 0}, pieces[own].start};
+  BlockDecoder<WindowOutput> decoder = {job.source, job.span_bits(), memory,
+                                        {ring, job.capacity, 0}, pieces[own].start};
   u32 next = own + 1;
   do {
     if (decoder.decode_block()) return;
@@ -63,7 +71,8 @@ __device__ __forceinline__ void place_window(const u16* ring, u8* target, u32 of
   }
 }
 
-// The chain stops before a piece with a fault. Whoever goes on from there meets it, and names it.
+// The chain stops before a piece that was not measured to its end. If that is for a fault, whoever
+// goes on from there meets it too, and names it.
 __device__ __forceinline__ Chain link_pieces(Piece* pieces, const u16* rings, u8* target,
                                              u32 capacity) {
   Chain chain = {pieces[0].start};

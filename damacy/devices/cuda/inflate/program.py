@@ -28,6 +28,7 @@ _FILES = (
 
 MAX_STREAM_BYTES = 2**31 - 2**20
 PIECE_BYTES, CHAIN_BYTES, RING_BYTES = 32, 24, 64 << 10
+LEAST_PIECES_FOUND = 3  # in a stream; else it stays whole
 
 
 class InflateStatus(IntEnum):
@@ -50,6 +51,7 @@ class InflateTuning(NamedTuple):
 
     threads: int = 256  # that decode a stream, or a piece of one
     span_bits: int = 288  # for each thread in a round; an odd number of words spreads the banks
+    short_span_bits: int = 96  # for a stream that compresses very well
     tile_cells: int = 14336
     resident_threads: int = 1024  # on a multiprocessor; this bounds the registers
 
@@ -63,6 +65,7 @@ def source(tuning: InflateTuning = DEFAULT_TUNING) -> str:
         "PIECE_BYTES": PIECE_BYTES,
         "CHAIN_BYTES": CHAIN_BYTES,
         "RING_BYTES": RING_BYTES,
+        "LEAST_PIECES_FOUND": LEAST_PIECES_FOUND,
     }
     statuses = ", ".join(f"{status.name} = {status.value}" for status in InflateStatus)
     lines = [

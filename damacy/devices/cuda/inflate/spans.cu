@@ -1,4 +1,4 @@
-// Finds where each thread's symbols start, in a round of SPAN_BITS bits for each thread.
+// Finds where each thread's symbols start, in a round that has a span of bits for each thread.
 //
 // Nothing marks the start of a symbol, but a reader that starts anywhere soon falls into step with
 // the true one. So each thread reads its span from a guess, and again from where the thread before
@@ -6,13 +6,13 @@
 // more thread right. Nothing rests on the guess but the time.
 
 constexpr u32 MAX_SYMBOL_BITS = 48;  // a length and a distance, with their extra bits
-constexpr u32 ROUND_BITS = THREADS * SPAN_BITS;
-static_assert(SPAN_BITS > MAX_SYMBOL_BITS);
+static_assert(MAX_SYMBOL_BITS < SHORT_SPAN_BITS && SHORT_SPAN_BITS <= SPAN_BITS);
 
-// The words to stage for so many threads.
-__device__ constexpr u32 round_words(u32 threads) {
-  return 1 + (threads * SPAN_BITS + MAX_SYMBOL_BITS) / 32 + 1 + BitReader::WORDS_AHEAD;
+// The words to stage for a round of so many bits.
+__device__ constexpr u32 round_words(u32 bits) {
+  return 1 + (bits + MAX_SYMBOL_BITS) / 32 + 1 + BitReader::WORDS_AHEAD;
 }
+constexpr u32 MAX_ROUND_WORDS = round_words(THREADS * SPAN_BITS);
 
 // Where a thread left off: after a whole symbol.
 struct SpanEnd {
@@ -21,7 +21,7 @@ struct SpanEnd {
   __device__ __forceinline__ u32 position() const { return word >> 12; }
   __device__ __forceinline__ u32 stop() const { return word & Entry::STOPS; }
 };
-static_assert(Entry::STOPS < 1 << 12 && 32 * round_words(THREADS) < 1 << 20);
+static_assert(Entry::STOPS < 1 << 12 && 32 * MAX_ROUND_WORDS < 1 << 20);
 
 struct SpanMemory {
   SpanEnd ends[THREADS];
@@ -29,9 +29,9 @@ struct SpanMemory {
 };
 
 struct Round {
-  u32 start;   // this thread's first symbol
-  u32 bytes;   // that this thread's symbols make
-  Sums sums;   // of those
+  u32 start;    // this thread's first symbol
+  u32 bytes;    // that this thread's symbols make
+  Sums sums;    // of those
   SpanEnd end;  // of the round
 };
 
@@ -49,9 +49,9 @@ __device__ __forceinline__ SpanEnd read_span(SymbolReader symbols, u32 limit, u3
 
 // The first `threads` threads take a span each, from `first` on. The round ends with the block.
 __device__ __forceinline__ Round find_spans(const BlockCodes& codes, const u32* staged, u32 first,
-                                            u32 threads, SpanMemory& memory) {
-  const u32 self = threadIdx.x, limit = first + (self + 1) * SPAN_BITS;
-  Round round = {limit - SPAN_BITS};
+                                            u32 span_bits, u32 threads, SpanMemory& memory) {
+  const u32 self = threadIdx.x, limit = first + (self + 1) * span_bits;
+  Round round = {limit - span_bits};
   SpanEnd end = {};
   bool must_read = self < threads;
   u32 doubt;  // twice the first thread that must read again, or one more for one that is the last

@@ -39,20 +39,24 @@ struct CellGroup {
 // Step 1, for one thread. It goes on in the next tile where it stopped in this one.
 struct Marker {
   SymbolReader symbols;
-  u32 left = 0, length = 1;  // cells of the present symbol, and of the next
+  u32 left = 0;    // the cells of its last symbol that the tile had no room for
+  u32 length = 1;  // of the next symbol
 
   __device__ __forceinline__ void mark(Tile& tile, u32 at, u32 stop) {
-    while (at < stop) {
-      if (!left) {
-        symbols.next();
-        // A length takes no cell: its distance writes over it.
-        left = symbols.after_length ? 0 : length;
-        length = symbols.after_length ? symbols.value + 1 : 1;
-      }
+    const auto take_cells = [&](u32 count) {
+      const u32 next_row = (at | (ROW_CELLS - 1)) + 1, end = min(at + count, stop);
       tile.cells[at] = symbols.value;
-      const u32 taken = min(left, ROW_CELLS - at % ROW_CELLS);
-      at += taken, left -= taken;
+      if (next_row < end) tile.cells[next_row] = symbols.value;
+      if (next_row + ROW_CELLS < end) tile.cells[next_row + ROW_CELLS] = symbols.value;
+      at += count;
+    };
+    if (left) take_cells(left);
+    while (at < stop) {
+      symbols.next();
+      take_cells(symbols.after_length ? 0 : length);  // a length's distance writes over it
+      length = symbols.after_length ? symbols.value + 1 : 1;
     }
+    left = at - stop;
   }
 };
 

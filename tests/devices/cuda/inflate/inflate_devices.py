@@ -8,8 +8,8 @@ from damacy.devices.cuda.inflate.launches import Spread, launches
 
 WHOLE = Spread(most_per_call=0)
 # Rounds, tiles and pieces so small that short streams cross their edges.
-SMALL_TUNING = program.InflateTuning(threads=64, span_bits=64, tile_cells=1024)
-SMALL_PIECES = Spread(piece_bytes=1024, least_per_stream=2, most_per_call=4000)
+SMALL_TUNING = program.InflateTuning(threads=64, span_bits=64, short_span_bits=49, tile_cells=1024)
+SMALL_PIECES = Spread(piece_bytes=256, least_per_stream=3, most_per_call=4000)
 
 
 class Inflating:

@@ -76,8 +76,11 @@ def canonical(lengths):
 class BlockWriter:
     """A symbol is a number, or for a match (length symbol, extra, distance symbol, extra)."""
 
-    def __init__(self):
-        self._bits = []
+    def __init__(self, bits=()):
+        self._bits = [*bits]
+
+    def copy(self):
+        return BlockWriter(self._bits)
 
     def put(self, value, count):
         self._bits += [value >> bit & 1 for bit in range(count)]
