@@ -14,8 +14,8 @@ from damacy.diagnostics.stats import Recorder
 from damacy.formats.codec_library import codec_library
 from damacy.plan.compiled import lacking_layouts
 from damacy.plan.tables import Arrays, Chunks, Limits, Placements
+from damacy.store.cache import LruCache
 from damacy.store.catalog.arrays import ArrayEntry, device_decodes
-from damacy.store.catalog.cache import LruCache
 from damacy.store.catalog.changes import Changes
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader

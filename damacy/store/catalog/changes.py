@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from damacy.agent import Blob
 from damacy.errors import StorageError
-from damacy.store.catalog.cache import LruCache
+from damacy.store.cache import LruCache
 from damacy.store.catalog.files import ChunkFile, FileKey, load_files, reload_files
 from damacy.store.catalog.redefinition import Packings, check_documents
 from damacy.store.requests import Requests
