@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from damacy.agent.arrays import ints
 from damacy.agent.workers import Workers
 from damacy.diagnostics.replay.record import PlannedChunks
 from damacy.engine.pace import Pace
@@ -24,7 +25,11 @@ class PlanJob(NamedTuple):
         if not self.planned.done() or self.planned.cancelled() or self.planned.exception():
             return None
         batch = self.planned.result()
-        return PlannedChunks(batch.plan.chunks, batch.blobs, [each.uri for each in batch.arrays])
+        # A record names each file as its array does, whichever blob holds it.
+        chunks = batch.plan.chunks.copy()
+        chunks["offset"] -= ints(file.extent.offset for file in batch.files)[chunks["file"]]
+        blobs = [file.extent.as_blob(file.uri) for file in batch.files]
+        return PlannedChunks(chunks, blobs, [each.uri for each in batch.arrays])
 
 
 class Intake:

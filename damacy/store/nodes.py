@@ -10,7 +10,6 @@ from typing import Any
 
 from damacy.agent import AgentError, Blob, TransferError
 from damacy.agent.errors import AccessDenied
-from damacy.agent.uris import scheme_of
 from damacy.errors import DamacyError, NotFound
 from damacy.formats import is_group, parse_array
 from damacy.formats.cf import PACKING_ATTRIBUTES
@@ -107,15 +106,10 @@ def consolidated_paths(requests: Requests, group: Node) -> list[str]:
     return [path for path, _, name in keys if name in _DOCUMENTS]
 
 
-def has_listings(uri: str) -> bool:
-    """An Azure blob's URL may have them, which shows when it lists something."""
-    return scheme_of(uri) not in ("http", "https")
-
-
 def children(requests: Requests, uri: str, limit: int) -> list[str]:
     """The folders in a folder. Raises where a lack of them may only be a lack of listings."""
     names = requests.children(uri, limit)
-    if not names and not has_listings(uri):
+    if not names and not requests.has_listings(uri):
         raise NoListings(f"cannot list {uri}: a web server has no listings")
     return names
 

@@ -1,4 +1,4 @@
-"""Runs metadata requests concurrently, and counts them."""
+"""Sends metadata requests to their stores, concurrently, and counts them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
-from damacy.agent import Agent, AgentClosed, Blob, TransferError
-from damacy.agent.uris import scheme_of
+from damacy.agent import Agent, AgentClosed, Blob
 from damacy.agent.workers import Workers
 from damacy.config import LatencyModel
 from damacy.diagnostics.stats import Recorder
+from damacy.store.kinds.interface import Extent, Located, Store
+from damacy.store.kinds.plain import PlainStore, each_on
+from damacy.store.mounts import Mounts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,6 +38,8 @@ class Requests:
     ) -> None:
         self.agent = agent
         self._workers = Workers("metadata", concurrency, cpus)
+        self._store_workers = Workers("store", concurrency, cpus)  # for the jobs of our jobs
+        self.mounts = Mounts(PlainStore(agent, self._store_workers))
         self._recorder = recorder
         self._latency = latency
         self._random = random.Random(latency.seed)
@@ -44,26 +48,21 @@ class Requests:
     def each(
         self, job: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result | Exception]:
-        """Run `job` on all items at once. It may call `fetch`, `stat` and `children`."""
-        futures = [self._workers.submit(job, item) for item in items]
-        results: list[Result | Exception] = []
-        for future in futures:
-            error = future.exception()
-            results.append(error if isinstance(error, Exception) else future.result())
-        return results
+        """Run `job` on all items at once. It may make any request but `locate_all`."""
+        return each_on(self._workers, job, items)
 
     def start(self, job: Callable[..., Result], *arguments: object) -> Future[Result]:
         """The same for one job, without waiting for it."""
         return self._workers.submit(job, *arguments)
 
-    def stat_all(self, uris: Sequence[str], again: bool = False) -> list[Blob | Exception | None]:
+    def locate_all(self, uris: Sequence[str], again: bool = False) -> list[Located]:
         """On several threads, if they are many."""
         groups = []
-        for some in _by_scheme(uris):
+        for some in self._by_store(uris).values():
             size = max(_MIN_STATS_PER_JOB, math.ceil(len(some) / self._workers.count))
             groups += [some[start : start + size] for start in range(0, len(some), size)]
-        found: dict[str, Blob | Exception | None] = {}
-        answers = self.each(partial(self.stat, again=again), groups)
+        found: dict[str, Located] = {}
+        answers = self.each(partial(self.locate, again=again), groups)
         for group, answer in zip(groups, answers, strict=True):
             if isinstance(answer, Exception):
                 found.update(dict.fromkeys(group, answer))
@@ -71,23 +70,34 @@ class Requests:
                 found.update(zip(group, answer, strict=True))
         return list(map(found.__getitem__, uris))
 
-    def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
-        with self.request("submit"):
-            return self.agent.backend(uri).fetch(uri, span)
-
-    def stat(self, uris: Sequence[str], again: bool = False) -> list[Blob | TransferError | None]:
-        """With `again`, nothing is taken from what a backend remembers."""
-        found: dict[str, Blob | TransferError | None] = {}
-        for some in _by_scheme(uris):
+    def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
+        """With `again`, nothing is taken from what a store or a backend remembers."""
+        found: dict[str, Located] = {}
+        for store, some in self._by_store(uris).items():
             with self.request("stat"):
-                backend = self.agent.backend(some[0])
-                answer = backend.stat_again(some) if again else backend.stat(some)
-            found.update(zip(some, answer, strict=True))
+                found.update(zip(some, store.locate(some, again), strict=True))
         return list(map(found.__getitem__, uris))
+
+    def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:
+        with self.request("submit"):
+            return self.mounts.store_of(uri).read(uri, span)
+
+    def stat(self, uris: Sequence[str], again: bool = False) -> list[Blob | Exception | None]:
+        """As `locate`, for those who need only sizes and versions."""
+        found = zip(uris, self.locate(uris, again), strict=True)
+        return [each.as_blob(uri) if isinstance(each, Extent) else each for uri, each in found]
+
+    def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
+        """As `read`, for those who need only the size and version."""
+        found = self.read(uri, span)
+        return found and (found[0].as_blob(uri), found[1])
 
     def children(self, uri: str, limit: int) -> list[str]:
         with self.request("stat"):
-            return self.agent.backend(uri).children(uri, limit)
+            return self.mounts.store_of(uri).children(uri, limit)
+
+    def has_listings(self, uri: str) -> bool:
+        return self.mounts.store_of(uri).has_listings(uri)
 
     @contextmanager
     def request(self, kind: str) -> Iterator[None]:
@@ -105,9 +115,16 @@ class Requests:
     def stop(self) -> None:
         self._stopped.set()
         self._workers.stop()
+        self._store_workers.stop()
 
     def join(self, deadline: float) -> bool:
-        return self._workers.join(deadline)
+        return self._workers.join(deadline) & self._store_workers.join(deadline)
+
+    def _by_store(self, uris: Sequence[str]) -> dict[Store, list[str]]:
+        groups = defaultdict(list)
+        for uri in uris:
+            groups[self.mounts.store_of(uri)].append(uri)
+        return groups
 
     def _delay_ns(self) -> int:
         model = self._latency
@@ -128,10 +145,3 @@ class Requests:
         recorder.active("metadata_latency", 1)
         self._stopped.wait(delay_ns / 1e9)
         recorder.active("metadata_latency", -1)
-
-
-def _by_scheme(uris: Sequence[str]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for uri in uris:
-        groups["" if uri[:1] == "/" else scheme_of(uri)].append(uri)
-    return list(groups.values())

@@ -102,7 +102,7 @@ class Estimator:
             chunks["decoded_bytes"][whole] = 0
         elif encoding.compression is Compression.BLOSC:
             # Copies, or later plans would find layouts that a pipeline never asks for.
-            files = [ChunkFile(file.blob, copy.copy(file.index)) for file in batch.files]
+            files = [ChunkFile(f.uri, f.extent, copy.copy(f.index)) for f in batch.files]
             for _ in self._layouts.attach(plan.arrays, chunks, whole, files):
                 pass
             chunks["n_ranges"] = chunks["decoded_bytes"] = 0

@@ -74,10 +74,10 @@ def check(requests: Requests, array: ArrayEntry, wanted: Iterable[Wanted]) -> It
             if isinstance(file, Exception):
                 yield ChunkTally(failed=len(rows), faults=[file])
                 continue
-            stored = _stored_rows(file, rows)
-            yield ChunkTally(absent=len(rows) - len(stored), files=[file.blob])
+            stored, blob = _stored_rows(file, rows), file.extent.as_blob(file.uri)
+            yield ChunkTally(absent=len(rows) - len(stored), files=[blob])
             for span in _spans(stored):
-                running.append(workers.submit(_check, requests, array, number, file.blob, span))
+                running.append(workers.submit(_check, requests, array, number, blob, span))
                 if len(running) > 2 * threads:
                     yield running.popleft().result()
         while running:
@@ -114,7 +114,8 @@ def _stored_rows(file: ChunkFile, rows: Sequence[int]) -> list[tuple[int, int, i
     if file.index is None:
         return []
     entries = zip(file.index[np.asarray(rows), :2].tolist(), rows, strict=True)
-    return sorted((offset, nbytes, row) for (offset, nbytes), row in entries if nbytes >= 0)
+    start = file.extent.offset
+    return sorted((offset - start, nbytes, row) for (offset, nbytes), row in entries if nbytes >= 0)
 
 
 def _spans(stored: Sequence[tuple[int, int, int]]) -> Iterator[list[tuple[int, int, int]]]:

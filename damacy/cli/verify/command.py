@@ -26,7 +26,7 @@ from damacy.cli.verify.members import NotChecked, arrays_under
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
 from damacy.store.catalog.arrays import grid_of
 from damacy.store.lookup import read_array_node
-from damacy.store.nodes import Node, has_listings, node_uri, read_attributes, read_node
+from damacy.store.nodes import Node, node_uri, read_attributes, read_node
 from damacy.store.requests import Requests
 
 _MAX_READ_FAILURES = 32
@@ -72,7 +72,7 @@ def _arrays(requests: Requests, root: str) -> Sequence[Node | Exception]:
         arrays = arrays_under(requests, root, top)
     if top and not arrays:
         raise CommandError(f"{root} holds no array; check the path")
-    if top and not has_listings(root):
+    if top and not requests.has_listings(root):
         print_line("A web server has no listings: members are found by the metadata", stderr=True)
     return arrays or [read_array_node(requests, root)]  # which says what is there
 

@@ -12,7 +12,7 @@ from damacy.agent.uris import scheme_of, uri_below
 from damacy.cli.verify.declared import Role, check_role, declared_members
 from damacy.errors import DamacyError, NotFound
 from damacy.store.documents import read_optional
-from damacy.store.nodes import Node, has_listings, read_node
+from damacy.store.nodes import Node, read_node
 from damacy.store.other_formats import is_icechunk
 from damacy.store.requests import Requests
 from damacy.store.walk import Lead, Place, walk, walk_listings
@@ -36,7 +36,7 @@ def arrays_under(requests: Requests, root: str, top: Node | None) -> list[Node |
     listed = list(walk_listings(requests, root, MAX_FOLDERS))
     unlisted = [node for path, node in listed if node and not path]  # faults of the whole listing
     members |= {path: node for path, node in listed if node and path}
-    is_listed = has_listings(root) or any(node for _, node in listed)
+    is_listed = requests.has_listings(root) or any(node for _, node in listed)
     if members and not unlisted:
         members |= dict(_besides_members(requests, root, members, [path for path, _ in listed]))
     problems = _add_declared(requests, root, members, is_listed)

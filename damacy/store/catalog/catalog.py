@@ -123,9 +123,11 @@ class Catalog:
         on_device = device_decodes(metadata, self._limits.codecs, self._limits.stream_bytes)
         if metadata.encoding.crc32c and not codec_library().crc32c_extend:
             on_device = False
-        backend = self._requests.agent.backend(uri)
-        direct = MemoryKind.GPU in backend.memory
-        request_bytes = backend.request_bytes
+        mounts = self._requests.mounts
+        store = mounts.store_of(uri)
+        # Any other store may have chunks that only the host can give.
+        direct = store is mounts.plain and MemoryKind.GPU in mounts.plain.agent.backend(uri).memory
+        request_bytes = store.request_bytes(uri)
         array = ArrayEntry(
             uri, node.document_blob, metadata, request_bytes, not on_device, direct, now
         )

@@ -16,6 +16,7 @@ from damacy.errors import StorageError
 from damacy.store.cache import LruCache
 from damacy.store.catalog.files import ChunkFile, FileKey, load_files, reload_files
 from damacy.store.catalog.redefinition import Packings, check_documents
+from damacy.store.kinds.interface import Extent
 from damacy.store.requests import Requests
 
 Result = TypeVar("Result")
@@ -117,7 +118,7 @@ class Changes:
         now = self.current_round()
         # For a shard, the read of its index says as much as a lookup.
         singles = [number for number in numbers if not keys[number][0].metadata.shard_index]
-        fresh = self._reloaded(keys, files, numbers, self._stat(files, singles), now)
+        fresh = self._reloaded(keys, files, numbers, self._locate(files, singles), now)
         for number, new in fresh.items():
             old = files[number]
             if old.blob.has_changed(*new.blob[1:]) or not old.has_index_of(new):
@@ -139,22 +140,22 @@ class Changes:
     ) -> list[ChunkFile]:
         if not numbers:
             return files
-        blobs, differing = self._stat(files, numbers), []
+        extents, differing = self._locate(files, numbers), []
         for number in numbers:
-            file, blob = files[number], blobs[number]
-            is_same = blob == file.blob and not file.blob.version.is_weak
-            if (blob is None and file.index is None) or (is_same and file.checked_in != _DAMAGED):
+            file, extent = files[number], extents[number]
+            is_same = extent == file.extent and not file.blob.version.is_weak
+            if (extent is None and file.index is None) or (is_same and file.checked_in != _DAMAGED):
                 file.checked_in = now
             else:
                 differing.append(number)
-        fresh = self._reloaded(keys, files, differing, blobs, now)
+        fresh = self._reloaded(keys, files, differing, extents, now)
         if not all(files[number].has_content_of(new) for number, new in fresh.items()):
             self._changed_before = max(self._changed_before, now)
         kept = {n: self._succeed(keys[n], files[n], new) for n, new in fresh.items()}
         return [kept.get(number, file) for number, file in enumerate(files)] if kept else files
 
-    def _stat(self, files: Sequence[ChunkFile], numbers: list[int]) -> dict[int, Blob | None]:
-        found = self._requests.stat_all([files[number].blob.uri for number in numbers], again=True)
+    def _locate(self, files: Sequence[ChunkFile], numbers: list[int]) -> dict[int, Extent | None]:
+        found = self._requests.locate_all([files[number].uri for number in numbers], again=True)
         return dict(zip(numbers, map(_unless_error, found), strict=True))
 
     def _reloaded(
@@ -162,17 +163,17 @@ class Changes:
         keys: Sequence[FileKey],
         files: Sequence[ChunkFile],
         numbers: list[int],
-        blobs: dict[int, Blob | None],
+        extents: dict[int, Extent | None],
         now: int,
     ) -> dict[int, ChunkFile]:
-        wanted = [(keys[number], blobs.get(number)) for number in numbers]
+        wanted = [(keys[number], extents.get(number)) for number in numbers]
         loaded = map(_unless_error, reload_files(self._requests, wanted, now))
         fresh, arrays = dict(zip(numbers, loaded, strict=True)), set()
         for number, new in fresh.items():
             old = files[number]
             if new.index is None and old.index is not None:
                 raise StorageError(
-                    f"{old.blob.uri} was removed or unmounted while in use; restore it, or make a"
+                    f"{old.uri} was removed or unmounted while in use; restore it, or make a"
                     " new loader or pipeline to read it as fill"
                 )
             if new.blob != old.blob or old.checked_in < now:
@@ -198,12 +199,13 @@ class Changes:
 
 def _can_be_settled(key: FileKey, file: ChunkFile) -> bool:
     """A weak version of a chunk's own file has nothing to compare, and needs nothing."""
-    return bool(key[0].metadata.shard_index or file.layouts or not file.blob.version.is_weak)
+    has_index = key[0].metadata.shard_index or file.layouts or not file.is_whole_blob
+    return bool(has_index or not file.blob.version.is_weak)
 
 
 def _changed(file: ChunkFile, sign: str) -> StorageError:
     return StorageError(
-        f"cannot read {file.blob.uri}: it changed while in use ({sign});"
+        f"cannot read {file.uri}: it changed while in use ({sign});"
         " finish writing before reading starts"
     )
 

@@ -13,10 +13,12 @@ from damacy.agent.arrays import address_of
 from damacy.agent.backend import NO_VERSION
 from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
+from damacy.formats.shard_index import ABSENT
 from damacy.plan.compiled import index_without_layouts
-from damacy.plan.tables import INDEX_LAYOUT
+from damacy.plan.tables import INDEX_LAYOUT, INDEX_OFFSET
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.documents import naming
+from damacy.store.kinds.interface import Extent
 from damacy.store.requests import Requests
 
 FileKey = tuple[ArrayEntry, int]  # the number counts files in C order
@@ -26,31 +28,46 @@ _KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for sep
 
 
 class ChunkFile:
-    """A shard, or the file of one chunk. `index` has a row per chunk, and none if it is absent."""
+    """A shard, or the file of one chunk. It may be a part of its blob, such as a zip's member.
+
+    `index` has a row per chunk, with its offset in the blob. An absent file has none.
+    """
 
     __slots__ = (
         "address",
         "blob",
         "cached_as",
         "checked_in",
+        "extent",
         "index",
         "is_doubted",
         "layouts",
         "nbytes",
         "seen_in",
+        "uri",
     )
 
-    def __init__(self, blob: Blob, index: NDArray[np.int64] | None, now: int = 0) -> None:
-        self.blob = blob
+    def __init__(
+        self, uri: str, extent: Extent, index: NDArray[np.int64] | None, now: int = 0
+    ) -> None:
+        self.uri = uri
+        self.extent = extent
+        self.blob = blob = extent.blob
         self.index = index
         self.address = 0 if index is None else address_of(index)
         self.layouts: list[bytearray] = []  # what the index's layout column points into
         self.nbytes = _ENTRY_BYTES + (0 if index is None else index.nbytes)
         self.seen_in = self.checked_in = now  # rounds, as changes.py counts them
         self.is_doubted = False  # its layouts or cached chunks may be of another version
-        self.cached_as: Hashable = blob
+        # Two arrays may refer to the same bytes, and decode them in different ways.
+        self.cached_as: Hashable = blob if self.is_whole_blob else (blob, uri)
         if blob.version.is_weak and index is not None:
-            self.cached_as = blob, hash(index.tobytes())
+            self.cached_as = self.cached_as, hash(index.tobytes())
+
+    @property
+    def is_whole_blob(self) -> bool:
+        """Whether it is a file or an object under its own name."""
+        return self.uri == self.blob.uri
 
     def has_index_of(self, other: ChunkFile) -> bool:
         if self.index is None or other.index is None:
@@ -61,7 +78,7 @@ class ChunkFile:
         """As far as anything tells. Beside an equal index, another inode alone is the mount's."""
         ours, theirs = self.blob.version, other.blob.version
         is_untouched = (ours.tag, ours.touched) == (theirs.tag, theirs.touched)
-        return is_untouched and self.blob.size == other.blob.size and self.has_index_of(other)
+        return is_untouched and self.blob[:2] == other.blob[:2] and self.has_index_of(other)
 
 
 def load_files(
@@ -70,7 +87,7 @@ def load_files(
     singles = [key for key in keys if not key[0].metadata.shard_index]
     uris = [array.file_uri(number) for array, number in singles]
     loaded = _shards(requests, keys, now)
-    for key, uri, found in zip(singles, uris, requests.stat_all(uris, again), strict=True):
+    for key, uri, found in zip(singles, uris, requests.locate_all(uris, again), strict=True):
         loaded[key] = found if isinstance(found, Exception) else _single_chunk(uri, found, now)
 
     absent = defaultdict(list)
@@ -88,20 +105,20 @@ def load_files(
 
 
 def reload_files(
-    requests: Requests, wanted: Sequence[tuple[FileKey, Blob | None]], now: int
+    requests: Requests, wanted: Sequence[tuple[FileKey, Extent | None]], now: int
 ) -> list[ChunkFile | Exception]:
     """Each that is no shard comes with what a lookup has just found."""
     shards = _shards(requests, [key for key, _ in wanted], now)
     return [
-        shards.get((array, number)) or _single_chunk(array.file_uri(number), blob, now)
-        for (array, number), blob in wanted
+        shards.get((array, number)) or _single_chunk(array.file_uri(number), extent, now)
+        for (array, number), extent in wanted
     ]
 
 
-def _single_chunk(uri: str, blob: Blob | None, now: int) -> ChunkFile:
-    if blob is None:
-        return ChunkFile(Blob(uri, 0, NO_VERSION), None, now)
-    return ChunkFile(blob, np.array([[0, blob.size, 0]], np.int64), now)
+def _single_chunk(uri: str, extent: Extent | None, now: int) -> ChunkFile:
+    if extent is None:
+        return ChunkFile(uri, Extent.whole(Blob(uri, 0, NO_VERSION)), None, now)
+    return ChunkFile(uri, extent, np.array([[extent.offset, extent.length, 0]], np.int64), now)
 
 
 def _shards(
@@ -116,12 +133,15 @@ def _shard(requests: Requests, array: ArrayEntry, number: int, now: int) -> Chun
     uri, format = array.file_uri(number), array.metadata.shard_index
     assert format
     span = slice(format.nbytes) if format.at_start else slice(-format.nbytes, None)
-    found = requests.fetch(uri, span)
+    found = requests.read(uri, span)
     if found is None:
         return _single_chunk(uri, None, now)
-    blob, content = found
+    extent, content = found
     with naming(uri):
-        return ChunkFile(blob, index_without_layouts(format.parse(content, blob.size)), now)
+        entries = format.parse(content, extent.length)
+    if extent.offset:
+        entries[entries[:, INDEX_OFFSET] != ABSENT, INDEX_OFFSET] += extent.offset
+    return ChunkFile(uri, extent, index_without_layouts(entries), now)
 
 
 def _confirm_absent(requests: Requests, array: ArrayEntry, numbers: list[int]) -> None:

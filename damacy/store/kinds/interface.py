@@ -1,0 +1,85 @@
+"""What a store does: it says where the bytes of a key lie, and the agent reads them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from damacy.agent import Blob
+from damacy.agent.backend import Version
+from damacy.agent.errors import BlobChanged
+
+COPY_SCHEME = "store"  # of the blobs that only `Store.copy` can read
+_COPY_PREFIX = f"{COPY_SCHEME}://"
+
+
+class Extent(NamedTuple):
+    """The bytes of one key: all of a file or an object, or a part of one."""
+
+    blob: Blob
+    offset: int
+    length: int
+
+    @classmethod
+    def whole(cls, blob: Blob) -> Extent:
+        return cls(blob, 0, blob.size)
+
+    @classmethod
+    def copied(cls, uri: str, length: int, version: Version) -> Extent:
+        """For bytes that are no range of any file, such as inline or deflated ones."""
+        return cls(Blob(_COPY_PREFIX + uri, length, version), 0, length)
+
+    def as_blob(self, uri: str) -> Blob:
+        """As if the key at `uri` were a file of its own."""
+        return self.blob if self.blob.uri == uri else Blob(uri, self.length, self.blob.version)
+
+
+Located = Extent | Exception | None  # None only for what is truly absent
+
+
+class Store(ABC):
+    """The keys under `root`, named by their whole URIs. Calls block, and are thread-safe."""
+
+    root: str
+    mover = ""  # what stats call `copy`
+    shared: object = None  # while anyone keeps this, opening the store again is quick
+
+    @abstractmethod
+    def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
+        """With `again`, nothing is taken on trust from earlier lookups."""
+
+    @abstractmethod
+    def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:
+        """`content[span]` of a document or a shard, and where all of it lies. None if absent."""
+
+    @abstractmethod
+    def children(self, uri: str, limit: int) -> list[str]:
+        """Up to `limit` folders directly under `uri`; at least those that lead to metadata."""
+
+    @abstractmethod
+    def request_bytes(self, uri: str) -> int:
+        """As `Backend.request_bytes`, for the chunks of the array at `uri`."""
+
+    def has_listings(self, uri: str) -> bool:
+        return True
+
+    def resolve(self, path: str) -> str:
+        """The URI of the array or group that a user means by a path in the store."""
+        raise NotImplementedError
+
+    def copy(self, blob: Blob, start: int, stop: int) -> bytes:
+        """A range of the blob of an `Extent.copied`."""
+        uri = copied_uri(blob)
+        found = self.read(uri, slice(start, stop))
+        if not found or blob.has_changed(found[0].length, found[0].blob.version):
+            raise changed(uri)
+        return found[1]
+
+
+def copied_uri(blob: Blob) -> str:
+    return blob.uri.removeprefix(_COPY_PREFIX)
+
+
+def changed(uri: str, remedy: str = "finish writing before reading starts") -> BlobChanged:
+    return BlobChanged(f"cannot read {uri}: it changed while in use; {remedy}")
