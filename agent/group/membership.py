@@ -21,8 +21,8 @@ from damacy.agent.group.records import (
     READING,
     STATE,
     GroupKeys,
+    KeyValueStore,
     Member,
-    Store,
 )
 from damacy.agent.group.roster import Roster, View
 from damacy.agent.group.settings import GroupError, GroupSettings, StoreUnreachable
@@ -35,7 +35,9 @@ _QUIET_LEASES = 3  # after which a silent watch is renewed, in case its connecti
 
 
 class Membership:
-    def __init__(self, settings: GroupSettings, store: Store, own: Member, metadata: bytes) -> None:
+    def __init__(
+        self, settings: GroupSettings, store: KeyValueStore, own: Member, metadata: bytes
+    ) -> None:
         self.own = own
         self.displaced: str | None = None  # says who has taken this rank
         self._settings = settings

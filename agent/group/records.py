@@ -29,7 +29,7 @@ class KeyValue(NamedTuple):
     revision: int
 
 
-class Store(Protocol):
+class KeyValueStore(Protocol):
     """As much of etcd as a group needs. Calls raise StoreUnreachable, or GroupError if refused."""
 
     def grant(self, seconds: int) -> int: ...

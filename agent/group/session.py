@@ -20,7 +20,7 @@ from damacy.agent.group.link import Link
 from damacy.agent.group.membership import Membership
 from damacy.agent.group.owned_chunks import OwnedChunks
 from damacy.agent.group.pull import Pull, Pulled, Wanted
-from damacy.agent.group.records import GroupKeys, Member, Store
+from damacy.agent.group.records import GroupKeys, KeyValueStore, Member
 from damacy.agent.group.serving import Server
 from damacy.agent.group.settings import GroupSettings
 
@@ -38,7 +38,7 @@ class GroupSession:
         cache_bytes: int,
         keys: re.Pattern[str],
         agent: Agent,
-        store: Store,
+        store: KeyValueStore,
         open_link: Callable[[str], Link],
         is_wanted: Callable[[], bool],
     ) -> None:
