@@ -77,14 +77,15 @@ def test_chunk_with_a_bad_checksum_is_named(device, tmp_path, chain, offset, dec
         read_crops(device, tmp_path, [[(0, 1), (0, 1)]], gpu_deflate=True, zstd_decoder=decoder)
 
 
-def test_damaged_zstd_payload_names_its_chunk_after_the_good_batches(device, tmp_path):
-    write(tmp_path, volume(), (16, 48), shards=SHAPE)
+@pytest.mark.parametrize("name", ["zstd", "gzip"])
+def test_damaged_payload_names_its_chunk_after_the_good_batches(device, tmp_path, name):
+    write(tmp_path, volume(), (16, 48), CHAINS[name], shards=SHAPE)
     shard = tmp_path / "c/0/0"
     content = bytearray(shard.read_bytes())
     start, nbytes = np.frombuffer(content[-20:-4], "<u8").tolist()
     content[start + 10 : start + nbytes] = b"\xff" * (nbytes - 10)
     shard.write_bytes(content)
-    with pipeline_for(device, (16, 48)) as pipeline:
+    with pipeline_for(device, (16, 48), gpu_deflate=True) as pipeline:
         pipeline.push(damacy.Sample(tmp_path, [(y, y + 16), (0, 48)]) for y in (0, 0, 0, 16, 0))
         assert [batch.info.batch_id for batch in pipeline.batches(3)] == [0, 1, 2]
         with pytest.raises(damacy.DecodeError, match=r"chunk \(1, 0\) of shard .*c/0/0"):

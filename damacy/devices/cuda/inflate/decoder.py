@@ -54,7 +54,7 @@ class InflateDecoder(Decoder):
         return _SEARCH_S + pieces * _LINK_S + 2 * max(alone / pieces, together)
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
-        return self._spread.scratch_bytes(longest, total)
+        return self._spread.scratch_bytes(streams, longest, total)
 
     def launches(self, call: DecoderCall) -> list[Launch]:
         return launches(call, self.is_gzip, self._tuning.threads, self._spread)

@@ -19,20 +19,20 @@ class Spread(NamedTuple):
     most_per_stream: int = 256  # they are linked one by one
     most_per_call: int = 1056  # twice the thread blocks that an H100 holds
 
-    def of_call(self, longest: int, total: int) -> int:
+    def of_call(self, streams: int, longest: int, total: int) -> int:
         """Return the most pieces that a call of these sizes has."""
         if longest < self.least_per_stream * self.piece_bytes:
             return 0
-        return min(total // self.piece_bytes, self.most_per_call)
+        return min(total // self.piece_bytes, self.most_per_call, streams * self.most_per_stream)
 
     def of_stream(self, streams: int, longest: int, total: int) -> int:
         """Return the pieces of each stream, or 0 if the streams stay whole."""
-        pieces = min(self.of_call(longest, total) // streams, self.most_per_stream)
+        pieces = self.of_call(streams, longest, total) // streams
         return pieces if pieces >= self.least_per_stream else 0
 
-    def scratch_bytes(self, longest: int, total: int) -> int:
-        """At any alignment: none for short streams, and at most 66 MiB."""
-        pieces = self.of_call(longest, total)
+    def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
+        """At any alignment: none for short streams, and at most 67 MiB."""
+        pieces = self.of_call(streams, longest, total)
         return pieces and _ALIGNMENT + pieces * _SCRATCH_PER_PIECE
 
 

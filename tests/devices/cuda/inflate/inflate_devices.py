@@ -20,7 +20,7 @@ class Inflating:
             for each in launches(call, is_gzip, self.tuning.threads, spread):
                 self.launch(each)
 
-        scratch_bytes = spread.scratch_bytes(max(sizes), sum(sizes))
+        scratch_bytes = spread.scratch_bytes(len(sizes), max(sizes), sum(sizes))
         return self.run_call(decompress, InflateStatus, sources, sizes, sum(sizes), scratch_bytes)
 
 
