@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings, StorageSpeed
+from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
 from damacy.agent.compiled import prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
@@ -91,9 +91,9 @@ class Agent:
                 self._backends[scheme] = backend
             return self._backends[scheme]
 
-    def speeds(self, blobs: Sequence[Blob]) -> list[tuple[StorageSpeed, NDArray[np.bool_] | None]]:
-        """For each backend of these blobs, how fast it is now, and which it reads; None if all."""
-        return [(self.backend(uri).speed(uri), chosen) for uri, chosen in _by_scheme(blobs)]
+    def backends_of(self, blobs: Sequence[Blob]) -> list[tuple[Backend, NDArray[np.bool_] | None]]:
+        """Return each backend of these blobs, and which of them it reads; None if all."""
+        return [(self.backend(uri), chosen) for uri, chosen in _by_scheme(blobs)]
 
     def stat(self, uri: str | os.PathLike[str]) -> Blob | None:
         """Return the size and version of a file, or None if it is absent. Raises TransferError."""
@@ -143,8 +143,7 @@ class Agent:
             _as_table(ranges, 4), len(blobs), region.nbytes, self.settings.max_read_bytes
         )
         parts = []
-        for uri, chosen in _by_scheme(blobs):
-            backend = self.backend(uri)
+        for backend, chosen in self.backends_of(blobs):
             its_table, its_rows = table, rows
             if chosen is not None:
                 its_table, its_rows = table[chosen[table[:, BLOB]]], rows[chosen[table[:, BLOB]]]

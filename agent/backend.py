@@ -94,29 +94,17 @@ class Settings:
     storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
 
-class StorageSpeed(NamedTuple):
-    """How fast a store is now, as far as its backend has measured."""
-
-    request_bytes: int  # the gap worth merging; it also decides whether a chunk is read in part
-    latency_s: float = 0  # from `submit` to the end of a small job
-    bytes_per_s: float = 0  # of late, in all; 0 if it is not measured
-    requests: int = 0  # allowed in flight
-    ahead_bytes: int = 0  # with so many submitted and not ended, the store never idles
-
-
 class Backend(ABC):
     """One way to reach storage. It declares what it can do; the agent never asks which it is."""
 
     name: ClassVar[str]
     memory: ClassVar[frozenset[MemoryKind]]  # what it can read into
-    request_bytes: ClassVar[int]  # this many unwanted bytes cost about as much as one request
+    # These two are asked for each batch, so a backend may change them as it measures its store.
+    request_bytes: int  # this many unwanted bytes cost about as much as one request
+    window_bytes = 0  # latency times bandwidth: with so many in flight, the store never idles
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-
-    def speed(self, uri: str) -> StorageSpeed:
-        """Of the store that holds `uri`. It is asked for each batch, and must not block."""
-        return StorageSpeed(self.request_bytes)
 
     @abstractmethod
     def register(self, region: Region) -> None:

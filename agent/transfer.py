@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ class Transfer:
         self._progress: object = None
         self._steps: list[Callable[[Failures], Failures]] = []
         self._ended_with: Failures | None = None
+        self._waiting = threading.Lock()  # so that the steps run once
         self.seconds = 0.0  # from the start until a wait saw the end
 
     @property
@@ -88,8 +90,10 @@ class Transfer:
         After `timeout_s` without progress, the first row of each unfinished part counts as a
         TransferTimeout.
         """
-        if self._ended_with is not None:
-            return self._ended_with
+        with self._waiting:
+            return self._wait_for_parts() if self._ended_with is None else self._ended_with
+
+    def _wait_for_parts(self) -> Failures:
         failures: Failures = {}
         has_ended = True
         self._moved_at = self._moved_at or time.monotonic()

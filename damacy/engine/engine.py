@@ -29,7 +29,6 @@ from damacy.agent import Agent, AgentClosed, BackendUnavailable
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.cache import ChunkCache
 from damacy.agent.fair_share import core_share
-from damacy.agent.memory import Pool
 from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread
 from damacy.config import Config
 from damacy.devices.interface import Device, Outcome, Slot, WaveRun
@@ -40,20 +39,20 @@ from damacy.diagnostics.stats import Recorder
 from damacy.diagnostics.window import Setup
 from damacy.engine.agent_settings import agent_settings
 from damacy.engine.bundles import Bundler
-from damacy.engine.chunk_store import allocate, open_chunk_store, read_headers
+from damacy.engine.chunk_store import open_chunk_store, read_headers
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.fetch import Fetched
 from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
+from damacy.engine.packer import Packer
 from damacy.engine.planner import PlannedBatch, Planner
 from damacy.engine.prepare import Preparer, damaged
-from damacy.engine.read_ahead import MAX_DEPTH, ReadAhead
+from damacy.engine.read_ahead import ReadAhead
 from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument, typed
 from damacy.plan.request import BatchRequest
-from damacy.plan.waves import WaveRules
 from damacy.plugins import select_backend
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.requests import Requests
@@ -62,10 +61,6 @@ Item = TypeVar("Item")
 
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
-# Waves that are packed and not yet uploaded. The later one is packed, the fuller it is.
-_WAVES_AHEAD = 3
-_MAX_TABLE_BYTES = 16 << 20  # of a wave: about 30,000 chunks
-_PATIENCE_S = 0.05  # of chunks that have landed, with others that could share their wave
 
 
 class _Prepared(NamedTuple):
@@ -77,6 +72,7 @@ class _Assembling(NamedTuple):
     segment: Segment
     slot: Slot | None  # of its batch, unless that failed before it took one
     outcome: Outcome | None
+    ends_wave: bool
 
 
 class Engine:
@@ -106,19 +102,16 @@ class Engine:
             from damacy.engine.sharing import Sharing  # loads etcd's client, and more compiled code
 
             self._sharing = Sharing(config, self._agent, device)
-        sharing, table_bytes = self._sharing, min(device.limits.input_bytes, _MAX_TABLE_BYTES)
+        sharing = self._sharing
         try:
             self._store = open_chunk_store(config, self._agent, device, sharing)
-            tables = allocate(device, _WAVES_AHEAD * table_bytes, "max_gpu_memory_bytes")
+            self._packer = Packer(device)
         except BaseException:
             if sharing:
                 sharing.close()
             self._agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
-        self._tables = Pool(tables, _WAVES_AHEAD)
-        self._wave_rules = WaveRules(table_bytes, lists_moves=device.label != "cpu")
-        self._wave: Wave | None = None  # the one that is being packed
         self._gpu_cache = ChunkCache(device.gpu_cache) if device.gpu_cache else None
         self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
         self.read_ahead = ReadAhead(config, self.slots, self._store.ring.most_bytes)
@@ -151,7 +144,8 @@ class Engine:
 
         self._intake = Intake(planner, self._planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver)
-        self._fetching: SimpleQueue[Fetched | Failed | Exception] = SimpleQueue()
+        # None says that a wave has ended.
+        self._fetching: SimpleQueue[Fetched | Failed | Exception | None] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -189,7 +183,7 @@ class Engine:
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
-            self._tables.close()
+            self._packer.tables.close()
             parts = self._planners, self._codecs, self._catalog, self._store
             for part in *parts, self.device:
                 part.stop()
@@ -260,44 +254,26 @@ class Engine:
         return acquired.rows.stop
 
     def _prepare(self) -> None:
+        packer = self._packer
         try:
             for item in self._items(self._fetching):
+                if isinstance(item, Fetched):
+                    packer.add(item, self._prepare_wave)
                 if isinstance(item, Failed):
-                    self._end_wave()
+                    packer.flush(self._prepare_wave)
                     self._prepared.put(item)
-                    continue
-                if self._wave and not item.lands_within(_PATIENCE_S):
-                    self._end_wave()
-                item.wait()
-                self._pack(item)
-                if self._fetching.empty():
-                    self._end_wave()
+                elif self._fetching.empty() and packer.device_needs_work:
+                    packer.flush(self._prepare_wave)
         except Exception:
             if not self._stopped:
-                self._end_wave()  # its batches come before the error
+                packer.flush(self._prepare_wave)  # its batches come before the error
             raise
 
-    def _pack(self, fetched: Fetched) -> None:
-        """Add chunks to waves, and end those that are full."""
-        first = fetched.rows.start
-        while first < fetched.rows.stop:
-            if not self._wave:  # during the wait more chunks land, which fill it
-                lease = self._tables.lease(self._wave_rules.table_bytes)
-                self._wave = Wave(lease, self.device.limits, self._wave_rules)
-                self.pace.pause_if_asked()
-            first = self._wave.take(fetched, first)
-            # A wave's first batch waits for the reads of its last, however far ahead that is.
-            batches = len(self._wave.segments) * self.read_ahead.bundle_size
-            if first < fetched.rows.stop or batches >= MAX_DEPTH:
-                self._end_wave()
-        fetched.release()
-
-    def _end_wave(self) -> None:
-        wave, self._wave = self._wave, None
-        if wave:
-            staged = self._preparer.prepare(wave)
-            run = self.device.plan_run(staged) if staged else None
-            self._prepared.put(_Prepared(wave.segments, run))
+    def _prepare_wave(self, wave: Wave) -> None:
+        self.pace.pause_if_asked()
+        staged = self._preparer.prepare(wave)
+        run = self.device.plan_run(staged) if staged else None
+        self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
         slot = None
@@ -315,7 +291,8 @@ class Engine:
                     slot = slot or self._take_slot()
                     outcome = run.assemble(next(steps), slot)
                     self._recorder.count(chunks_dispatched=len(segment.rows))
-                self._assembling.put(_Assembling(segment, slot, outcome))
+                ends_wave = segment is item.segments[-1]
+                self._assembling.put(_Assembling(segment, slot, outcome, ends_wave))
                 slot = None if segment.ends_batch else slot
 
     def _take_slot(self) -> Slot:
@@ -331,12 +308,16 @@ class Engine:
                 self._doubts.note_error(item.error)
                 self._end_batch(Failed(item.request, self._of_next_batch(item.error)))
                 continue
-            segment, slot, outcome = item
+            segment, slot, outcome, ends_wave = item
             batch = segment.batch
             if outcome and segment.step and (damage := outcome()):
                 source, fault = damage
                 row = segment.rows[source - segment.step.sources.start]
                 batch.error = batch.error or damaged(segment, row, fault)
+            if ends_wave:
+                self._packer.note_wave_ended()
+                if self._packer.has_open_wave:
+                    self._fetching.put(None)
             if not batch.error:
                 self._confirm(segment)
             if not segment.ends_batch:

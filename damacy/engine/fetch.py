@@ -34,10 +34,9 @@ class Fetched:
         self._waiting = threading.Lock()
         self._has_landed = False
 
-    def lands_within(self, seconds: float) -> bool:
-        """Wait no longer than this for the reads, and return whether they have ended."""
+    def lands_by(self, deadline: float) -> bool:
+        """Wait for the reads until this `time.monotonic()`, and return whether they have ended."""
         started = self._recorder.begin("io_wait")
-        deadline = time.monotonic() + seconds
         ended = all(transfer.ends_by(deadline) for _, transfer in self.acquired.transfers)
         self._recorder.stage("io_wait", time.perf_counter() - started)
         return ended

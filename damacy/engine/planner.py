@@ -74,7 +74,7 @@ class PlannedBatch:
     in_gpu_cache: CacheLookup
     waves: float  # how many the batch fills
     fetched_bytes: int
-    ahead_bytes: int  # that its storage needs to have in flight, as far as it has measured
+    window_bytes: int  # that its storage needs to have in flight, as far as it has measured
     acquired: list[Acquired] = field(default_factory=list)  # so far
     error: Exception | None = None  # the first fault met on its way
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
@@ -140,7 +140,7 @@ class Planner:
         keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
         found, absent = self._locate(keys, chunks, request.alone)
         blobs = list(map(_BLOB, found))
-        ahead_bytes = self._ask_speeds(blobs, owners, table)
+        window_bytes = self._ask_backends(blobs, owners, table)
         collections = self._collections(keys) if self._collections else ()
         source, use = Blobs(blobs, list(map(_CACHED_AS, found)), collections), _cache_use(request)
         planned, decoded, cache = len(placements), _NO_CACHE, self._gpu_cache
@@ -167,7 +167,7 @@ class Planner:
             fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
         )
         batch = PlannedBatch(
-            request, plan, arrays, keys, found, blobs, pieces, decoded, waves, fetched, ahead_bytes
+            request, plan, arrays, keys, found, blobs, pieces, decoded, waves, fetched, window_bytes
         )
         if too_large >= 0:
             return self._plan_with_less(batch, too_large)
@@ -175,15 +175,14 @@ class Planner:
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
 
-    def _ask_speeds(self, blobs: list[Blob], owners: list[int], table: Arrays) -> int:
+    def _ask_backends(self, blobs: list[Blob], owners: list[int], table: Arrays) -> int:
         """Note what a request costs now, and return the bytes that should be in flight."""
-        ahead_bytes = 0
-        for speed, chosen in self._agent.speeds(blobs):
-            if speed.bytes_per_s:  # else it has not measured, and the arrays' rows are right
-                arrays = slice(None) if chosen is None else np.compress(chosen, owners)
-                table["request_bytes"][arrays] = speed.request_bytes
-            ahead_bytes += speed.ahead_bytes
-        return ahead_bytes
+        window_bytes = 0
+        for backend, chosen in self._agent.backends_of(blobs):
+            arrays = slice(None) if chosen is None else np.compress(chosen, owners)
+            table["request_bytes"][arrays] = backend.request_bytes
+            window_bytes += backend.window_bytes
+        return window_bytes
 
     def _locate(
         self, keys: list[FileKey], chunks: Chunks, is_retry: bool

@@ -12,6 +12,7 @@ from damacy.engine.slots import Slots
 MAX_DEPTH = 64  # unless `lookahead_samples` asks for more
 WHOLE_ARRAY_DEPTH = 32  # fixed, since every piece of such an array is sure to be wanted
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
+_WINDOWS = 3  # of the ring: one in flight, one queued behind it, and one that has landed
 _LEAST_RING_BYTES = 128 << 20  # keeps all readers of files busy, however small the waves are
 
 
@@ -40,9 +41,9 @@ class ReadAhead:
         affordable = MAX_PLACEMENTS * batches // len(planned.plan.placements)
         largest_bundle = min(slots.batches_each, affordable // _BUNDLES_IN_FLIGHT)
         self.bundle_size = max(1, min(int(per_wave), largest_bundle))
-        # As much again as is in flight has landed, or waits for the last reads of its share.
-        self.ring_bytes = max(2 * planned.ahead_bytes, _LEAST_RING_BYTES)
-        for_ring = min(2 * planned.ahead_bytes, self._most_ring_bytes) * batches
+        ahead_bytes = _WINDOWS * planned.window_bytes
+        self.ring_bytes = max(ahead_bytes, _LEAST_RING_BYTES)
+        for_ring = min(ahead_bytes, self._most_ring_bytes) * batches
         to_fill = math.ceil(
             max((self._waves + 2) * per_wave, for_ring / max(planned.fetched_bytes, 1))
         )

@@ -11,7 +11,7 @@ from functools import partial
 from damacy.agent import Backend, BackendUnavailable, Blob, MemoryKind, Region, Settings
 from damacy.agent.backend import Failures, Job, Ranges
 from damacy.agent.errors import NixlError, NixlStatus, TransferError
-from damacy.agent.workers import usable_cores
+from damacy.agent.fair_share import core_share
 from damacy.plugins.files import status
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES
@@ -35,7 +35,7 @@ class Posix(Backend):
         new_agent = partial(_new_agent, _working_queue())
         method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
         # With a reader on every core, whoever holds the GIL is often kept waiting for one.
-        cores = len(settings.cpus) or usable_cores()
+        cores = core_share(settings.cpus)
         self.threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
         most = settings.threads or _MOST_WAITING
         self._readers = FileReaders(method, self.threads, settings.cpus, most)

@@ -35,7 +35,7 @@ def cold_file(tmp_path):
 
 @pytest.mark.parametrize("threads", [None, 2])
 def test_cold_reads_get_more_readers_unless_threads_is_set(cold_file, monkeypatch, threads):
-    monkeypatch.setattr("damacy.plugins.files.posix.usable_cores", lambda: 2)
+    monkeypatch.setattr("damacy.plugins.files.posix.core_share", lambda cpus: 2)
     path, content = cold_file
     target, before = np.zeros_like(content), readers()
     ranges = [(start, PIECE, start) for start in range(0, len(content), PIECE)][::-1]
@@ -47,7 +47,7 @@ def test_cold_reads_get_more_readers_unless_threads_is_set(cold_file, monkeypatc
 
 
 def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatch):
-    monkeypatch.setattr("damacy.plugins.files.posix.usable_cores", lambda: 2)
+    monkeypatch.setattr("damacy.plugins.files.posix.core_share", lambda cpus: 2)
     path, content = cold_file
     target, before = np.zeros_like(content), readers()
     ranges = [(start, PIECE, start) for start in range(0, len(content), PIECE)][::-1]
