@@ -61,6 +61,20 @@ def source() -> str:
     return "\n".join(lines)
 
 
+def decoder_source(statuses: type[IntEnum], constants: dict[str, int], files: list[Path]) -> str:
+    """Join a decoder's files, behind what it shares with the host."""
+    members = ", ".join(f"{status.name} = {status.value}" for status in statuses)
+    lines = [
+        "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned;",
+        "using u64 = unsigned long long; using i64 = long long;",
+        f"namespace Status {{ enum {{ {members} }}; }}",
+        *(f"constexpr u32 {name} = {value};" for name, value in constants.items()),
+    ]
+    for path in files:
+        lines += [f'#line 1 "{path.name}"', path.read_text()]
+    return "\n".join(lines)
+
+
 @functools.cache
 def compile_for(sm: int) -> bytes:
     return compile_source(source(), sm)

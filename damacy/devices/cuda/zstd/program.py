@@ -83,16 +83,8 @@ def source(tuning: Tuning = DEFAULT_TUNING) -> str:
         "BYTES_PER_BLOCK": BYTES_PER_BLOCK,
         "PARSE_THREADS": PARSE_THREADS,
     }
-    statuses = ", ".join(f"{status.name} = {status.value}" for status in ZstdStatus)
-    lines = [
-        "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned;",
-        "using u64 = unsigned long long; using i64 = long long;",
-        f"namespace Status {{ enum {{ {statuses} }}; }}",
-        *(f"constexpr u32 {name} = {value};" for name, value in constants.items()),
-    ]
-    for name in _FILES:
-        lines += [f'#line 1 "{name}"', (Path(__file__).parent / name).read_text()]
-    return "\n".join(lines)
+    files = [Path(__file__).parent / name for name in _FILES]
+    return kernels.decoder_source(ZstdStatus, constants, files)
 
 
 @functools.cache
