@@ -132,7 +132,7 @@ def _crops_per_second(pipeline: damacy.Pipeline, check: SpotCheck, seconds: floa
 
 def _open(requests: Requests, uri: str) -> tuple[str, Any]:
     """The URI as damacy spells it, and zarr-python's array there, if it can be cropped."""
-    from damacy.cli.zarr_store import open_through
+    from damacy.store.zarr_python import open_through
 
     uri = node_uri(normalize(uri))
     metadata = read_array_node(requests, uri).array()

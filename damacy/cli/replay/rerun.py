@@ -112,7 +112,7 @@ class Rerun:
                 )
 
     def _expected(self, crop: Crop) -> NDArray[Any]:
-        from damacy.cli.zarr_store import open_through  # zarr is slow to import
+        from damacy.store.zarr_python import open_through  # zarr is slow to import
 
         array = self._arrays[crop.array]
         try:
