@@ -21,7 +21,7 @@ from damacy.cli.consumer import consumer_on
 from damacy.cli.crops import CropStream, Shape, SpotCheck, choose_crop
 from damacy.cli.isolation import call_isolated
 from damacy.cli.options import DeviceChoice, DeviceOption, check_seconds, parse_device
-from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
+from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import (
     STARTING,
     CommandError,
@@ -32,6 +32,7 @@ from damacy.cli.terminal import (
     spinner,
 )
 from damacy.dtype import Dtype
+from damacy.store.connection import open_requests
 from damacy.store.lookup import read_array_node
 from damacy.store.nodes import node_uri
 from damacy.store.requests import Requests

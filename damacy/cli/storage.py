@@ -1,23 +1,16 @@
-"""Parses --storage-options, and opens storage for a command."""
+"""Parses --storage-options."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
-from damacy.agent import Agent, Settings
-from damacy.config import LatencyModel
-from damacy.diagnostics.stats import Recorder
-from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
-from damacy.store.requests import Requests
 
-CONCURRENCY = 32
 _MAX_OPTIONS_BYTES = 1 << 20
 
 StorageOption = Annotated[
@@ -61,13 +54,3 @@ def _parsed(content: str | bytes) -> Any:
         return json.loads(content)
     except (UnicodeDecodeError, RecursionError):
         raise ValueError("it is not JSON") from None
-
-
-@contextmanager
-def open_requests(options: Mapping[str, Any]) -> Iterator[Requests]:
-    with Agent(select_backend, Settings(storage_options=options)) as agent:
-        requests = Requests(agent, CONCURRENCY, Recorder(), LatencyModel())
-        try:
-            yield requests
-        finally:
-            requests.stop()

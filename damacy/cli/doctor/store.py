@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from damacy.agent import AgentError, Blob, Settings
 from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.doctor.check import Case, Check, Severity, failure
-from damacy.cli.storage import open_requests
 from damacy.cli.terminal import shape_text
 from damacy.cli.verify import chunks
 from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
+from damacy.store.connection import open_requests
 from damacy.store.lookup import read_array_node
 from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests

@@ -14,10 +14,11 @@ from damacy.agent.uris import normalize
 from damacy.cli.crops import Shape, choose_crop
 from damacy.cli.inspect.cost import Estimator
 from damacy.cli.inspect.describe import cost_rows, layout_rows
-from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
+from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
 from damacy.config import MAX_RANK
 from damacy.errors import DamacyError
+from damacy.store.connection import open_requests
 from damacy.store.nodes import Node, node_uri, read_node
 from damacy.store.requests import Requests
 from damacy.store.walk import walk_listings

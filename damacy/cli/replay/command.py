@@ -12,7 +12,7 @@ import typer
 from damacy.agent.uris import scheme_of
 from damacy.cli.options import DeviceChoice, parse_device
 from damacy.cli.replay.rerun import NoReference, Rerun
-from damacy.cli.storage import StorageOption, open_requests, parse_storage_options, read_json
+from damacy.cli.storage import StorageOption, parse_storage_options, read_json
 from damacy.cli.terminal import CommandError, bytes_text, counted, print_line, spinner
 from damacy.devices.cuda import context
 from damacy.diagnostics.replay.reading import Record, parse_record
@@ -20,6 +20,7 @@ from damacy.diagnostics.replay.record import FOLDER_VARIABLE, versions
 from damacy.diagnostics.replay.secrets import ADDRESS_OPTIONS, HARMLESS_OPTIONS
 from damacy.errors import DamacyError
 from damacy.plugins.objects.options import StorageOptions
+from damacy.store.connection import open_requests
 
 _MAX_RECORD_BYTES = 64 << 20
 _MAX_LINES, _MAX_LINE_LENGTH = 20, 2000

@@ -14,11 +14,11 @@ import numpy as np
 from damacy.agent import AgentError, Blob, TransferError
 from damacy.agent.uris import scheme_of
 from damacy.agent.workers import Workers, usable_cores
-from damacy.cli.storage import CONCURRENCY
 from damacy.errors import DamacyError, DecodeError
 from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
 from damacy.store.catalog.arrays import ArrayEntry, grid_of
 from damacy.store.catalog.files import ChunkFile, load_files
+from damacy.store.connection import CONCURRENCY
 from damacy.store.nodes import Node
 from damacy.store.requests import Requests
 

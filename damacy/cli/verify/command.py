@@ -11,7 +11,7 @@ import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.cli.storage import StorageOption, open_requests, parse_storage_options
+from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import (
     CommandError,
     bytes_text,
@@ -25,6 +25,7 @@ from damacy.cli.verify import chunks
 from damacy.cli.verify.members import NotChecked, arrays_under
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
 from damacy.store.catalog.arrays import grid_of
+from damacy.store.connection import open_requests
 from damacy.store.lookup import read_array_node
 from damacy.store.nodes import Node, node_uri, read_attributes, read_node
 from damacy.store.requests import Requests
