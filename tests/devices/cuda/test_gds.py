@@ -33,8 +33,10 @@ DIRECT = {
     "blosc-zstd": [LITTLE, blosc(shuffle="bitshuffle", blocksize=8192)],
     "blosc-lz4": [LITTLE, blosc("lz4")],
     "blosc-stored": [LITTLE, blosc(clevel=0)],
+    "gzip": [LITTLE, GZIP],
+    "blosc-zlib": [LITTLE, blosc("zlib", blocksize=8192)],
 }
-THROUGH_THE_HOST = {"crc32c": [LITTLE, ZSTD, CRC32C], "gzip": [LITTLE, GZIP]}
+THROUGH_THE_HOST = {"crc32c": [LITTLE, ZSTD, CRC32C], "blosclz": [LITTLE, blosc("blosclz")]}
 
 
 class IntoEmulatedGpu(Posix):
@@ -74,14 +76,14 @@ def test_each_codec_gives_the_same_voxels_through_gds(gpu, tmp_path, name, shard
     boxes = random_boxes(np.random.default_rng(1), values.shape, 12, (21, 70, 33))
     decoder = "damacy" if shards else "nvcomp"  # for which the host checks every frame
     with pipeline_for(
-        gpu, (21, 70, 33), 2, dtype="u16", enable_gds=True, zstd_decoder=decoder
+        gpu, (21, 70, 33), 2, dtype="u16", enable_gds=True, zstd_decoder=decoder, gpu_deflate=True
     ) as pipeline:
         pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
         assert_same_bits(drain(gpu, pipeline), crops_of(values, boxes))
         stats = pipeline.stats()
     (mover,) = stats.bytes_by_backend
     assert mover.startswith("GDS" if name in DIRECT else "POSIX")
-    assert (stats.chunks_host_decoded > 0) == (name == "gzip")
+    assert (stats.chunks_host_decoded > 0) == (name == "blosclz")
     assert stats.gpu_bytes_committed <= 32 * MiB
 
 
@@ -91,7 +93,7 @@ def test_one_batch_mixes_every_byte_source(gpu, tmp_path):
         write(tmp_path / name, values, (4, 64, 64), chain, (8, 128, 128))
     uris, box = sorted(tmp_path.iterdir()) * 6, [(1, 7), (3, 90), (5, 99)]
     settings = {"enable_gds": True, "host_cache_bytes": 300_000, "dtype": "u16"}
-    with pipeline_for(gpu, (6, 87, 94), 7, **settings) as pipeline:
+    with pipeline_for(gpu, (6, 87, 94), len(uris) // 6, **settings) as pipeline:
         for _ in range(2):
             pipeline.push(damacy.Sample(uri, box) for uri in uris)
             assert_same_bits(drain(gpu, pipeline), crops_of(values, [box] * len(uris)))

@@ -1,6 +1,5 @@
-// Reading bits (RFC 1951, 3.1.1). Whatever lies outside the source reads as zero and is not touched,
-// so a stage may run past the end of its data, and has to check its position only once.
-// A `position` counts bits.
+// Reading bits (RFC 1951, 3.1.1), which a `position` counts. Whatever lies outside the source reads
+// as zero and is not touched, so a step may run past the end, and check its position only once.
 
 struct Source {
   const u8* bytes;

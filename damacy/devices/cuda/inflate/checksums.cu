@@ -60,7 +60,9 @@ struct Checksum {
 
   __device__ __forceinline__ u32 moved(u32 state, u32 zeros) const {
     if (!is_crc) return adler(state & 0xFFFF, (state >> 16) + zeros % MODULUS * (state & 0xFFFF));
-    for (; zeros; zeros &= zeros - 1) state = crc_product(state, CRC_TABLES.bytes[__ffs(zeros) - 1]);
+    for (; zeros; zeros &= zeros - 1) {
+      state = crc_product(state, CRC_TABLES.bytes[__ffs(zeros) - 1]);
+    }
     return state;
   }
 

@@ -20,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     position = blockIdx.x ? search_block(job.source, start, start + share, memory)
                           : 8ull * after_header(is_gzip, job.source, 0);
   }
-  if (threadIdx.x == 0) pieces[blockIdx.y * gridDim.x + blockIdx.x] = {position, 0, 0, 0, NOBODY, 0};
+  if (threadIdx.x) return;
+  pieces[blockIdx.y * gridDim.x + blockIdx.x] = {position, 0, 0, 0, NOBODY, 0};
 }
 
 extern "C" __global__ void DECODER_BOUNDS inflate_measure(COLUMNS, Piece* pieces, u16* rings) {
@@ -112,7 +113,8 @@ extern "C" __global__ void DECODER_BOUNDS
   const ByteOutput output = {job.target, job.capacity, chain.nbytes, 0};
   BlockDecoder<ByteOutput> decoder = {job.source, job.span_bits(), memory.blocks, output, chain.end,
                                       chain.has_final_block};
-  const int status = chain.status ? chain.status : decode_members(decoder, is_gzip, checksum, state);
+  const int status =
+      chain.status ? chain.status : decode_members(decoder, is_gzip, checksum, state);
   if (threadIdx.x) return;
   statuses[stream] = status;
   actual_bytes[stream] = status ? 0 : decoder.output.written;

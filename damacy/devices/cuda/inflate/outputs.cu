@@ -6,7 +6,9 @@ struct ByteOutput {
   u32 capacity, written, member_start;
 
   __device__ __forceinline__ u32 skew() const { return ((u64)bytes + written) % GROUP_CELLS; }
-  __device__ __forceinline__ u32 history() const { return min(written - member_start, WINDOW_BYTES); }
+  __device__ __forceinline__ u32 history() const {
+    return min(written - member_start, WINDOW_BYTES);
+  }
   __device__ __forceinline__ u32 earlier(int offset) const {
     return LITERAL | (bytes + written)[offset];
   }
@@ -18,7 +20,7 @@ struct ByteOutput {
     const u32 high = __byte_perm(group.pair(2), group.pair(3), 0x6420);
     *(u64*)(bytes + written + offset) = (u64)high << 32 | low;
   }
-  __device__ __forceinline__ static u32 first_kept(u32 count) { return 0; }
+  __device__ __forceinline__ static u32 first_kept(u32) { return 0; }
 };
 
 // The last 32 KiB of a piece whose place in the target is not known yet (pieces.cu), as a ring of

@@ -67,16 +67,8 @@ def source(tuning: InflateTuning = DEFAULT_TUNING) -> str:
         "RING_BYTES": RING_BYTES,
         "LEAST_PIECES_FOUND": LEAST_PIECES_FOUND,
     }
-    statuses = ", ".join(f"{status.name} = {status.value}" for status in InflateStatus)
-    lines = [
-        "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned;",
-        "using u64 = unsigned long long; using i64 = long long;",
-        f"namespace Status {{ enum {{ {statuses} }}; }}",
-        *(f"constexpr u32 {name} = {value};" for name, value in constants.items()),
-    ]
-    for name in _FILES:
-        lines += [f'#line 1 "{name}"', (Path(__file__).parent / name).read_text()]
-    return "\n".join(lines)
+    files = [Path(__file__).parent / name for name in _FILES]
+    return kernels.decoder_source(InflateStatus, constants, files)
 
 
 @functools.cache

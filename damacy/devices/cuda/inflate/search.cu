@@ -23,7 +23,9 @@ __device__ __noinline__ bool has_sound_lengths(BitReader bits, SymbolCounts coun
     for (u32 symbol = 0; symbol < HEADER_SYMBOLS; ++symbol) {
       if ((header_lengths >> 3 * symbol) % 8 != length) continue;
 #pragma unroll 1
-      for (u32 i = room_of(length, HEADER_CODE_BITS); i; --i) table[filled++] = symbol << 3 | length;
+      for (u32 i = room_of(length, HEADER_CODE_BITS); i; --i) {
+        table[filled++] = symbol << 3 | length;
+      }
     }
   }
   const u32 count = counts.literals + counts.distances;
@@ -49,7 +51,7 @@ __device__ __forceinline__ bool is_dynamic_header(BitReader bits) {
   const SymbolCounts counts = SymbolCounts::read(bits);
   const u32 count = 3 * counts.header, low = bits.take(min(count, 30u));
   const u64 listed = (u64)bits.take(count - min(count, 30u)) << 30 | low;
-  u32 room = 0;
+  u32 room = 0;  // as `room_of` gives it, in fewer steps
 #pragma unroll
   for (u32 i = 0; i < HEADER_SYMBOLS; ++i) room += (128 >> (listed >> 3 * i) % 8) % 128;
   if (room != 1 << HEADER_CODE_BITS || !counts.are_valid()) return false;

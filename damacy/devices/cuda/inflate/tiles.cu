@@ -2,12 +2,13 @@
 //
 //   1. Each thread reads its span once more, and marks the first cell of each symbol: with LITERAL
 //      and a byte, or with MATCH and one less than a distance.
-//   2. Threads now take cells and not symbols, so long and short matches cost the same for each byte.
-//      A cell of a match gets its byte if that lies before the tile, and else the number of its origin.
+//   2. Threads now take cells and not symbols, so long and short matches cost the same for each
+//      byte. A cell of a match gets its byte if that lies before the tile, and else its origin: the
+//      number of the cell that it repeats.
 //   3. Origins are followed until all cells are LITERAL or above, and the tile is stored.
 
-constexpr u32 GROUP_CELLS = 8;                  // that a thread takes at once
-constexpr u32 ROW_CELLS = 32 * GROUP_CELLS;     // that a warp takes; a match is marked anew in each
+constexpr u32 GROUP_CELLS = 8;               // that a thread takes at once
+constexpr u32 ROW_CELLS = 32 * GROUP_CELLS;  // that a warp takes; a match is marked anew in each
 static_assert(TILE_CELLS <= LITERAL && TILE_CELLS % ROW_CELLS == 0);
 
 union Tile {
@@ -87,7 +88,11 @@ __device__ __forceinline__ bool find_origins(Tile& tile, int head, u32 stop, con
     int origin = start - back + (u32)(first - start) % back;
 #pragma unroll
     for (int i = 0; i < GROUP_CELLS; ++i) {
-      if (group.cells[i]) mark = group.cells[i], origin = start = first + i, back = mark % MATCH + 1;
+      if (group.cells[i]) {
+        mark = group.cells[i];
+        origin = start = first + i;
+        back = mark % MATCH + 1;
+      }
       if (origin == start) origin -= back;
       group.cells[i] = mark >= MATCH ? origin : mark;
       ++origin;
@@ -98,7 +103,8 @@ __device__ __forceinline__ bool find_origins(Tile& tile, int head, u32 stop, con
       u32 earlier[GROUP_CELLS];  // all loads first, so that they overlap
 #pragma unroll
       for (u32 i = 0; i < GROUP_CELLS; ++i) {
-        earlier[i] = output.earlier(((int)group.cells[i] < head ? (int)group.cells[i] : least) - head);
+        const int cell = group.cells[i];
+        earlier[i] = output.earlier((cell < head ? cell : least) - head);
       }
 #pragma unroll
       for (u32 i = 0; i < GROUP_CELLS; ++i) {
