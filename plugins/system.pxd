@@ -48,3 +48,6 @@ cdef extern from "<poll.h>" nogil:
         int fd
         short events, revents
     int ppoll(pollfd*, unsigned long count, const timespec* timeout, const void* signals)
+
+cdef extern from "<string.h>" nogil:
+    void* memmem(const void* text, size_t text_bytes, const void* part, size_t part_bytes)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, TypeVar
 
-import obstore
-
 from damacy.agent.backend import SAME_SECOND_S, Blob, Version
-from damacy.plugins.objects.bucket_client import BucketClient
+from damacy.plugins.objects.bucket_client import BucketClient, FailedAttempt
 from damacy.plugins.objects.clients import Via
 from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.content_encoding import compressions, decoded
@@ -20,7 +18,7 @@ from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
 
 PAGE_KEYS = 1000  # of a listing
 Entry = tuple[int, Version]  # with the size
-Body = TypeVar("Body", bytes, memoryview)
+Body = TypeVar("Body", bound=Sized)
 
 
 class Bucket:
@@ -30,10 +28,10 @@ class Bucket:
         self.connector = connector
         self.session = BucketClient(connector, stopped)
 
-    def head(self, key: str) -> Entry:
+    def head(self, key: str, failed: FailedAttempt | None = None) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
         try:
-            return _entry(self.session.request(lambda store: store.head(key)))
+            return entry_of(self.session.request(lambda store: store.head(key), failed=failed))
         except RequestFault as fault:
             if fault.kind not in (FaultKind.REFUSED, FaultKind.NEEDS_URLLIB3):
                 raise
@@ -82,39 +80,44 @@ class Bucket:
                 if classify(error, ()).kind not in (FaultKind.BAD_RANGE, FaultKind.RANGE_IGNORED):
                     raise
                 reply = store.get(key, options={})
-            entry, encoding = _entry(reply.meta), reply.attributes.get("Content-Encoding", "")
+            entry, encoding = entry_of(reply.meta), reply.attributes.get("Content-Encoding", "")
             if 0 < entry[0] < nbytes and compressions(encoding):
                 return entry, decoded(bytes(reply.bytes()), encoding, nbytes)
             if reply.range[1] <= nbytes:
                 return entry, bytes(_received(reply)[1])
-            return entry, _whole(next(reply.stream(nbytes), b"")[:nbytes], nbytes)
+            return entry, of_length(next(reply.stream(nbytes), b"")[:nbytes], nbytes)
 
         needs_urllib3 = self.connector.documents_need_urllib3
         via = Via.URLLIB3_IF_ABLE if needs_urllib3 else Via.OBSTORE_IF_ABLE
         return self.session.request(send, via)
 
-    def read(self, key: str, blob: Blob, offset: int, length: int) -> tuple[Version, memoryview]:
+    def read(
+        self, key: str, blob: Blob, offset: int, length: int, failed: FailedAttempt | None = None
+    ) -> tuple[Version, memoryview]:
         """A range of the version that `blob` describes, as far as its size and ETag tell."""
+        entry, content = self._get(key, self.read_options(blob, offset, length), failed)
+        if fault := change_since(blob, entry):
+            raise fault
+        return entry[1], content
+
+    def read_options(self, blob: Blob, offset: int, length: int) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if length < blob.size:
             options["range"] = offset, offset + length
         # Web servers have all sorts of ETags, which may not match themselves. Theirs are only
-        # compared below.
+        # compared with that of the reply.
         if blob.version.tag and self.connector.has_if_match:
             options["if_match"] = f'"{blob.version.tag}"'
-        entry, content = self._get(key, options)
-        if fault := change_since(blob, entry):
-            raise fault
-        return entry[1], content
+        return options
 
     def listing(self, prefix: str, pages: int) -> tuple[dict[str, Entry], bool]:
         """The first objects under a folder, and whether the server ended the listing itself."""
 
         def send(store: Any) -> tuple[dict[str, Entry], bool]:
-            stream = obstore.list(store, prefix or None, chunk_size=PAGE_KEYS)
+            stream = store.list(prefix or None, chunk_size=PAGE_KEYS)
             found = itertools.chain.from_iterable(itertools.islice(stream, pages))
             try:
-                entries = {each["path"]: _entry(each) for each in found}
+                entries = {each["path"]: entry_of(each) for each in found}
             except Exception as error:
                 if classify(error, ()).is_throttling:
                     self._learn_wait(prefix)
@@ -128,7 +131,7 @@ class Bucket:
         if self.connector.has_s3_listings and self.session.client().urllib3:
             return list_folders(self._page_of_folders, prefix, limit)
         found = self.session.request(
-            lambda store: obstore.list_with_delimiter(store, prefix or None), Via.OBSTORE_ONLY
+            lambda store: store.list_with_delimiter(prefix or None), Via.OBSTORE_ONLY
         )
         return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
 
@@ -140,8 +143,12 @@ class Bucket:
     def _page_of_folders(self, query: Mapping[str, str]) -> Page:
         return self.session.request(lambda store: read_page(store, query), Via.URLLIB3_IF_ABLE)
 
-    def _get(self, key: str, options: Any) -> tuple[Entry, memoryview]:
-        return self.session.request(lambda store: _received(store.get(key, options=options)))
+    def _get(
+        self, key: str, options: Any, failed: FailedAttempt | None = None
+    ) -> tuple[Entry, memoryview]:
+        return self.session.request(
+            lambda store: _received(store.get(key, options=options)), failed=failed
+        )
 
 
 def change_since(blob: Blob, entry: Entry) -> RequestFault | None:
@@ -152,10 +159,10 @@ def change_since(blob: Blob, entry: Entry) -> RequestFault | None:
 
 def _received(reply: Any) -> tuple[Entry, memoryview]:
     start, stop = reply.range
-    return _entry(reply.meta), _whole(memoryview(reply.bytes()), stop - start)
+    return entry_of(reply.meta), of_length(memoryview(reply.bytes()), stop - start)
 
 
-def _whole(content: Body, nbytes: int) -> Body:
+def of_length(content: Body, nbytes: int) -> Body:
     """obstore holds a body to its Content-Length, but not to its Content-Range."""
     if len(content) != nbytes:
         raise RequestFault(
@@ -164,7 +171,7 @@ def _whole(content: Body, nbytes: int) -> Body:
     return content
 
 
-def _entry(meta: Mapping[str, Any]) -> Entry:
+def entry_of(meta: Mapping[str, Any]) -> Entry:
     """Some listings leave out the quotes of an ETag.
 
     Last-Modified is no tag: mirrors differ in it, and some servers give the time of the request.

@@ -8,7 +8,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from damacy.agent import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
@@ -54,6 +54,14 @@ _ERRORS = {
 }
 
 
+class FailedAttempt(NamedTuple):
+    """A request's first, which was made elsewhere."""
+
+    client: Clients
+    started_at: float
+    fault: RequestFault
+
+
 class BucketClient:
     def __init__(self, connector: Connector, stopped: threading.Event) -> None:
         self._connector = connector
@@ -63,7 +71,14 @@ class BucketClient:
         self._renewing = threading.Lock()
         self._client: Clients | None = None
         self._renew_at = self._reconsider_at = 0.0
-        self._has_answered = False
+        self.has_answered = False
+        self.throttled = 0  # requests whose first attempt was answered with 503 or 429
+
+    @property
+    def latest_client(self) -> Clients:
+        """Of the last call of `client`. This never blocks."""
+        assert self._client
+        return self._client
 
     def client(self) -> Clients:
         """While one thread renews the credentials, the others go on with the old ones."""
@@ -79,21 +94,31 @@ class BucketClient:
                 self._renewing.release()
         return self._client
 
-    def request(self, send: Callable[[Any], Result], via: Via = Via.OBSTORE_IF_ABLE) -> Result:
+    def request(
+        self,
+        send: Callable[[Any], Result],
+        via: Via = Via.OBSTORE_IF_ABLE,
+        failed: FailedAttempt | None = None,
+    ) -> Result:
         """`send(store)`, repeated while that may help. Raises the last Fault."""
-        options, started, renewals = self._connector.options, time.monotonic(), 0
-        failed: list[FaultKind] = []
+        options, renewals = self._connector.options, 0
+        started = failed.started_at if failed else time.monotonic()
+        kinds: list[FaultKind] = []
         was_throttled = False
         attempt = 0
         while True:
             attempt += 1
-            client = self.client()
-            try:
-                with self.retry_after.retrying() if was_throttled else _AT_ONCE:
-                    return self._attempt(send, client, via, started + options.deadline_s)
-            except RequestFault as error:
-                fault = error
-            self._has_answered |= bool(fault.status)
+            if failed and attempt == 1:
+                client, _, fault = failed
+            else:
+                client = self.client()
+                try:
+                    with self.retry_after.retrying() if was_throttled else _AT_ONCE:
+                        return self._attempt(send, client, via, started + options.deadline_s)
+                except RequestFault as error:
+                    fault = error
+            self.has_answered |= bool(fault.status)
+            self.throttled += attempt == 1 and fault.asks_for_fewer
             may_switch = via is Via.OBSTORE_IF_ABLE and client.urllib3
             if may_switch and (fault.kind is FaultKind.NEEDS_URLLIB3 or fault.is_throttling):
                 via = Via.URLLIB3_IF_ABLE
@@ -105,13 +130,13 @@ class BucketClient:
                 renewals += 1
                 if renewals <= _RENEWALS_PER_REQUEST and self._reconsider(client, fault):
                     continue
-            failed.append(fault.kind)
-            if not self._may_pass(fault.kind, failed.count(fault.kind)):
+            kinds.append(fault.kind)
+            if not self._may_pass(fault.kind, kinds.count(fault.kind)):
                 raise fault
             spent = time.monotonic() - started
             if fault.retry_after_s > max(options.deadline_s - spent, 0):
                 raise too_long(fault.retry_after_s)
-            if spent >= options.deadline_s or len(failed) - 1 == options.retries:
+            if spent >= options.deadline_s or len(kinds) - 1 == options.retries:
                 text = f"{fault} (attempt {attempt}, after {spent:.1f} s)"
                 raise RequestFault(fault.kind, text, fault.status)
             _log.debug("%s: %s; trying again", self._connector.url, fault)
@@ -143,7 +168,7 @@ class BucketClient:
         except Exception as error:
             fault = classify(error, client.access.secrets)
         else:
-            self._has_answered = True
+            self.has_answered = True
             return result
         # A longer wait fails this request. It may be meant for this key alone.
         if fault.is_outage and fault.retry_after_s < self._connector.options.deadline_s:
@@ -152,7 +177,7 @@ class BucketClient:
 
     def _may_pass(self, kind: FaultKind, times: int) -> bool:
         if kind is FaultKind.RANGE_IGNORED or (
-            kind is FaultKind.UNREACHABLE and not self._has_answered
+            kind is FaultKind.UNREACHABLE and not self.has_answered
         ):
             return times < _ATTEMPTS_IF_LIKELY_PERMANENT
         return kind in (FaultKind.TRANSIENT, FaultKind.UNREACHABLE)

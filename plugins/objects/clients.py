@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from datetime import timedelta
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import obstore
+
+from damacy.agent.thread_limits import spare_bytes
+from damacy.plugins.compiled import ObstoreCall
 from damacy.plugins.objects.connector import Access
 from damacy.plugins.objects.obstore_runtime import check_obstore_runs, obstore_runs
 from damacy.plugins.objects.options import BucketOptions
@@ -19,11 +25,38 @@ class Via(Enum):
     OBSTORE_ONLY = auto()
 
 
+class ObstoreClient:
+    """The calls that start with `start_` need an ObstoreLoop as the running loop."""
+
+    def __init__(self, access: Access, options: BucketOptions) -> None:
+        self._store = _new_obstore(access, options)
+        self._key = access.obstore_key
+        self.list = self._store.list
+        self.list_with_delimiter = self._store.list_with_delimiter
+
+    def head(self, key: str) -> Any:
+        return obstore.head(self._store, self._key(key))
+
+    def get(self, key: str, *, options: Any) -> Any:
+        return obstore.get(self._store, self._key(key), options=options)
+
+    def start_head(self, key: str) -> ObstoreCall:
+        return cast(ObstoreCall, obstore.head_async(self._store, self._key(key)))
+
+    def start_get(self, key: str, options: Any) -> ObstoreCall:
+        return cast(ObstoreCall, obstore.get_async(self._store, self._key(key), options=options))
+
+
 class Clients:
     def __init__(self, access: Access, options: BucketOptions) -> None:
         self.access = access
         self.urllib3 = access.address and Urllib3Store(access.address, access.ca_bundle, options)
-        self._obstore = access.store and _new_obstore(access, options)
+        self._obstore = ObstoreClient(access, options) if access.store else None
+
+    @cached_property
+    def asynchronous(self) -> ObstoreClient | None:
+        """None under a limit on address space too: obstore ends such calls on ever more threads."""
+        return self._obstore if spare_bytes() == math.inf and obstore_runs() else None
 
     def store(self, via: Via) -> Any:
         """Raises an AgentError if it takes obstore, and that does not run in this process."""

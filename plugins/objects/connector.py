@@ -38,6 +38,7 @@ class Access:
     credential: Mapping[str, str | None] | None = None  # as obstore's providers give it
     headers: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: str | None = None
+    obstore_key: Callable[[str], str] = str  # raises a Fault for a key that it cannot send
     nixl: NixlAccess | str = "NIXL has no plugin for it"  # or else the reason why not
     address: Address | None = field(
         default=None, compare=False

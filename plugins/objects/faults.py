@@ -29,7 +29,8 @@ _CAUSES = {
 }
 # Azure answers ResourceNotFound to an anonymous reader of a private container.
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound", "FilesystemNotFound", "ResourceNotFound"}
-_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_THROTTLING_CODES = {"SlowDown", "Throttling", "ThrottlingException"}
+_TRANSIENT_CODES = _THROTTLING_CODES | {"RequestTimeout"}
 _DENIAL_CODES = {
     "ExpiredToken",
     "InvalidToken",
@@ -90,8 +91,13 @@ class RequestFault(Exception):
         """Whether the reply may have said when to come back."""
         return self.kind is FaultKind.TRANSIENT and bool(self.status)
 
+    @property
+    def asks_for_fewer(self) -> bool:
+        """Whether the server has more requests than it wants."""
+        return self.status in (429, 503) or self.code in _THROTTLING_CODES
 
-def classify(error: Exception, secrets: Sequence[str]) -> RequestFault:
+
+def classify(error: BaseException, secrets: Sequence[str]) -> RequestFault:
     if isinstance(error, RequestFault):
         return error
     message = str(error)

@@ -6,56 +6,74 @@ import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from damacy.agent.workers import Workers
-from damacy.plugins.objects.bucket import Bucket, Entry
+from damacy.plugins.objects.bucket import PAGE_KEYS, Bucket, Entry
 from damacy.plugins.objects.faults import FaultKind, RequestFault
+from damacy.plugins.objects.hedging import Hedging
 from damacy.plugins.objects.obstore_runtime import obstore_runs
+from damacy.plugins.objects.requests import Found
 
 Result = TypeVar("Result")
 
 _KEYS_WORTH_A_LISTING = 8  # about what a page costs, in time and in fees
-_KEYS_WORTH_A_LISTING_AGAIN = 64  # since that one does not spare later lookups
+_KEYS_WORTH_A_LISTING_AGAIN = 16  # since that one does not spare later lookups
 _KEYS_WORTH_ANOTHER_PAGE = 64  # pages come one after the other, and HEADs all at once
 _MAX_PAGES = 8
 _MAX_REMEMBERED = 1 << 18
 
 
+Answer = Entry | RequestFault | None  # None for an object that is absent
+LookUp = Callable[[Sequence[str]], list[Found | RequestFault]]  # each key by itself, all at once
+
+
+@dataclass
+class _Search:
+    fewest_for_a_listing: int
+    known: Mapping[str, Entry] = field(default_factory=dict)
+    found: dict[str, Answer] = field(default_factory=lambda: {"": None})  # the bucket is no object
+    cost: int = 0  # in lookups
+
+
 class Sizes:
     """Remembers what listings showed to be present. What is absent is asked anew each time."""
 
-    def __init__(self, bucket: Bucket, workers: Workers) -> None:
+    def __init__(self, bucket: Bucket, workers: Workers, hedging: Hedging, look_up: LookUp) -> None:
         self._bucket = bucket
         self._workers = workers
+        self._hedging = hedging
+        self._look_up = look_up
         self._listed: dict[str, Entry] = {}
         self._too_large: set[str] = set()  # folders
         self._lock = threading.Lock()
         self._may_list = bucket.connector.has_listings
 
-    def of(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
-        """None for an object that is absent."""
-        return self._find(keys, _KEYS_WORTH_A_LISTING, remembered=True)
+    def of(self, keys: Sequence[str], look_up: LookUp | None = None) -> list[Answer]:
+        """`look_up` takes the place of the usual HEADs."""
+        return self._find(keys, _Search(_KEYS_WORTH_A_LISTING, self._listed), look_up)
 
-    def current(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
-        """With nothing from earlier listings."""
-        return self._find(keys, _KEYS_WORTH_A_LISTING_AGAIN, remembered=False)
+    def current(self, keys: Sequence[str]) -> tuple[list[Answer], int]:
+        """With nothing from earlier listings. Also gives what that cost, in lookups."""
+        search = _Search(_KEYS_WORTH_A_LISTING_AGAIN)
+        return self._find(keys, search), search.cost
 
-    def one_by_one(self, keys: Sequence[str]) -> list[Entry | RequestFault | None]:
+    def one_by_one(self, keys: Sequence[str]) -> list[Answer]:
         """With no listing at all."""
-        return self._find(keys, len(keys) + 1, remembered=False)
+        return self._find(keys, _Search(len(keys) + 1))
 
     def _find(
-        self, keys: Sequence[str], fewest: int, remembered: bool
-    ) -> list[Entry | RequestFault | None]:
-        """A listing is for `fewest` keys or more."""
-        found: dict[str, Entry | RequestFault | None] = {"": None}  # the bucket itself is no object
-        wanted = list(dict.fromkeys(filter(None, keys)))
-        if len(wanted) >= fewest:
-            self._from_listings(wanted, fewest, self._listed if remembered else {}, found)
+        self, keys: Sequence[str], search: _Search, look_up: LookUp | None = None
+    ) -> list[Answer]:
+        found, wanted = search.found, list(dict.fromkeys(filter(None, keys)))
+        if len(wanted) >= search.fewest_for_a_listing:
+            self._from_listings(wanted, search)
         wanted = [key for key in wanted if key not in found]
-        answers = self._all([partial(self._bucket.head, key) for key in wanted])
+        search.cost += len(wanted)
+        replies = (look_up or self._look_up)(wanted) if wanted else []
+        answers = [each.entry if isinstance(each, Found) else each for each in replies]
         absent = [key for key, each in zip(wanted, answers, strict=True) if _is_absent(each)]
         found.update(zip(wanted, answers, strict=True))
         doubt = None
@@ -66,14 +84,9 @@ class Sizes:
         found.update(dict.fromkeys(absent, doubt))
         return [found[key] for key in keys]
 
-    def _from_listings(
-        self,
-        keys: list[str],
-        fewest: int,
-        known: Mapping[str, Entry],
-        found: dict[str, Entry | RequestFault | None],
-    ) -> None:
+    def _from_listings(self, keys: list[str], search: _Search) -> None:
         """Lists the folder that holds all keys; if that is too large, the ones below it."""
+        fewest, known, found = search.fewest_for_a_listing, search.known, search.found
         groups = [keys]
         while self._may_list and obstore_runs():
             folders: dict[str, list[str]] = {}
@@ -82,7 +95,7 @@ class Sizes:
                 found.update({key: entry for key in group if (entry := known.get(key))})
                 group = [key for key in group if key not in found]
                 if len(group) >= fewest:
-                    folder = posixpath.commonpath([posixpath.dirname(key) for key in group])
+                    folder = _common_folder(group)
                     if folder in self._too_large:
                         groups += _by_subfolder(folder, group)
                     else:
@@ -95,6 +108,7 @@ class Sizes:
                     self._may_list = False
                     continue
                 entries, ended = listing
+                search.cost += _KEYS_WORTH_A_LISTING * (1 + len(entries) // PAGE_KEYS)
                 last = _last_if_sorted(entries)
                 found.update(
                     {key: entries.get(key) for key in group if key in entries or key < last}
@@ -125,7 +139,13 @@ class Sizes:
                     outage.append(fault)
                 return fault
 
-        return [each.result() for each in [self._workers.submit(run, each) for each in requests]]
+        attempts = self._hedging.run(self._workers, [partial(run, each) for each in requests])
+        return [each.result() for each in attempts]
+
+
+def _common_folder(keys: list[str]) -> str:
+    """What the first and the last have in common, all have."""
+    return posixpath.commonpath([posixpath.dirname(each(keys)) for each in (min, max)])
 
 
 def _last_if_sorted(entries: Mapping[str, Entry]) -> str:

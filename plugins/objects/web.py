@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote, unquote
 
 from obstore.store import HTTPStore
@@ -52,10 +51,11 @@ class _WebConnector(Connector):
         options = self.options
         return Access(
             # obstore sends them on at a redirect; even Authorization, from the second on.
-            None if options.headers else _EscapedKeyStore,
+            None if options.headers else HTTPStore,
             self.url,
             headers=options.headers,
             ca_bundle=options.ca_bundle,
+            obstore_key=_unescaped,
             address=self._address,
         )
 
@@ -64,20 +64,8 @@ class _WebConnector(Connector):
         return f"{self.url}/{path}", self.options.headers
 
 
-class _EscapedKeyStore:
-    """obstore's HTTP store, which takes keys without escapes and makes its own."""
-
-    def __init__(self, url: str, **settings: Any) -> None:
-        self._store = HTTPStore(url, **settings)
-
-    def head(self, key: str) -> Any:
-        return self._store.head(_unescaped(key))
-
-    def get(self, key: str, *, options: Any) -> Any:
-        return self._store.get(_unescaped(key), options=options)
-
-
 def _unescaped(key: str) -> str:
+    """obstore takes keys without escapes, and makes its own."""
     name = unquote(key)
     if "\N{REPLACEMENT CHARACTER}" in name or _ESCAPED_RESERVED.search(key):
         raise RequestFault(FaultKind.NEEDS_URLLIB3, "obstore would change the escapes in its path")
