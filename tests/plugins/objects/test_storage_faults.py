@@ -37,6 +37,8 @@ def start_read(remote, agent, choose):
     """Faults start after the blob was looked up. Gives the transfer and the destination."""
     blob = agent.stat(remote.put("blob", CONTENT))
     region, content = remote.destination(agent, 36_000)
+    if remote.mover == "AZURE_BLOB":  # the first read of a blob also asks for its head
+        agent.gather([blob], [(0, 1, 1, 0)], agent.register(bytearray(1))).wait()
     remote.proxy.choose = choose
     return agent.gather([blob], [(0, *each) for each in RANGES], region), content()
 

@@ -29,7 +29,7 @@ import damacy
 from damacy.agent import BackendUnavailable
 from damacy.agent.nixl.library import NixlError
 from damacy.cli.bench import workloads
-from damacy.plugins.objects import bucket, nixl_client, nixl_route
+from damacy.plugins.objects import bucket, nixl_route
 
 
 @pytest.mark.usefixtures("obj_plugin")
@@ -115,8 +115,9 @@ def test_requests_in_flight_reach_the_limit_and_keep_to_it(open_store, kind):
             full.set()
         full.wait(10)
 
-    with place.agent(max_requests=limit) as agent:
+    with place.agent(max_requests=limit, retries=0) as agent:  # and so no hedges
         blob, (region, read) = agent.stat(place.put("blob", content)), place.destination(agent, 240)
+        agent.gather([blob], [(0, 2, 2, 0)], region).wait()  # on Azure, it reads the head too
         place.proxy.requests.clear()
         place.proxy.choose = hold
         agent.gather([blob], [(0, at, 2, at) for at in range(0, 240, 2)], region).wait()
@@ -139,8 +140,7 @@ def test_s3_works_where_obj_does_not_load(open_store, monkeypatch):
         agent.read(uri, [(1, 3, 0)], agent.register(buffer))
 
 
-def test_keys_are_not_confused_when_an_agent_forgets_some(open_store, monkeypatch):
-    monkeypatch.setattr(nixl_client, "_MAX_KEYS", 2)
+def test_keys_are_not_confused_when_requests_take_turns_with_their_numbers(open_store):
     place = open_store("s3-nixl")
     with place.agent(max_requests=4) as agent:
         blobs = [agent.stat(place.put(str(i), bytes([i, 0]))) for i in range(8)]
