@@ -33,5 +33,8 @@ def places_of(wanted: Ints2, addresses: Ints) -> Ints2:
 
 
 def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> Ints:
-    """Copy the spans, which landed end to end, to their targets. Returns the rows not filled."""
+    """Check the spans at their targets, and return the rows that are not filled.
+
+    They are copied there first, unless `landed`, where they lie end to end, is 0.
+    """
     return copy_checked(landed, places, ranges, rows, base, crc32c())

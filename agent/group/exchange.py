@@ -1,7 +1,7 @@
 """One thread that talks to all peers, and decides when one has been silent for too long.
 
-A read cannot be called off, so it never aims at a batch's buffer. It fills a part of the landing
-pool, which is not lent again until the read has ended, however long ago it was given up.
+A read cannot be called off. So the memory that it fills is kept until it has ended, however long
+ago it was given up: a part of the reader's ring, or else of the landing pool.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from damacy.agent.arrays import Ints2
 from damacy.agent.errors import NixlStatus, nixl_error
@@ -23,8 +24,8 @@ from damacy.agent.group.link import MAX_READS, Link
 from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Message, MessageKind
 from damacy.agent.group.records import Member
 from damacy.agent.group.roster import View
-from damacy.agent.group.settings import GroupSettings, PeerError
-from damacy.agent.memory import Lease, Pool, allocate_host
+from damacy.agent.group.settings import GroupSettings, PeerError, ReadStuck
+from damacy.agent.memory import Lease, Pool, Region, allocate_host
 from damacy.agent.nixl.library import ucx_warning_timeout_s
 from damacy.agent.workers import join_threads, start_thread
 
@@ -36,10 +37,19 @@ _CHECKS_PER_TIMEOUT = 8
 _MAX_DOUBLINGS = 9
 _MAX_EARLY_MESSAGES = 64
 _LAST_READS_S = 0.5
+_QUIET_S = 0.2  # without a message, after which peers are taken to know that this rank has left
+_NEWS_S = 1.0  # for the store to say that a peer has left by its own will
 
 # These run on the exchange's thread, and must not block.
 Answered = Callable[[Message | PeerError], None]
-Landed = Callable[[Lease | PeerError], None]
+Landed = Callable[[Lease | PeerError | None], None]  # None for a read in place
+
+
+class InPlace(NamedTuple):
+    """Memory of the reader. `hold` keeps it from other use, until its result is called."""
+
+    region: Region
+    hold: Callable[[], Callable[[], None]]
 
 
 @dataclass
@@ -47,7 +57,10 @@ class _PeerRead:
     peer: _Peer
     spans: Ints2
     nbytes: int
+    in_place: InPlace | None
     landed: Landed | None  # None once it is given up
+    lease: Lease | None = None  # of the landing pool
+    let_go: Callable[[], object] = tuple  # of its memory, if it is given up
     warn_at: float = math.inf
 
 
@@ -65,6 +78,7 @@ class _Peer:
     next_ping: float = 0.0
     connects: int = 0  # since it was last heard
     shunned_until: float = 0.0
+    warning: tuple[float, str] | None = None  # when it is due, and the reason
 
     @property
     def is_awaited(self) -> bool:
@@ -80,11 +94,12 @@ class Exchange:
         self._link = link
         self._warning_s = ucx_warning_timeout_s()
         self._landing = Pool(allocate_host(_LANDING_BYTES), MAX_READS)
-        link.register(self._landing.region)
         self._orders: deque[Callable[[], None]] = deque()
         self._peers: dict[str, _Peer] = {}
         self._queued: dict[str, _Peer] = {}  # those with reads that wait for their turn
-        self._reads: dict[int, tuple[_PeerRead, Lease]] = {}
+        self._reads: dict[int, _PeerRead] = {}
+        self._registered: set[Region] = set()  # of readers
+        self._heard_at = -math.inf
         self._early: deque[tuple[str, bytes]] = deque(maxlen=_MAX_EARLY_MESSAGES)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
@@ -92,13 +107,21 @@ class Exchange:
         self._thread: threading.Thread | None = None
 
     def start(self, view: Callable[[], View], serve: Callable[[Member, Message], None]) -> None:
+        self._link.register(self._landing.region)
         self._thread = start_thread("group-link", partial(self._run, view, serve), frozenset())
 
     def ask(self, peer: Member, question: Message, answered: Answered) -> None:
         self._order(partial(self._ask, peer, question, answered))
 
-    def read(self, peer: Member, spans: Ints2, nbytes: int, landed: Landed) -> None:
-        self._order(partial(self._queue_read, peer, spans, nbytes, landed))
+    def read(
+        self, peer: Member, spans: Ints2, nbytes: int, in_place: InPlace | None, landed: Landed
+    ) -> None:
+        """Rows of (address, length, target). Unless `in_place`, targets count in a lease."""
+        self._order(partial(self._queue_read, peer, spans, nbytes, in_place, landed))
+
+    def forget(self, regions: Iterable[Region]) -> None:
+        """Their reader has closed. One that a read is stuck in is kept for good."""
+        self._order(partial(self._forget, set(regions)))
 
     def tell(self, peer: Member, message: Message) -> None:
         self._order(partial(self._tell, peer.agent, message))
@@ -107,6 +130,15 @@ class Exchange:
         lease.release()
         if self._queued:
             self._link.wake()
+
+    def await_quiet(self, deadline: float) -> None:
+        """After leaving, so that peers finish their reads and find no broken connection."""
+        left_at = time.monotonic()
+        while any(peer.connected for peer in list(self._peers.values())):
+            left = min(max(self._heard_at, left_at) + _QUIET_S, deadline) - time.monotonic()
+            if left <= 0:
+                return
+            time.sleep(left)
 
     def close(self, deadline: float) -> bool:
         """False if a read is stuck. The link and its memory are then kept for good."""
@@ -159,10 +191,11 @@ class Exchange:
         deadline = time.monotonic() + _LAST_READS_S
         while self._reads and (left := deadline - time.monotonic()) > 0:
             for number, _ in self._link.wait(left):
-                del self._reads[number]
+                self._reads.pop(number).let_go()
             self._link.receive(0)
         if not self._reads:
             self._link.close()
+            self._registered.clear()
 
     def _adopt(self, view: View) -> None:
         for agent in self._peers.keys() - view.metadata.keys():
@@ -173,7 +206,7 @@ class Exchange:
         for agent in view.metadata.keys() - self._peers.keys():
             peer = self._peers[agent] = _Peer(view.members[agent], view.metadata[agent])
             # One whose lease had run out may be back, with reads of its earlier stay in flight.
-            for read, _ in self._reads.values():
+            for read in self._reads.values():
                 if read.peer.member.agent == agent:
                     self._peers[agent] = read.peer
 
@@ -214,7 +247,7 @@ class Exchange:
         except ValueError as error:
             _log.debug("ignoring a message from %s: %s", peer.member, error)
             return
-        peer.heard = now = time.monotonic()
+        peer.heard = self._heard_at = now = time.monotonic()
         if peer.connects > 1:
             peer.next_ping = now
         peer.connects = 0
@@ -230,53 +263,78 @@ class Exchange:
         elif message.kind != MessageKind.PONG:
             serve(peer.member, message)
 
-    def _queue_read(self, member: Member, spans: Ints2, nbytes: int, landed: Landed) -> None:
+    def _queue_read(
+        self, member: Member, spans: Ints2, nbytes: int, in_place: InPlace | None, landed: Landed
+    ) -> None:
         if isinstance(peer := self._usable(member), PeerError):
             return landed(peer)
         self._queued[member.agent] = peer
-        return peer.waiting.append(_PeerRead(peer, spans, nbytes, landed))
+        return peer.waiting.append(_PeerRead(peer, spans, nbytes, in_place, landed))
 
     def _start_reads(self) -> None:
         for agent, peer in list(self._queued.items()):
             while peer.waiting and len(peer.reading) < _READS_PER_PEER:
-                if not (lease := self._landing.try_lease(peer.waiting[0].nbytes)):
-                    given_up = sum(not read.landed for read, _ in self._reads.values())
-                    if given_up and given_up == self._landing.lent:
-                        self._drop_work(peer, "lost peers hold all the memory for reads")
-                    break
                 read = peer.waiting[0]
+                if len(self._reads) == MAX_READS or not self._find_room(read):
+                    break
                 try:
-                    self._reads[self._link.read(agent, read.spans, lease.address)] = read, lease
+                    base = read.lease.address if read.lease else 0
+                    self._reads[self._link.read(agent, read.spans, base)] = read
                     peer.reading.append(peer.waiting.popleft())
                     read.warn_at = time.monotonic() + self._warning_s
                 except PeerError as error:
-                    lease.release()
+                    read.let_go()
                     self._disconnect(peer)
                     self._give_up(peer, str(error))
             if not peer.waiting:
                 del self._queued[agent]
 
+    def _find_room(self, read: _PeerRead) -> bool:
+        if read.in_place:
+            if (region := read.in_place.region) not in self._registered:
+                self._link.register(region)
+                self._registered.add(region)
+            read.let_go = read.in_place.hold()
+            return True
+        if lease := self._landing.try_lease(read.nbytes):
+            read.lease, read.let_go = lease, lease.release
+            return True
+        given_up = sum(bool(each.lease and not each.landed) for each in self._reads.values())
+        if given_up and given_up == self._landing.lent:
+            self._drop_work(read.peer, "lost peers hold all the memory for reads")
+        return False
+
     def _end_read(self, number: int, problem: str) -> None:
-        read, lease = self._reads.pop(number)
-        peer = read.peer
-        if problem:
-            self._give_up(peer, f"the connection to it broke ({problem})")
+        read = self._reads.pop(number)
+        peer, reason = read.peer, f"the connection to it broke ({problem})"
+        landed, was_awaited = read.landed, peer.is_awaited
         peer.reading = [each for each in peer.reading if each is not read]
-        if read.landed:
+        if problem or not (landed and read.lease):  # else the lease goes to the reader
+            read.let_go()
+        if problem:
+            self._give_up(peer, reason, was_awaited=was_awaited)
+        elif landed:
             peer.heard = peer.progressed = time.monotonic()
-            read.landed(lease)
-        else:
-            lease.release()
+        if landed:
+            landed(PeerError(reason) if problem else read.lease)
         if peer.broken or problem:
             self._disconnect(peer)
 
+    def _forget(self, regions: set[Region]) -> None:
+        in_use = {read.in_place.region for read in self._reads.values() if read.in_place}
+        for region in () if self._ended else regions & self._registered - in_use:
+            self._registered.remove(region)
+            self._link.deregister(region)
+
     def _check(self, now: float, overslept: float) -> None:
         settings = self._settings
-        for read, _ in self._reads.values():
+        for read in self._reads.values():
             if now > read.warn_at:
                 read.warn_at, action = math.inf, f"read from {read.peer.member}"
                 _log.warning("%s", nixl_error(NixlStatus.IN_PROGRESS, settings.transport, action))
         for agent, peer in self._peers.items():
+            if peer.warning and now >= peer.warning[0]:
+                self._warn(peer, peer.warning[1])
             if agent in self.down:
                 if now >= max(peer.next_ping, peer.shunned_until):
                     # UCX prints an error for each connect that is refused, and may leak a socket.
@@ -288,31 +346,45 @@ class Exchange:
             elif overslept > settings.peer_timeout_s / 2:  # it was this process that stood still
                 peer.heard = peer.progressed = now
             elif now - peer.heard > settings.peer_timeout_s:
-                self._give_up(peer, f"it was silent for {settings.peer_timeout_s:g} s")
+                self._give_up(peer, f"it was silent for {settings.peer_timeout_s:g} s", 0)
             elif now - peer.progressed > settings.patience_s:
                 peer.shunned_until = now + settings.patience_s
-                self._give_up(peer, f"it completed no request in {settings.patience_s:g} s")
+                self._give_up(peer, f"it completed no request in {settings.patience_s:g} s", 0)
             elif now - peer.heard > settings.peer_timeout_s / 4:
                 self._tell(agent, Message(MessageKind.PING))
 
-    def _give_up(self, peer: _Peer, reason: str) -> None:
-        agent = peer.member.agent
+    def _give_up(
+        self, peer: _Peer, reason: str, warn_after_s: float = _NEWS_S, was_awaited: bool = False
+    ) -> None:
+        """A broken connection is no cause for a warning if the peer turns out to have left."""
+        agent, now = peer.member.agent, time.monotonic()
         if agent in self._peers and agent not in self.down:
             self.down.add(agent)
-            peer.next_ping = time.monotonic() + self._settings.peer_timeout_s / 2
-            level = logging.WARNING if peer.is_awaited else logging.DEBUG
-            _log.log(level, "doing without %s until it answers: %s", peer.member, reason)
+            peer.next_ping = now + self._settings.peer_timeout_s / 2
+            if not (was_awaited or peer.is_awaited):
+                _log.debug("cannot reach %s: %s", peer.member, reason)
+            elif warn_after_s:
+                peer.warning = now + min(warn_after_s, self._settings.peer_timeout_s), reason
+            else:
+                self._warn(peer, reason)
         self._drop_work(peer, reason)
 
+    def _warn(self, peer: _Peer, reason: str) -> None:
+        peer.warning = None
+        _log.warning("doing without %s until it answers: %s", peer.member, reason)
+
     def _drop_work(self, peer: _Peer, reason: str) -> None:
-        callbacks: list[Callable[[PeerError], None]] = [*peer.questions.values()]
-        for read in *peer.waiting, *peer.reading:
-            callbacks += filter(None, [read.landed])
+        unstarted: list[Callable[[PeerError], None]] = [*peer.questions.values()]
+        unstarted += filter(None, (read.landed for read in peer.waiting))
+        started = list(filter(None, (read.landed for read in peer.reading)))
+        for read in peer.reading:
             read.landed = None
         peer.questions.clear()
         peer.waiting.clear()
-        for callback in callbacks:
+        for callback in unstarted:
             callback(PeerError(reason))
+        for callback in started:
+            callback(ReadStuck(reason))
 
     def _disconnect(self, peer: _Peer) -> None:
         peer.broken = bool(peer.reading)

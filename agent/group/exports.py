@@ -88,7 +88,7 @@ class Exports:
             lease.release()
             self._changed.notify_all()
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._closed = True
 
     def _lease(self, nbytes: int) -> Lease:

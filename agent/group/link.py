@@ -15,6 +15,9 @@ class Link(Protocol):
 
     def register(self, region: Region) -> None: ...
 
+    def deregister(self, region: Region) -> None:
+        """No read into it may be in flight."""
+
     def metadata(self) -> bytes:
         """What a peer needs to reach this link, and the regions registered so far."""
 
@@ -28,8 +31,8 @@ class Link(Protocol):
     def receive(self, max_bytes: int) -> list[tuple[str, bytes]]:
         """The messages that `wait` has seen, each with its sender. Longer ones are dropped."""
 
-    def read(self, peer: str, spans: Ints2, target: int) -> int:
-        """Start to read rows of (address, length), end to end. It cannot be called off."""
+    def read(self, peer: str, spans: Ints2, base: int) -> int:
+        """Start to read rows of (address, length, target from `base`). It cannot be called off."""
 
     def wait(self, timeout_s: float) -> list[tuple[int, str]]:
         """For a message, a `wake` or the end of reads. Returns those, and why each failed."""

@@ -7,25 +7,32 @@ view stays as it was.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from damacy.agent.errors import AgentClosed, AgentError
+from damacy.agent.errors import AgentError
 from damacy.agent.group.records import (
     JOINING,
     LAYOUT,
     PROBE,
     READING,
+    SHARE,
     STATE,
     GroupKeys,
     KeyValueStore,
     Member,
+    NodeShare,
 )
 from damacy.agent.group.roster import Roster, View
-from damacy.agent.group.settings import GroupError, GroupSettings, StoreUnreachable
+from damacy.agent.group.settings import (
+    GroupError,
+    GroupSettings,
+    StoreUnreachable,
+    check_wanted,
+    missing_ranks,
+)
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")
@@ -35,15 +42,14 @@ _QUIET_LEASES = 3  # after which a silent watch is renewed, in case its connecti
 
 
 class Membership:
-    def __init__(
-        self, settings: GroupSettings, store: KeyValueStore, own: Member, metadata: bytes
-    ) -> None:
+    def __init__(self, settings: GroupSettings, store: KeyValueStore, own: Member) -> None:
         self.own = own
         self.displaced: str | None = None  # says who has taken this rank
         self._settings = settings
         self._store = store
         self._keys = GroupKeys(settings.namespace, settings.name, settings.job)
-        self._metadata = metadata
+        self._offer: dict[str, bytes] = {}  # the keys that `serve` adds
+        self._written_offer = self._offer
         self._roster = Roster(self._keys, own)
         self._view: View | None = None
         self._changed = threading.Condition()
@@ -69,13 +75,35 @@ class Membership:
         Raises AgentClosed once it is not wanted: Ctrl-C reaches no thread but the main one.
         """
         deadline = time.monotonic() + self._settings.join_timeout_s
-        try:
-            self._until_reachable(self._start, deadline, is_wanted)
-            self._until_reachable(self._take_rank, deadline, is_wanted)
-            self._await_others(deadline, is_wanted)
-        except GroupError as error:
-            raise GroupError(f"cannot join the group {self._settings.name!r}: {error}") from None
-        self.set_state(READING)
+        self._until_reachable(self._start, deadline, is_wanted)
+        self._until_reachable(self._take_rank, deadline, is_wanted)
+        self._await_others(deadline, is_wanted)
+
+    def await_neighbours(self, count: int, is_wanted: Callable[[], bool]) -> dict[int, int]:
+        """Returns the cache bytes of each rank of this node.
+
+        In a node that comes back to a running group, the first waits a while for `count` of them.
+        """
+        roster, size = self._roster, self._settings.world_size
+        with self._changed:
+            self._await(
+                lambda: len(roster.arrived) >= size or len(roster.neighbours()) >= count,
+                time.monotonic() + self._settings.patience_s,
+                is_wanted,
+            )
+            return {member.rank: member.cache_bytes for member in roster.neighbours()}
+
+    def serve(self, metadata: bytes, share: NodeShare, is_wanted: Callable[[], bool]) -> None:
+        """Tell peers how to reach this rank. It waits a while for theirs, to agree on owners."""
+        keys, deadline = self._keys, time.monotonic() + self._settings.patience_s
+        with self._changed:
+            self._offer = {
+                keys.of_metadata(self.own.agent): metadata,
+                keys.of_rank(self.own.rank, SHARE): share.encode(),
+            }
+            self._roster.own_share, self._view = share, None
+            self.set_state(READING)
+            self._await(lambda: self._roster.others_serve, deadline, is_wanted)
 
     def set_state(self, state: bytes) -> None:
         with self._changed:
@@ -100,7 +128,7 @@ class Membership:
         self, step: Callable[[], None], deadline: float, is_wanted: Callable[[], bool]
     ) -> None:
         while True:
-            _check_wanted(is_wanted)
+            check_wanted(is_wanted)
             try:
                 return step()
             except StoreUnreachable as error:
@@ -132,10 +160,11 @@ class Membership:
     def _claim(self, expected: bytes | None) -> bytes | None:
         keys, rank = self._keys, self.own.rank
         changes: dict[str, bytes | None] = {
-            keys.of_metadata(self.own.agent): self._metadata,
             keys.of_rank(rank, LAYOUT): self.own.encode(),
             keys.of_rank(rank, STATE): self._state,
             keys.of_rank(rank, PROBE): None,
+            keys.of_rank(rank, SHARE): None,
+            **self._offer,
         }
         stale = Member.decode(expected) if expected else None
         if stale and (key := keys.of_metadata(stale.agent)).startswith(keys.prefix):
@@ -161,9 +190,7 @@ class Membership:
             return complete or bool(roster.conflict or self.displaced)
 
         with self._changed:
-            while not (settled := is_settled()) and (left := deadline - time.monotonic()) > 0:
-                _check_wanted(is_wanted)
-                self._changed.wait(min(left, _RETRY_S))
+            settled = self._await(is_settled, deadline, is_wanted)
             # One that disagrees may be a leftover. If it is not, it answers.
             self._changed.wait_for(
                 lambda: roster.conflict or not roster.misfits, settings.peer_timeout_s
@@ -171,15 +198,15 @@ class Membership:
             if problem := roster.conflict or self.displaced:
                 raise GroupError(problem)
             if not settled:
-                missing = (
-                    rank for rank in range(settings.world_size) if rank not in roster.arrived
-                )
-                job = f" and job={settings.job!r}" if settings.job else ""
-                raise GroupError(
-                    f"after {settings.join_timeout_s:g} s, these of {settings.world_size} ranks are"
-                    f" missing: {_spans(missing)}; check that they run, with this name{job} and"
-                    " this etcd, or raise join_timeout_s"
-                )
+                raise GroupError(missing_ranks(settings, roster.arrived, "with this etcd"))
+
+    def _await(
+        self, holds: Callable[[], bool], deadline: float, is_wanted: Callable[[], bool]
+    ) -> bool:
+        while not (has_held := holds()) and (left := deadline - time.monotonic()) > 0:
+            check_wanted(is_wanted)
+            self._changed.wait(min(left, _RETRY_S))
+        return has_held
 
     def _follow(self, revision: int | None) -> None:
         prefix, quiet_s = self._keys.prefix, _QUIET_LEASES * self._settings.lease_s
@@ -237,10 +264,13 @@ class Membership:
     def _speak(self) -> None:
         """Writes the state, and the whole entry if it has expired."""
         keys, rank, record = self._keys, self.own.rank, self.own.encode()
-        state = {keys.of_rank(rank, STATE): self._state}
-        held = self._store.put_if(keys.of_rank(rank, LAYOUT), record, state, self._lease)
+        changes, offer = {keys.of_rank(rank, STATE): self._state}, self._offer
+        if offer is not self._written_offer:
+            changes |= offer
+        held = self._store.put_if(keys.of_rank(rank, LAYOUT), record, changes, self._lease)
         if held is None and not self._leaving:
             held = self._claim(None)
+        self._written_offer = offer
         if held not in (None, record):
             with self._changed:
                 self.displaced = (
@@ -255,17 +285,3 @@ class Membership:
         elif self._store_is_down and not error:
             _log.info("etcd answers again")
         self._store_is_down = bool(error)
-
-
-def _check_wanted(is_wanted: Callable[[], bool]) -> None:
-    if not is_wanted():
-        raise AgentClosed("it was closed while it joined the group")
-
-
-def _spans(numbers: Iterable[int]) -> str:
-    """As in "1, 4-7"."""
-    spans = []
-    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        first, *rest = (number for _, number in pairs)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ", ".join(spans)

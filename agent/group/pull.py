@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.errors import AgentClosed
 from damacy.agent.group.checksums import unpack
 from damacy.agent.group.compiled import spans_of
-from damacy.agent.group.exchange import Exchange
+from damacy.agent.group.exchange import Exchange, InPlace
 from damacy.agent.group.messages import Message, MessageKind
 from damacy.agent.group.records import Member
-from damacy.agent.group.settings import GroupError, PeerError
+from damacy.agent.group.settings import GroupError, PeerError, ReadStuck
 from damacy.agent.memory import Lease, Region
 from damacy.agent.workers import Workers
 
@@ -25,6 +25,8 @@ class Wanted(NamedTuple):
     ranges: Ints2
     rows: Ints
     region: Region
+    # Keeps the region's bytes until its result is called. With it, a read fills them in place.
+    hold: Callable[[], Callable[[], None]] | None = None
 
 
 class Pulled(NamedTuple):
@@ -32,10 +34,14 @@ class Pulled(NamedTuple):
     reason: str = ""
     is_final: bool = False  # the peer cannot read them, so another try gains nothing
     doubted: Sequence[str] = ()  # the labels of exported files that may have changed
+    is_stuck: bool = False  # a read may still fill them in place, so nothing else may
 
 
 class Pull:
-    """When `outcome` is done, nothing more is written. It raises GroupError for a conflict."""
+    """When `outcome` is done, nothing more is written, unless it `is_stuck`.
+
+    It raises GroupError for a conflict.
+    """
 
     def __init__(self, exchange: Exchange, copiers: Workers, peer: Member, wanted: Wanted) -> None:
         self.outcome: Future[Pulled] = Future()
@@ -47,7 +53,7 @@ class Pull:
         exchange.ask(peer, wanted.request, self._answered)
 
     def _answered(self, answer: Message | PeerError) -> None:
-        request, _, rows, _ = self._wanted
+        _, ranges, rows, region, hold = self._wanted
         if isinstance(answer, PeerError):
             self._end(rows, str(answer))
         elif answer.kind == MessageKind.CONFLICT:
@@ -56,13 +62,16 @@ class Pull:
             self._end(rows, " ".join(answer.texts), is_final=answer.kind == MessageKind.FAILED)
         else:
             self._answer = answer
-            spans, nbytes = spans_of(request.table, answer.table)
+            spans, nbytes = spans_of(answer.table, ranges, rows, region.address if hold else 0)
             if nbytes:
-                self._exchange.read(self._peer, spans, nbytes, self._landed)
+                in_place = InPlace(region, hold) if hold else None
+                self._exchange.read(self._peer, spans, nbytes, in_place, self._landed)
             else:
                 self._end(rows, "it does not hold them")
 
-    def _landed(self, lease: Lease | PeerError) -> None:
+    def _landed(self, lease: Lease | PeerError | None) -> None:
+        if isinstance(lease, ReadStuck) and self._wanted.hold:
+            return self.outcome.set_result(Pulled(self._wanted.rows, str(lease), is_stuck=True))
         if isinstance(lease, PeerError):
             return self._end(self._wanted.rows, str(lease))
         try:
@@ -71,11 +80,13 @@ class Pull:
             return self.outcome.set_exception(error)
         return copy.add_done_callback(self._copied)
 
-    def _unpack(self, lease: Lease) -> Ints:
+    def _unpack(self, lease: Lease | None) -> Ints:
         assert self._answer
-        _, ranges, rows, region = self._wanted
-        missing = unpack(lease.address, self._answer.table, ranges, rows, region.address)
-        self._exchange.release(lease)
+        _, ranges, rows, region, _ = self._wanted
+        landed = lease.address if lease else 0
+        missing = unpack(landed, self._answer.table, ranges, rows, region.address)
+        if lease:
+            self._exchange.release(lease)
         return missing
 
     def _copied(self, copy: Future[Ints]) -> None:

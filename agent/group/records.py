@@ -2,6 +2,7 @@
 
 <namespace>/damacy:<name>:<job>:<rank>/layout              a Member, as JSON
 <namespace>/damacy:<name>:<job>:<rank>/state               joining, reading or done
+<namespace>/damacy:<name>:<job>:<rank>/cache               its node's NodeShare, as JSON
 <namespace>/damacy:<name>:<job>:<rank>/probe               asks the rank's holder to speak up
 <namespace>/damacy:<name>:<job>:<rank>:<life>/metadata     as NIXL itself would publish it
 """
@@ -15,9 +16,9 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import quote, unquote
 
-FORMAT = 1  # of these records, and of the way in which owners are chosen
+FORMAT = 2  # of these records, and of the way in which owners are chosen
 JOINING, READING, DONE = b"joining", b"reading", b"done"
-LAYOUT, STATE, PROBE, METADATA = "layout", "state", "probe", "metadata"
+LAYOUT, STATE, SHARE, PROBE, METADATA = "layout", "state", "cache", "probe", "metadata"
 
 _MAX_RECORD_BYTES = 1 << 20
 _KEY = re.compile(r"([^:/]*):([0-9]{1,9})(?::[0-9a-f]{16})?/([a-z]+)")
@@ -59,7 +60,8 @@ class Member:
     host: str
     pid: int
     transport: str
-    pools: dict[str, int]  # the bytes of each that peers may read
+    node: str  # the same for the ranks that share their memory
+    pools: dict[str, int]  # the bytes that it adds to each of those that peers may read
     data: list[str]
     exports: dict[str, str]
 
@@ -82,11 +84,11 @@ class Member:
                 return None
             self = cls(**fields)
             numbers = [self.rank, self.world_size, self.pid, *self.pools.values()]
-            texts = [self.agent, self.host, self.transport, *self.data, *self.exports.values()]
+            texts = [self.agent, self.host, self.transport, self.node]
+            texts += [*self.data, *self.exports.values()]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
-        sound = all(type(each) is int and 0 <= each < 2**63 for each in numbers)
-        sound &= type(self.data) is list
+        sound = all(map(_is_count, numbers)) and type(self.data) is list
         return self if sound and all(type(each) is str for each in texts) else None
 
     def disagreement(self, other: Member) -> str | None:
@@ -102,6 +104,28 @@ class Member:
                     f" {self.exports[name]} under that name too; give each folder its own"
                 )
         return None
+
+
+class NodeShare(NamedTuple):
+    """What decides which chunks a node owns. It is known once the node's ranks have all come."""
+
+    first_rank: int
+    cache_bytes: int
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+    @classmethod
+    def decode(cls, record: bytes) -> NodeShare | None:
+        try:
+            self = cls(**json.loads(record))
+        except (ValueError, TypeError, RecursionError):
+            return None
+        return self if all(map(_is_count, self)) else None
+
+
+def _is_count(number: object) -> bool:
+    return type(number) is int and 0 <= number < 2**63
 
 
 class ParsedKey(NamedTuple):

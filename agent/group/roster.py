@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from damacy.agent.arrays import Ints2
+from damacy.agent.group.messages import NOBODY
 from damacy.agent.group.records import (
     DONE,
     JOINING,
     LAYOUT,
     PROBE,
+    SHARE,
     STATE,
     GroupKeys,
     KeyValue,
     Member,
+    NodeShare,
 )
 
 _GREETERS = 3
@@ -29,8 +33,9 @@ class View:
 
     members: dict[str, Member]  # by agent
     metadata: dict[str, bytes]  # by agent
-    owners: list[Member]  # those with a cache
-    shares: Ints2  # the rank and the cache size of each owner
+    owners: list[list[Member]]  # the ranks of each node that has a cache
+    shares: Ints2  # the NodeShare of each owner
+    own_node: int  # among the owners, or NOBODY
     exporters: dict[str, list[Member]]  # by the export's name
 
 
@@ -51,6 +56,7 @@ class Roster:
         self.formed = False  # a live member is past joining
         self.conflict: str | None = None  # with a live process
         self.should_speak = False
+        self.own_share = NodeShare(own.rank, 0)
         self.known_exports: dict[str, Member] = {}  # also of those that have gone
 
     def value(self, rank: int, kind: str) -> bytes | None:
@@ -60,6 +66,14 @@ class Roster:
     @property
     def others_are_done(self) -> bool:
         return all(self.value(rank, STATE) == DONE for rank in self.members)
+
+    @property
+    def others_serve(self) -> bool:
+        return all(map(self._metadata_of, self.members.values()))
+
+    def neighbours(self) -> list[Member]:
+        """The ranks of this node, with this one."""
+        return [self._own, *(each for each in self.members.values() if each.node == self._own.node)]
 
     def replace(self, entries: list[KeyValue], live: bool) -> None:
         kept = {entry.key for entry in entries}
@@ -83,20 +97,39 @@ class Roster:
                 self._note_state(place.rank, entry.value, live)
 
     def view(self) -> View:
-        metadata = {}
-        for member in self.members.values():
-            entry = self._entries.get(self._keys.of_metadata(member.agent))
-            if entry and entry.value:
-                metadata[member.agent] = entry.value
+        metadata = {
+            member.agent: found
+            for member in self.members.values()
+            if (found := self._metadata_of(member))
+        }
         members = [self._own, *(each for each in self.members.values() if each.agent in metadata)]
-        owners = [member for member in members if member.cache_bytes]
-        shares = np.array([(each.rank, each.cache_bytes) for each in owners], np.int64)
-        exporters = defaultdict(list)
-        for member in members:
+        nodes, exporters = defaultdict(list), defaultdict(list)
+        for member in sorted(members, key=attrgetter("rank")):  # so that all ranks agree
+            nodes[member.node].append(member)
             for name in member.exports:
                 exporters[name].append(member)
-        by_agent = {member.agent: member for member in members}
-        return View(by_agent, metadata, owners, shares.reshape(-1, 2), dict(exporters))
+        shares = {
+            node: share
+            for node, ranks in nodes.items()
+            if (share := self._share_of(ranks[0])) and share.cache_bytes
+        }
+        return View(
+            members={member.agent: member for member in members},
+            metadata=metadata,
+            owners=[nodes[node] for node in shares],
+            shares=np.array(list(shares.values()), np.int64).reshape(-1, 2),
+            own_node=list(shares).index(self._own.node) if self._own.node in shares else NOBODY,
+            exporters=dict(exporters),
+        )
+
+    def _metadata_of(self, member: Member) -> bytes | None:
+        entry = self._entries.get(self._keys.of_metadata(member.agent))
+        return entry.value if entry else None
+
+    def _share_of(self, member: Member) -> NodeShare | None:
+        if member is self._own:
+            return self.own_share
+        return NodeShare.decode(self.value(member.rank, SHARE) or b"")
 
     def _note_own(self, kind: str, value: bytes | None, live: bool) -> None:
         if kind == STATE and value and live:

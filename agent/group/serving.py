@@ -50,11 +50,10 @@ class Server:
         if request.kind == MessageKind.RELEASE:
             if self._exports:
                 self._exports.end_loan((peer.agent, request.number))
-        elif (
-            request.kind == MessageKind.DAMAGED
-        ):  # at once, since the peer may be about to ask again
-            if self._owned:
-                self._owned.discard(request.texts, request.table)
+        elif request.kind == MessageKind.DAMAGED:
+            if self._owned:  # at once, since the peer may be about to ask again
+                with contextlib.suppress(AgentClosed):
+                    self._owned.discard(request.texts, request.table)
         elif self._backlog > _MAX_BACKLOG_BYTES:
             self._answer(peer, request, Message(MessageKind.REFUSED, ["it is too busy"]))
         elif request.kind == MessageKind.CHUNKS and self._owned:
@@ -102,7 +101,7 @@ class Server:
     def _chunks(self, peer: Member, request: Message) -> Message:
         assert self._owned
         try:
-            blobs = self._owned.verify_labels(request.texts, request.table)
+            blobs = self._owned.verify_labels(request.texts)
         except GroupError as collection:
             problem = (
                 f"{peer} and {self._own} disagree on the metadata of {collection}; a URI must mean"

@@ -12,16 +12,16 @@ from urllib.parse import urlsplit
 
 from damacy.agent import AgentError
 from damacy.agent.arguments import checked_integer, is_positive, set_fields
-from damacy.agent.group.settings import TRANSPORTS, GroupError, GroupSettings
+from damacy.agent.fair_share import ranks_on_node
+from damacy.agent.group.settings import MAX_WORLD_SIZE, TRANSPORTS, GroupError, GroupSettings
 from damacy.agent.uris import normalize, with_scheme
 from damacy.distributed.ranks import find_rank
 
 Location = str | os.PathLike[str]
 
-MAX_WORLD_SIZE = 1 << 16
+SET_ENDPOINTS = "set NIXL_ETCD_ENDPOINTS, as in http://host:2379, or give endpoints"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ENTRIES = 256  # of `data` and of `exports`, which every rank gets to see
-_DEFAULT_NAMESPACE = "/nixl/agents/"
 _TIMES = "join_timeout_s", "peer_timeout_s", "lease_s", "linger_s"
 
 
@@ -32,11 +32,12 @@ class RankGroup:
     Args:
         name: 1 to 128 letters, digits, ".", "_" or "-".
         rank, world_size: Default: from torch.distributed or the launcher's variables.
-        endpoints: etcd's URLs, as a list or with commas. Default: NIXL_ETCD_ENDPOINTS.
+        endpoints: etcd's URLs, as a list or with commas. Default: NIXL_ETCD_ENDPOINTS. A group
+            whose ranks are all on one node needs none.
         job: Keeps jobs with one name apart. Default: SLURM_JOB_ID, else torchrun's run id.
         data: Folders or URIs whose arrays peers may ask for. A Loader needs none.
         exports: Folders that only this node has, by name; others read `node://<name>/<path>`.
-        transport: The NIXL backend between ranks: "UCX" (the default) or "LIBFABRIC".
+        transport: The NIXL backend between nodes: "UCX" (the default) or "LIBFABRIC".
         join_timeout_s: For etcd to answer, and for all ranks to come. Default: 300.
         peer_timeout_s: A peer that is silent for so long is passed over. Default: 2.
         lease_s: A dead rank's entry lasts so long. Default: 10.
@@ -54,11 +55,11 @@ class RankGroup:
     job: str | None = None
     data: Location | Sequence[Location] = ()
     exports: Mapping[str, Location] = field(default_factory=dict, hash=False)
-    transport: str = "UCX"
-    join_timeout_s: float = 300.0
-    peer_timeout_s: float = 2.0
-    lease_s: float = 10.0
-    linger_s: float = 60.0
+    transport: str = GroupSettings.transport
+    join_timeout_s: float = GroupSettings.join_timeout_s
+    peer_timeout_s: float = GroupSettings.peer_timeout_s
+    lease_s: float = float(GroupSettings.lease_s)
+    linger_s: float = GroupSettings.linger_s
 
     def __post_init__(self) -> None:
         check_name("the group's name", self.name)
@@ -95,12 +96,20 @@ def settings_of(group: RankGroup) -> GroupSettings:
     for name, folder in exports.items():
         if not os.path.isdir(folder):
             raise GroupError(f"cannot export {folder} as {name!r}: it is no folder on this node")
+    endpoints = find_endpoints(group.endpoints)
+    if not endpoints and exports:
+        raise GroupError(f"a group with exports needs etcd: {SET_ENDPOINTS}")
+    if not endpoints and world_size > (ranks_on_node() or 1):
+        raise GroupError(
+            f"a group on several nodes needs etcd: {SET_ENDPOINTS}. If all {world_size} ranks are"
+            f" on this one, set LOCAL_WORLD_SIZE={world_size}"
+        )
     return GroupSettings(
         name=group.name,
         job=_job() if group.job is None else group.job,
         rank=rank,
         world_size=world_size,
-        endpoints=find_endpoints(group.endpoints),
+        endpoints=endpoints,
         namespace=find_namespace(),
         data=_data(group.data),
         exports=exports,
@@ -113,17 +122,13 @@ def settings_of(group: RankGroup) -> GroupSettings:
 
 
 def find_namespace() -> str:
-    return os.environ.get("NIXL_ETCD_NAMESPACE", "").strip() or _DEFAULT_NAMESPACE
+    return os.environ.get("NIXL_ETCD_NAMESPACE", "").strip() or GroupSettings.namespace
 
 
 def find_endpoints(given: str | Sequence[str] | None) -> tuple[str, ...]:
     given = given or os.environ.get("NIXL_ETCD_ENDPOINTS", "").strip()
-    if not given:
-        raise GroupError(
-            "a group needs etcd: set NIXL_ETCD_ENDPOINTS, as in http://host:2379, or give endpoints"
-        )
     try:
-        return parse_endpoints(given)
+        return parse_endpoints(given) if given else ()
     except ValueError as error:
         raise GroupError(str(error)) from None
 

@@ -40,7 +40,9 @@ def open_chunk_store(
     memory: MemoryTier | None = None
     tiers: list[Tier] = []
     if sharing:
-        tiers.append(sharing.peers)
+        memory = sharing.node
+        if sharing.peers:
+            tiers.append(sharing.peers)
     elif config.host_cache_bytes:
         region = allocate(device, config.host_cache_bytes, "host_cache_bytes")
         memory = MemoryCache(agent.register(region))
@@ -72,7 +74,10 @@ def read_headers(
     """Read blosc headers through the tiers, or each rank and job would ask storage for each."""
     collections = sharing.collections(keys, unless_direct=True) if sharing else ()
     source = Blobs(blobs, collections=collections)
-    return store.read(Reads(source, header_reads(chunks, rows, ranges), region))
+    reads = Reads(source, header_reads(chunks, rows, ranges), region)
+    if sharing and sharing.node:
+        reads = reads.take(sharing.node.copy(reads, store.read))
+    return store.read(reads)
 
 
 def _another_block(device: Device, nbytes: int) -> Region:

@@ -99,7 +99,7 @@ class Engine:
         self._agent = _start_agent(config, device)
         self._sharing = None
         if config.group:
-            from damacy.engine.sharing import Sharing  # loads etcd's client, and more compiled code
+            from damacy.engine.sharing import Sharing  # loads more compiled code
 
             self._sharing = Sharing(config, self._agent, device)
         sharing = self._sharing
@@ -108,7 +108,7 @@ class Engine:
             self._packer = Packer(device)
         except BaseException:
             if sharing:
-                sharing.close()
+                sharing.close(time.monotonic(), reads_ended=True)
             self._agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
@@ -125,7 +125,8 @@ class Engine:
         )
         recorder.count(gpu_bytes_committed=device.committed_bytes)
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        headers = partial(read_headers, self._store, sharing) if self._store.has_tiers else None
+        has_tiers = self._store.has_tiers or sharing
+        headers = partial(read_headers, self._store, sharing) if has_tiers else None
         self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, headers)
         planner = Planner(
             self._catalog,
@@ -188,9 +189,11 @@ class Engine:
             for part in *parts, self.device:
                 part.stop()
             if self._sharing:
-                self._sharing.close()
+                self._sharing.stop()
             ended = [self._agent.close(deadline - time.monotonic())]
             ended += [part.join(deadline) for part in parts]
+            if self._sharing:
+                self._sharing.close(deadline, reads_ended=all(ended))
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
                 self._intake.undelivered.clear()

@@ -1,4 +1,4 @@
-"""Connects the engine to a rank group, whose peers are a tier of the chunk store."""
+"""Connects the engine to a rank group, whose node cache and peers are tiers of its store."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
-from damacy.agent import Agent, AgentError
+from damacy.agent import Agent, AgentError, Region
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.group.fetching import Fetcher
+from damacy.agent.fair_share import memory_limit
 from damacy.agent.group.labels import Collection
+from damacy.agent.group.node.mapping import fault_in
+from damacy.agent.group.node_tier import NodeTier
+from damacy.agent.group.peer_tier import PeerTier
 from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import NODE_SCHEME
 from damacy.agent.uris import scheme_of
@@ -46,9 +49,25 @@ def join(handle: GroupHandle) -> GroupSession:
     except AgentError as error:
         raise InvalidArgument(str(error), "create") from None
     except (OSError, OverflowError, MemoryError) as error:
-        raise OutOfMemory(
-            f"cannot allocate the group's cache ({error}); lower host_cache_bytes", "create"
-        ) from error
+        raise _no_room(error) from error
+
+
+def _pin(device: Device, cache: Region) -> None:
+    if device.label == "cpu":  # its pages cost nothing until they are used
+        return
+    if cache.nbytes >= (limit := memory_limit()):
+        raise _no_room(f"the ranks of this node give it {cache.nbytes} bytes, of {limit} in all")
+    try:
+        fault_in(cache)
+        device.pin(cache)
+    except OutOfMemory as error:
+        raise _no_room(error) from error
+
+
+def _no_room(reason: object) -> OutOfMemory:
+    return OutOfMemory(
+        f"cannot allocate the group's cache ({reason}); lower host_cache_bytes", "create"
+    )
 
 
 class Sharing:
@@ -57,25 +76,39 @@ class Sharing:
     def __init__(self, config: Config, agent: Agent, device: Device) -> None:
         self._group = group_handle(config)
         try:
-            self.peers = Fetcher(join(self._group), agent)
+            session = join(self._group)
+            if session.cache:
+                _pin(device, agent.register(session.cache.region))
         except BaseException:
+            self._group.close()
             agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
+        filler, peers = session.new_filler(), session.peers
+        self.node = NodeTier(filler, peers) if filler else None
+        self.peers = PeerTier(peers, agent.settings) if peers else None
         self._collections = weakref.WeakKeyDictionary[ArrayEntry, Collection | None]()
-        self._storage_options = agent.settings.storage_options
+        self._own_options = StorageOptions(agent.settings.storage_options)
+        self._group_options = StorageOptions(peers.storage_options if peers else {})
         self._warned = False
 
     def collections(
         self, keys: Sequence[FileKey], unless_direct: bool = False
     ) -> list[Collection | None]:
-        """Name the array of each file to the group; None for one that is not shared."""
+        """Name the array of each file to other nodes; None for one that they are not asked for."""
         return [
-            None if unless_direct and array.direct else self._collection(array) for array, _ in keys
+            None if unless_direct and array.direct else self._collection(array)
+            for array, _ in (keys if self.peers else ())
         ]
 
-    def close(self) -> None:
-        self.peers.stop()
+    def stop(self) -> None:
+        if self.node:
+            self.node.filler.stop()
+
+    def close(self, deadline: float, reads_ended: bool) -> None:
+        """Leave the group. Other ranks take over this one's claims, if their reads have ended."""
+        if self.node:
+            self.node.filler.join(deadline, reads_ended)
         self._group.close()
 
     def _collection(self, array: ArrayEntry) -> Collection | None:
@@ -84,20 +117,19 @@ class Sharing:
         return self._collections[array]
 
     def _can_share(self, uri: str) -> bool:
-        """Whether the group reaches the same store.
+        """Whether other nodes reach the same store.
 
-        The cache is filled with the options of the first to join, which may lead elsewhere.
+        A rank serves them with the options of the first to join, which may lead elsewhere.
         """
         if scheme_of(uri) in ("", NODE_SCHEME):
             return True
-        theirs = self._group.session().storage_options
-        if StorageOptions(theirs).of(uri) == StorageOptions(self._storage_options).of(uri):
+        if self._group_options.of(uri) == self._own_options.of(uri):
             return True
         if not self._warned:
             self._warned = True
             _log.warning(
-                "%r is read without the group, which this process joined with other options for"
-                " its store; give all its loaders and pipelines the same storage_options",
+                "%r is read without the group's other nodes: this process joined with other options"
+                " for its store; give all its loaders and pipelines the same storage_options",
                 uri,
             )
         return False

@@ -16,13 +16,12 @@ from functools import partial
 
 from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.group.peers import Cluster, Peers
 from damacy.agent.group.records import DONE, READING
 from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import GroupError, GroupSettings
 from damacy.agent.workers import start_thread
 from damacy.plugins import select_backend
-from damacy.plugins.cluster.etcd import Etcd
-from damacy.plugins.cluster.ucx import NixlLink
 
 _log = logging.getLogger("damacy")
 
@@ -37,11 +36,16 @@ class _SharedSession:
         self.session: GroupSession | None = None
         self.users: set[object] = set()
 
-    def linger(self, session: GroupSession) -> None:
+    @property
+    def exporter(self) -> Peers | None:
+        peers = self.session and self.session.peers
+        return peers if peers and peers.exports else None
+
+    def linger(self, session: GroupSession, peers: Peers) -> None:
         since = time.monotonic()
         while self.session is session and not self.users:
-            idle_s = time.monotonic() - max(since, session.server.exports_used_at)
-            if session.membership.await_others_done(_LINGER_CHECK_S):
+            idle_s = time.monotonic() - max(since, peers.server.exports_used_at)
+            if peers.membership.await_others_done(_LINGER_CHECK_S):
                 break
             if idle_s > session.settings.linger_s:
                 _log.warning("ending the exports, which no rank has read for %.0f s", idle_s)
@@ -122,7 +126,8 @@ class GroupHandle:
             try:
                 if shared.session:
                     self._check_same(settings, shared.session)
-                    shared.session.membership.set_state(READING)
+                    if peers := shared.session.peers:
+                        peers.membership.set_state(READING)
                 session = shared.session = shared.session or self._join(settings, shared)
             except BaseException:
                 leave()
@@ -133,17 +138,22 @@ class GroupHandle:
         atexit.register(_end_at_exit)
 
     def _join(self, settings: GroupSettings, shared: _SharedSession) -> GroupSession:
-        store = Etcd(settings.endpoints, first=settings.rank)
-        agent, link = (
-            Agent(select_backend, self._agent_settings),
-            partial(NixlLink, settings.transport),
-        )
+        cluster = None
+        if settings.endpoints:
+            from damacy.plugins.cluster.etcd import Etcd  # one node needs neither
+            from damacy.plugins.cluster.ucx import NixlLink
+
+            cluster = Cluster(
+                Etcd(settings.endpoints, first=settings.rank),
+                partial(NixlLink, settings.transport),
+                Agent(select_backend, self._agent_settings),
+            )
         return GroupSession(
-            settings, self._cache_bytes, self._keys, agent, store, link, lambda: bool(shared.users)
+            settings, self._cache_bytes, self._keys, cluster, lambda: bool(shared.users)
         )
 
     def _check_same(self, settings: GroupSettings, session: GroupSession) -> None:
-        held = session.membership.own.cache_bytes
+        held = session.cache_bytes
         if settings != session.settings or self._cache_bytes not in (0, held):
             raise GroupError(
                 f"this process is already in the group {settings.name!r}, with other settings and"
@@ -170,9 +180,9 @@ def _leave(shared: _SharedSession, user: object, pid: int) -> None:
     with shared.lock:
         if shared.users or not (session := shared.session):
             return
-        if session.exports:
-            session.membership.set_state(DONE)
-            start_thread("group-linger", partial(shared.linger, session), frozenset())
+        if peers := shared.exporter:
+            peers.membership.set_state(DONE)
+            start_thread("group-linger", partial(shared.linger, session, peers), frozenset())
         else:
             shared.close_if_empty(session)
 
@@ -183,12 +193,12 @@ def _end_at_exit() -> None:
     failed = hasattr(sys, "last_value")
     for shared in sessions:
         shared.users.clear()
-        if shared.session and shared.session.exports:
-            shared.session.membership.set_state(DONE)
+        if peers := shared.exporter:
+            peers.membership.set_state(DONE)
     for shared in sessions:
         if session := shared.session:
-            if session.exports and not failed:
-                shared.linger(session)
+            if (peers := shared.exporter) and not failed:
+                shared.linger(session, peers)
             shared.close_if_empty(session)
         if shared.lock.acquire(timeout=CLOSE_TIMEOUT_S):  # another thread may be closing it
             shared.lock.release()

@@ -20,16 +20,16 @@ from damacy.agent import (
     Settings,
     TransferError,
 )
-from damacy.agent.backend import BLOB, LENGTH, OFFSET, Failures, Job, Ranges
+from damacy.agent.backend import BLOB, LENGTH, Failures, Job, Ranges
 from damacy.agent.compiled import prepare_ranges
 from damacy.agent.errors import StoreDown
 from damacy.agent.group.compiled import copy_own, deal, request_table
 from damacy.agent.group.exports import file_label
 from damacy.agent.group.messages import MAX_ROWS, MAX_WANTED_BYTES, Message, MessageKind
+from damacy.agent.group.peers import Peers
 from damacy.agent.group.pull import Wanted
 from damacy.agent.group.records import Member
 from damacy.agent.group.serving import ABSENT
-from damacy.agent.group.session import GroupSession
 from damacy.agent.group.settings import PeerError
 from damacy.agent.uris import split_url
 from damacy.agent.workers import Workers
@@ -119,26 +119,27 @@ class NodeBackend(Backend):
 
     def _export(self, uri: str) -> _ExportClient:
         name = split_url(uri).authority
-        session = None if name in self._exports else _session_with(name)
+        peers = None if name in self._exports else _peers_with(name)
         with self._lock:
             if self._stopped.is_set():
                 raise AgentClosed("the agent is closed")
-            if session and name not in self._exports:
-                self._exports[name] = _ExportClient(session, name, self._stopped)
+            if peers and name not in self._exports:
+                self._exports[name] = _ExportClient(peers, name, self._stopped)
             return self._exports[name]
 
 
-def _session_with(export: str) -> GroupSession:
+def _peers_with(export: str) -> Peers:
     if not (handles := open_handles()):
         raise BackendUnavailable(
             f"node://{export} can be read only while a Loader or Pipeline with a group is open"
         )
     offered: set[str] = set()
     for handle in handles:
-        session = handle.session()
-        membership = session.membership
+        if not (peers := handle.session().peers):
+            continue
+        membership = peers.membership
         if export in membership.view.exporters or membership.last_exporter(export):
-            return session
+            return peers
         offered |= membership.view.exporters.keys()
     raise BackendUnavailable(
         f"no rank of the group exports {export!r}; check the name, and that its node runs."
@@ -149,11 +150,11 @@ def _session_with(export: str) -> GroupSession:
 class _ExportClient:
     """There is no storage to fall back on. So a request is tried for as long as a lease lasts."""
 
-    def __init__(self, session: GroupSession, name: str, stopped: threading.Event) -> None:
+    def __init__(self, peers: Peers, name: str, stopped: threading.Event) -> None:
         self.workers = Workers("node", _REQUESTS_PER_EXPORT)
-        self._local = session.exports if name in session.settings.exports else None
-        self.mover = _LOCAL_MOVER if self._local else session.settings.transport
-        self._session = session
+        self._local = peers.exports if name in peers.settings.exports else None
+        self.mover = _LOCAL_MOVER if self._local else peers.settings.transport
+        self._peers = peers
         self._name = name
         self._stopped = stopped
         self._failing_since: float | None = None
@@ -184,12 +185,12 @@ class _ExportClient:
     ) -> None:
         """As many ranges as one request takes. It marks the blobs that may have changed."""
         rows = np.arange(len(ranges))
-        table, named = request_table(ranges, ranges[:, [OFFSET, LENGTH]].copy(), rows)
+        table, named = request_table(ranges, rows)
         labels = [file_label(blobs[number]) for number in named.tolist()]
         wanted = Wanted(Message(MessageKind.FILES, labels, table), ranges, rows, region)
 
         def pull(peer: Member) -> Sequence[str]:
-            missing, reason, is_final, in_doubt = self._session.pull(peer, wanted).result()
+            missing, reason, is_final, in_doubt, _ = self._peers.pull(peer, wanted).result()
             if len(missing):
                 raise TransferError(f"on {peer.host}: {reason}") if is_final else PeerError(reason)
             return in_doubt
@@ -229,7 +230,7 @@ class _ExportClient:
     def _ask(self, uri: str, question: Message) -> Message:
         def ask(peer: Member) -> Message:
             outcome = Future[Message | PeerError]()
-            self._session.exchange.ask(peer, question, outcome.set_result)
+            self._peers.exchange.ask(peer, question, outcome.set_result)
             answer = outcome.result()
             if isinstance(answer, PeerError):
                 raise answer
@@ -242,12 +243,12 @@ class _ExportClient:
         return self._persist(uri, ask)
 
     def _persist(self, uri: str, attempt: Callable[[Member], Result]) -> Result:
-        session, reason = self._session, "it has left the group"
+        peers, reason = self._peers, "it has left the group"
         while not self._stopped.is_set():
-            exporters = session.membership.view.exporters.get(self._name, [])
-            if usable := [each for each in exporters if each.agent not in session.exchange.down]:
+            exporters = peers.membership.view.exporters.get(self._name, [])
+            if usable := [each for each in exporters if each.agent not in peers.exchange.down]:
                 try:
-                    result = attempt(usable[session.settings.rank % len(usable)])
+                    result = attempt(usable[peers.settings.rank % len(usable)])
                     self._failing_since = None
                     return result
                 except PeerError as error:
@@ -259,7 +260,7 @@ class _ExportClient:
                 reason = "it does not answer"
             now = time.monotonic()
             self._failing_since = since = self._failing_since or now
-            if now - since > session.settings.lease_s:
+            if now - since > peers.settings.lease_s:
                 raise StoreDown(
                     f"cannot read {uri}: only {self._node()} has it, and {reason}; restart it"
                 )
@@ -267,4 +268,4 @@ class _ExportClient:
         raise AgentClosed("the agent is closed")
 
     def _node(self) -> str:
-        return str(self._session.membership.last_exporter(self._name))
+        return str(self._peers.membership.last_exporter(self._name))

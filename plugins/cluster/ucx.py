@@ -36,7 +36,7 @@ _PARAMETERS = {"UCX": {"engine_config": "TCP_CONN_NB=y"}}
 # UCX would take SIGHUP for itself, and the handlers of fatal signals from the program.
 _SIGNALS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
 _NEEDS = {
-    "UCX": "With RDMA, `ulimit -l` must cover host_cache_bytes",
+    "UCX": "With RDMA, `ulimit -l` must cover the node's cache",
     "LIBFABRIC": "It needs libfabric and an EFA device, and `ulimit -l` must cover the cache",
 }
 
@@ -58,7 +58,7 @@ class LinkCalls(NamedTuple):
 
 class NixlLink:
     def __init__(self, backend: str, name: str) -> None:
-        self._regions: list[Region] = []
+        self._regions: dict[Region, int] = {}  # each with its list of descriptors
         self._reads = np.zeros((MAX_READS, 2), np.int64)
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self._bell).atexit = False
@@ -87,7 +87,10 @@ class NixlLink:
             nixl.call("register_mem", nixl.handle, entries, 0, waits=True)
         except NixlError as error:
             raise GroupError(f"{error}. {_NEEDS[nixl.backend]}") from None
-        self._regions.append(region)
+        self._regions[region] = entries
+
+    def deregister(self, region: Region) -> None:
+        self._call("deregister_mem", self._regions.pop(region), 0, waits=True)
 
     def metadata(self) -> bytes:
         data, size = ctypes.c_void_p(), ctypes.c_size_t()
@@ -123,9 +126,9 @@ class NixlLink:
         call("notif_map_clear", held)
         return messages
 
-    def read(self, peer: str, spans: Ints2, target: int) -> int:
+    def read(self, peer: str, spans: Ints2, base: int) -> int:
         calls, handle = self._calls, ctypes.c_uint64()
-        number = self._poller.describe(spans, target)
+        number = self._poller.describe(spans, base)
         lists = calls.local, calls.remote
         # It fails for spans outside of what the peer has registered.
         self._call("create_xfer_req", READ, *lists, peer.encode(), ctypes.byref(handle), 0)

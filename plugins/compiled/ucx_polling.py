@@ -25,15 +25,14 @@ class LinkPoller:
     def __init__(self, calls, reads: Ints2, bell: i64):
         self.nixl, self.reads, self.bell = calls._asdict(), reads, bell
 
-    def describe(self, spans: Ints2, target: i64):
+    def describe(self, spans: Ints2, base: i64):
         """Fills the lists of descriptors. Returns a free row of `reads`."""
         nixl = ref(self.nixl)
         call_c(nixl.xfer_dlist_clear, nixl.local)
         call_c(nixl.xfer_dlist_clear, nixl.remote)
         for row in range(len(spans)):
-            call_c(nixl.xfer_dlist_add_desc, nixl.local, target, spans[row, 1], 0)
+            call_c(nixl.xfer_dlist_add_desc, nixl.local, base + spans[row, 2], spans[row, 1], 0)
             call_c(nixl.xfer_dlist_add_desc, nixl.remote, spans[row, 0], spans[row, 1], 0)
-            target += spans[row, 1]
         for row in range(len(self.reads)):
             if not self.reads[row, HANDLE]:
                 return row

@@ -15,7 +15,7 @@ from benchmarks.alone import run_alone
 from benchmarks.latency import distant
 from benchmarks.s3_server import HOST, seaweedfs
 from damacy.agent.workers import usable_cores
-from damacy.cli.group.etcd_server import find_server, local_etcd
+from damacy.cli.group.etcd_server import find_server
 from damacy.cli.group.local_ranks import GroupTrial, epochs_table, run_ranks, write_data
 from damacy.cli.terminal import (
     bytes_text,
@@ -35,7 +35,7 @@ def bench_group(
     slices: Annotated[int, typer.Option(min=1, help="Of 32 MiB each, before compression.")] = 4,
 ) -> None:
     """Time three epochs on SeaweedFS. The ranks' caches together hold 4/3 of the data."""
-    weed, etcd, rates = find_server("weed"), find_server("etcd"), []
+    weed, rates = find_server("weed"), []
     with tempfile.TemporaryDirectory(prefix="damacy-bench-") as temporary:
         folder = Path(temporary)
         with spinner("Writing an array"):
@@ -45,8 +45,7 @@ def bench_group(
             f"{ranks} ranks on {usable_cores()} cores, with {bytes_text(cache_bytes)} of cache"
             f" each; {bytes_text(data.stored_bytes)} in a store capped at {cap} MB/s"
         )
-        (folder / "group").mkdir()
-        with seaweedfs(weed, folder) as server, local_etcd(etcd, folder / "group") as endpoint:
+        with seaweedfs(weed, folder) as server:
             store = server.store(_BUCKET)
             for file in filter(Path.is_file, data.path.rglob("*")):
                 store.put(str(file.relative_to(folder)), file.read_bytes(), use_multipart=False)
@@ -61,7 +60,7 @@ def bench_group(
                     }
                     uri = f"s3://{_BUCKET}/{data.path.name}"
                     epochs = run_ranks(
-                        GroupTrial(uri, data, ranks, cache_bytes, group, endpoint, options)
+                        GroupTrial(uri, data, ranks, cache_bytes, group, options)
                     )
                 sent = traffic.reply_bytes / data.stored_bytes
                 print_line(f"{title}, the store sent {sent:.2f} times the data")

@@ -1,12 +1,13 @@
-"""Which rank owns a piece, by rendezvous hashing, and the requests that follow from that.
+"""Which node owns a piece, by rendezvous hashing, and the requests that follow from that.
 
-Each owner draws a number for each piece, and the best wins. So a rank that comes or goes moves only
+Each owner draws a number for each piece, and the best wins. So a node that comes or goes moves only
 the pieces that it wins, and a cache twice as large wins twice as many.
 """
 
 from cython import bint, cast, cfunc, declare, double, nogil
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table, u64
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
+from cython.cimports.damacy.agent.chunks.pieces import PIECE_LENGTH, PIECE_OFFSET
 from cython.cimports.damacy.agent.group.messages import (
     BYTES,
     MAX_ROWS,
@@ -34,8 +35,11 @@ def _mix(value: i64) -> i64:
     return cast(i64, bits ^ bits >> 31)
 
 
-def owners_of(ranges: Ints2, pieces: Ints2, keys: Ints, shares: Ints2):
-    """A row of `shares` for each range. `keys` are by blob; a negative one has no owner."""
+def owners_of(ranges: Ints2, column: i64, keys: Ints, shares: Ints2):
+    """A row of `shares` for each range, whose `column` has the offset of its piece.
+
+    `keys` are by blob; a negative one has no owner.
+    """
     owners: Ints = new_ints(len(ranges))
     seeds: Ints = new_ints(len(shares))
     equal: bint = True
@@ -44,10 +48,11 @@ def owners_of(ranges: Ints2, pieces: Ints2, keys: Ints, shares: Ints2):
         equal &= shares[owner, 1] == shares[0, 1]
     for row in range(len(ranges)):
         blob, owners[row] = ranges[row, BLOB], NOBODY
-        if row > 0 and blob == ranges[row - 1, BLOB] and pieces[row, 0] == pieces[row - 1, 0]:
+        offset = ranges[row, column]
+        if row > 0 and blob == ranges[row - 1, BLOB] and offset == ranges[row - 1, column]:
             owners[row] = owners[row - 1]
         elif keys[blob] >= 0:
-            piece = _mix(_mix(keys[blob]) + pieces[row, 0])
+            piece = _mix(_mix(keys[blob]) + offset)
             best: double = -INFINITY
             for owner in range(len(shares)):
                 score: double = ((_mix(piece ^ seeds[owner]) & (_DRAWS - 1)) + 0.5) / _DRAWS
@@ -88,10 +93,14 @@ def deal(ranges: Ints2, owners: Ints, count: i64):
     return order.base, requests.base[: last + 1]
 
 
-def request_table(ranges: Ints2, pieces: Ints2, rows: Ints):
-    """For these rows. Also the blobs that it names, in order."""
+def request_table(ranges: Ints2, rows: Ints):
+    """For these rows of a table of reads, or of plain ranges, each then its own piece.
+
+    Also the blobs that it names, in order.
+    """
     table: Ints2 = new_table(len(rows), 5)
     blobs: Ints = new_ints(len(rows))
+    has_pieces: bint = ranges.shape[1] > PIECE_LENGTH
     count: i64 = 0
     for place in range(len(rows)):
         row = rows[place]
@@ -100,5 +109,6 @@ def request_table(ranges: Ints2, pieces: Ints2, rows: Ints):
             count += 1
         table[place, NAME], table[place, START] = count - 1, ranges[row, OFFSET]
         table[place, BYTES] = ranges[row, LENGTH]
-        table[place, PIECE_START], table[place, PIECE_BYTES] = pieces[row, 0], pieces[row, 1]
+        table[place, PIECE_START] = ranges[row, PIECE_OFFSET if has_pieces else OFFSET]
+        table[place, PIECE_BYTES] = ranges[row, PIECE_LENGTH if has_pieces else LENGTH]
     return table.base, blobs.base[:count]

@@ -3,7 +3,7 @@
 from cython import bint, cast, declare, nogil
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, call_c, i64, new_ints, new_table, u32
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from cython.cimports.damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, ROOM
+from cython.cimports.damacy.agent.cache import HIT, ROOM
 from cython.cimports.damacy.agent.group.messages import (
     ADDRESS,
     BYTES,
@@ -34,7 +34,7 @@ def is_sound_request(table: Ints2, names: i64):
 
 
 def wanted_pieces(wanted: Ints2, sizes: Ints):
-    """For `Cache.look_up`. A piece that passes the end of its blob gets no room."""
+    """For `NodeCache.look_up`. A piece that passes the end of its blob gets no room."""
     pieces: Ints2 = new_table(len(wanted), 4)
     for row in range(len(wanted)):
         name, start, nbytes = wanted[row, NAME], wanted[row, PIECE_START], wanted[row, PIECE_BYTES]
@@ -43,41 +43,17 @@ def wanted_pieces(wanted: Ints2, sizes: Ints):
     return pieces.base
 
 
-def fitting_names(wanted: Ints2, names: i64, free_bytes: i64):
-    """Whether there is room for a piece of each name, and so reason to look it up."""
-    fits: Ints = new_ints(names)
-    for row in range(len(wanted)):
-        fits[wanted[row, NAME]] |= wanted[row, PIECE_BYTES] <= free_bytes
-    return fits.base
-
-
-def claimed_reads(pieces: Ints2, found, base: i64):
-    """The reads that fill what was claimed, and the row of each."""
-    state: Ints = found.state
-    address: Ints = found.address
-    reads: Ints2 = new_table(len(pieces), 4)
-    rows: Ints = new_ints(len(pieces))
-    count: i64 = 0
-    for row in range(len(pieces)):
-        if state[row] == CLAIMED:
-            reads[count, BLOB], reads[count, OFFSET] = pieces[row, BLOB], pieces[row, OFFSET]
-            reads[count, LENGTH], reads[count, TARGET] = pieces[row, LENGTH], address[row] - base
-            rows[count] = row
-            count += 1
-    return reads.base[:count], rows.base[:count]
-
-
 def held_addresses(wanted: Ints2, found):
-    """Of each range, or 0; and whether any is on its way."""
+    """Of each range, or 0; and whether any is 0."""
     state: Ints = found.state
     address: Ints = found.address
     addresses: Ints = new_ints(len(wanted))
-    pending: bint = False
+    lacks_some: bint = False
     for row in range(len(wanted)):
         if state[row] == HIT:
             addresses[row] = address[row] + wanted[row, START] - wanted[row, PIECE_START]
-        pending |= state[row] == CLAIMED_BY_ANOTHER
-    return addresses.base, pending
+        lacks_some |= state[row] != HIT
+    return addresses.base, lacks_some
 
 
 def reads_end_to_end(wanted: Ints2):

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from damacy.cli.doctor import framework, gpu, machine, store, transfer
+from damacy.cli.doctor import framework, gpu, machine, node, store, transfer
 from damacy.cli.doctor.check import Case, Check, Probe, Severity
 from damacy.cli.doctor.runner import run_probes
 from damacy.cli.options import check_seconds, parse_device
@@ -51,6 +51,8 @@ PROBES = (
     Probe("RDMA", machine.rdma, "check ibstat", lambda case: False),
     Probe("open files", machine.open_files),
     Probe("locked memory", machine.locked_memory),
+    Probe("fair share", node.fair_share),
+    Probe("node cache", node.shared_cache, "check the sandbox's rules", lambda case: False),
     Probe("etcd", transfer.etcd, f"check that etcd runs, and {transfer.ETCD_VARIABLE}"),
     Probe("credentials", store.credentials, "check the profile or helper that provides them"),
     Probe("data", store.data, _STORAGE_STUCK, after="credentials"),

@@ -56,7 +56,7 @@ def locked_memory(case: Case) -> Iterator[Check]:
             "locked memory", Severity.OK, f"up to {bytes_text(limit)}; only RDMA needs more"
         )
     else:
-        detail = f"up to {bytes_text(limit)}, and RDMA locks all of a rank's host cache"
+        detail = f"up to {bytes_text(limit)}, and RDMA locks all of a node's cache"
         fix = "run: ulimit -l unlimited (Docker: --ulimit memlock=-1; Kubernetes: IPC_LOCK)"
         yield Check("locked memory", Severity.WARNING, detail, fix)
 

@@ -9,19 +9,20 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
 from rich.table import Table
 
-from damacy.agent.group.records import FORMAT, LAYOUT, STATE, GroupKeys, Member
-from damacy.cli.group.etcd_server import find_server, local_etcd, without_etcd_settings
+from damacy.cli.group.etcd_server import installed_server, local_etcd, without_etcd_settings
+from damacy.cli.group.members import members_in_etcd, members_on_node
 from damacy.cli.terminal import CommandError, bytes_text, console, plain, print_line, spinner
-from damacy.distributed.rank_group import check_name, find_endpoints, find_namespace
+from damacy.distributed.rank_group import SET_ENDPOINTS, check_name, find_endpoints, find_namespace
+
+REPORT_VERSION = 1
 
 _GRACE_S = 5
 
@@ -37,7 +38,7 @@ def group(
     ] = None,
     local: Annotated[
         int | None,
-        typer.Option(min=1, max=64, metavar="RANKS", help="Start etcd and so many ranks here."),
+        typer.Option(min=1, max=64, metavar="RANKS", help="Start so many ranks here."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the members as JSON.")] = False,
 ) -> None:
@@ -47,43 +48,30 @@ def group(
     except ValueError as error:
         raise CommandError(str(error)) from None
     if local and (endpoints or as_json):
-        raise CommandError("--local starts its own etcd, and takes neither --endpoints nor --json")
+        raise CommandError("--local runs on this machine, and takes neither --endpoints nor --json")
     if command and not local:
         raise CommandError("a command needs --local, with the number of ranks that run it")
     if not local:
-        return _show(name, _members(name, endpoints), as_json)
-    etcd = find_server("etcd")
-    with (
-        tempfile.TemporaryDirectory(prefix="damacy-group-") as temporary,
-        local_etcd(etcd, Path(temporary)) as endpoint,
-    ):
-        print_line(f"etcd is at {endpoint}", stderr=True)
-        if command:
-            return _run_ranks(command, local, endpoint)
-        return _demonstrate(name, local, endpoint, Path(temporary))
+        return _show(name, find_endpoints(endpoints), as_json)
+    with tempfile.TemporaryDirectory(prefix="damacy-group-") as temporary, ExitStack() as servers:
+        if not command:
+            return _demonstrate(name, local, Path(temporary))
+        endpoint = ""
+        if etcd := installed_server("etcd"):  # only ranks with exports need it
+            endpoint = servers.enter_context(local_etcd(etcd, Path(temporary)))
+            print_line(f"etcd is at {endpoint}", stderr=True)
+        return _run_ranks(command, local, endpoint)
 
 
-def _members(name: str, endpoints: str | None) -> list[dict[str, Any]]:
-    from damacy.plugins.cluster.etcd import Etcd
-
-    keys = GroupKeys(find_namespace(), name)
-    entries, _ = Etcd(find_endpoints(endpoints)).snapshot(keys.of_all_jobs)
-    values = {place: entry.value or b"" for entry in entries if (place := keys.parse(entry.key))}
-    members = []
-    for place in sorted(place for place in values if place.kind == LAYOUT):
-        if not (member := Member.decode(values[place])):
-            raise CommandError(f"rank {place.rank} runs another version of damacy; use that one")
-        state = values.get(place._replace(kind=STATE), b"").decode(errors="replace")
-        members.append({"job": place.job, "state": state, **asdict(member)})
-    return members
-
-
-def _show(name: str, members: list[dict[str, Any]], as_json: bool) -> None:
+def _show(name: str, endpoints: Sequence[str], as_json: bool) -> None:
+    members = members_in_etcd(name, endpoints) if endpoints else members_on_node(name)
     if as_json:
-        print(json.dumps({"version": FORMAT, "members": members}, indent=1))
+        print(json.dumps({"version": REPORT_VERSION, "members": members}, indent=1))
         return
     if not members:
-        raise CommandError(f"no rank is in the group {name!r} under {find_namespace()}")
+        elsewhere = f"on this node; if it has etcd, {SET_ENDPOINTS}"
+        where = f"under {find_namespace()}" if endpoints else elsewhere
+        raise CommandError(f"no rank is in the group {name!r} {where}")
     for job in dict.fromkeys(member["job"] for member in members):
         ranks = [member for member in members if member["job"] == job]
         title = f"{name}, job {job}" if job else name
@@ -100,6 +88,7 @@ def _show(name: str, members: list[dict[str, Any]], as_json: bool) -> None:
 def _run_ranks(command: Sequence[str], count: int, endpoint: str) -> None:
     """The first that fails ends the others."""
     shared = without_etcd_settings() | {"NIXL_ETCD_ENDPOINTS": endpoint, "WORLD_SIZE": str(count)}
+    shared["LOCAL_WORLD_SIZE"] = str(count)
     shared.setdefault("UCX_NET_DEVICES", "lo")
     ranks: list[subprocess.Popen[bytes]] = []
     try:
@@ -124,14 +113,16 @@ def _run_ranks(command: Sequence[str], count: int, endpoint: str) -> None:
             process.kill()
 
 
-def _demonstrate(name: str, count: int, endpoint: str, folder: Path) -> None:
+def _demonstrate(name: str, count: int, folder: Path) -> None:
     from damacy.cli.group.local_ranks import GroupTrial, epochs_table, run_ranks, write_data
 
     with spinner("Writing an array"):
         data = write_data(folder, depth=32)
     cache_bytes = data.stored_bytes * 4 // (3 * count)
     with spinner(f"Reading it with {count} ranks"):
-        epochs = run_ranks(GroupTrial(str(data.path), data, count, cache_bytes, name, endpoint))
+        epochs = run_ranks(
+            GroupTrial(str(data.path), data, count, cache_bytes, f"{name[:100]}-{os.getpid()}")
+        )
     print_line(
         f"{count} ranks, each with a cache of {bytes_text(cache_bytes)}, read"
         f" {bytes_text(data.stored_bytes)} of chunks in each epoch. Every sample was checked."

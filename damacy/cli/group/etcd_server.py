@@ -15,8 +15,12 @@ from damacy.cli.terminal import CommandError
 _INSTALLED_BY_MAKE = Path(__file__).parents[3] / ".servers/conda/bin"
 
 
+def installed_server(name: str) -> str | None:
+    return shutil.which(name, path=_INSTALLED_BY_MAKE) or shutil.which(name)
+
+
 def find_server(name: str) -> str:
-    if found := shutil.which(name, path=_INSTALLED_BY_MAKE) or shutil.which(name):
+    if found := installed_server(name):
         return found
     raise CommandError(f"{name} is not installed; run `make servers`, or put it on PATH")
 

@@ -42,7 +42,6 @@ class Epoch(NamedTuple):
     samples: int
     from_storage: int
     from_cache: int
-    from_peers: int
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,6 @@ class GroupTrial:
     ranks: int
     cache_bytes: int  # of each
     group: str | None
-    endpoint: str
     storage_options: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -81,7 +79,7 @@ def run_ranks(trial: GroupTrial) -> list[Epoch]:
 
 
 def epochs_table(epochs: Sequence[Epoch]) -> Table:
-    names = "epoch", "samples/s", "cores", "from storage", "from own cache", "from peers"
+    names = "epoch", "samples/s", "cores", "from storage", "from the cache"
     table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
     for number, (seconds, cpu_us, samples, *amounts) in enumerate(epochs, 1):
         rates = f"{samples / seconds:,.0f}", f"{cpu_us / 1e6 / seconds:.2f}"
@@ -129,9 +127,7 @@ def _replies(pipes: Sequence[Connection]) -> list[tuple[int, ...]]:
 
 
 def _rank(trial: GroupTrial, rank: int, pipe: Connection) -> None:
-    os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    for name in [name for name in os.environ if name.startswith("ETCDCTL_")]:
-        del os.environ[name]  # they are for another etcd
+    os.environ.update(NIXL_ETCD_ENDPOINTS="", LOCAL_WORLD_SIZE=str(trial.ranks))
     config = damacy.Config(
         samples_per_batch=_BATCH,
         sample_shape=_CHUNK,
@@ -142,9 +138,7 @@ def _rank(trial: GroupTrial, rank: int, pipe: Connection) -> None:
         pop_timeout_s=None,
         storage_options=trial.storage_options,
         host_cache_bytes=trial.cache_bytes,
-        group=damacy.RankGroup(trial.group, rank, trial.ranks, trial.endpoint, data=trial.uri)
-        if trial.group
-        else None,
+        group=damacy.RankGroup(trial.group, rank, trial.ranks) if trial.group else None,
     )
     try:
         with damacy.Pipeline(config) as pipeline:
@@ -170,5 +164,5 @@ def _epoch(trial: GroupTrial, rank: int, pipeline: damacy.Pipeline, number: int)
     if found != [checksums[tuple(corner)] for corner in mine]:
         raise CommandError("a batch has wrong voxels; please report this")
     stats = pipeline.stats()
-    amounts = stats.bytes_from_storage, stats.bytes_from_cache, stats.bytes_from_peers
+    amounts = stats.bytes_from_storage, stats.bytes_from_cache
     return int((time.process_time() - used) * 1e6), len(mine), *amounts

@@ -72,7 +72,7 @@ def on_loopback(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("NIXL_ETCD", "ETCD", "UCX_", "SLURM_", "TORCHELASTIC_", "AWS_")):
             monkeypatch.delenv(name)
-    for name in "RANK", "WORLD_SIZE":
+    for name in "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -80,21 +80,27 @@ def on_loopback(monkeypatch):
 
 @pytest.fixture
 def name():
-    return f"g{next(_names)}"
+    return f"g{os.getpid()}-{next(_names)}"  # groups without etcd meet machine-wide
 
 
 @pytest.fixture
-def spawn(etcd, monkeypatch):
-    monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", etcd.url)
+def start_rank():
     started = []
 
-    def spawn(**variables):
+    def start_rank(**variables):
         started.append(Rank(**variables))
         return started[-1]
 
-    yield spawn
+    yield start_rank
     for rank in started:
         rank.kill()
+
+
+@pytest.fixture
+def spawn(etcd, start_rank, monkeypatch):
+    """Starts a rank that has etcd."""
+    monkeypatch.setenv("NIXL_ETCD_ENDPOINTS", etcd.url)
+    return start_rank
 
 
 @pytest.fixture
@@ -102,7 +108,8 @@ def form(spawn, name):
     """A group in which all know each other. `each` has more arguments for each rank."""
 
     def form(count, each=None, variables=None, **arguments):
-        ranks = [spawn(**variables or {}) for _ in range(count)]
+        listed = variables if isinstance(variables, list) else [variables or {}] * count
+        ranks = [spawn(**its_own) for its_own in listed]
         for number, rank in enumerate(ranks):
             rank.start(join, name, number, count, **arguments | (each[number] if each else {}))
         for rank in ranks:

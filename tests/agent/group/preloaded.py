@@ -10,7 +10,9 @@ import damacy.engine.engine
 import damacy.engine.feed
 import damacy.engine.sharing
 import damacy.hierarchy.crawl
+import damacy.plugins.cluster.etcd
 import damacy.plugins.cluster.node
+import damacy.plugins.cluster.ucx
 import damacy.plugins.files.posix
 import damacy.plugins.objects.s3
 import damacy.training.binding

@@ -18,6 +18,7 @@ import psutil
 from pipeline_helpers import CPU, GPU, MiB, crops_of, drain, pipeline_for
 
 import damacy
+from damacy.agent.group.node import meeting
 from damacy.plugins.cluster import handles
 
 CHUNK = 64, 64
@@ -88,6 +89,9 @@ def tiles(shape, side=CHUNK[0]):
 def _serve(pipe, variables):
     os.environ.clear()
     os.environ.update(variables)
+    # Each is a node by itself, unless it has the NODE of another. "" is this process's.
+    address_of, node = meeting.address_of, variables.get("NODE", str(os.getpid()))
+    meeting.address_of = lambda settings: address_of(settings) + node
     handler = logging.Handler()
     handler.emit = lambda record: here.logged.append(record.getMessage())
     logging.getLogger("damacy").addHandler(handler)
@@ -126,9 +130,13 @@ def session():
     return handles.open_handles()[0].session()
 
 
+def peers():
+    return session().peers
+
+
 def members():
     """Those that this rank would ask now."""
-    view, down = session().membership.view, session().exchange.down
+    view, down = peers().membership.view, peers().exchange.down
     return {member.rank: member.pid for agent, member in view.members.items() if agent not in down}
 
 

@@ -11,7 +11,7 @@ import pytest
 from cli_support import environment
 from format_helpers import LITTLE
 from pipeline_helpers import MiB, blosc, volume, write
-from ranks import CHUNK, PATIENT, eventually, here, join, leave, members, on_all, read, session
+from ranks import CHUNK, PATIENT, eventually, here, join, leave, members, on_all, peers, read
 
 import damacy
 from damacy.agent.group import messages
@@ -171,9 +171,9 @@ def test_an_exporter_whose_program_has_ended_serves_until_the_others_are_done(
 
 
 def ask(question):
-    (peer,) = [each for each in session().membership.view.members.values() if each.rank == 1]
+    (peer,) = [each for each in peers().membership.view.members.values() if each.rank == 1]
     answer = Future()
-    session().exchange.ask(peer, question, answer.set_result)
+    peers().exchange.ask(peer, question, answer.set_result)
     return answer.result()
 
 
@@ -181,9 +181,9 @@ def send_raw(payloads):
     """Each in place of a ping."""
     encode, left = messages.encode, list(payloads)
     messages.encode = lambda message: left.pop() if left else encode(message)
-    (peer,) = [each for each in session().membership.view.members.values() if each.rank == 1]
+    (peer,) = [each for each in peers().membership.view.members.values() if each.rank == 1]
     for _ in payloads:
-        session().exchange.tell(peer, Message(MessageKind.PING))
+        peers().exchange.tell(peer, Message(MessageKind.PING))
     eventually(lambda: not left)
 
 

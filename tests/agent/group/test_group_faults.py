@@ -1,35 +1,31 @@
 """A peer is an optimisation: whatever happens to it or to etcd, the batches stay the same."""
 
-import ctypes
 import os
 import shutil
 import signal
-import subprocess
 import threading
 import time
-from pathlib import Path
 
+import namespaces
 import psutil
 import pytest
+from namespaces import ip
 from pipeline_helpers import volume, write
 from ranks import (
     CHUNK,
     eventually,
-    here,
     join,
     leave,
     logged,
     members,
     on_all,
+    peers,
     read,
-    session,
     tiles,
 )
-from stores import program
 
 import damacy
 from damacy.agent.group import pull
-from damacy.cli.group.etcd_server import etcd_command
 
 HASTY = {"peer_timeout_s": 0.5}
 TRANSPORTS = pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp,self"}], ids=["shm", "tcp"])
@@ -58,7 +54,7 @@ def test_a_killed_rank_is_done_without_until_it_restarts(form, spawn, name, arra
     eventually(lambda: is_served(survivor, array))
     survivor(before_next_read, os.kill, victim.pid, signal.SIGKILL)
     assert survivor(read, *array).bytes_from_storage
-    assert f"doing without rank 1 (process {victim.pid} on" in survivor(logged)
+    eventually(lambda: f"doing without rank 1 (process {victim.pid} on" in survivor(logged))
 
     successor = spawn(**variables)  # its entry has a minute left
     successor(join, name, 1, 2, data=array[0], **HASTY)
@@ -67,10 +63,10 @@ def test_a_killed_rank_is_done_without_until_it_restarts(form, spawn, name, arra
 
 
 def connects_within(seconds):
-    link, peers = session().exchange._link, []
-    connect, link.connect = link.connect, lambda *peer: peers.append(peer) or connect(*peer)
+    link, tried = peers().exchange._link, []
+    connect, link.connect = link.connect, lambda *peer: tried.append(peer) or connect(*peer)
     time.sleep(seconds)
-    return len(peers)
+    return len(tried)
 
 
 def test_a_dead_peer_is_tried_ever_more_rarely(form, array):
@@ -101,7 +97,7 @@ def test_a_frozen_rank_is_done_without_until_it_thaws(form, array, variables):
 
 
 def reads_in_flight():
-    return len(session().exchange._reads)
+    return len(peers().exchange._reads)
 
 
 def test_a_read_that_lands_late_harms_no_batch(form, array, tmp_path):
@@ -141,7 +137,7 @@ def test_closing_does_not_wait_for_a_frozen_peer(form, array):
 def rewrite_cache_after_each_answer():
     from damacy.agent.group import serving
 
-    places_of, region = serving.places_of, session().owned.cache.region
+    places_of, region = serving.places_of, peers().owned.filler.cache.region
 
     def rewriting(wanted, addresses):
         places = places_of(wanted, addresses)
@@ -166,7 +162,7 @@ def test_bytes_rewritten_in_mid_transfer_are_refused(form, tmp_path):
 
 
 def stall_storage():
-    session().owned.hold = lambda *arguments: threading.Event().wait()
+    peers().owned.hold = lambda *arguments: threading.Event().wait()
 
 
 def test_an_owner_whose_storage_hangs_is_done_without(form, array):
@@ -223,39 +219,10 @@ def test_closing_does_not_wait_for_a_frozen_etcd(form, own_etcd, array):
     on_all(ranks, leave)
 
 
-def isolate():
-    """A network of its own, which ends with the process. UCX finds devices in /sys."""
-    if ctypes.CDLL(None).unshare(0x40000000 | 0x20000):  # CLONE_NEWNET and CLONE_NEWNS
-        return False
-    return not os.system("mount --make-rprivate / && mount -t sysfs sysfs /sys")
-
-
-def ip(*commands):
-    for command in commands:
-        subprocess.run(["ip", *command.split()], check=True)
-
-
-def wire_is_up():
-    return Path("/sys/class/net/wire/operstate").read_text() == "up\n"
-
-
-def start_etcd(command, folder):
-    here.etcd = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
-    return here.etcd.pid
-
-
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root, and ip")
+@namespaces.NEEDS_ROOT
 def test_ranks_share_over_tcp_and_outlast_a_cut_link(spawn, name, array, tmp_path):
-    url = "http://10.77.0.1:2379"
-    variables = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "NIXL_ETCD_ENDPOINTS": url}
-    near, far = ranks = spawn(**variables), spawn(**variables)
-    if not all(on_all(ranks, isolate)):
-        pytest.skip("this root may not make network namespaces")
-    near(ip, f"link add wire type veth peer name wire netns {far.pid}")
-    for number, rank in enumerate(ranks, 1):
-        rank(ip, f"address add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
-    eventually(lambda: all(on_all(ranks, wire_is_up)))
-    etcd = near(start_etcd, etcd_command(program("etcd", "conda/bin"), url, 2380), tmp_path)
+    near, far = ranks = [spawn(**namespaces.VARIABLES) for _ in range(2)]
+    etcd = namespaces.connect(near, far, tmp_path)
     try:
         for number, rank in enumerate(ranks):
             rank.start(join, name, number, 2, data=array[0], **HASTY)

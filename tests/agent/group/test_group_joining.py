@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from cli_support import call_damacy, error_of
 from pipeline_helpers import MiB, unavailable
-from ranks import eventually, join, logged, members, on_all, read, session
+from ranks import eventually, join, logged, members, on_all, peers, read
 
 import damacy
 from damacy.cli.group.etcd_server import free_ports
@@ -26,7 +26,7 @@ def test_etcdctl_shows_the_agents(form, etcd, name, array):
     ranks = form(2, variables={"NIXL_ETCD_NAMESPACE": "/mine"}, data=array[0])
     found = keys(etcd, f"/mine/damacy:{name}:")
     assert sorted(key.rpartition("/")[2] for key in found) == sorted(
-        ["layout", "metadata", "state"] * 2
+        ["cache", "layout", "metadata", "state"] * 2
     )
     layout = json.loads(etcd.ctl("get", "--print-value-only", f"/mine/damacy:{name}::1/layout"))
     assert f"/mine/{layout['agent']}/metadata" in found
@@ -49,7 +49,7 @@ def fetched_by_nixl_itself(agent):
 
 
 def agent_name():
-    return session().membership.own.agent
+    return peers().membership.own.agent
 
 
 def test_nixl_finds_an_agent_where_it_would_have_put_it(form, spawn):
@@ -141,7 +141,7 @@ def test_absent_etcd_is_an_error_that_says_what_to_check(spawn, name):
     with pytest.raises(damacy.InvalidArgument, match=f"{dead} does not answer .*refused.*check"):
         spawn()(join, name, 0, 1, endpoints=dead, join_timeout_s=0.3)
     with pytest.raises(damacy.InvalidArgument, match="set NIXL_ETCD_ENDPOINTS"):
-        spawn(NIXL_ETCD_ENDPOINTS="")(join, name, 0, 1)
+        spawn(NIXL_ETCD_ENDPOINTS="")(join, name, 0, 2)
     assert "does not answer" in error_of(call_damacy("group", name, "--endpoints", dead))
 
 

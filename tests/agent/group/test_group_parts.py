@@ -23,10 +23,10 @@ PIECES = 40_000
 
 def owning_ranks(shares):
     """Of chunks in shards, whose offsets and files' keys are as regular as they can be."""
-    ranges, pieces = np.zeros((PIECES, 4), np.int64), np.zeros((PIECES, 2), np.int64)
-    ranges[:, 0], pieces[:, 0] = np.arange(PIECES) // 100, np.arange(PIECES) % 100 << 16
+    ranges = np.zeros((PIECES, 4), np.int64)
+    ranges[:, 0], ranges[:, 1] = np.arange(PIECES) // 100, np.arange(PIECES) % 100 << 16
     table = np.array(list(shares.items()))
-    return table[owners_of(ranges, pieces, np.arange(PIECES // 100), table), 0]
+    return table[owners_of(ranges, 1, np.arange(PIECES // 100), table), 0]
 
 
 def test_ownership_follows_cache_sizes_and_moves_only_what_it_must():
@@ -107,7 +107,7 @@ def test_a_message_beyond_the_rules_is_refused(change):
 
 
 def test_damaged_messages_and_records_raise_nothing_else():
-    member = Member("agent", 0, 1, "host", 1, "UCX", {"cache": 1}, ["/a"], {"n": "/b"})
+    member = Member("agent", 0, 1, "host", 1, "UCX", "node", {"cache": 1}, ["/a"], {"n": "/b"})
     assert Member.decode(member.encode()) == member
     for key in json.loads(member.encode()):
         for value in None, -1, [[]], {"a": None}, 1.5:
@@ -167,13 +167,13 @@ def finds_etcd(monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(program("etcd", "conda/bin")), prepend=os.pathsep)
 
 
-def test_a_local_group_reports_what_each_rank_read(finds_etcd, spawn):
-    spawn()  # so that the command's ranks, too, are forked from the tests' own server
+def test_a_local_group_reports_what_each_rank_read(start_rank):
+    start_rank()  # so that the command's ranks, too, are forked from the tests' own server
     finished = call_damacy("group", "demo", "--local", 2)
     assert finished.returncode == 0, finished.stderr
     first, _, last = (line.split() for line in finished.stdout.strip().splitlines()[-3:])
     assert first[4] == "MiB"
-    assert (last[3:5], last[6], last[8]) == (["0", "B"], "MiB", "MiB")
+    assert (last[3:5], last[6]) == (["0", "B"], "MiB")
 
 
 def test_a_local_group_runs_a_command_until_a_rank_fails(finds_etcd, tmp_path):

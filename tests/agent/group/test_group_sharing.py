@@ -23,8 +23,8 @@ from ranks import (
     leave,
     logged,
     on_all,
+    peers,
     read,
-    session,
     tiles,
 )
 
@@ -85,7 +85,8 @@ def test_a_chunk_that_all_want_at_once_is_read_once(form, array):
     ranks = form(3)
     on_all(ranks, count_storage_reads)
     stats, *_ = on_all(ranks, read, *array)
-    assert sum(on_all(ranks, storage_bytes)) == sum(stats.bytes_by_backend.values())
+    once = stats.bytes_from_storage + stats.bytes_from_cache + stats.bytes_from_peers
+    assert sum(on_all(ranks, storage_bytes)) == once
 
 
 def test_the_headers_of_blosc_chunks_come_from_their_owners_too(form, tmp_path):
@@ -282,7 +283,7 @@ def remains():
 
 
 def watch_cache():
-    here.cache = weakref.ref(session().owned.cache.region)
+    here.cache = weakref.ref(peers().owned.filler.cache.region)
 
 
 def drop():

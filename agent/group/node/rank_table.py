@@ -1,0 +1,80 @@
+"""The shared file that has a record for each rank of a node, and the locks that show life.
+
+A process holds the lock on a byte of it, which the kernel takes back however the process ends.
+No rank ever waits for a lock, so one that is frozen holds up nobody.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+from typing import NamedTuple
+
+from damacy.agent.group.node.meeting import Meeting
+from damacy.agent.group.settings import MAX_WORLD_SIZE
+
+_RECORD = struct.Struct("<qqq")
+_LOCK = struct.Struct("hhqqi4x")  # struct flock
+_SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+_FIRST_RANK_AT = MAX_WORLD_SIZE * _RECORD.size  # behind the records
+
+
+class RankRecord(NamedTuple):
+    pid: int  # 0 if the rank has not come
+    cache_bytes: int  # what it gives to the node's cache
+    beats: int  # goes up while it is awake
+
+
+class RankTable:
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+        self._files = meeting.files
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the cache has its size."""
+        return bool(fcntl.fcntl(self._files.chunks, fcntl.F_GET_SEALS) & _SEALS)
+
+    def settle(self, parts: dict[int, int]) -> tuple[int, int]:
+        """Size the cache by the bytes that each rank gives, unless another rank was first.
+
+        Returns the lowest rank that it had then, and its size. Both stay as ranks come and go.
+        """
+        ranks, _, chunks = self._files
+        try:
+            if not self.is_settled:
+                os.pwrite(ranks, min(parts).to_bytes(8), _FIRST_RANK_AT)
+                os.ftruncate(chunks, sum(parts.values()))
+                fcntl.fcntl(chunks, fcntl.F_ADD_SEALS, _SEALS)
+        except PermissionError:
+            if not self.is_settled:
+                raise
+        return int.from_bytes(os.pread(ranks, 8, _FIRST_RANK_AT)), os.fstat(chunks).st_size
+
+    def read(self, rank: int) -> RankRecord:
+        content = os.pread(self._files.ranks, _RECORD.size, rank * _RECORD.size)
+        return RankRecord(*_RECORD.unpack(content.ljust(_RECORD.size, b"\0")))
+
+    def write(self, rank: int, record: RankRecord) -> None:
+        os.pwrite(self._files.ranks, _RECORD.pack(*record), rank * _RECORD.size)
+
+    def others(self) -> dict[int, RankRecord]:
+        """The ranks whose lock another process holds."""
+        held = filter(self.is_locked, range(self._meeting.world_size))
+        return {rank: record for rank in held if (record := self.read(rank)).pid}
+
+    def try_lock(self, byte: int) -> bool:
+        try:
+            self._lock_call(fcntl.F_OFD_SETLK, byte)
+        except BlockingIOError:
+            return False
+        return True
+
+    def is_locked(self, byte: int) -> bool:
+        """By another process."""
+        return self._lock_call(fcntl.F_OFD_GETLK, byte) != fcntl.F_UNLCK
+
+    def _lock_call(self, command: int, byte: int) -> int:
+        lock = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+        return int(_LOCK.unpack(fcntl.fcntl(self._meeting.own_ranks_file, command, lock))[0])
