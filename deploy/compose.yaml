@@ -19,6 +19,7 @@ x-variables: &variables
 x-damacy: &damacy
   build: {context: .., dockerfile: deploy/Dockerfile}
 
+# Each container is a node of one rank, so the two talk over UCX.
 # On the CPU. For GPUs, add "gpus: all" here, and a LOCAL_RANK to each rank.
 x-rank: &rank
   <<: *damacy

@@ -49,6 +49,8 @@ spec:
         - podSelector:
             matchLabels: {app: damacy-rank}
 ---
+# A pod is a node. To share one cache among a machine's GPUs, give one pod all of them, and start
+# its ranks with torchrun. Its memory limit must then cover the host_cache_bytes of them all.
 apiVersion: batch/v1
 kind: Job
 metadata:

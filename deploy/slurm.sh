@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # sbatch deploy/slurm.sh python deploy/rank.py /data/image.zarr/0
 #
-# Runs the command once for each GPU. Unless NIXL_ETCD_ENDPOINTS names the site's etcd, one runs on
-# the first node for as long as the job does. Whoever can reach it can use it: LISTEN_ADDRESS,
-# an IP address of that node, keeps it to one network.
+# Runs the command once for each GPU. A job on several nodes needs etcd: unless NIXL_ETCD_ENDPOINTS
+# names the site's, one runs on the first node for as long as the job does. Whoever can reach it can
+# use it: LISTEN_ADDRESS, an IP address of that node, keeps it to one network.
 #SBATCH --job-name=damacy
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -11,7 +11,7 @@
 #SBATCH --cpus-per-task=8
 set -euo pipefail
 
-if [[ -z ${NIXL_ETCD_ENDPOINTS:-} ]]; then
+if [[ -z ${NIXL_ETCD_ENDPOINTS:-} && $SLURM_JOB_NUM_NODES -gt 1 ]]; then
   type -P etcd >/dev/null || { echo "Put etcd on PATH, or set NIXL_ETCD_ENDPOINTS." >&2 && exit 1; }
   # The port follows the job, since jobs may share a node.
   port=$((20000 + SLURM_JOB_ID % 5000 * 2))
@@ -30,5 +30,6 @@ if [[ -z ${NIXL_ETCD_ENDPOINTS:-} ]]; then
   trap 'kill "$etcd" && wait "$etcd" || true; rm -rf "$folder"' EXIT
 fi
 
-# Each rank takes its number from SLURM_PROCID, and its GPU from SLURM_LOCALID.
+# Each rank takes its number from SLURM_PROCID, and its GPU from SLURM_LOCALID. The job's
+# memory on a node must cover the host_cache_bytes of all its ranks.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" "$@"

@@ -33,7 +33,7 @@ def tool(name):
 
 def output_of(command, variables=(), **options):
     """The command sees none of the caller's cloud, launcher or group variables."""
-    theirs = ("AWS_", "NIXL_", "UCX_", "SLURM", "ETCD", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    theirs = ("AWS_", "NIXL_", "UCX_", "SLURM", "ETCD", "RANK", "WORLD_SIZE", "LOCAL_")
     kept = {
         name: value
         for name, value in environment(CUDA_VISIBLE_DEVICES="").items()
@@ -61,9 +61,9 @@ def free_job():
 
 def check_ranks(output):
     assert re.findall(r"epoch \d: (\d+) batches, mean (?:49|50)\d", output) == ["8"] * 6
-    sources = re.findall(r"(\d+) bytes from storage, (\d+) from peers", output)
+    sources = re.findall(r"(\d+) bytes from storage, (\d+) from this node", output)
     assert len(sources) == 2
-    assert sum(int(peers) for _, peers in sources) > 0
+    assert all(int(cached) > int(stored) for stored, cached in sources)
 
 
 @pytest.fixture(scope="module")
@@ -217,22 +217,24 @@ def test_a_rank_of_compose_and_one_of_kubernetes_form_a_group(
 
 SRUN = """#!/bin/sh
 shift
-export SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2
+export SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2
 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" &
 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $!
 """
 
 
-def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path):
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path, nodes):
     values = np.random.default_rng(0).integers(0, 1001, (2, 1, 16, 128, 128), np.uint16)
     write(tmp_path / "array", values, (1, 1, 16, 64, 64))
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
-    (tmp_path / "etcd").symlink_to(tool("etcd"))
+    (tmp_path / "etcd").symlink_to(tool("etcd") if nodes > 1 else "/bin/false")
     (scratch := tmp_path / "scratch").mkdir()
     job, port = free_job()
     variables = {
         "SLURM_JOB_ID": str(job),
+        "SLURM_JOB_NUM_NODES": str(nodes),
         "SLURM_CPUS_PER_TASK": "1",
         "SLURMD_NODENAME": "127.0.0.2",
         "LISTEN_ADDRESS": "127.0.0.1",
@@ -264,6 +266,7 @@ def test_slurm_ranks_are_sent_where_etcd_listens(tmp_path, address, listens, hos
         (tmp_path / name).write_text(f"#!/bin/sh\nset -f\n{line}\n")
         (tmp_path / name).chmod(0o755)
     variables = {"SLURM_JOB_ID": "0", "SLURM_CPUS_PER_TASK": "1", "SLURMD_NODENAME": "node"}
+    variables |= {"SLURM_JOB_NUM_NODES": "2"}
     variables |= {"LISTEN_ADDRESS": address, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     urls = output_of([DEPLOY / "slurm.sh"], variables, cwd=tmp_path).split()
     assert urls == [f"http://{listens}:20000", f"http://{host}:20000"]

@@ -4,20 +4,25 @@
     PYTHONPATH=tests python tests/soak/soak.py --seconds 180 --cycles 100 --gpu --no-s3
 
 First a Pipeline and a Loader stream side by side: from files, and from S3 and HTTP behind a proxy
-that injects faults. Then pipelines and loaders are made and ended, in each way that a program does.
+that injects faults. With --group, the Loader has a neighbour on its node and a peer on another,
+which are killed and started again in turn. Then pipelines and loaders are made and ended, in each
+way that a program does.
 """
 
 import argparse
 import gc
 import itertools
+import os
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from soak_data import CROP, faulty_s3, loopback_etcd, write_arrays
+from soak_group import OtherRanks, rank_settings
 from soak_usage import Usage
 
 import damacy
@@ -107,8 +112,9 @@ class Soak:
                 self.check(batch["image"], zip(uris, batch.origin.tolist(), strict=True))
                 yield
 
-    def stream(self, seconds, pause, usage):
+    def stream(self, seconds, pause, usage, others):
         caches = {"host_cache_bytes": MiB, "gpu_cache_bytes": MiB}  # of a small part of the data
+        caches |= rank_settings(0, self.etcd) if others else {}
         with self.pipeline(n_shard_index_cache=8) as pipeline, self.loader(0, **caches) as loader:
             steps = zip(self.pipeline_steps(pipeline, 0), self.loader_steps(loader), strict=True)
             next(steps)
@@ -117,8 +123,17 @@ class Soak:
                 next(steps)
                 if len(usage) <= 200 * elapsed / seconds:
                     usage.sample()
+                if others:
+                    others.harm_one_when_due()
                 time.sleep(pause)
             print(pipeline.stats(), end="\n\n")
+            if others:
+                others.report(loader.stats())
+
+    def as_another_rank(self, rank, pause):
+        with self.loader(0, host_cache_bytes=MiB, **rank_settings(rank, self.etcd)) as loader:
+            for _ in self.loader_steps(loader):
+                time.sleep(pause)
 
     def closed(self, seed):
         with self.pipeline(host_cache_bytes=MiB) as pipeline:
@@ -134,7 +149,8 @@ class Soak:
         self.check(batch["image"], zip(uris, batch.origin.tolist(), strict=True))
 
     def in_a_group(self, seed):
-        group = damacy.RankGroup(f"soak-{seed}", 0, 1, self.etcd)
+        endpoints = self.etcd if seed % 4 else None
+        group = damacy.RankGroup(f"soak-{os.getpid()}-{seed}", 0, 1, endpoints)
         with self.pipeline(group=group, host_cache_bytes=MiB) as pipeline:
             next(self.pipeline_steps(pipeline, seed))
 
@@ -168,7 +184,7 @@ def main():
     parser.add_argument("--gpu", action="store_true", help="beside a training step in torch")
     parser.add_argument("--shared-gpu", action="store_true", help="others use its memory too")
     parser.add_argument("--no-s3", action="store_true", help="read files alone, without faults")
-    parser.add_argument("--group", action="store_true", help="some cycles join a group; needs etcd")
+    parser.add_argument("--group", action="store_true", help="read in a group of ranks; needs etcd")
     parser.add_argument("--s3-port", type=int, help="of the tests' SeaweedFS, if one is running")
     arguments = parser.parse_args()
 
@@ -182,7 +198,10 @@ def main():
         soak = Soak(Gpu() if arguments.gpu else Host(), arrays, options, folder, etcd)
         whole_gpu = arguments.gpu and not arguments.shared_gpu  # its memory is counted card-wide
         streaming, cycling = Usage(whole_gpu), Usage(whole_gpu)
-        soak.stream(arguments.seconds, arguments.pause, streaming)
+        on_cpu = Soak(Host(), arrays, options, folder, etcd)
+        run_rank = partial(on_cpu.as_another_rank, pause=arguments.pause)
+        with OtherRanks(run_rank) if etcd else nullcontext() as others:
+            soak.stream(arguments.seconds, arguments.pause, streaming, others)
         print(f"{soak.batches} batches in {arguments.seconds:g} s, all right.\n{streaming}\n")
         soak.cycle(arguments.cycles, arguments.pause, cycling)
         print(f"{arguments.cycles} cycles.\n{cycling}\n")

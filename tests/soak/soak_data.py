@@ -73,7 +73,7 @@ def loopback_etcd(folder):
 
     from damacy.cli.group.etcd_server import local_etcd
 
-    for name in [name for name in os.environ if name.startswith(("ETCD", "UCX_"))]:
+    for name in [name for name in os.environ if name.startswith(("ETCD", "UCX_", "NIXL_ETCD"))]:
         del os.environ[name]
     os.environ["UCX_NET_DEVICES"] = "lo"
     return local_etcd(program("etcd", "conda/bin"), folder)

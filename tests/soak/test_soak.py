@@ -30,6 +30,11 @@ def test_soak_passes_with_storage_faults(s3_server):
     assert int(re.search(r"(\d+) faults injected", report)[1]) > 0
 
 
+def test_soak_passes_in_a_group():
+    report = soak("--seconds=2", "--cycles=24", "--no-s3", "--group", "--pause=0.01")
+    assert re.search(r"group: [1-9]\d* bytes from the node's cache, [1-9]\d* from peers", report)
+
+
 @pytest.mark.gpu
 def test_soak_passes_beside_a_training_step():
     shared = ["--shared-gpu"] * ("PYTEST_XDIST_WORKER" in os.environ)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ _SPARE_ENTRIES = 1024  # two ranks that add a piece at the same instant spend tw
 _KEY_BYTES = 16
 _NO_KEY = bytes(_KEY_BYTES)
 _KEYS_KEPT = 1 << 16
+# A store of the program's own may have such a URI in several processes, with other contents.
+_OWN_PREFIX, _OWN_TOKEN = "store://", secrets.token_hex(16)
 
 
 class IndexLayout(NamedTuple):
@@ -102,4 +105,9 @@ def _key_of(blob: Blob) -> bytes:
         return _NO_KEY
     tag, touched, inode, _ = blob.version
     name = f"{blob.uri!a} {blob.size} {str(tag)!a} {touched} {inode}"
+    if blob.uri.startswith(_OWN_PREFIX):
+        name += f" {_OWN_TOKEN} {os.getpid()}"
     return hashlib.blake2b(name.encode(), digest_size=_KEY_BYTES).digest()
+
+
+os.register_at_fork(after_in_child=_key_of.cache_clear)

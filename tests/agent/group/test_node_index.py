@@ -83,6 +83,13 @@ def test_weak_version_is_never_kept(view):
     assert look_up(view(1), [0], blob=weak).state == SKIPPED
 
 
+def test_piece_of_a_programs_own_store_is_for_its_process_alone():
+    blobs = [BLOB, BLOB._replace(uri="store://a")]
+    ours = keys_of(blobs)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert (pool.apply(keys_of, [blobs]) == ours).all(axis=1).tolist() == [True, False]
+
+
 def words_of(cache):
     return cache.region.bytes(0, cache.region.nbytes).view(np.int64).reshape(-1, PIECE // 8)
 
