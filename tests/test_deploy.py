@@ -59,11 +59,12 @@ def free_job():
             continue
 
 
-def check_ranks(output):
+def check_ranks(output, nodes):
     assert re.findall(r"epoch \d: (\d+) batches, mean (?:49|50)\d", output) == ["8"] * 6
-    sources = re.findall(r"(\d+) bytes from storage, (\d+) from this node", output)
+    sources = re.findall(r"(\d+) from this node's cache, (\d+) from other nodes", output)
     assert len(sources) == 2
-    assert all(int(cached) > int(stored) for stored, cached in sources)
+    assert all(int(cached) for cached, _ in sources)
+    assert any(int(peers) for _, peers in sources) == (nodes > 1)
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +213,7 @@ def test_a_rank_of_compose_and_one_of_kubernetes_form_a_group(
     with running([tool(program), *options], tmp_path, probe), ThreadPoolExecutor() as pool:
         run(writer["command"], writer["environment"])
         commands = first["command"], pod["command"]
-        check_ranks("".join(pool.map(run, commands, [first["environment"], pod_variables])))
+        check_ranks("".join(pool.map(run, commands, [first["environment"], pod_variables])), 2)
 
 
 SRUN = """#!/bin/sh
@@ -243,7 +244,7 @@ def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path, nodes):
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
     }
     command = [DEPLOY / "slurm.sh", sys.executable, DEPLOY / "rank.py", tmp_path / "array"]
-    check_ranks(output_of(command, variables))
+    check_ranks(output_of(command, variables), nodes=1)  # the stand-in has no other
     assert not list(scratch.glob("tmp.*"))
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))

@@ -14,15 +14,18 @@ from damacy.agent.fair_share import core_share
 from damacy.agent.memory import Region, allocate_host
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MADV_POPULATE_WRITE = 23  # before Linux 5.14 it does nothing
-_STRIDE_BYTES = 32 << 20
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25  # ignored before Linux 5.14 and 6.1
+_HUGE_PAGE = 2 << 20
+_STRIDE_BYTES = 16 * _HUGE_PAGE
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def map_shared(descriptor: int, nbytes: int) -> Region:
     """It is laid over private memory, so that it is unmapped with that and holds no descriptor."""
     nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    region = allocate_host(nbytes)
+    reserved = allocate_host(nbytes + _HUGE_PAGE)
+    start = -reserved.address % _HUGE_PAGE
+    region = Region.of(reserved.bytes(start, start + nbytes).data)
     _map_over(region.address, nbytes, mmap.MAP_SHARED, descriptor)
     _mapped[region.address] = region.owner
     return region
@@ -31,12 +34,20 @@ def map_shared(descriptor: int, nbytes: int) -> Region:
 def fault_in(region: Region) -> None:
     """Give it its pages on several cores, and leave their content alone. Pinning would use one.
 
-    The order is random, so that ranks which do this at once share the work.
+    The order is random, so that ranks which do this at once share the work. Shared memory gets huge
+    pages only by a collapse, which needs one small page in each.
     """
 
+    def advise(start: int, stop: int, advice: int) -> None:
+        nbytes = ctypes.c_size_t(min(stop, region.nbytes) - start)
+        _libc.madvise(ctypes.c_void_p(region.address + start), nbytes, advice)
+
     def populate(start: int) -> None:
-        nbytes = ctypes.c_size_t(min(_STRIDE_BYTES, region.nbytes - start))
-        _libc.madvise(ctypes.c_void_p(region.address + start), nbytes, _MADV_POPULATE_WRITE)
+        stop = start + _STRIDE_BYTES
+        for first in range(start, min(stop, region.nbytes), _HUGE_PAGE):
+            advise(first, first + mmap.PAGESIZE, _MADV_POPULATE_WRITE)
+        advise(start, stop, _MADV_COLLAPSE)
+        advise(start, stop, _MADV_POPULATE_WRITE)
 
     starts = list(range(0, region.nbytes, _STRIDE_BYTES))
     random.Random().shuffle(starts)
