@@ -186,10 +186,10 @@ class Engine:
             self.slots.close()
             self._packer.tables.close()
             parts = self._planners, self._codecs, self._catalog, self._store
+            if self._sharing:  # first, so that it takes no stopped read for a failed one
+                self._sharing.stop()
             for part in *parts, self.device:
                 part.stop()
-            if self._sharing:
-                self._sharing.stop()
             ended = [self._agent.close(deadline - time.monotonic())]
             ended += [part.join(deadline) for part in parts]
             if self._sharing:

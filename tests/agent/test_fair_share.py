@@ -3,10 +3,12 @@
 import os
 
 import pytest
+from pipeline_helpers import CPU, pipeline_for
 
 import damacy
 from damacy.agent import fair_share
 from damacy.agent.fair_share import core_share, memory_share, ranks_on_node
+from damacy.agent.workers import Workers
 
 GiB = 1 << 30
 
@@ -88,3 +90,18 @@ def test_ranks_divide_what_the_cgroup_allows(machine, own, files):
     assert (damacy.max_concurrency(), core_share(), memory_share()) == (7, 7, GiB)
     machine(own, LOCAL_WORLD_SIZE="8")
     assert (damacy.max_concurrency(), core_share(), memory_share()) == (7, 1, GiB // 8)
+
+
+def test_each_of_many_ranks_starts_threads_for_its_share_alone(machine, monkeypatch):
+    sizes, start = [], Workers.__init__
+
+    def note_size(self, name, count, *cpus):
+        sizes.append(count)
+        start(self, name, count, *cpus)
+
+    monkeypatch.setattr(Workers, "__init__", note_size)
+    machine(affinity=61, LOCAL_WORLD_SIZE="10")
+    monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cpus: None)
+    pipeline_for(CPU, (8, 8), 4).close()
+    assert 7 in sizes
+    assert max(sizes) < 61

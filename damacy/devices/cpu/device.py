@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from damacy.agent import Region
+from damacy.agent.fair_share import core_share
 from damacy.agent.memory import Pool, allocate_host
-from damacy.agent.workers import Workers, usable_cores
+from damacy.agent.workers import Workers
 from damacy.config import Config
 from damacy.devices.budget import Budget
 from damacy.devices.cpu import compiled
@@ -51,7 +52,7 @@ class CpuDevice(Device):
         self.label, self.budget = "cpu", budget
         self.cpus = choose_cpus(config, None)
         self.recorder = recorder
-        self.workers = Workers("assemble", len(self.cpus) or usable_cores(), self.cpus)
+        self.workers = Workers("assemble", core_share(self.cpus), self.cpus)
 
         # A chunk may need its stored size in the ring, and twice its decoded size in scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
