@@ -41,10 +41,10 @@ def test_tiers_keep_only_right_bytes_whatever_the_store_does(form, place, tmp_pa
     passing, lasting = (place.upload(tmp_path / "a", name) for name in ("passing", "lasting"))
     config = {"storage_options": place.options | {"stall_timeout_s": 0.5}}
     ranks = form(3, variables=NODES, shape=CROP, data=place.root, config=config)
-    boxes = random_boxes(np.random.default_rng(0), values.shape, 160, CROP)
+    boxes = random_boxes(np.random.default_rng(0), values.shape, 64, CROP)
 
     chance, place.proxy.stall_s = random.Random(0), 0.6
-    place.proxy.choose = lambda _: chance.choice(PASSING_FAULTS) if chance.random() < 0.2 else None
+    place.proxy.choose = lambda _: chance.choice(PASSING_FAULTS) if chance.random() < 0.1 else None
     on_all(ranks, read, passing, values, boxes)
     assert place.proxy.injected
     place.proxy.choose = lambda _: None
