@@ -121,6 +121,13 @@ class Backend(ABC):
         """As `stat`, with nothing taken from what the backend remembers."""
         return self.stat(uris)
 
+    def stat_to_read(self, uris: Sequence[str], nbytes: int) -> list[Blob | TransferError | None]:
+        """As `stat`, for blobs that will be read whole, and should have at most `nbytes`.
+
+        A backend may read them now, where that spares it a request.
+        """
+        return self.stat(uris)
+
     @abstractmethod
     def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
         """`content[span]` of a blob, for metadata. None means truly absent."""

@@ -55,14 +55,16 @@ class Requests:
         """The same for one job, without waiting for it."""
         return self._workers.submit(job, *arguments)
 
-    def locate_all(self, uris: Sequence[str], again: bool = False) -> list[Located]:
+    def locate_all(
+        self, uris: Sequence[str], again: bool = False, to_read: int = 0
+    ) -> list[Located]:
         """On several threads, if they are many."""
         groups = []
         for some in self._by_store(uris).values():
             size = max(_MIN_STATS_PER_JOB, math.ceil(len(some) / self._workers.count))
             groups += [some[start : start + size] for start in range(0, len(some), size)]
         found: dict[str, Located] = {}
-        answers = self.each(partial(self.locate, again=again), groups)
+        answers = self.each(partial(self.locate, again=again, to_read=to_read), groups)
         for group, answer in zip(groups, answers, strict=True):
             if isinstance(answer, Exception):
                 found.update(dict.fromkeys(group, answer))
@@ -70,12 +72,19 @@ class Requests:
                 found.update(zip(group, answer, strict=True))
         return list(map(found.__getitem__, uris))
 
-    def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
-        """With `again`, nothing is taken from what a store or a backend remembers."""
+    def locate(self, uris: Sequence[str], again: bool = False, to_read: int = 0) -> list[Located]:
+        """With `again`, nothing is taken from what a store or a backend remembers.
+
+        `to_read` is the `nbytes` of `Backend.stat_to_read`, for keys that will be read whole.
+        """
         found: dict[str, Located] = {}
         for store, some in self._by_store(uris).items():
             with self.request("stat"):
-                found.update(zip(some, store.locate(some, again), strict=True))
+                if to_read and not again:
+                    answer = store.locate_to_read(some, to_read)
+                else:
+                    answer = store.locate(some, again)
+            found.update(zip(some, answer, strict=True))
         return list(map(found.__getitem__, uris))
 
     def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:

@@ -71,6 +71,8 @@ class ArrayEntry:
         self.chunk_bytes = chunk_bytes(metadata)
         self.rank = len(metadata.shape)
         self.is_blosc = metadata.encoding.compression is Compression.BLOSC
+        has_parts = self.is_blosc or metadata.encoding.compression is Compression.NONE
+        self.is_read_whole = not has_parts or self.chunk_bytes <= 2 * request_bytes  # each chunk
         self.keys_confirmed = False  # a file was found under the declared key encoding
         self.chunks_per_file = grid_of(metadata.file_shape, metadata.chunk_shape)
         self.file_grid = grid_of(metadata.shape, metadata.file_shape)

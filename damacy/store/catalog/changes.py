@@ -27,15 +27,23 @@ _DAMAGED = -1  # in place of the round in which a file was checked
 
 
 class Changes:
-    """With `is_caching`, chunks may be delivered without a read that would notice a change."""
+    """With `is_caching`, chunks may be delivered without a read that would notice a change.
+
+    With `reads_new_files`, a file that is seen for the first time is sure to be read from storage.
+    """
 
     def __init__(
-        self, requests: Requests, files: LruCache[FileKey, ChunkFile], is_caching: bool
+        self,
+        requests: Requests,
+        files: LruCache[FileKey, ChunkFile],
+        is_caching: bool,
+        reads_new_files: bool,
     ) -> None:
         self.packings = Packings(requests)
         self._requests = requests
         self._files = files
         self._is_caching = is_caching
+        self._reads_new_files = reads_new_files
         self._round = 0
         self._round_ends_at = time.monotonic() + _ROUND_S
         self._changed_before = 0  # a round; whatever was checked in an earlier one is suspect
@@ -64,7 +72,8 @@ class Changes:
         arrays = [array for array in owners if not array.is_just_read(now)]
         checks = self._requests.start(check_documents, self._requests, arrays) if arrays else None
         # After a change, what a backend remembers from its listings may be outdated too.
-        files = load_files(self._requests, keys, now, again=self._changed_before > 0)
+        again = self._changed_before > 0
+        files = load_files(self._requests, keys, now, again, self._reads_new_files)
         faults = checks.result() if checks else {}
         for array, check in packings.items():
             if isinstance(fault := check.exception(), Exception):

@@ -24,6 +24,7 @@ from damacy.store.requests import Requests
 FileKey = tuple[ArrayEntry, int]  # the number counts files in C order
 
 _ENTRY_BYTES = 900  # about what Python takes for a cached file, besides its tables
+_MAX_EARLY_READ_BYTES = 4 << 20  # beside a larger read, a lookup costs little
 _KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for separator in "/."]
 
 
@@ -82,12 +83,19 @@ class ChunkFile:
 
 
 def load_files(
-    requests: Requests, keys: Sequence[FileKey], now: int = 0, again: bool = False
+    requests: Requests,
+    keys: Sequence[FileKey],
+    now: int = 0,
+    again: bool = False,
+    will_be_read: bool = False,
 ) -> list[ChunkFile | Exception]:
+    """With `will_be_read`, a store may read small chunks in place of looking them up."""
     singles = [key for key in keys if not key[0].metadata.shard_index]
     uris = [array.file_uri(number) for array, number in singles]
     loaded = _shards(requests, keys, now)
-    for key, uri, found in zip(singles, uris, requests.locate_all(uris, again), strict=True):
+    to_read = _longest_whole_read({array for array, _ in singles}) if will_be_read else 0
+    located = requests.locate_all(uris, again, to_read)
+    for key, uri, found in zip(singles, uris, located, strict=True):
         loaded[key] = found if isinstance(found, Exception) else _single_chunk(uri, found, now)
 
     absent = defaultdict(list)
@@ -113,6 +121,13 @@ def reload_files(
         shards.get((array, number)) or _single_chunk(array.file_uri(number), extent, now)
         for (array, number), extent in wanted
     ]
+
+
+def _longest_whole_read(arrays: set[ArrayEntry]) -> int:
+    """0 unless all their chunks are small, and read whole. A codec may add a little."""
+    if all(each.is_read_whole and each.chunk_bytes <= _MAX_EARLY_READ_BYTES for each in arrays):
+        return max((each.chunk_bytes * 17 // 16 + 1024 for each in arrays), default=0)
+    return 0
 
 
 def _single_chunk(uri: str, extent: Extent | None, now: int) -> ChunkFile:

@@ -49,6 +49,10 @@ class Store(ABC):
     def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
         """With `again`, nothing is taken on trust from earlier lookups."""
 
+    def locate_to_read(self, uris: Sequence[str], nbytes: int) -> list[Located]:
+        """As `Backend.stat_to_read`."""
+        return self.locate(uris)
+
     @abstractmethod
     def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:
         """`content[span]` of a document or a shard, and where all of it lies. None if absent."""

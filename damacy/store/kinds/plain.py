@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from damacy.agent import Agent, Blob, TransferError
+from damacy.agent import Agent, Backend, Blob, TransferError
 from damacy.agent.uris import scheme_of
 from damacy.agent.workers import Workers
 from damacy.store.kinds.interface import Extent, Located, Store, changed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Found = list[Blob | TransferError | None]
 
 _PIECE_BYTES = 8 << 20
 
@@ -25,8 +26,10 @@ class PlainStore(Store):
         self._workers = workers
 
     def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
-        found = self.stat(uris, again)
-        return [Extent(each, 0, each.size) if isinstance(each, Blob) else each for each in found]
+        return _extents(self.stat(uris, again))
+
+    def locate_to_read(self, uris: Sequence[str], nbytes: int) -> list[Located]:
+        return _extents(self._ask(uris, lambda backend, some: backend.stat_to_read(some, nbytes)))
 
     def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:
         found = self.agent.backend(uri).fetch(uri, span)
@@ -42,15 +45,16 @@ class PlainStore(Store):
         """An Azure blob's URL may have them, which shows when it lists something."""
         return scheme_of(uri) not in ("http", "https")
 
-    def stat(self, uris: Sequence[str], again: bool = False) -> list[Blob | TransferError | None]:
+    def stat(self, uris: Sequence[str], again: bool = False) -> _Found:
+        return self._ask(uris, lambda each, some: (each.stat_again if again else each.stat)(some))
+
+    def _ask(self, uris: Sequence[str], ask: Callable[[Backend, list[str]], _Found]) -> _Found:
         by_scheme = defaultdict(list)
         for uri in uris:
             by_scheme["" if uri[:1] == "/" else scheme_of(uri)].append(uri)
         found: dict[str, Blob | TransferError | None] = {}
         for some in by_scheme.values():
-            backend = self.agent.backend(some[0])
-            answer = backend.stat_again(some) if again else backend.stat(some)
-            found.update(zip(some, answer, strict=True))
+            found.update(zip(some, ask(self.agent.backend(some[0]), some), strict=True))
         return list(map(found.__getitem__, uris))
 
     def current(self, uri: str) -> Blob:
@@ -76,6 +80,10 @@ class PlainStore(Store):
     ) -> list[Result | Exception]:
         """Run `job` on all items at once. It may not call `each`."""
         return each_on(self._workers, job, items)
+
+
+def _extents(found: _Found) -> list[Located]:
+    return [Extent(each, 0, each.size) if isinstance(each, Blob) else each for each in found]
 
 
 def each_on(
