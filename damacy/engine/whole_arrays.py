@@ -12,14 +12,17 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from damacy.agent.arrays import Ints
 from damacy.config import Config
 from damacy.devices.dlpack import host_view
 from damacy.diagnostics.progress import Progress
 from damacy.dtype import Dtype
 from damacy.engine.read_ahead import WHOLE_ARRAY_DEPTH
 from damacy.engine.reader import Reader
+from damacy.engine.views import ViewCrops
 from damacy.errors import DamacyError
 from damacy.plan.request import BatchRequest
+from damacy.plan.subsets import Subset, SubsetAxis
 from damacy.plan.tables import Crops
 
 _SLAB_BYTES = 128 << 20
@@ -36,7 +39,7 @@ class StoredArray(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
-    def chunks(self) -> tuple[int, ...]: ...
+    def _subset(self) -> Subset: ...
     @property
     def dtype(self) -> np.dtype[Any]: ...
 
@@ -52,7 +55,7 @@ def read_boxes(
     arrays: Sequence[StoredArray], options: Mapping[str, object] | None
 ) -> Iterator[tuple[int, Box, NDArray[Any]]]:
     """Yields an array's number, a box in it, and the box's voxels, which last until the next."""
-    boxes = [(n, box, _request(a, box)) for n, a in enumerate(arrays) for box in _boxes(a)]
+    boxes = [(number, *each) for number, array in enumerate(arrays) for each in _requests(array)]
     if not boxes:
         return
     config = Config(
@@ -80,29 +83,52 @@ def read_boxes(
 
 def _boxes(array: StoredArray) -> Iterator[Box]:
     """Cover the array with boxes of whole chunks, so that none is read twice."""
-    shape = array.shape
-    if not math.prod(shape):
-        return
-    extent = list(map(min, array.chunks, shape))
-    most_chunks = min(_SLAB_BYTES // (math.prod(extent) * array.dtype.itemsize), _SLAB_CHUNKS)
-    for axis in reversed(range(len(shape))):
-        chunks = max(min(most_chunks, -(-shape[axis] // extent[axis])), 1)
-        extent[axis] *= chunks
+    if not math.prod(array.shape):
+        return iter(())
+    axes = array._subset.axes
+    chunk_voxels = math.prod(min(axis.chunk, len(axis.indices)) for axis in axes)
+    most_chunks = min(_SLAB_BYTES // (chunk_voxels * array.dtype.itemsize), _SLAB_CHUNKS)
+    sides: list[list[slice]] = []
+    for axis in reversed(axes):
+        starts = _chunk_starts(axis)
+        chunks = max(min(most_chunks, len(starts)), 1)
         most_chunks //= chunks
-    for start in itertools.product(*map(range, [0] * len(shape), shape, extent)):
-        yield tuple(map(slice, start, np.minimum(np.add(start, extent), shape).tolist()))
+        edges = [*starts[::chunks].tolist(), len(axis.indices)]
+        sides.insert(0, list(itertools.starmap(slice, itertools.pairwise(edges))))
+    return itertools.product(*sides)
 
 
-def _request(array: StoredArray, box: Box) -> BatchRequest:
-    sides = box or (slice(0, 1),)  # an array of no axes is read as one of a single voxel
-    extent, size = [side.stop - side.start for side in sides], array.dtype.itemsize
-    crops = Crops(
-        array=np.zeros(1, np.int64),
-        start=np.array([[side.start for side in sides]]),
-        extent=np.array([extent]),
-        target=np.zeros(1, np.int64),
-        stride=np.array([np.cumprod((size, *extent[:0:-1]))[::-1]]),
-        dtype=np.array([Dtype.coerce(array.dtype)], np.int64),
+def _chunk_starts(axis: SubsetAxis) -> Ints:
+    """The positions at which the axis enters a chunk."""
+    indices, chunk = axis.indices, axis.chunk
+    if not isinstance(indices, range):
+        return np.flatnonzero(np.diff(np.array(indices) // chunk, prepend=-1))
+    step = abs(indices.step)
+    if step >= chunk:
+        return np.arange(len(indices))
+    passed = (indices.start if indices.step > 0 else -1 - indices.start) % chunk  # of the first
+    borders = np.arange(chunk - passed, step * (len(indices) - 1) + 1, chunk)
+    return np.concatenate([[0], -(-borders // step)])
+
+
+def _requests(array: StoredArray) -> Iterator[tuple[Box, BatchRequest]]:
+    view, size = (
+        ViewCrops([(array.uri, array._subset)], len(array.shape) or 1),
+        array.dtype.itemsize,
     )
-    voxels = math.prod(extent)
-    return BatchRequest([array.uri], crops, (voxels,), voxels * size, mixed_ranks=True)
+    for box in _boxes(array):
+        sides = box or (slice(0, 1),)  # an array of no axes is read as one of a single voxel
+        extent = np.array([[side.stop - side.start for side in sides]])
+        crops = Crops(
+            array=np.zeros(1, np.int64),
+            start=np.array([[side.start for side in sides]]),
+            extent=extent,
+            target=np.zeros(1, np.int64),
+            stride=np.array([np.cumprod((size, *extent[0, :0:-1]))[::-1]]),
+            dtype=np.array([Dtype.coerce(array.dtype)], np.int64),
+            taken=extent,
+            step=np.ones_like(extent),
+        )
+        uris, stored = view.stored(np.zeros(1, np.int64), crops)
+        voxels = int(extent.prod())
+        yield box, BatchRequest(uris, stored, (voxels,), voxels * size, mixed_ranks=True)

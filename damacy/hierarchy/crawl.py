@@ -22,6 +22,7 @@ from damacy.hierarchy.group import Group, Member, Unlisted
 from damacy.hierarchy.pyramids import Pyramids, axes_of
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
+from damacy.store.coordinates import CoordinateCache
 from damacy.store.lookup import no_node
 from damacy.store.nodes import Node, node_uri, stated_packing
 from damacy.store.requests import Requests
@@ -84,8 +85,9 @@ def _open(
         if isinstance(entry, TreeEntry) and entry.node and entry.is_array
     ]
     faults |= follow_links(reader, arrays, pyramids)
+    coordinates = CoordinateCache(options)
     return {
-        root: _Builder(root, tree, pyramids, faults, options).build()
+        root: _Builder(root, tree, pyramids, faults, options, coordinates).build()
         for root, tree in trees.items()
     }
 
@@ -103,12 +105,14 @@ class _Builder:
         pyramids: Pyramids,
         faults_above: dict[str, DamacyError],
         options: StorageOptions,
+        coordinates: CoordinateCache,
     ) -> None:
         self._root = root
         self._tree = tree
         self._pyramids = pyramids
         self._faults_above = faults_above
         self._options = options
+        self._coordinates = coordinates
         self._look_up = partial(look_up, options=options)
         self._groups: dict[str, Group] = {}
 
@@ -210,6 +214,7 @@ class _Builder:
             _v2_fill_value=metadata.fill_value.item() if has_fill else None,
             _stated_packing=stated_packing(node, entry.attrs),
             _storage_options=self._options,
+            _coordinates=self._coordinates,
             _group_fault=None if self._pyramids.level_at(node.uri) else fault,
             _attrs_denial=as_open_error(denial) if denial else None,
         )

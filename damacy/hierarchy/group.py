@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from typing import Any
 
 from damacy.agent.uris import uri_below
 from damacy.diagnostics.log import log
-from damacy.errors import DamacyError, DecodeError, NotFound, raised_again
+from damacy.errors import DamacyError, DecodeError, InvalidArgument, NotFound, raised_again
 from damacy.formats.ome import MemberPaths, Ome, is_inner_path, is_series_number
 from damacy.hierarchy.array import Array
+from damacy.hierarchy.group_views import AxisChoice, member_view, reference_for
+from damacy.hierarchy.indexing import Axis, LabelSearch, joined
 
 _NAMES_IN_A_HINT = 12
 _REMEDY = "restore its attributes, or pick the other images by their paths"
@@ -35,6 +38,7 @@ class Group(Mapping[str, Any]):
         self._members: dict[str, Member] = {}
         self._unreadable_arrays: set[str] = set()  # other such members may be images
         self._unlisted: Unlisted | None = None
+        self._view: _GroupView | None = None
 
     @property
     def images(self) -> list[Group]:
@@ -57,6 +61,49 @@ class Group(Mapping[str, Any]):
             return {}
         return _Labels(labels)
 
+    def isel(self, indexers: Mapping[Any, Any] | None = None, /, **named: Any) -> Group:
+        """Select by position in all arrays under it that have these axes, as `Array.isel` does.
+
+        Returns:
+            A view, whose members are views. An array that is longer or shorter on such an axis
+            than the others raises when it is taken, unless its length there is 1.
+
+        Raises:
+            InvalidArgument: An axis or an index is not there, or nothing is selected.
+        """
+        return self._selected(joined(indexers, named), None)
+
+    def sel(
+        self,
+        indexers: Mapping[Any, Any] | None = None,
+        /,
+        *,
+        method: str | None = None,
+        tolerance: Any = None,
+        **named: Any,
+    ) -> Group:
+        """Select by label in all arrays under it that have these axes, as `Array.sel` does.
+
+        Returns:
+            A view, as from `isel`.
+
+        Raises:
+            InvalidArgument: An axis or a label is not there, or nothing is selected.
+            DamacyError: A coordinate cannot be read.
+        """
+        return self._selected(joined(indexers, named), LabelSearch(method, tolerance))
+
+    def coordinate(self, axis: str) -> Any:
+        """Return the labels of an axis of its arrays, decoded, as an `xarray.DataArray`.
+
+        Raises:
+            InvalidArgument: The axis is not there, or has no labels.
+        """
+        array = reference_for(axis, self._own_arrays()) or self._find(axis)
+        if not isinstance(array, Array):
+            raise self._no_axis(axis)
+        return array.coordinate(axis)
+
     def __getitem__(self, path: str) -> Any:
         member = self._find(path)
         if member is None:
@@ -75,7 +122,7 @@ class Group(Mapping[str, Any]):
         return len(self._all_members())
 
     def __repr__(self) -> str:
-        return f"Group({self.uri!r}: {some_of(self)})"
+        return f"Group({'a view of ' * bool(self._view)}{self.uri!r}: {some_of(self)})"
 
     def _all_members(self) -> dict[str, Member]:
         if self._unlisted and self._unlisted.fault:
@@ -84,12 +131,49 @@ class Group(Mapping[str, Any]):
 
     def _find(self, path: object) -> Member | None:
         name, _, rest = str(path).strip("/").partition("/")
-        member = self._members.get(name)
-        if member is None:
-            return self._unlisted.find(self.uri, str(path).strip("/")) if self._unlisted else None
+        if name not in self._members:  # then the whole path is looked up at once
+            name, rest = str(path).strip("/"), ""
+        if self._view:
+            member = self._view.find(name)
+        elif (member := self._members.get(name)) is None and self._unlisted:
+            member = self._unlisted.find(self.uri, name)
         if not rest or isinstance(member, DamacyError):
             return member
         return member._find(rest) if isinstance(member, Group) else None
+
+    def _selected(self, indexers: Mapping[Axis, Any], search: LabelSearch | None) -> Group:
+        for axis in indexers:
+            if not self._may_have_axis(axis):
+                raise self._no_axis(axis)
+        return self._narrowed([AxisChoice(axis, given, search) for axis, given in indexers.items()])
+
+    def _narrowed(self, choices: Sequence[AxisChoice]) -> Group:
+        """A group goes by the indices of the one above it, unless it has labels of its own."""
+        arrays, resolved = self._own_arrays(), []
+        for choice in choices:
+            is_open = choice.indices is None or (choice.search and choice.axis in self._members)
+            reference = reference_for(choice.axis, arrays) if is_open else None
+            resolved.append(choice.resolved_in(reference) if reference else choice)
+        view = copy.copy(self)
+        view._view = _GroupView(self, resolved, {})
+        return view
+
+    def _own_arrays(self) -> list[Array]:
+        """Of an image, the finest level."""
+        names = [name for name, member in self._members.items() if isinstance(member, Array)]
+        found = map(self._find, Ome(self.attrs).levels.valid[:1] or names)
+        return [each for each in found if isinstance(each, Array)]
+
+    def _may_have_axis(self, axis: Axis) -> bool:
+        if (self._unlisted and self._unlisted.fault) or reference_for(axis, self._own_arrays()):
+            return True
+        members = map(self._find, self._members)
+        return any(isinstance(each, Group) and each._may_have_axis(axis) for each in members)
+
+    def _no_axis(self, axis: Axis) -> InvalidArgument:
+        dims = dict.fromkeys(name for array in self._own_arrays() for name in array.dims or ())
+        has = f"its own have {some_of(dims)}" if dims else f"it holds {some_of(self)}"
+        return InvalidArgument(f"no array in {self.uri} has an axis {axis!r:.80}; {has}", "select")
 
     def _declared(self, path: str, kind: type = object) -> Any:
         if path not in self:
@@ -117,6 +201,28 @@ class Group(Mapping[str, Any]):
 
 
 Member = Array | Group | DamacyError
+
+
+@dataclass
+class _GroupView:
+    """Makes the members of a view out of those of `whole`, when they are first taken."""
+
+    whole: Group
+    choices: Sequence[AxisChoice]
+    members: dict[str, Member | None]
+
+    def find(self, name: str) -> Member | None:
+        if name not in self.members:
+            member = self.whole._find(name)
+            try:
+                if isinstance(member, Array):
+                    member = member_view(member, self.choices)
+                elif isinstance(member, Group):
+                    member = member._narrowed(self.choices)
+            except InvalidArgument as error:
+                member = error
+            self.members[name] = member
+        return self.members[name]
 
 
 @dataclass

@@ -9,11 +9,9 @@ from unicodedata import normalize
 from damacy.agent.uris import uri_below
 from damacy.formats.ome import Ome, Pyramid
 from damacy.formats.placement import Placement
-from damacy.hierarchy.array import Axes
+from damacy.hierarchy.array import Axes, channel_axis_among
 from damacy.store.netcdf import netcdf_dimensions
 from damacy.store.nodes import Node
-
-_CHANNEL_NAMES = ("c", "channel")
 
 
 class PyramidLevel(NamedTuple):
@@ -75,7 +73,7 @@ def axes_of(
     if level and len(level.pyramid.axis_names()) == rank:
         axis = level.pyramid.channel_axis()
     if axis is None and dims:
-        axis = next((i for i, name in enumerate(dims) if name.lower() in _CHANNEL_NAMES), None)
+        axis = channel_axis_among(dims)
     if level is None:
         return Axes(dims, channel_axis=axis, some_dims=some_dims)
     labels, channels = level.image.channels, None

@@ -1,5 +1,6 @@
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
 from damacy.agent.cache import CacheLookup
+from damacy.plan.subsets import SubsetTables
 from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Ranges, Usage
 from damacy.plan.waves import Filling, WaveRules
 
@@ -8,6 +9,12 @@ def read_starts(boxes: bytes, extent: Ints, starts: Ints2, first: int, count: in
 def relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: int) -> None: ...
 def first_lossy(array: Ints, outputs: Ints, sources: Ints, deliverable: Ints2) -> int: ...
 def first_outside(array: Ints, start: Ints2, extent: Ints2, geometry: Ints3) -> tuple[int, int]: ...
+
+# compiled/subsets.py
+def count_stored_crops(table: Crops, views: Ints, tables: SubsetTables) -> tuple[float, int]: ...
+def stored_crops(
+    table: Crops, views: Ints, tables: SubsetTables, stored_arrays: Ints, count: int
+) -> Crops: ...
 
 # compiled/place.py
 def count_placements(table: Crops, geometry: Ints3) -> float: ...

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import StorePath
 
 from damacy.agent.uris import uri_below
 from damacy.store.documents import read_optional
 from damacy.store.netcdf import settle_shuffle
+from damacy.store.nodes import Node
 from damacy.store.requests import Requests
 
 
@@ -70,6 +72,14 @@ def _as_slice(request: ByteRequest | None) -> slice:
     return slice(
         request.offset if isinstance(request, OffsetByteRequest) else -request.suffix, None
     )
+
+
+def array_of_node(requests: Requests, node: Node) -> Any:
+    """From the metadata that was read and checked, and not from a second reading of it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = StorePath(_ReadOnlyStore(requests, node.uri))
+        return zarr.Array.from_dict(path, node.document)
 
 
 def open_through(requests: Requests, uri: str, zarr_format: Any) -> Any:

@@ -64,7 +64,7 @@ def bind(
         draws = TileDraws(stated, layout)
     else:
         draws = RandomDraws(stated, layout, options)
-    sampling = digest((draws.settings, window, *layout.bounds))
+    sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets))
     locations = digest([sorted(array.uri for array in source.values()) for source in sources])
     is_mask_packed = mask is not None and any(is_packed(source[mask]) for source in sources)
     has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)

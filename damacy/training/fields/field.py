@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from damacy.agent.arguments import is_integer, set_fields
 from damacy.dtype import FLOATS, Dtype
+from damacy.hierarchy.indexing import Axis
 
-Axis = str | int
 Padding = float | str | None
 
 PAD_MODES = ("edge", "reflect", "wrap")
@@ -133,7 +133,7 @@ def _indices(option: str, axis: Axis, value: Any) -> Any:
         if not all(part is None or is_integer(part) for part in parts) or value.step == 0:
             raise ValueError(
                 f"select[{axis!r}] is {value!r}, but a slice counts indices, not coordinates: give"
-                " it integers, and a step other than 0; read() of a coordinate array has its values"
+                " it integers, and a step other than 0; to go by labels, give the source a sel()"
             )
         return value
     if isinstance(value, str) or not isinstance(value, Iterable):

@@ -12,7 +12,7 @@ from damacy.agent.arguments import is_integer
 from damacy.config import MAX_RANK
 from damacy.errors import InvalidArgument, RankMismatch
 from damacy.hierarchy.array import Array
-from damacy.training.fields.field import Axis
+from damacy.hierarchy.indexing import Axis
 
 Extents = Sequence[int | None] | Mapping[Axis, int | None]
 Shape = tuple[int, ...]

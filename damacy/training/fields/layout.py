@@ -13,6 +13,7 @@ import numpy as np
 
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES, Dtype, can_deliver
 from damacy.engine.planner import MAX_PLACEMENTS
+from damacy.engine.views import ViewCrops
 from damacy.errors import BudgetExceeded, DtypeMismatch, RankMismatch
 from damacy.hierarchy.array import is_packed, packing_of
 from damacy.plan.request import BatchRequest
@@ -20,6 +21,7 @@ from damacy.plan.tables import ADJUSTMENT, Crops
 from damacy.training.compiled import expand
 from damacy.training.fields.bounds import OriginBounds, origin_bounds
 from damacy.training.fields.channels import align_channels
+from damacy.training.fields.coordinates import check_coordinates
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.expand import BOX, SIDE, Tables
 from damacy.training.fields.field import Field, is_scaled
@@ -82,6 +84,8 @@ class BatchLayout:
         self.bounds = OriginBounds(
             *(np.array(column)[kinds] for column in zip(*bounds, strict=True))
         )
+        with_kinds = zip(sources, (self._kinds[number] for number in kinds), strict=True)
+        check_coordinates(with_kinds, frame, self.window)
         recipes = [self._recipes(self._kinds[0], dtypes, {})]
         recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
@@ -96,10 +100,7 @@ class BatchLayout:
             self.nbytes = start + batch_size * sample_bytes[-1]
         self._sample_bytes = sum(sample_bytes)
 
-        uris: dict[str, int] = {}
-        array_of = [[uris.setdefault(s[n].uri, len(uris)) for n in frame.members] for s in sources]
-        self._uris = list(uris)
-        self._local, self._used = np.full(len(uris), -1), np.empty(len(uris), np.int64)
+        array_of = self._number_arrays()
         statistics = {
             name: statistics_of(
                 picker, [r[name] for r in recipes], frame, self.bounds, origins_are_given
@@ -148,8 +149,11 @@ class BatchLayout:
                     " use smaller batches, ranges in place of lists, or less padding"
                 )
             self._crops_per_sample *= 2
-        uris = [self._uris[number] for number in self._used[:arrays].tolist()]
         crops = Crops(*(column[:rows] for column in crops))
+        if self._views:
+            uris, crops = self._views.stored(self._used[:arrays], crops)
+        else:
+            uris = [self._uris[number] for number in self._used[:arrays].tolist()]
         nbytes = count * self._sample_bytes
         return BatchRequest(
             uris, crops, (count,), nbytes, mixed_ranks=True, packings=self._packings
@@ -160,12 +164,19 @@ class BatchLayout:
         """By URI, where the first voxel of each shifted array lies on the axes of origins."""
         starts: dict[str, list[int]] = {}
         for source, positions in zip(self.sources, self.positions, strict=True):
+            firsts = {array.uri: array._voxels for array in reversed(source.values())}
             for (name, axis), position in positions.items():
-                if position.shift:
+                if position.shift and firsts[source[name].uri] == source[name]._voxels:
                     starts.setdefault(source[name].uri, [0] * self.frame.rank)[axis] = (
                         position.shift
                     )
         return starts
+
+    @property
+    def subsets(self) -> tuple[Any, ...]:
+        """What the sources' views take of their arrays, for a state's digest. Empty if none do."""
+        taken = tuple([a._view and a._view.indices for a in each.values()] for each in self.sources)
+        return taken if any(map(any, taken)) else ()
 
     def kind_of(self, source: int) -> SourceKind:
         return self._kinds[self._kind_numbers[source]]
@@ -177,6 +188,18 @@ class BatchLayout:
         if not extent:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
+
+    def _number_arrays(self) -> list[list[int]]:
+        """Number the distinct arrays and views. Gives the numbers by source and member."""
+        members = [[source[name] for name in self.frame.members] for source in self.sources]
+        arrays = {array._voxels: array for of_source in members for array in of_source}
+        numbers = {voxels: number for number, voxels in enumerate(arrays)}
+        self._uris = [array.uri for array in arrays.values()]
+        self._local, self._used = np.full(len(arrays), -1), np.empty(len(arrays), np.int64)
+        self._views = None
+        if any(array._view for array in arrays.values()):
+            self._views = ViewCrops([(a.uri, a._subset) for a in arrays.values()], self.frame.rank)
+        return [[numbers[array._voxels] for array in of_source] for of_source in members]
 
     def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[SourceKind], list[int]]:
         """Group the sources that are alike. Gives the kinds, and the number of each source's."""

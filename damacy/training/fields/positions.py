@@ -46,9 +46,10 @@ Positions = dict[tuple[str, int], Position]
 
 
 class _Axis(NamedTuple):
-    """What an array's placement says of one of its axes."""
+    """What an array's placement says of one of its axes, as it is stored."""
 
     array: Array
+    indices: Sequence[int]  # that its view takes
     length: int
     scale: float
     translation: float
@@ -129,7 +130,7 @@ def _positions_on(
     found = {name: _position(each, anchor) for name, each in stated.items()}
     # A single voxel of another size, such as a projection, stands for the whole axis.
     found = {
-        name: position
+        name: _between_views(position, stated[name], anchor, frame.label(axis))
         for name, position in found.items()
         if position.step == 1 or 1 not in (stated[name].length, anchor.length)
     }
@@ -149,11 +150,14 @@ def _positions_on(
 
 
 def _axes_of(array: Array, frame: Frame) -> dict[int, _Axis]:
-    placement = array.placement
+    placement = array._axes.placement
     assert placement
     finest = placement.finest_scale or placement.scale
-    columns = array.shape, placement.scale, placement.translation, placement.units, finest
-    axes = [_Axis(array, *row, placement.has_translation) for row in zip(*columns, strict=True)]
+    columns = array._subset.axes, placement.scale, placement.translation, placement.units, finest
+    axes = [
+        _Axis(array, axis.indices, axis.stored_length, *row, placement.has_translation)
+        for axis, *row in zip(*columns, strict=True)
+    ]
     return {
         axis: each
         for own, (axis, each) in enumerate(zip(frame.axes_of(array), axes, strict=True))
@@ -240,6 +244,26 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
         for each in (own, anchor)
     )
     return Position(_whole(start), step, is_stated)
+
+
+def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Position:
+    """Turn the position of one stored array on another into that of their views."""
+    ours, theirs = own.indices, anchor.indices
+    if (ours, theirs) == (range(own.length), range(anchor.length)):
+        return stored
+    if stored.shift == 0 and ours == theirs:
+        return stored
+    if not (isinstance(ours, range) and isinstance(theirs, range)):
+        raise InvalidArgument(
+            f"{own.array._label} and {anchor.array._label} are not the same voxels of {axis}, and"
+            f" an uneven list cannot be lined up; select with slices; {REMEDY}",
+            "create",
+        )
+    # Against a finer or a shorter array, only a translation says where a stored one lies.
+    is_known = stored.is_stated or stored.covers(own.length, anchor.length)
+    step = stored.step * ours.step / theirs.step
+    centre = (stored.start + stored.step * (ours.start + 0.5) - theirs.start - 0.5) / theirs.step
+    return Position(_whole(centre + (1 - step) / 2), step, is_known)
 
 
 def _factor(own: _Axis, to: _Axis) -> float:

@@ -13,10 +13,11 @@ import numpy as np
 from damacy.dtype import FLOATS, ITEMSIZES, NUMPY_DTYPES, Dtype
 from damacy.formats.cf import Packing
 from damacy.hierarchy.array import packing_of
+from damacy.plan.subsets import runs_of
 from damacy.plan.tables import Adjust
 from damacy.training.fields.field import is_scaled
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.selection import Pick, Use, runs_of
+from damacy.training.fields.selection import Pick, Use
 
 _NEW_AXIS = -1
 _MAX_VOXELS = 2**31 - 1  # of one sample of a field: the kernel counts them in 32 bits

@@ -138,19 +138,3 @@ class Picker:
                 " select by index, or by a name that occurs once"
             )
         return names.index(name)
-
-
-def runs_of(indices: Sequence[int], singly: bool) -> list[tuple[int, int, int, int]]:
-    """Split indices into evenly spaced stretches, as (position, first, step, voxels)."""
-    if isinstance(indices, range) and not singly:
-        return [(0, indices.start, indices.step, len(indices))]
-    runs: list[tuple[int, int, int, int]] = []
-    for position, index in enumerate(indices):
-        if runs and not singly:
-            at, first, step, voxels = runs[-1]
-            step = index - first if voxels == 1 else step
-            if step and index == first + voxels * step:
-                runs[-1] = at, first, step, voxels + 1
-                continue
-        runs.append((position, index, 1, 1))
-    return runs

@@ -9,6 +9,7 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
 from damacy.hierarchy.array import StorageOptions
+from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground import Foreground
@@ -51,11 +52,20 @@ def _check_samples_fit(layout: BatchLayout) -> None:
         is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
         where = ", where it overlaps the source's other arrays" * is_shifted
         raise InvalidArgument(
-            f"no sample fits on {layout.frame.label(axis)} of {array.uri}, of shape {array.shape}"
-            f"{where}; use a smaller shape or offsets, give each field a pad, or leave that source"
-            " out",
+            f"no sample fits on {layout.frame.label(axis)} of {array._label}, of shape"
+            f" {array.shape}{where}; use a smaller shape or offsets, give each field a pad, or"
+            f" leave that source (number {source}) out",
             "create",
         )
+
+
+def _region_of(axis: SubsetAxis) -> tuple[int, int]:
+    """The origins in a chunk, and how many of the first chunk's lie before the view."""
+    indices = axis.indices
+    if not isinstance(indices, range) or axis.chunk % indices.step:
+        return 1, 0
+    before = indices.start if indices.step > 0 else -1 - indices.start
+    return axis.chunk // abs(indices.step), before % axis.chunk // abs(indices.step)
 
 
 class RandomDraws(Draws):
@@ -73,11 +83,11 @@ class RandomDraws(Draws):
         volumes = (self._stop - self._low).prod(axis=1, dtype=np.float64)
         self._sources = Weighted(volumes if given is None else given)
 
-        self._regions = np.ones_like(self._low)
-        if crops.crops_per_region > 1:
-            for region, source in zip(self._regions, layout.sources, strict=True):
-                reference = source[frame.members[0]]
-                region[frame.axes_of(reference)] = reference.chunks
+        self._regions, self._region_shifts = np.ones_like(self._low), np.zeros_like(self._low)
+        for number, source in enumerate(layout.sources if crops.crops_per_region > 1 else ()):
+            reference = source[frame.members[0]]
+            for axis, own in zip(frame.axes_of(reference), reference._subset.axes, strict=True):
+                self._regions[number, axis], self._region_shifts[number, axis] = _region_of(own)
         self._foreground = None
         if crops.foreground is not None:
             self._foreground = Foreground(layout, crops.foreground, given, options)
@@ -106,7 +116,8 @@ class RandomDraws(Draws):
     def _anywhere(self, source: Ints, shared: Floats, own: Floats) -> Ints2:
         """Draw uniform origins, through regions that are chosen by their size."""
         low, stop, size = self._low[source], self._stop[source], self._regions[source]
-        corner = (low + below(shared, stop - low)) // size * size
+        shift = self._region_shifts[source]
+        corner = (low + below(shared, stop - low) + shift) // size * size - shift
         low, stop = np.maximum(low, corner), np.minimum(stop, corner + size)
         origin: Ints2 = low + below(own, stop - low)
         return origin

@@ -85,12 +85,12 @@ class ListedDraws(Draws):
         """Number the sources. A sample names one by any of its arrays that no other source has."""
         self._frame, self._rank = layout.frame, layout.frame.rank
         self._shifts = layout.starts
-        self._geometry = layout.window, *layout.bounds
-        first: dict[str, list[str]] = {}
+        self._geometry = layout.window, *layout.bounds, *layout.subsets
+        first: dict[str, object] = {}
         for number, source in enumerate(layout.sources):
-            uris = [array.uri for array in source.values()]
-            for uri in uris:
-                is_alike = first.setdefault(uri, uris) == uris
+            voxels = [array._voxels for array in source.values()]
+            for uri, _ in voxels:
+                is_alike = first.setdefault(uri, voxels) == voxels
                 self._numbers[uri] = self._numbers.get(uri, number) if is_alike else -1
             self._transposed |= {
                 array.uri: array for array in source.values() if self._is_transposed(array)

@@ -10,10 +10,19 @@ import numpy as np
 from damacy.agent.arrays import Ints
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import is_packed, packing_of
+from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.fields.positions import REMEDY, Position
+from damacy.training.fields.positions import REMEDY, Position, bases_of
 
 _ROUNDING = 1e-6  # of a mask's voxel
+
+
+def _ends(axis: SubsetAxis) -> tuple[float, float]:
+    """Where a view starts and stops, as shares of the stored axis."""
+    first, last = axis.indices[0], axis.indices[-1]
+    return (first + (first > last)) / axis.stored_length, (
+        last + (first <= last)
+    ) / axis.stored_length
 
 
 class Mask:
@@ -42,6 +51,7 @@ class Mask:
                 continue
             elif own != self.array._channel_axis:
                 self._check_stretch(own, axis)
+                self._check_views(own, axis)
             self.tells_places[axis] = True
             self._limit(axis, own == self.array._channel_axis, position)
 
@@ -91,10 +101,31 @@ class Mask:
                 "create",
             )
 
+    def _check_views(self, own: int, axis: int) -> None:
+        """Refuse to stretch a mask over a view of another part of the data."""
+        source, frame = self._layout.sources[self._source], self._layout.frame
+        if not (base := bases_of(source, frame).get(axis)):
+            return
+        data = source[base[0]]
+        ours, theirs = (
+            self.array._subset.axes[own],
+            data._subset.axes[frame.axes_of(data).index(axis)],
+        )
+        is_cut_out = ours.stored_length != theirs.stored_length and self.shape[axis] == base[1]
+        if is_cut_out or (ours.is_whole and theirs.is_whole):  # the first lines up by index
+            return
+        misfit = np.abs(np.subtract(_ends(ours), _ends(theirs))).max()
+        if misfit * min(ours.stored_length, theirs.stored_length) >= 1 - _ROUNDING:
+            raise InvalidArgument(
+                f"the mask ({self.array._label}) and {data._label} show different parts of"
+                f" {frame.label(axis)}; select the same part of both",
+                "create",
+            )
+
     def _limit(self, axis: int, is_channel: bool, position: Position | None) -> None:
         uses = [use for use in self._kind.uses if axis in use.picks]
         uses = [use for use in uses if not use.picks[axis].repeats]
-        own = [use for use in uses if use.array.uri == self.array.uri]
+        own = [use for use in uses if use.array._voxels == self.array._voxels]
         length, ends = self.shape[axis], []
         if own and not any(use.follows(axis) for use in own):
             indices = np.concatenate([use.picks[axis].indices for use in own])

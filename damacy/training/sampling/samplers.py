@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from damacy.agent.arguments import checked_integer, set_fields
-from damacy.training.fields.field import Axis
+from damacy.hierarchy.indexing import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
 
