@@ -128,6 +128,10 @@ class Backend(ABC):
         """
         return self.stat(uris)
 
+    def server_of(self, uri: str) -> str:
+        """Where a blob that was found lies, which its URI may not say. "" if it is not remote."""
+        return ""
+
     @abstractmethod
     def fetch(self, uri: str, span: slice) -> tuple[Blob, bytes] | None:
         """`content[span]` of a blob, for metadata. None means truly absent."""

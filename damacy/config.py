@@ -14,8 +14,10 @@ from typing import Any, Literal
 import numpy as np
 
 from damacy.agent.arguments import UNLIMITED, checked_flag, checked_integer, is_positive, set_fields
+from damacy.agent.uris import scheme_of
 from damacy.distributed.rank_group import RankGroup
 from damacy.dtype import Dtype
+from damacy.plugins.disk.tables import MIN_CACHE_BYTES
 from damacy.plugins.objects.options import StorageOptions
 
 MAX_RANK = 31
@@ -77,6 +79,7 @@ class _Derived(int):
 _RANGES = {
     "host_cache_bytes": (0, UNLIMITED),
     "gpu_cache_bytes": (0, UNLIMITED),
+    "disk_cache_bytes": (MIN_CACHE_BYTES, UNLIMITED),
     "max_gpu_memory_bytes": (1, UNLIMITED),
     "max_chunk_uncompressed_bytes": (1, UNLIMITED),
     "max_read_op_bytes": (1, UNLIMITED),
@@ -115,6 +118,9 @@ class Config:
             docs/storage.md lists the keys.
         host_cache_bytes: A cache of stored chunks in host memory. Default: 0, for none.
         gpu_cache_bytes: A cache of decoded chunks on the GPU. Default: 0, for none.
+        disk_cache: A folder that keeps remote chunks, for a node's ranks and for later jobs.
+            Default: none.
+        disk_cache_bytes: Its size. Default: half of the free space.
         group: A RankGroup, whose ranks share their host caches. Default: none.
         replay_dir: A folder for the record of a failed batch. Default: DAMACY_REPLAY_DIR.
         numa_strategy: A NumaStrategy, or its name. Default: AUTO.
@@ -149,6 +155,8 @@ class Config:
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
     host_cache_bytes: int = 0
     gpu_cache_bytes: int = 0
+    disk_cache: str | os.PathLike[str] | None = None
+    disk_cache_bytes: int | None = None
     group: RankGroup | None = None
     replay_dir: str | os.PathLike[str] | None = None
     numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
@@ -190,6 +198,7 @@ class Config:
             else checked_flag("enable_gds", self.enable_gds),
             "host_cache_bytes": 0,  # for None
             "gpu_cache_bytes": 0,
+            "disk_cache": _folder("disk_cache", self.disk_cache),
             "replay_dir": _folder("replay_dir", self.replay_dir),
             "numa_strategy": strategy,
             "numa_node": _numa_node(self.numa_node, strategy),
@@ -197,6 +206,8 @@ class Config:
         }
         if not isinstance(self.group, RankGroup | None):
             raise ValueError(f"group must be a RankGroup, not {self.group!r}")
+        if self.disk_cache_bytes is not None and self.disk_cache is None:
+            raise ValueError("disk_cache_bytes needs disk_cache, the path of a folder")
         if self.storage_options is not None:
             checked["storage_options"] = StorageOptions(self.storage_options)
         for name, (low, high) in _RANGES.items():
@@ -235,8 +246,9 @@ def _folder(name: str, value: Any) -> str | None:
     if value is None:
         return None
     path = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
-    if not path or "\0" in path:
-        raise ValueError(f"{name} must be the path of a folder, not {value!r}")
+    if not path or "\0" in path or scheme_of(path):
+        shown = f"{scheme_of(path)}://..." if scheme_of(path) else value  # a URL may hold a secret
+        raise ValueError(f"{name} must be the path of a folder, not {shown!r}")
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -1,13 +1,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.arrays import Ints, Ints2, Records
 from damacy.plugins.cluster.ucx import LinkCalls
 from damacy.plugins.files.capi import NixlHandles
 from damacy.plugins.objects.tables import ObjectHandles
 
 _Identity = tuple[int, int, int, int, int]
 _Piece = tuple[int, int, int]
+
+# compiled/disk_index.py
+class DiskIndex:
+    def add(self, segment: int, records: Records) -> None: ...
+    def forget_segment(self, segment: int) -> None: ...
+    def forget(self, checks: Records) -> None: ...
+    def find(
+        self, keys: Ints2, reads: Ints2, in_part: bool = False
+    ) -> tuple[Ints2, Records, list[int], Ints]: ...
+    def writes(self, keys: Ints2, reads: Ints2, base: int) -> Records: ...
+
+# compiled/disk_sums.py
+def append_ranges(
+    file: int, position: int, room: int, writes: Records, records: Records, crc: int
+) -> tuple[int, int, int]: ...
 
 # compiled/file_status.py
 def identity_of(descriptor: int) -> _Identity: ...

@@ -70,6 +70,15 @@ def test_readme_example_gives_images_and_labels(tmp_path, monkeypatch):
     assert seen == {("torch.bfloat16", 1.0, "torch.int64", 7)}
 
 
+def test_disk_cache_example_makes_its_folder(tmp_path):
+    write(tmp_path / "a", volume(), (16, 16))
+    (example,) = examples("docs/disk-cache.md")
+    names = {"damacy": damacy, "crops": damacy.RandomCrops(tmp_path / "a", (8, 8), 8)}
+    exec(example.replace("/scratch/damacy", str(tmp_path / "cache")), names)
+    with names["loader"] as loader:
+        assert len(list(loader)) == len(list((tmp_path / "cache").iterdir())) == 1
+
+
 def test_storage_example_sets_options_and_shows_no_secret():
     config = run_only_example("docs/storage.md", damacy=damacy, token="hush")["config"]
     assert config.storage_options["profile"] == "lab"

@@ -45,7 +45,7 @@ class Blobs(NamedTuple):
     """The blobs that a table's BLOB column counts, and what caches know them by."""
 
     blobs: Sequence[Blob]
-    contents: Sequence[Hashable] = ()  # to a rank's own cache, if there is one
+    contents: Sequence[Hashable] = ()  # to caches; its `repr` is the same in every process
     collections: Sequence[Collection | None] = ()  # to a group, if there is one
 
 

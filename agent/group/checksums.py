@@ -6,25 +6,9 @@ a read that was given up may still land. Whatever happened, such bytes do not ma
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import importlib
-
-from damacy.agent.arrays import Ints, Ints2, c_function
+from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.checksums import crc32c
 from damacy.agent.group.compiled import copy_checked, summed_places
-from damacy.agent.group.settings import GroupError
-
-
-@functools.cache
-def crc32c() -> int:
-    """The address of the C function."""
-    try:
-        extension = importlib.import_module("google_crc32c._crc32c")
-        return c_function(ctypes.CDLL(extension.__file__), "crc32c_extend")
-    except (ImportError, OSError, AttributeError) as error:
-        raise GroupError(
-            f"a group needs the C part of google-crc32c ({error}); install it from a wheel"
-        ) from None
 
 
 def places_of(wanted: Ints2, addresses: Ints) -> Ints2:

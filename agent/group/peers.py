@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
-from damacy.agent.group.checksums import crc32c
+from damacy.agent.checksums import crc32c
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
 from damacy.agent.group.labels import DeclaredCollections

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from damacy.cli.bench.command import bench as bench_command
+from damacy.cli.cache import cache
 from damacy.cli.demo import demo
 from damacy.cli.doctor.command import doctor as doctor_command
 from damacy.cli.group.command import group as group_command
@@ -26,6 +27,7 @@ COMMANDS = (
     verify_command,
     replay_command,
     group_command,
+    cache,
     precompile,
     bench_command,
 )

@@ -61,6 +61,7 @@ class Counts:
     bytes_from_storage: int  # of chunks as they are stored, for this rank's batches
     bytes_from_cache: int
     bytes_from_peers: int
+    bytes_from_disk: int
     metadata_backend_read_jobs: int
     metadata_backend_read_active: int
     metadata_backend_read_max_active: int

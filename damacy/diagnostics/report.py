@@ -129,6 +129,7 @@ def _sources(stats: Counts, window: Window) -> list[str]:
     origins = {
         "storage": stats.bytes_from_storage,
         "the cache": stats.bytes_from_cache,
+        "the disk cache": stats.bytes_from_disk,
         "peers": stats.bytes_from_peers,
     }
     came = [f"{decimal(nbytes)} from {name}" for name, nbytes in origins.items() if nbytes]
@@ -195,12 +196,18 @@ def _remedies(name: str, stats: Counts, window: Window) -> list[str]:
             return ["write larger chunks", "look for another thread that holds the GIL"]
         case "storage" if stats.bytes_from_peers > stats.bytes_from_storage:
             return [keep_decoded, "check that UCX uses RDMA, since most chunks come from peers"]
+        case "storage" if stats.bytes_from_disk > stats.bytes_from_storage:
+            return [
+                _cache_remedy(stats, window, "host_cache", "to read chunks only once"),
+                "put disk_cache on a faster drive, since most chunks come from it",
+            ]
         case "storage":
             moved = stats.bytes_by_backend.items()
             from_files = sum(nbytes for by, nbytes in moved if by.startswith(_FILE_BACKENDS))
             is_files = 2 * from_files > stats.bytes_from_storage
             return [
                 _cache_remedy(stats, window, "host_cache", "to read chunks only once"),
+                "" if is_files or stats.bytes_from_disk else "set disk_cache to a local drive",
                 "raise n_io_threads" if is_files else "raise max_requests in storage_options",
             ]
         case "host codecs":

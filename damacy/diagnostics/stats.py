@@ -12,6 +12,7 @@ from typing import Any
 from damacy.agent.group.settings import CACHE, TRANSPORTS
 from damacy.diagnostics.counts import Counts, Metric
 from damacy.diagnostics.window import FEW_BATCHES, Setup, Window
+from damacy.plugins.disk.tables import MOVER as DISK
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,11 @@ class Stats(Counts):
 
 _STAGES = [each.name for each in fields(Stats) if each.type == "Metric"]
 _COUNTERS = [each.name for each in fields(Stats) if each.type == "int"]
-_ORIGINS = {CACHE: "bytes_from_cache", **dict.fromkeys(TRANSPORTS, "bytes_from_peers")}
+_ORIGINS = {
+    CACHE: "bytes_from_cache",
+    DISK: "bytes_from_disk",
+    **dict.fromkeys(TRANSPORTS, "bytes_from_peers"),
+}
 _KEPT_ON_RESET = ("_hits", "_misses", "_read_active", "_latency_active", "gpu_bytes_committed")
 
 

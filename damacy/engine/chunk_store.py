@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,10 +17,12 @@ from damacy.agent.chunks.tiers import MemoryTier, Tier
 from damacy.agent.fair_share import memory_share
 from damacy.config import Config
 from damacy.devices.interface import RING_WAVES, Device
-from damacy.errors import OutOfMemory
+from damacy.diagnostics.log import log
+from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plan.compiled import header_reads
 from damacy.plan.tables import Chunks
-from damacy.store.catalog.files import FileKey
+from damacy.plugins.disk.tier import DiskTier
+from damacy.store.catalog.files import ChunkFile, FileKey
 
 if TYPE_CHECKING:
     from damacy.engine.sharing import Sharing
@@ -31,6 +35,7 @@ def open_chunk_store(
     config: Config, agent: Agent, device: Device, sharing: Sharing | None
 ) -> ChunkStore:
     most = min(memory_share() // _SHARES_OF_MEMORY, _MOST_RING_BYTES)
+    tiers = _disk_tier(config, agent)
     if direct := device.direct:
         first_block, twin = direct.host, direct.region
     else:
@@ -38,7 +43,6 @@ def open_chunk_store(
         first_block, twin = allocate(device, min(nbytes, most), "max_gpu_memory_bytes"), None
 
     memory: MemoryTier | None = None
-    tiers: list[Tier] = []
     if sharing:
         memory = sharing.node
         if sharing.peers:
@@ -65,6 +69,7 @@ def read_headers(
     store: ChunkStore,
     sharing: Sharing | None,
     keys: Sequence[FileKey],
+    files: Sequence[ChunkFile],
     chunks: Chunks,
     blobs: Sequence[Blob],
     ranges: Ints2,
@@ -73,11 +78,27 @@ def read_headers(
 ) -> Transfer:
     """Read blosc headers through the tiers, or each rank and job would ask storage for each."""
     collections = sharing.collections(keys, unless_direct=True) if sharing else ()
-    source = Blobs(blobs, collections=collections)
+    source = Blobs(blobs, [file.cached_as for file in files], collections)
     reads = Reads(source, header_reads(chunks, rows, ranges), region)
     if sharing and sharing.node:
         reads = reads.take(sharing.node.copy(reads, store.read))
     return store.read(reads)
+
+
+def _disk_tier(config: Config, agent: Agent) -> list[Tier]:
+    if not config.disk_cache:
+        return []
+    folder = os.fspath(config.disk_cache)
+    try:
+        return [DiskTier(folder, config.disk_cache_bytes, agent)]
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            log.warning("going on without the disk cache in %r: %s", folder, error.strerror)
+            return []
+        raise InvalidArgument(
+            f"disk_cache cannot be kept in {folder} ({error}); give a folder that you may write to",
+            "create",
+        ) from None
 
 
 def _another_block(device: Device, nbytes: int) -> Region:

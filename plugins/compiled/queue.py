@@ -33,7 +33,8 @@ from cython.cimports.damacy.agent.arrays import (
     ints_at,
     new_ints,
 )
-from cython.cimports.damacy.agent.backend import BLOB, LENGTH
+from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
+from cython.cimports.damacy.plugins.disk.tables import DiskCheck
 from cython.cimports.damacy.plugins.files.capi import NixlHandles
 from cython.cimports.damacy.plugins.files.jobs import MAX_PIECE_ROWS, REQUEST_BYTES, FileReads
 from cython.cimports.damacy.plugins.system import (
@@ -56,6 +57,7 @@ from cython.cimports.posix.time import timespec
 from cython.cimports.posix.unistd import close
 
 if not cython.compiled:
+    from .disk_sums import is_sound
     from .file_status import identity_of_open
     from .nixl_read import read_rows
 
@@ -264,11 +266,31 @@ def _read_piece(
     if sound:
         ranges, rows = _range_of(job, piece.first), piece.last - piece.first
         sound = read_rows(nixl, ranges, rows, files, job.base, job.device)
+    if sound and job.checks:
+        _check_rows(job, piece, files)
     for number in range(count):
-        blob, found = blobs[number], identity_of_open(files[number])
-        known = cast(pointer[KnownVersion], job.versions)[blob]
-        sound &= found.size == ints_at(job.sizes)[blob] and found.written == known.tag
-        if found.touched != known.touched or found.inode != known.inode or known.is_weak:
-            bytes_at(job.doubted)[blob] = 1
+        if not job.checks:
+            sound &= _may_be_unchanged(job, blobs[number], files[number])
         close(files[number])
     return sound
+
+
+@cfunc
+@nogil
+def _may_be_unchanged(job: pointer[FileReads], blob: i64, file: i64) -> bint:
+    found, known = identity_of_open(file), cast(pointer[KnownVersion], job.versions)[blob]
+    if found.touched != known.touched or found.inode != known.inode or known.is_weak:
+        bytes_at(job.doubted)[blob] = 1
+    return found.size == ints_at(job.sizes)[blob] and found.written == known.tag
+
+
+@cfunc
+@nogil
+def _check_rows(job: pointer[FileReads], piece: Piece, files: Ints) -> void:
+    """Here, since the bytes are still in this core's cache."""
+    run: i64 = 0
+    for number in range(piece.first, piece.last):
+        row, check = _range_of(job, number), ref(cast(pointer[DiskCheck], job.checks)[number])
+        run += number > piece.first and row[BLOB] != _range_of(job, number - 1)[BLOB]
+        address = job.base + row[TARGET]
+        check.is_sound = is_sound(files[run], check, row[OFFSET], row[LENGTH], address, job.crc32c)

@@ -16,6 +16,8 @@ FILE_READS = record(
     "sizes",
     "versions",
     "doubted",
+    "checks",  # of the disk cache, by row; they replace the blobs' sizes and versions. Or else 0.
+    "crc32c",  # the function, for those
     "piece_bytes",
     "base",  # of the region
     "device",

@@ -32,13 +32,8 @@ class Posix(Backend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        new_agent = partial(_new_agent, _working_queue())
-        method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
-        # With a reader on every core, whoever holds the GIL is often kept waiting for one.
-        cores = core_share(settings.cpus)
-        self.threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
-        most = settings.threads or _MOST_WAITING
-        self._readers = FileReaders(method, self.threads, settings.cpus, most)
+        self._readers = posix_readers(settings)
+        self.threads = self._readers.count
 
     def register(self, region: Region) -> None:
         self._readers.register(region)
@@ -81,6 +76,16 @@ class Posix(Backend):
 
     def join(self, deadline: float) -> bool:
         return self._readers.join(deadline)
+
+
+def posix_readers(settings: Settings) -> FileReaders:
+    new_agent = partial(_new_agent, _working_queue())
+    method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
+    # With a reader on every core, whoever holds the GIL is often kept waiting for one.
+    cores = core_share(settings.cpus)
+    threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
+    most = settings.threads or _MOST_WAITING
+    return FileReaders(method, threads, settings.cpus, most)
 
 
 def _may_be_folder(entry: os.DirEntry[str]) -> bool:

@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
-from damacy.agent.arrays import Ints, address_of, ints
+from damacy.agent.arrays import Ints, Records, address_of, ints
 from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
+from damacy.agent.checksums import crc32c
 from damacy.agent.compiled import total_length
 from damacy.agent.errors import Refusal
 from damacy.agent.workers import join_threads, start_thread
@@ -61,6 +62,7 @@ class FileJob:
         self.blobs, self.ranges, self.region = blobs, ranges, region
         self.failures: Failures = {}
         self.doubted = bytearray(len(blobs))
+        self.checks: Records | None = None
         self._stopped = stopped
         self._paths = PathStrings(list(map(_URI, blobs)))
         self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
@@ -98,11 +100,11 @@ class FileReaders:
 
     def __init__(self, method: Method, count: int, cpus: frozenset[int], most: int = 0) -> None:
         open_files = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096))
-        self._count, most = min(count, open_files), min(max(count, most), open_files)
+        self.count, most = min(count, open_files), min(max(count, most), open_files)
         self._piece_files = open_files // most
         self._method = method
         self._cpus = cpus
-        self._queue = JobQueue(self._count, most)
+        self._queue = JobQueue(self.count, most)
         self._regions: list[Region] = []
         self._region_changes = 0
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
@@ -124,11 +126,22 @@ class FileReaders:
             self._region_changes += 1
             self._forget_ended()
 
-    def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region, mover: str) -> Job:
+    def submit(
+        self,
+        blobs: Sequence[Blob],
+        ranges: Ranges,
+        region: Region,
+        mover: str,
+        checks: Records | None = None,
+    ) -> Job:
+        """With the disk cache's `checks`, those say which rows were read well."""
         job = FileJob(blobs, ranges, region, self._stopped)
+        if checks is not None:
+            job.checks = checks
+            job.fields["checks"], job.fields["crc32c"] = address_of(checks), crc32c()
         nbytes = total_length(ranges)
         cost = nbytes + len(ranges) * REQUEST_BYTES
-        piece = min(max(cost // self._count + 1, _MIN_PIECE_BYTES), self._method.max_piece_bytes)
+        piece = min(max(cost // self.count + 1, _MIN_PIECE_BYTES), self._method.max_piece_bytes)
         with self._lock:
             if self._stopped.is_set():
                 raise AgentClosed("the reading threads have stopped")
@@ -138,7 +151,7 @@ class FileReaders:
             self._jobs[job.address] = job
             self._queue.put(job.address, nbytes <= _URGENT_BYTES)
             wanted = max(len(self._jobs) + cost // piece, _STARTED_AT_ONCE)
-            self._start_usual(min(self._count, wanted))
+            self._start_usual(min(self.count, wanted))
         return Job(0, job, mover, doubted=job.doubted, progress=partial(self._rows_up_to, job))
 
     def stop(self) -> None:
@@ -170,7 +183,7 @@ class FileReaders:
             if not self._stopped.is_set() and (more := self._queue.claim_readers()):
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
                 try:
-                    self._start_usual(self._count)
+                    self._start_usual(self.count)
                     for _ in range(more):
                         self._start_thread()
                 except RuntimeError:  # at a limit on threads, so those there are must all stay
@@ -219,7 +232,9 @@ class FileReaders:
     ) -> None:
         job = self._jobs[address]
         ranges = job.ranges[first:last]
-        if problem:
+        if job.checks is not None:  # none of these has passed, so they are read from storage
+            failures = {}
+        elif problem:
             failures = {
                 row: TransferError(f"cannot read {job.blobs[blob].uri}: {problem}")
                 for row, blob in enumerate(ranges[:, BLOB].tolist())

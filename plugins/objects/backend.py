@@ -135,6 +135,11 @@ class ObjectStore(Backend):
             raise opened.bucket.session.explain(uri, fault) from None
         return Blob(uri, *entry), content
 
+    def server_of(self, uri: str) -> str:
+        url, _ = self.split(uri)
+        config = self._open(url).bucket.session.client().access.config
+        return str(config.get("endpoint") or config.get("base_url") or url)
+
     def children(self, uri: str, limit: int) -> list[str]:
         url, key = self.split(uri)
         bucket = self._open(url).bucket

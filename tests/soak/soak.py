@@ -115,7 +115,11 @@ class Soak:
     def stream(self, seconds, pause, usage, others):
         caches = {"host_cache_bytes": MiB, "gpu_cache_bytes": MiB}  # of a small part of the data
         caches |= rank_settings(0, self.etcd) if others else {}
-        with self.pipeline(n_shard_index_cache=8) as pipeline, self.loader(0, **caches) as loader:
+        disk = {"disk_cache": self.folder / "disk-cache", "disk_cache_bytes": MiB}  # likewise
+        with (
+            self.pipeline(n_shard_index_cache=8, **disk) as pipeline,
+            self.loader(0, **caches, **disk) as loader,
+        ):
             steps = zip(self.pipeline_steps(pipeline, 0), self.loader_steps(loader), strict=True)
             next(steps)
             started = time.monotonic()
@@ -140,7 +144,7 @@ class Soak:
             next(self.pipeline_steps(pipeline, seed))
 
     def dropped(self, seed):
-        next(self.pipeline_steps(self.pipeline(), seed))
+        next(self.pipeline_steps(self.pipeline(disk_cache=self.folder / "whole-cache"), seed))
 
     def closed_before_its_tensor(self, seed):
         with self.loader(seed) as loader:

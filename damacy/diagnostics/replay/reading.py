@@ -28,6 +28,7 @@ _MAX_BATCH_BYTES = 2**48
 _MAX_URI_BYTES = 1 << 16
 # They belong to the machine or the program that failed, and not to its batch.
 _LOCAL_SETTINGS = {"device", "numa_strategy", "numa_node", "pop_timeout_s", "replay_dir"}
+_LOCAL_SETTINGS |= {"disk_cache", "disk_cache_bytes"}
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
 
 

@@ -36,7 +36,7 @@ class Catalog:
         limits: Limits,
         recorder: Recorder,
         threads: int,
-        gather_headers: Callable[..., Transfer] | None = None,  # through a rank group
+        gather_headers: Callable[..., Transfer] | None = None,  # through the tiers
     ) -> None:
         self._gather_headers = gather_headers
         self._requests = requests
@@ -78,9 +78,9 @@ class Catalog:
         rows, known = lacking_layouts(arrays, chunks, placements, direct)
         self._recorder.count(chunk_layout_hits=known, chunk_layout_misses=len(rows))
         if len(rows):
-            group = partial(self._gather_headers, keys, chunks) if self._gather_headers else None
+            gather = self._gather_headers and partial(self._gather_headers, keys, files, chunks)
             with self._requests.request("submit"):
-                for file, nbytes in self._layouts.attach(arrays, chunks, rows, files, group):
+                for file, nbytes in self._layouts.attach(arrays, chunks, rows, files, gather):
                     self._files.grow(keys[file], files[file], nbytes)
 
     def settle_doubts(

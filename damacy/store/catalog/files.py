@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,8 +63,9 @@ class ChunkFile:
         self.is_doubted = False  # its layouts or cached chunks may be of another version
         # Two arrays may refer to the same bytes, and decode them in different ways.
         self.cached_as: Hashable = blob if self.is_whole_blob else (blob, uri)
-        if blob.version.is_weak and index is not None:
-            self.cached_as = self.cached_as, hash(index.tobytes())
+        # A writer may keep a shard's size and time, and a server's version may be made of those.
+        if index is not None and len(index) > 1:
+            self.cached_as = self.cached_as, google_crc32c.value(index.tobytes())
 
     @property
     def is_whole_blob(self) -> bool:

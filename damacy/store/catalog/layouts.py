@@ -45,11 +45,11 @@ class LayoutReader:
         chunks: Chunks,
         rows: Ints,
         files: Sequence[ChunkFile],
-        through_group: Callable[..., Transfer] | None = None,
+        through_tiers: Callable[..., Transfer] | None = None,
     ) -> Iterator[tuple[int, int]]:
         """Give the chunks in `rows` their layouts. Yields (file, bytes that it gained)."""
         blobs = [file.blob for file in files]
-        for some in self._read(arrays, chunks, rows, blobs, through_group):
+        for some in self._read(arrays, chunks, rows, blobs, through_tiers):
             for file in some.doubted:  # each read of a weak one is doubted anyway
                 files[file].is_doubted |= not blobs[file].version.is_weak
             # Each file keeps its own part, so that evicting it frees that.
@@ -78,7 +78,7 @@ class LayoutReader:
         chunks: Chunks,
         rows: Ints,
         blobs: Sequence[Blob],
-        through_group: Callable[..., Transfer] | None = None,
+        through_tiers: Callable[..., Transfer] | None = None,
     ) -> Iterator[_Layouts]:
         region = self.pool.region
         while len(rows):
@@ -87,8 +87,8 @@ class LayoutReader:
                 reads = np.empty((len(rows), 4), np.int64)
                 count, room = list_headers(arrays, chunks, rows, lease.start, _BUFFER_BYTES, reads)
                 reads, some, rows = reads[:count], rows[:count], rows[count:]
-                if through_group:
-                    transfer = through_group(blobs, reads, some, region)
+                if through_tiers:
+                    transfer = through_tiers(blobs, reads, some, region)
                 else:
                     transfer = self._agent.gather(blobs, reads, region)
                 transfer.wait()

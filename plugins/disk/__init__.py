@@ -1,0 +1,1 @@
+"""The disk cache: ranges of remote objects, kept in a folder for all ranks and for later jobs."""

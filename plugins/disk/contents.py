@@ -1,0 +1,73 @@
+"""What this process knows to be in the disk cache, which other processes write to as well."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from damacy.plugins.compiled import DiskIndex
+from damacy.plugins.disk.folder import CacheFolder, FolderNews
+from damacy.plugins.disk.tables import DISK_RECORD
+
+_MARK_EVERY_S = 30.0
+
+
+class DiskContents:
+    """Follows the segments' index files. What it misses only costs a read from storage."""
+
+    def __init__(self, folder: CacheFolder) -> None:
+        self.index = DiskIndex()
+        self.data_paths: list[str] = []  # by the index's number for a segment
+        self._folder = folder
+        self._numbers: dict[str, int] = {}  # of the segments that exist, by name
+        self._loaded: dict[str, int] = {}  # records
+        self._news: FolderNews | None = None
+        self._lock = threading.Lock()
+        self._marked: set[str] = set()
+        self._marks_end_at = 0.0
+
+    def catch_up(self) -> bool:
+        """Take in what has been written and removed. Returns whether there is anything new."""
+        with self._lock, contextlib.suppress(OSError):
+            if (news := self._folder.news()) == self._news:
+                return self._load(news.newest) > 0
+            names = self._folder.names()
+            for name in self._numbers.keys() - names:
+                self.index.forget_segment(self._numbers.pop(name))
+                del self._loaded[name]
+            self._news = news
+            return sum(map(self._load, names)) > 0
+        return False
+
+    def mark_used(self, data_paths: Iterable[str]) -> None:
+        """A data file's time tells every job that the segment is in use."""
+        if (now := time.monotonic()) > self._marks_end_at:
+            self._marked, self._marks_end_at = set(), now + _MARK_EVERY_S
+        for path in set(data_paths) - self._marked:
+            self._marked.add(path)
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    def mark_again(self) -> None:
+        self._marks_end_at = 0.0
+
+    def _load(self, name: str) -> int:
+        """Returns the number of new records."""
+        try:
+            with open(self._folder.index_path(name), "rb", 0) as file:
+                file.seek(self._loaded.get(name, 0) * DISK_RECORD.itemsize)
+                content = bytearray(file.readall())
+        except FileNotFoundError:
+            return 0
+        if name not in self._numbers:
+            self._numbers[name], self._loaded[name] = len(self.data_paths), 0
+            self.data_paths.append(self._folder.data_path(name))
+        count = len(content) // DISK_RECORD.itemsize  # the last may be half written
+        self.index.add(self._numbers[name], np.frombuffer(content, DISK_RECORD, count))
+        self._loaded[name] += count
+        return count
