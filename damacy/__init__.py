@@ -42,7 +42,7 @@ from damacy.sample import Sample
 from damacy.training.field_batch import FieldBatch
 from damacy.training.fields.field import Field
 from damacy.training.loader import Loader
-from damacy.training.sampling.samplers import RandomCrops, Tiles
+from damacy.training.sampling.samplers import RandomCrops, Tiles, Windows
 from damacy.version import __version__
 
 __all__ = [
@@ -84,6 +84,7 @@ __all__ = [
     "StorageError",
     "Tiles",
     "TryAgain",
+    "Windows",
     "__version__",
     "max_concurrency",
     "set_log_level",

@@ -96,6 +96,7 @@ class Schedule:
     batch_size: int
     drop_last: bool
     equal_steps: bool
+    pad_last: bool = False  # every rank has a whole batch in every step, if only of repeats
 
     @property
     def horizon(self) -> int:
@@ -105,6 +106,8 @@ class Schedule:
     def take(self, left: int) -> int:
         """The samples of the next step, over all ranks; 0 ends the epoch."""
         ranks, whole = self.world_size, self.world_size * self.batch_size
+        if self.pad_last:
+            return min(left, whole)
         if left < (whole if self.drop_last else ranks if self.equal_steps else 0):
             return 0
         if whole < left < whole + ranks and left >= 2 * ranks and not self.drop_last:
@@ -120,6 +123,6 @@ class Schedule:
         steps = max(total // whole - 1, 0)
         left = total - steps * whole
         while taken := self.take(left):
-            steps += bool(self.share(0, taken))
+            steps += self.pad_last or bool(self.share(0, taken))
             left -= taken
         return steps

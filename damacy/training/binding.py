@@ -13,9 +13,10 @@ from damacy.training.fields.frame import Frame
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.recipe import Moves
 from damacy.training.fields.sources import as_list, open_sources, storage_options_of
-from damacy.training.sampling.draws import Draws, RandomDraws, TileDraws
+from damacy.training.sampling.draws import Draws, RandomDraws
+from damacy.training.sampling.grids import TileDraws, WindowDraws
 from damacy.training.sampling.listed import ListedDraws
-from damacy.training.sampling.samplers import RandomCrops, Tiles
+from damacy.training.sampling.samplers import RandomCrops, Sampler, Tiles, Windows
 from damacy.training.state import SamplerIdentity, digest
 
 
@@ -27,14 +28,14 @@ class Binding(NamedTuple):
 
 
 def bind(
-    sampler: RandomCrops | Tiles | Iterable[Sample],
+    sampler: Sampler | Iterable[Sample],
     given_sources: Any,
     fields: Mapping[str, Field] | None,
     batch_size: int,
     options: StorageOptions,
 ) -> Binding:
-    stated: RandomCrops | Tiles | ListedDraws
-    if isinstance(sampler, RandomCrops | Tiles):
+    stated: Sampler | ListedDraws
+    if isinstance(sampler, Sampler):
         if given_sources is not None:
             raise TypeError("sources= is for an iterable of Sample; this sampler has its own")
         stated, listed = sampler, sampler.sources
@@ -62,6 +63,8 @@ def bind(
         stated.bind(layout)
     elif isinstance(stated, Tiles):
         draws = TileDraws(stated, layout)
+    elif isinstance(stated, Windows):
+        draws = WindowDraws(stated, layout)
     else:
         draws = RandomDraws(stated, layout, options)
     sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets))

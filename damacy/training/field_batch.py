@@ -35,11 +35,12 @@ class FieldBatch(UserDict[str, Any]):
     """Maps each field's name to its tensor, samples first.
 
     Attributes:
-        index: Each sample's index in the epoch. Like the next four, a NumPy array.
+        index: Each sample's index in the epoch. Like the next five, a NumPy array.
         source: Its source's number in `sources`.
         origin: Its origin, on each axis.
         flips: Whether each axis was mirrored.
         turns: Its quarter turns.
+        valid: False for a row that only fills the batch up, with `pad_last`.
         skipped: The `row`, `source`, `origin` and `error` of each sample that was replaced.
     """
 
@@ -50,6 +51,7 @@ class FieldBatch(UserDict[str, Any]):
     origin: NDArray[np.int64] = _UNKNOWN
     flips: NDArray[np.bool_] = _UNKNOWN
     turns: NDArray[np.int64] = _UNKNOWN
+    valid: NDArray[np.bool_] = _UNKNOWN
     skipped: tuple[Skipped, ...] = _UNKNOWN
 
     def __post_init__(self) -> None:

@@ -69,6 +69,7 @@ class Iteration:
             origin=drawn.origin.copy(),
             flips=drawn.flips.copy(),
             turns=drawn.turns.copy(),
+            valid=step.valid,
             skipped=skipped,
         )
         before, self.end = self.end, EpochPosition(self.end.epoch, step.end, step.is_last)

@@ -27,7 +27,7 @@ from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
 from damacy.training.sampling.listed import ListedDraws
-from damacy.training.sampling.samplers import MAX_COUNT, RandomCrops, Tiles
+from damacy.training.sampling.samplers import MAX_COUNT, Sampler
 from damacy.training.state import restored, saved
 from damacy.training.steps import Pass, steps_from
 
@@ -48,7 +48,7 @@ class Loader:
     ends the one before. A `with` block closes it. docs/training.md is the guide.
 
     Args:
-        sampler: A RandomCrops, a Tiles, or an iterable of Sample.
+        sampler: A RandomCrops, Windows or Tiles, or an iterable of Sample.
         batch_size: The samples in a batch of one rank.
         fields: A Field for each tensor, by name. By default a plain one for each array of the
             first source.
@@ -60,6 +60,8 @@ class Loader:
         rank: This process's rank; by default the launcher's.
         world_size: The number of ranks; by default the launcher's. 1 gives this rank everything.
         drop_last: Whether to give only whole batches; by default False.
+        pad_last: Whether to fill the last batches up with repeats, so that all ranks have equal
+            steps and shapes. `batch.valid` marks the real rows. By default False.
         on_error: "raise" (the default), or "skip" to replace samples that cannot be read.
         **settings: Further fields of Config, such as `max_gpu_memory_bytes`. `storage_options`
             defaults to those given to `open`, and `pop_timeout_s` to None.
@@ -71,7 +73,7 @@ class Loader:
 
     def __init__(
         self,
-        sampler: RandomCrops | Tiles | Iterable[Sample],
+        sampler: Sampler | Iterable[Sample],
         batch_size: int,
         *,
         fields: Mapping[str, Field] | None = None,
@@ -81,6 +83,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         drop_last: bool = False,
+        pad_last: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
         **settings: Any,
     ) -> None:
@@ -89,6 +92,8 @@ class Loader:
         self._check_process("create")
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}')
+        if drop_last and pad_last:
+            raise ValueError("drop_last leaves out the samples that pad_last keeps; set one")
         known = {field.name for field in dataclasses.fields(Config)} - _NOT_SETTINGS
         if unknown := sorted(settings.keys() - known):
             raise TypeError(f"Loader has no option {unknown[0]!r}; docs/training-api.md lists them")
@@ -102,6 +107,7 @@ class Loader:
         )
         outputs.load_framework(output)
         self._output, self._skip = output, on_error == "skip"
+        self._pad_last = bool(pad_last)
         self._given_rank = _checked_rank(rank, world_size)
         self._group = self._open_group()  # first, since sources may be on other ranks' nodes
         size, options = self._config.samples_per_batch, self._config.storage_options
@@ -297,7 +303,7 @@ class Loader:
         """Find the rank, late: Lightning starts torch.distributed after the loaders are made."""
         config, (rank, world_size) = self._config, self._given_rank or find_rank()
         size, equal_steps = config.samples_per_batch, self._draws.equal_steps
-        return Schedule(rank, world_size, size, config.drop_last, equal_steps)
+        return Schedule(rank, world_size, size, config.drop_last, equal_steps, self._pad_last)
 
     def _open(self, what: str) -> Reader:
         """Return the reader. It is made on first use, when the program has chosen its GPU."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from damacy.agent.arrays import Flags
 from damacy.devices.interface import Slot
 from damacy.diagnostics.log import log
 from damacy.distributed.ranks import Schedule
@@ -28,6 +29,7 @@ class TrainingStep(NamedTuple):
     """The samples of one step."""
 
     drawn: Drawn  # this rank's share
+    valid: Flags  # false for the repeats that fill it up
     end: int  # the position after it
     is_last: bool
 
@@ -36,32 +38,42 @@ def steps_from(
     draws: Draws, schedule: Schedule, epoch: int, position: int
 ) -> Iterator[TrainingStep]:
     left = draws.left(position, schedule.horizon)
-    if 0 < left < schedule.world_size and schedule.equal_steps and not schedule.drop_last:
-        log.warning("leaving out the epoch's last %d samples: there are more ranks", left)
     taken = schedule.take(left)
+    if left and not (taken or schedule.drop_last):
+        log.warning(
+            "leaving out the epoch's last %d samples: there are more ranks; pad_last=True keeps"
+            " them",
+            left,
+        )
     while taken:
-        block: list[tuple[range, int, bool]] = []
+        block: list[tuple[range, int, int, bool]] = []
         while taken and len(block) * schedule.batch_size < draws.samples_ahead:
-            if taken < schedule.world_size:
+            if taken < schedule.world_size and not schedule.pad_last:
                 _warn_of_unequal_steps(taken, schedule.world_size)
             share = schedule.share(position, taken)
             position += taken
             taken = schedule.take(draws.left(position, schedule.horizon))
-            block.append((share, position, not taken))
-        indices = np.concatenate([np.arange(share.start, share.stop) for share, _, _ in block])
-        if not len(indices):
+            if rows := schedule.batch_size if schedule.pad_last else len(share):
+                block.append((share, rows, position, not taken))
+        if not block:
             continue
+        indices = np.concatenate([np.arange(s.start, s.start + rows) for s, rows, _, _ in block])
+        valid = np.full(len(indices), True)
+        if schedule.pad_last:  # only an epoch's last step is short
+            share, rows, _, _ = block[-1]
+            first_repeat = len(indices) - rows + len(share)
+            indices[first_repeat:], valid[first_repeat:] = share.stop - 1, False
         drawn, row = draws.draw(epoch, indices), 0
-        for share, end, is_last in block:
-            if share:
-                yield TrainingStep(drawn.rows(row, row + len(share)), end, is_last)
-            row += len(share)
+        for _, rows, end, is_last in block:
+            yield TrainingStep(drawn.rows(row, row + rows), valid[row : row + rows], end, is_last)
+            row += rows
 
 
 def _warn_of_unequal_steps(samples: int, ranks: int) -> None:
     log.warning(
         "the epoch's last step has %d samples for %d ranks, so some ranks take a step less, and"
-        " DistributedDataParallel would wait for them for ever; to train, set drop_last=True",
+        " DistributedDataParallel would wait for them for ever; set drop_last=True to train, or"
+        " pad_last=True to keep every sample",
         samples,
         ranks,
     )
@@ -111,7 +123,8 @@ class Pass:
                 raise raised_again(result, "pop")
             reader.abandon()
             found = self._replace_unreadable(step.drawn, attempts)
-            skipped, rereads = skipped + found, rereads + (not found)
+            skipped += [each for each in found if step.valid[each.row]]
+            rereads += not found
             # With no sample at fault, a cache may have wanted more of a chunk than the crops do.
             self._submit(step.drawn, alone=not found)
             result = reader.take()

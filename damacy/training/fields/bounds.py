@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from damacy.errors import InvalidArgument
 from damacy.training.fields.expand import Pad
 from damacy.training.fields.frame import Frame
@@ -18,6 +20,11 @@ class OriginBounds(NamedTuple):
     high: Any  # the last origin; below `low` if there is none
     length: Any
     wraps: Any  # every field continues past the end, at the start
+
+    @property
+    def stop(self) -> Any:
+        """After the last origin, for samples that may go round an axis that wraps."""
+        return np.where(self.wraps, self.length, self.high + 1)
 
 
 def origin_bounds(

@@ -7,16 +7,14 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
-from damacy.errors import BudgetExceeded, InvalidArgument
+from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import StorageOptions
 from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground import Foreground
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
-from damacy.training.sampling.samplers import RandomCrops, Tiles
-
-_MAX_TILES = 2**53
+from damacy.training.sampling.samplers import RandomCrops
 
 
 class Draws(ABC):
@@ -45,7 +43,7 @@ class Draws(ABC):
         """Give the samples at `indices`. Later attempts give stand-ins for unreadable ones."""
 
 
-def _check_samples_fit(layout: BatchLayout) -> None:
+def check_samples_fit(layout: BatchLayout) -> None:
     if len(cramped := np.argwhere(layout.bounds.high < layout.bounds.low)):
         source, axis = cramped[0]
         array = layout.sources[source][layout.frame.members[0]]
@@ -72,12 +70,11 @@ class RandomDraws(Draws):
     equal_steps = True
 
     def __init__(self, crops: RandomCrops, layout: BatchLayout, options: StorageOptions) -> None:
-        _check_samples_fit(layout)
+        check_samples_fit(layout)
         bounds, frame = layout.bounds, layout.frame
         self.total = crops.n
         self._crops, self._moves, self._rank = crops, layout.moves, frame.rank
-        self._low = bounds.low
-        self._stop = np.where(bounds.wraps, bounds.length, bounds.high + 1)
+        self._low, self._stop = bounds.low, bounds.stop
         self._window = np.array([extent or 1 for extent in layout.window])
         given = None if crops.weights is None else np.asarray(crops.weights, np.float64)
         volumes = (self._stop - self._low).prod(axis=1, dtype=np.float64)
@@ -92,13 +89,14 @@ class RandomDraws(Draws):
         if crops.foreground is not None:
             self._foreground = Foreground(layout, crops.foreground, given, options)
         self.settings = (
-            ("random", crops.n, crops.seed, given, *layout.moves),
+            ("random", crops.n, crops.seed, given, *layout.moves, *["fixed"] * crops.fixed),
             (crops.crops_per_region, crops.mix, self._regions),
             self._foreground and (float(crops.foreground_share), self._foreground.voxels),
         )
 
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
         crops, rank = self._crops, self._rank
+        epoch = 0 if crops.fixed else epoch
         # Each stretch of `mix` samples takes turns among its own regions.
         mix = crops.mix or 1
         regions = mix // crops.crops_per_region
@@ -143,38 +141,3 @@ class RandomDraws(Draws):
             drawn.mirrored[:] ^= np.array([0, b, a | b, a])[drawn.turns]
             drawn.exchanged[:] = drawn.turns & 1
         return drawn
-
-
-class TileDraws(Draws):
-    def __init__(self, tiles: Tiles, layout: BatchLayout) -> None:
-        _check_samples_fit(layout)
-        window = np.array([extent or 1 for extent in layout.window])
-        if isinstance(tiles.overlap, int):
-            overlap = np.where(window > 1, tiles.overlap, 0)
-        else:
-            overlap = np.array([n or 0 for n in layout.frame.per_axis(tiles.overlap, "overlap")])
-        if (overlap >= window).any():
-            raise InvalidArgument(
-                f"overlap={tiles.overlap} leaves no step between tiles of {tiles.shape} on"
-                f" {layout.frame.label(int((overlap >= window).argmax()))}; give one for each axis",
-                "create",
-            )
-        self._step, self._low, self._high = window - overlap, layout.bounds.low, layout.bounds.high
-        self._grid = -((self._low - self._high) // self._step) + 1
-        if self._grid.prod(axis=1, dtype=np.float64).sum() > _MAX_TILES:
-            raise BudgetExceeded("there are more than 2**53 tiles; use larger ones", "create")
-        self._firsts = np.concatenate([[0], self._grid.prod(axis=1).cumsum()])
-        self.total = int(self._firsts[-1])
-        self.settings = "tiles", self._step
-
-    def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
-        tile = indices
-        if attempt:
-            tile = below(uniforms((attempt, "tile"), indices, 1)[:, 0], self.total)
-        source = self._firsts.searchsorted(tile, side="right") - 1
-        rest, grid = tile - self._firsts[source], self._grid[source]
-        place = np.empty_like(grid)
-        for axis in reversed(range(grid.shape[1])):
-            rest, place[:, axis] = np.divmod(rest, grid[:, axis])
-        origin = np.minimum(self._low[source] + place * self._step, self._high[source])
-        return Drawn.unmoved(indices, source, origin)

@@ -39,7 +39,7 @@ class ListedDraws(Draws):
     def __init__(self, samples: Iterable[Sample]) -> None:
         if not isinstance(samples, Iterable) or isinstance(samples, str | bytes):
             raise TypeError(
-                "Loader takes a RandomCrops, Tiles or an iterable of Sample,"
+                "Loader takes a RandomCrops, Windows, Tiles or an iterable of Sample,"
                 f" not {type(samples).__name__}"
             )
         if isinstance(samples, Set):

@@ -1,8 +1,8 @@
-"""The samplers, as users state them. A Loader opens their sources, and `draws.py` draws."""
+"""The samplers, as users state them. A Loader opens their sources, and then draws from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from damacy.agent.arguments import checked_integer, set_fields
+from damacy.agent.arrays import Flags
 from damacy.hierarchy.indexing import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
@@ -28,6 +29,7 @@ class RandomCrops:
         shape: The window's extent on each axis, or a dict of some. The others are taken whole.
         n: Crops in an epoch, over all ranks.
         seed: The same on all ranks. Default: 0.
+        fixed: Whether every epoch has the same crops, as for validation. Default: False.
         weights: Each source's share of the crops. Default: its share of the possible crops.
         foreground: The name of a mask in each source. Crops then cover a voxel above 0 in it.
         foreground_share: The share of crops that are placed so. Default: 1.
@@ -46,6 +48,7 @@ class RandomCrops:
     n: int
     _: KW_ONLY
     seed: int = 0
+    fixed: bool = False
     weights: ArrayLike | None = field(default=None, repr=False)
     foreground: str | None = None
     foreground_share: float = 1.0
@@ -71,6 +74,7 @@ class RandomCrops:
             shape=checked_extents("shape", self.shape, 1),
             n=checked_integer("n", self.n, 1, MAX_COUNT),
             seed=checked_integer("seed", self.seed, 0, 2**64 - 1),
+            fixed=bool(self.fixed),
             weights=_weights(self.weights, len(sources)),
             flip=_axes(self.flip),
             turn=_axes(self.turn),
@@ -100,17 +104,85 @@ class Tiles:
     overlap: int | Extents = 0
 
     def __post_init__(self) -> None:
-        overlap: int | Extents
-        if isinstance(self.overlap, Iterable):
-            overlap = checked_extents("overlap", self.overlap, 0)
-        else:
-            overlap = checked_integer("overlap", self.overlap, 0, MAX_COUNT)
         set_fields(
             self,
             sources=as_list(self.sources),
             shape=checked_extents("shape", self.shape, 1),
-            overlap=overlap,
+            overlap=_one_or_each("overlap", self.overlap, 0),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """Gives each origin at which a sample fits, once an epoch. No table of them is made.
+
+    Args:
+        sources: As for `RandomCrops`.
+        shape: The window's extent on each axis, or a dict of some. The others are taken whole.
+        stride: The step between origins, from the first that fits: one number, or one by axis
+            like `shape`. Default: 1.
+        valid: `{axis: flags}`, with a flag for each index of that axis, or a list of those by
+            source. Origins at which a field would touch a false one are left out.
+        shuffle: Whether the order is random, and another in each epoch. Default: True.
+        seed: The same on all ranks. Default: 0.
+        fixed: Whether every epoch has the same order. Default: False.
+
+    Raises:
+        ValueError: An option is malformed, or there are no sources.
+        TypeError: A source is of another type.
+    """
+
+    sources: Any = field(repr=False)
+    shape: Extents
+    stride: int | Extents = 1
+    _: KW_ONLY
+    valid: Mapping[Axis, Any] | None = field(default=None, repr=False)
+    shuffle: bool = True
+    seed: int = 0
+    fixed: bool = False
+
+    def __post_init__(self) -> None:
+        sources = as_list(self.sources)
+        if not isinstance(self.valid, Mapping | None):
+            raise ValueError("valid must map axes to flags, as {'time': present}")
+        given = (self.valid or {}).items()
+        set_fields(
+            self,
+            sources=sources,
+            shape=checked_extents("shape", self.shape, 1),
+            stride=_one_or_each("stride", self.stride, 1),
+            valid={axis: _flags_by_source(axis, flags, len(sources)) for axis, flags in given},
+            shuffle=bool(self.shuffle),
+            seed=checked_integer("seed", self.seed, 0, 2**64 - 1),
+            fixed=bool(self.fixed),
+        )
+
+
+Sampler = RandomCrops | Tiles | Windows
+
+
+def _one_or_each(option: str, value: Any, least: int) -> int | Extents:
+    if isinstance(value, Iterable):
+        return checked_extents(option, value, least)
+    return checked_integer(option, value, least, MAX_COUNT)
+
+
+def _flags_by_source(axis: Axis, value: Any, count: int) -> list[Flags]:
+    def checked(given: Any) -> Flags:
+        flags = np.asarray(given)
+        if flags.ndim != 1 or not (flags.dtype.kind in "biu" and np.isin(flags, [0, 1]).all()):
+            raise ValueError(
+                f"valid[{axis!r}] must have True or False for each index of the axis, or a list of"
+                f" those for each source; not {given!r:.200}"
+            )
+        return flags.astype(bool)
+
+    is_list = isinstance(value, Sequence) and any(np.ndim(each) for each in value[:1])
+    if not (is_list or np.ndim(value) == 2):
+        return [checked(value)] * count
+    if len(value) != count:
+        raise ValueError(f"valid[{axis!r}] has flags for {len(value)} sources, not {count}")
+    return [checked(each) for each in value]
 
 
 def _axes(value: Any) -> tuple[Axis, ...]:
