@@ -82,6 +82,7 @@ _RANGES = {
     "disk_cache_bytes": (MIN_CACHE_BYTES, UNLIMITED),
     "max_gpu_memory_bytes": (1, UNLIMITED),
     "max_chunk_uncompressed_bytes": (1, UNLIMITED),
+    "max_read_ahead_bytes": (1, UNLIMITED),
     "max_read_op_bytes": (1, UNLIMITED),
     "n_io_threads": (1, 1024),
     "metadata_io_concurrency": (1, 4096),
@@ -126,11 +127,13 @@ class Config:
         numa_strategy: A NumaStrategy, or its name. Default: AUTO.
         numa_node: The node for PIN_TO, and otherwise -1 (the default).
         max_chunk_uncompressed_bytes: If given, a larger chunk is BudgetExceeded.
+        max_read_ahead_bytes: The most host memory that is read ahead into. Default: an eighth of
+            this rank's share of the node's memory, up to 4 GiB.
         max_read_op_bytes: The longest read.
         n_io_threads: The threads that read, 1 to 1024.
         metadata_io_concurrency: The metadata requests in flight, 1 to 4096.
-        host_buffer_waves: The staging buffers, 2 to 8.
-        max_chunks_per_wave: The most chunks in one staging buffer, 1 to 65535.
+        host_buffer_waves: The waves that the read-ahead ring holds at first, 2 to 8.
+        max_chunks_per_wave: The most chunks in one wave, 1 to 65535.
         n_array_meta_cache, n_shard_index_cache: The entries of the metadata caches.
         max_substreams_per_chunk, n_chunk_layout_cache, max_shards_per_sample: Checked, and
             without effect.
@@ -162,6 +165,7 @@ class Config:
     numa_strategy: NumaStrategy | int | str = NumaStrategy.AUTO
     numa_node: int = -1
     max_chunk_uncompressed_bytes: int | None = None
+    max_read_ahead_bytes: int | None = None
     max_read_op_bytes: int | None = None
     n_io_threads: int | None = None
     metadata_io_concurrency: int | None = None

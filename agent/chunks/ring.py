@@ -9,6 +9,7 @@ from damacy.agent.errors import AgentClosed
 from damacy.agent.memory import ALIGNMENT, Lease, Pool, Region
 
 _MIN_BLOCK_BYTES = 16 << 20
+_LEAST_LEASES = 3  # that it grows to hold: one in use, one that is read, and one queued
 _MAX_LEASES = 256  # of a block, whose free spans are found by a search
 
 
@@ -39,7 +40,8 @@ class Ring:
                     if lease := block.try_lease(nbytes):
                         return lease
                 # Doubling keeps the blocks few, and a sliver is not worth one.
-                allowed = min(self.wanted_bytes, self.most_bytes) - self.nbytes
+                wanted = max(self.wanted_bytes, _LEAST_LEASES * nbytes)
+                allowed = min(wanted, self.most_bytes) - self.nbytes
                 more = min(max(self.nbytes, _MIN_BLOCK_BYTES), allowed)
                 if in_first_block or more < max(nbytes, self.nbytes // 4):
                     self._changed.wait()

@@ -20,9 +20,9 @@ from damacy.agent.errors import TransferTimeout
 from damacy.agent.memory import Lease, Region
 from damacy.agent.transfer import Transfer
 
-# Shares of the ring that one `acquire` takes. Its memory comes back all at once, so smaller ones
-# keep more reads in flight. Each costs some Python, so a little more is not worth a second.
-_USUAL_SHARE, _LARGEST_SHARE = 8, 4
+# What one `acquire` takes of the ring. Its memory comes back all at once, so small shares keep more
+# reads in flight. But each costs some Python: so all pieces, or all that are left, may take more.
+_USUAL_SHARE, _SHARE_OF_REST, _SHARE_OF_ALL = 12, 8, 4
 _NOT_HELD: Ints = np.empty(0, np.int64)
 
 
@@ -102,7 +102,8 @@ class ChunkStore:
         """
         ring, twin, table, parts = self.ring, self._gpu_twin, pieces.table, pieces.parts
         size = twin.nbytes if twin else ring.nbytes
-        usual, most = (min(size // n, ring.longest) for n in (_USUAL_SHARE, _LARGEST_SHARE))
+        usual = min(size // _USUAL_SHARE, ring.longest)
+        most = min(size // (_SHARE_OF_REST if first else _SHARE_OF_ALL), ring.longest)
         rows = range(first, count_pieces(table[:stop], parts, first, usual, most, bool(twin)))
         held = None
         if self._memory and pieces.use is not CacheUse.NONE:
@@ -134,6 +135,16 @@ class ChunkStore:
             return self._from_storage(reads)
         transfer = self._from_tiers(reads)
         return transfer.then(partial(self._show_landed, reads, weakref.proxy(transfer)))
+
+    def confirm(self, runs: Sequence[Acquired], rows: range) -> tuple[int, int]:
+        """Note that these pieces have decoded. Returns the memory tier's hits and misses."""
+        hits = misses = 0
+        for run in runs:
+            shared = range(max(rows.start, run.rows.start), min(rows.stop, run.rows.stop))
+            if run.held and shared:
+                found, lacked = run.held.confirm(shared)
+                hits, misses = hits + found, misses + lacked
+        return hits, misses
 
     def reject(self, pieces: Pieces, acquired: Acquired, damaged: Sequence[int]) -> None:
         """Drop the claims of pieces that will not be decoded, and all copies of damaged ones."""

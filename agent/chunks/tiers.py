@@ -65,7 +65,7 @@ class Held(ABC):
 
 
 class MemoryTier(ABC):
-    """Holds whole pieces in pinned memory, where they are used without a copy."""
+    """Holds whole pieces in one pinned region, where they are used without a copy."""
 
     @abstractmethod
     def hold(self, pieces: Pieces, rows: range, below: Read) -> Held:

@@ -1,7 +1,7 @@
 """The hash table of a `Cache`."""
 
 from cython import address as ref
-from cython import bint, cclass, cfunc, declare, final, nogil, void
+from cython import bint, cclass, cfunc, declare, final, nogil, pointer, void
 from cython.cimports.damacy.agent.arrays import FEW_ROWS, Ints, Ints2, i32, i64, new_table, round_up
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
 from cython.cimports.damacy.agent.cache import (
@@ -87,6 +87,7 @@ class CacheIndex:
     @nogil
     def _look_up(self, numbers: Ints, pieces: Ints2, found: Ints2) -> void:
         state, address, entries = ref(found[0, 0]), ref(found[1, 0]), ref(found[2, 0])
+        last_new: i64 = -1  # the row that took room last
         for row in range(len(pieces)):
             if pieces[row, ROOM] <= 0:
                 continue
@@ -105,13 +106,15 @@ class CacheIndex:
                 elif old.state == EntryState.DISCARDED:
                     state[row] = MISS
             elif self._fits(pieces[row, ROOM]):
-                new = ref(self.entries[self.used_entries])
+                if last_new >= 0 and _continues(ref(pieces[last_new, 0]), ref(pieces[row, 0])):
+                    self.used_bytes = address[last_new] - self.address + pieces[last_new, ROOM]
+                new, last_new = ref(self.entries[self.used_entries]), row
                 new.blob, new.offset, new.length, new.start = blob, offset, length, self.used_bytes
                 state[row], entries[row] = CLAIMED, self.used_entries
                 address[row] = self.address + new.start
                 numbers[named], self.used_blobs = blob, max(self.used_blobs, blob + 1)
                 self.used_entries += 1
-                self.used_bytes += _room_for(pieces[row, ROOM])
+                self.used_bytes = round_up(new.start + max(pieces[row, ROOM], MIN_ROOM), ALIGNMENT)
                 self.buckets[bucket] = self.used_entries
 
     @cfunc
@@ -131,6 +134,14 @@ class CacheIndex:
                 break
             bucket = (bucket + 1) & mask
         return bucket
+
+
+@cfunc
+@nogil
+def _continues(before: pointer[i64], piece: pointer[i64]) -> bint:
+    """Neighbours in a blob stay neighbours, so that one request reads both."""
+    is_next: bint = piece[BLOB] == before[BLOB] and piece[OFFSET] == before[OFFSET] + before[LENGTH]
+    return is_next and before[ROOM] == before[LENGTH] and before[ROOM] >= MIN_ROOM
 
 
 @cfunc

@@ -2,7 +2,7 @@
 
 import numpy as np
 from cython import address as ref
-from cython import bint, cfunc, nogil, pointer, struct
+from cython import bint, cfunc, declare, nogil, pointer, struct
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table, round_up
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT
@@ -23,6 +23,8 @@ from cython.cimports.damacy.agent.chunks.pieces import (
     READ_ALIGNMENT,
     READ_COLUMNS,
 )
+
+_RUN_OF_MEMORY_TIER = declare(i64, 1)  # that of a lease is its address
 
 # The end of what is laid out: in the lease, and of the last part in its blob. `gap` is that part's.
 Cursor = struct(used=i64, blob=i64, stop=i64, is_direct=bint, gap=i64)
@@ -117,7 +119,7 @@ def give_addresses(
             part = ref(parts[number, 0])
             if home:
                 part[PART_ADDRESS] = home + part[PART_OFFSET] - piece[OFFSET]
-                part[PART_GPU_ADDRESS], part[PART_RUN] = 0, home
+                part[PART_GPU_ADDRESS], part[PART_RUN] = 0, _RUN_OF_MEMORY_TIER
                 hit_bytes += part[PART_LENGTH] if is_hit[row - first] else 0
                 continue
             part[PART_RUN] = gpu_address if part[PART_GPU_ADDRESS] else address

@@ -48,6 +48,7 @@ class Counts:
     reads_issued: int
     worker_steps: int
     gpu_bytes_committed: int
+    read_ahead_bytes: int
     array_meta_hits: int
     array_meta_misses: int
     shard_index_hits: int

@@ -31,11 +31,14 @@ class Stats(Counts):
         chunks_to_load, chunks_dispatched: Those that must be read, and those given to the device.
         chunks_absent: Those that are not stored, and so read as the fill value.
         chunks_host_decoded: Those that the device left to the host's codecs.
-        bytes_from_*, bytes_by_backend: Where the stored bytes came from, and what moved them.
+        bytes_from_cache, bytes_from_disk, bytes_from_peers, bytes_from_storage: The stored bytes
+            that each tier gave: pinned memory, the disk cache, other nodes, and storage.
+        bytes_by_backend: What moved them.
         *_hits, *_misses: Look-ups in each cache.
         metadata_backend_read_*: Metadata requests.
         metadata_latency_*: The delays that `Config.metadata_latency` added.
         gpu_bytes_committed: The part of the budget that is allocated.
+        read_ahead_bytes: The host memory that is read ahead into, as far as it has grown.
     """
 
     _window = Window()  # not a field, so that `asdict` and `==` see the counts alone
@@ -53,7 +56,14 @@ _ORIGINS = {
     DISK: "bytes_from_disk",
     **dict.fromkeys(TRANSPORTS, "bytes_from_peers"),
 }
-_KEPT_ON_RESET = ("_hits", "_misses", "_read_active", "_latency_active", "gpu_bytes_committed")
+_KEPT_ON_RESET = (
+    "_hits",
+    "_misses",
+    "_read_active",
+    "_latency_active",
+    "_committed",
+    "read_ahead_bytes",
+)
 
 
 class Recorder:

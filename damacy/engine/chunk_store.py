@@ -14,7 +14,8 @@ from damacy.agent.chunks.memory_cache import MemoryCache
 from damacy.agent.chunks.pieces import Blobs, Reads
 from damacy.agent.chunks.store import ChunkStore
 from damacy.agent.chunks.tiers import MemoryTier, Tier
-from damacy.agent.fair_share import memory_share
+from damacy.agent.fair_share import memory_limit, memory_share
+from damacy.agent.thread_limits import spare_bytes
 from damacy.config import Config
 from damacy.devices.interface import RING_WAVES, Device
 from damacy.diagnostics.log import log
@@ -27,6 +28,7 @@ from damacy.store.catalog.files import ChunkFile, FileKey
 if TYPE_CHECKING:
     from damacy.engine.sharing import Sharing
 
+_LEAST_RING_BYTES = 16 << 20
 _MOST_RING_BYTES = 4 << 30  # 100 Gbit/s for a third of a second
 _SHARES_OF_MEMORY = 8  # of which the ring may take one, since it cannot be swapped out
 
@@ -34,13 +36,13 @@ _SHARES_OF_MEMORY = 8  # of which the ring may take one, since it cannot be swap
 def open_chunk_store(
     config: Config, agent: Agent, device: Device, sharing: Sharing | None
 ) -> ChunkStore:
-    most = min(memory_share() // _SHARES_OF_MEMORY, _MOST_RING_BYTES)
     tiers = _disk_tier(config, agent)
+    most = config.max_read_ahead_bytes or _default_ring_bound()
     if direct := device.direct:
         first_block, twin = direct.host, direct.region
     else:
         nbytes = (config.host_buffer_waves or RING_WAVES) * device.limits.input_bytes
-        first_block, twin = allocate(device, min(nbytes, most), "max_gpu_memory_bytes"), None
+        first_block, twin = allocate(device, min(nbytes, most), "max_read_ahead_bytes"), None
 
     memory: MemoryTier | None = None
     if sharing:
@@ -55,8 +57,19 @@ def open_chunk_store(
     )
 
 
+def _default_ring_bound() -> int:
+    usable = min(memory_share(), 2 * spare_bytes())  # a mapping counts for `ulimit -v` unused
+    return int(max(min(usable / _SHARES_OF_MEMORY, _MOST_RING_BYTES), _LEAST_RING_BYTES))
+
+
 def allocate(device: Device, nbytes: int, setting: str) -> Region:
     """Allocate pinned memory for a new engine, or raise OutOfMemory, which names the setting."""
+    if device.label != "cpu" and nbytes > (limit := memory_limit()):  # the kernel would kill us
+        raise OutOfMemory(
+            f"cannot pin {nbytes} bytes of host memory, since the machine or the container has"
+            f" {limit}; lower {setting}",
+            "create",
+        )
     try:
         return device.allocate_pinned(nbytes)
     except (OSError, OverflowError, OutOfMemory) as error:

@@ -123,7 +123,9 @@ class Engine:
             metadata_io_concurrency=concurrency,
             pop_timeout_s=config.pop_timeout_s or math.inf,
         )
-        recorder.count(gpu_bytes_committed=device.committed_bytes)
+        recorder.count(
+            gpu_bytes_committed=device.committed_bytes, read_ahead_bytes=self._store.ring.nbytes
+        )
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
         has_tiers = self._store.has_tiers or sharing
         headers = partial(read_headers, self._store, sharing) if has_tiers else None
@@ -247,6 +249,7 @@ class Engine:
                 self._bundler.resize(self.read_ahead.bundle_size)
             while first < len(batch.plan.chunks):
                 first = self._acquire(batch, first)
+            self._recorder.peak("read_ahead_bytes", self._store.ring.nbytes)
 
     @traced("fetch")
     def _acquire(self, batch: PlannedBatch, first: int) -> int:
@@ -340,8 +343,8 @@ class Engine:
 
     def _confirm(self, segment: Segment) -> None:
         """Let the caches keep these chunks, which have passed their checks and were decoded."""
-        if held := segment.fetched.acquired.held:
-            hits, misses = held.confirm(segment.rows)
+        if self._store.has_memory_tier:
+            hits, misses = self._store.confirm(segment.batch.acquired, segment.rows)
             self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
         if self._gpu_cache:
             hits, misses = self._gpu_cache.confirm(segment.batch.in_gpu_cache, segment.rows)

@@ -19,6 +19,7 @@ from damacy.plan.waves import WaveRules
 _WAVES_AHEAD = 3  # that are packed, and still need their host memory
 _WAVES_FOR_A_BUSY_GPU = 2  # one is decoded while the next is uploaded
 _MAX_TABLE_BYTES = 16 << 20  # of a wave: about 30,000 chunks
+_NEARLY_FULL = 0.75  # the rest is not worth cutting a batch in two, which costs each stage a step
 _PATIENCE_S = 0.05  # that an idle device may wait for reads which would fill a wave further
 
 
@@ -44,7 +45,7 @@ class Packer:
         return not self._rules.lists_moves or self._sent - self._ended < _WAVES_FOR_A_BUSY_GPU
 
     def add(self, fetched: Fetched, send: Callable[[Wave], None]) -> None:
-        """Wait for these chunks and pack them. The last wave stays open."""
+        """Wait for these chunks and pack them. The last wave may stay open."""
         if not self.device_needs_work:
             self._due_at = time.monotonic() + _PATIENCE_S
         if self._wave and not fetched.lands_by(self._due_at):
@@ -60,6 +61,12 @@ class Packer:
             if first < fetched.rows.stop:
                 self.flush(send)
         fetched.release()
+        if (
+            self._wave
+            and self._wave.segments[-1].ends_batch
+            and self._wave.fullness >= _NEARLY_FULL
+        ):
+            self.flush(send)
 
     def flush(self, send: Callable[[Wave], None]) -> None:
         """Send the open wave, if there is one."""

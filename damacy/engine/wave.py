@@ -28,7 +28,7 @@ class Segment:
     """The chunks of one batch within a wave."""
 
     batch: PlannedBatch
-    fetched: Fetched
+    fetched: Fetched  # that of its first chunk
     rows: range  # of the batch's chunks
     step: AssemblyStep | None = None  # once it is prepared, unless its batch has failed
 
@@ -48,6 +48,13 @@ class Wave:
         self._limits, self._rules = limits, rules
         self._releases: list[Release] = [lease.release]
 
+    @property
+    def fullness(self) -> float:
+        """The largest share that it uses of any limit."""
+        used, limits = self.reserved[0], self._limits
+        work = used["decoded_bytes"] + used["scratch_bytes"]
+        return float(max(used["staged_bytes"] / limits.input_bytes, work / limits.work_bytes))
+
     def take(self, fetched: Fetched, first: int) -> int:
         """Add as many chunks from `first` on as fit. Returns the first one left."""
         if len(self.segments) == MAX_SEGMENTS:
@@ -56,7 +63,11 @@ class Wave:
             fetched.batch.plan, first, fetched.rows.stop, self._limits, self._rules, self.reserved
         )
         if stop > first:
-            self.segments.append(Segment(fetched.batch, fetched, range(first, stop)))
+            last = self.segments[-1] if self.segments else None
+            if last and last.batch is fetched.batch:
+                last.rows = range(last.rows.start, stop)
+            else:
+                self.segments.append(Segment(fetched.batch, fetched, range(first, stop)))
             self._releases.append(fetched.hold())
             if len(moves):
                 self.moves.append(moves)

@@ -55,25 +55,33 @@ def _versions(blobs: Sequence[Blob]) -> Ints:
         return ints(map(int, chain.from_iterable(versions)))
 
 
+class _Files:
+    """Blobs as the threads see them."""
+
+    def __init__(self, blobs: list[Blob]) -> None:
+        self.blobs = blobs
+        self.paths = PathStrings(list(map(_URI, blobs)))
+        self.sizes, self.versions = ints(map(_SIZE, blobs)), _versions(blobs)
+
+
 class FileJob:
     def __init__(
-        self, blobs: Sequence[Blob], ranges: Ranges, region: Region, stopped: threading.Event
+        self, files: _Files, ranges: Ranges, region: Region, stopped: threading.Event
     ) -> None:
-        self.blobs, self.ranges, self.region = blobs, ranges, region
+        self.blobs, self.ranges, self.region = files.blobs, ranges, region
         self.failures: Failures = {}
-        self.doubted = bytearray(len(blobs))
+        self.doubted = bytearray(len(self.blobs))
         self.checks: Records | None = None
         self._stopped = stopped
-        self._paths = PathStrings(list(map(_URI, blobs)))
-        self._sizes, self._versions = ints(map(_SIZE, blobs)), _versions(blobs)
+        self._files = files
         table = bytearray(FILE_READS.itemsize)
         self.address = address_of(table)
         self.fields = fields = np.frombuffer(table, FILE_READS)[0]
         fields["pending"] = fields["rows"] = len(ranges)
         fields["ranges"] = address_of(ranges)
-        fields["paths"] = address_of(self._paths.addresses)
-        fields["sizes"] = address_of(self._sizes)
-        fields["versions"] = address_of(self._versions)
+        fields["paths"] = address_of(files.paths.addresses)
+        fields["sizes"] = address_of(files.sizes)
+        fields["versions"] = address_of(files.versions)
         fields["doubted"] = address_of(self.doubted)
         fields["base"], fields["device"] = region.address, region.device
 
@@ -112,6 +120,7 @@ class FileReaders:
         self._usual = 0  # how many of `count` have been started
         self._lock = threading.Lock()
         self._stopped = threading.Event()
+        self._last_files: _Files | None = None
         self._has_warned = False
 
     def register(self, region: Region) -> None:
@@ -135,7 +144,10 @@ class FileReaders:
         checks: Records | None = None,
     ) -> Job:
         """With the disk cache's `checks`, those say which rows were read well."""
-        job = FileJob(blobs, ranges, region, self._stopped)
+        files, listed = self._last_files, list(blobs)
+        if not files or files.blobs != listed:  # a large batch comes in several jobs
+            files = self._last_files = _Files(listed)
+        job = FileJob(files, ranges, region, self._stopped)
         if checks is not None:
             job.checks = checks
             job.fields["checks"], job.fields["crc32c"] = address_of(checks), crc32c()

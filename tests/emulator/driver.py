@@ -229,6 +229,7 @@ class Driver:
         del self.allocations[address]
 
     def _cuMemHostRegister(self, address, nbytes, flags):
+        assert not self._is_pinned(address), "the driver pins a page only once"
         self.pinned[address] = nbytes
 
     def _cuMemHostUnregister(self, address):
@@ -287,11 +288,14 @@ class Driver:
         assert any(start <= address <= start + size - nbytes for start, size in spans)
 
     def _is_pinned(self, address):
-        return any(start <= address < start + size for start, size in self.pinned.items())
+        return any(start <= address < start + size for start, size in list(self.pinned.items()))
 
     def _cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         self.check_span(target, nbytes)
-        content = source if self._is_pinned(source) else ctypes.string_at(source, nbytes)
+        spans = list(self.pinned.items())
+        ends = [start + size for start, size in spans if start <= source < start + size]
+        assert all(source + nbytes <= end for end in ends), "a copy runs out of its pinned region"
+        content = source if ends else ctypes.string_at(source, nbytes)
         self.enqueue(stream, lambda: ctypes.memmove(target, content, nbytes))
 
     def _cuMemcpyDtoHAsync(self, target, source, nbytes, stream):

@@ -121,7 +121,7 @@ def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage:
     most: i64 = last.first_range + last.n_ranges - plan.chunks[first].first_range
     room: Ints2 = np.empty((most + 1, MOVE_COLUMNS), np.int64)
     moves = Moves(ref(room[0, 0]), 0, 0)
-    if most < 16 * FEW_ROWS:  # a row takes little here
+    if most < 64 * FEW_ROWS:  # a row takes little here
         left = _take(plan, first, stop, ref(limits), ref(rules), ref(usage[0]), ref(moves))
     else:
         with nogil:
