@@ -14,8 +14,9 @@ import time
 from obstore.store import MemoryStore
 
 from damacy.agent.errors import AgentForked
+from damacy.agent.fair_share import core_share
 from damacy.agent.nixl.library import environment
-from damacy.agent.workers import ThreadRefused, library_threads, start_thread, usable_cores
+from damacy.agent.workers import ThreadRefused, library_threads, start_thread
 
 _PATIENCE_S = 5.0
 _THREADS_VARIABLE = "TOKIO_WORKER_THREADS"
@@ -47,11 +48,12 @@ class _RuntimeProbe:
 
 
 def _start_threads() -> None:
-    """obstore takes one for each core, which may leave no room for any of ours."""
+    """obstore would take one for each core in each rank, which may leave no room for ours."""
     wanted = os.environ.get(_THREADS_VARIABLE, "")
+    count = int(wanted) if wanted.isdecimal() else core_share()
     store = MemoryStore()  # its first request starts them
     try:
-        with library_threads(int(wanted) if wanted.isdecimal() else usable_cores()):
+        with library_threads(count), environment({_THREADS_VARIABLE: str(count)}):
             store.list_with_delimiter()
     except ThreadRefused:
         with environment({_THREADS_VARIABLE: "1"}):
