@@ -112,7 +112,8 @@ class Config:
         lookahead_samples: The least that is read ahead. Default: two batches.
         pop_timeout_s: How long `pop` waits; None for ever. Default: 30.
         debug_sync: Wait for the GPU around each stage, to place a CUDA fault. Default: False.
-        gpu_deflate: Decode gzip and zlib on the GPU. Default: False.
+        gpu_deflate: Decode gzip and zlib on the GPU (True) or the host (False). Default: on
+            whichever is faster.
         zstd_decoder: "damacy" (the default) or "nvcomp".
         enable_gds: Read files with GPUDirect Storage. Default: if DAMACY_GDS_ENABLE is 1.
         storage_options: How object stores are reached, such as `{"anonymous": True}`.
@@ -152,7 +153,7 @@ class Config:
     lookahead_samples: int | None = None
     pop_timeout_s: float | None = 30.0
     debug_sync: bool = False
-    gpu_deflate: bool = False
+    gpu_deflate: bool | None = None
     zstd_decoder: Literal["damacy", "nvcomp"] = "damacy"
     enable_gds: bool | None = None
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
@@ -195,11 +196,9 @@ class Config:
             "lookahead_samples": _lookahead(self.lookahead_samples, batch),
             "pop_timeout_s": _timeout(self.pop_timeout_s),
             "debug_sync": checked_flag("debug_sync", self.debug_sync),
-            "gpu_deflate": checked_flag("gpu_deflate", self.gpu_deflate),
+            "gpu_deflate": _flag_or_none("gpu_deflate", self.gpu_deflate),
             "zstd_decoder": _zstd_decoder(self.zstd_decoder),
-            "enable_gds": None
-            if self.enable_gds is None
-            else checked_flag("enable_gds", self.enable_gds),
+            "enable_gds": _flag_or_none("enable_gds", self.enable_gds),
             "host_cache_bytes": 0,  # for None
             "gpu_cache_bytes": 0,
             "disk_cache": _folder("disk_cache", self.disk_cache),
@@ -254,6 +253,10 @@ def _folder(name: str, value: Any) -> str | None:
         shown = f"{scheme_of(path)}://..." if scheme_of(path) else value  # a URL may hold a secret
         raise ValueError(f"{name} must be the path of a folder, not {shown!r}")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _flag_or_none(name: str, value: Any) -> bool | None:
+    return None if value is None else checked_flag(name, value)
 
 
 def _zstd_decoder(value: Any) -> str:

@@ -42,10 +42,10 @@ class Acquired:
 
 
 class _Loan:
-    """Counts the users of a lease. It is apart from the transfers, which may be among them."""
+    """Counts the users of some leases. It is apart from the transfers, which may be among them."""
 
     def __init__(self) -> None:
-        self.lease: Lease | None = None
+        self.leases: list[Lease] = []
         self._users = 1
         self._lock = threading.Lock()
 
@@ -58,8 +58,8 @@ class _Loan:
         with self._lock:
             self._users -= 1
             is_last = not self._users
-        if is_last and self.lease:
-            self.lease.release()
+        for lease in self.leases if is_last else ():
+            lease.release()
 
 
 class ChunkStore:
@@ -115,7 +115,8 @@ class ChunkStore:
             nbytes, to_host, to_gpu = lay_out(table, parts, first, rows.stop, homes, False)
         acquired, start, address = Acquired(rows, held), 0, 0
         if nbytes:
-            lease = acquired.loan.lease = ring.lease(nbytes, in_first_block=len(to_gpu) > 0)
+            lease = ring.lease(nbytes, in_first_block=len(to_gpu) > 0)
+            acquired.loan.leases.append(lease)
             start, address = lease.start, lease.address
         on_gpu = twin.address + start if twin else 0
         acquired.cached_bytes = give_addresses(

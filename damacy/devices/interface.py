@@ -12,6 +12,7 @@ from damacy.agent.memory import allocate_host
 from damacy.devices.budget import Budget
 from damacy.errors import DamacyError
 from damacy.formats.metadata import Bytes
+from damacy.plan.decoding import Decoding
 from damacy.plan.tables import Fault, Limits, Work
 
 # At first, the read-ahead ring holds so many waves: one in upload, one ready, and two in flight.
@@ -32,13 +33,13 @@ class StagedWave(NamedTuple):
 
     tables: Bytes  # holds `work` from its start, with room after it
     has_pinned_tables: bool
-    fetched_bytes: int  # that the moves span
+    fetched_bytes: int  # that the moves and `unpinned` span
     work: Work
     steps: list[AssemblyStep]
     moves: list[Ints2]  # see plan/waves.py
     decoded_bytes: int
-    host_bytes: int
-    host_decoded: list[tuple[int, Bytes]]  # with their offsets in that space
+    longest_stream: int  # decoded
+    unpinned: list[tuple[int, Bytes]]  # more of the fetched bytes, each with its offset
     release: Callable[[], None]  # the device calls it when it has done with the host's memory
 
 
@@ -107,6 +108,7 @@ class Device(ABC):
     label: int | Literal["cpu"]
     budget: Budget
     limits: Limits
+    decoding: Decoding
     direct: DirectStaging | None = None
     gpu_cache: Region | None = None  # for decoded chunks, in the device's own memory
     slots: list[Slot]

@@ -84,13 +84,18 @@ def _rows(stats: Counts, window: Window) -> list[_Row]:
         _Row("metadata", metadata, 0, "arrays' documents, shard indexes, block tables"),
         _Row("planning", share("plan_wait") - metadata, 0, "cutting crops along the chunks"),
         _Row("storage", share("io_wait"), stats.io.output_bytes, "reading chunks"),
-        _Row("host codecs", share("host_decode"), stats.host_decode.output_bytes, "numcodecs"),
+        _Row(
+            "host stage",
+            share("host_wait"),
+            stats.host_decode.output_bytes,
+            "decoding on its cores",
+        ),
         _Row("upload", share("input_transfer"), stats.input_transfer.output_bytes, "to the GPU"),
         _Row("decoding", device, stats.decode.output_bytes, f"and assembling, {where}"),
         _Row("slots", share("bind_wait"), 0, "waiting for a free one"),
         _Row(_LOOP, 1 - share("waiting"), 0, "all that it does between batches"),
     ]
-    return [row for row in rows if row.nbytes or row.name not in ("host codecs", "upload")]
+    return [row for row in rows if row.nbytes or row.name not in ("host stage", "upload")]
 
 
 def _table(stats: Counts, window: Window, rows: list[_Row]) -> Table:
@@ -135,7 +140,12 @@ def _sources(stats: Counts, window: Window) -> list[str]:
     came = [f"{decimal(nbytes)} from {name}" for name, nbytes in origins.items() if nbytes]
     if absent := stats.chunks_absent:
         came.append(f"{absent:,} absent and read as the fill value")
-    lines = {"Chunks": came, "Moved": moved, "Cache hits": hits}
+    decoders = {
+        "the GPU" if window.setup.on_gpu else "the CPU device": stats.decode.output_bytes,
+        "the host stage": stats.host_decode.output_bytes,
+    }
+    decoded = [f"{decimal(nbytes)} by {name}" for name, nbytes in decoders.items() if nbytes]
+    lines = {"Chunks": came, "Moved": moved, "Decoded": decoded, "Cache hits": hits}
     return [f"{label}: {', '.join(parts)}." for label, parts in lines.items() if parts]
 
 
@@ -210,7 +220,7 @@ def _remedies(name: str, stats: Counts, window: Window) -> list[str]:
                 "" if is_files or stats.bytes_from_disk else "set disk_cache to a local drive",
                 "raise n_io_threads" if is_files else "raise max_requests in storage_options",
             ]
-        case "host codecs":
+        case "host stage":
             return [keep_decoded, "see `damacy inspect` for why the host decodes this data"]
         case "upload":
             return [keep_decoded, "compress the data" if only_copies and not served else _SMALLER]

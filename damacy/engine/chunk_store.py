@@ -52,9 +52,7 @@ def open_chunk_store(
     elif config.host_cache_bytes:
         region = allocate(device, config.host_cache_bytes, "host_cache_bytes")
         memory = MemoryCache(agent.register(region))
-    return ChunkStore(
-        agent, first_block, partial(_another_block, device), most, memory, tiers, twin
-    )
+    return ChunkStore(agent, first_block, partial(another_block, device), most, memory, tiers, twin)
 
 
 def _default_ring_bound() -> int:
@@ -114,7 +112,7 @@ def _disk_tier(config: Config, agent: Agent) -> list[Tier]:
         ) from None
 
 
-def _another_block(device: Device, nbytes: int) -> Region:
+def another_block(device: Device, nbytes: int) -> Region:
     try:
         return device.allocate_pinned(nbytes)
     except (OSError, OutOfMemory) as error:

@@ -2,6 +2,7 @@
 
     plan     crops -> tables, with the metadata that this takes (several batches at once)
     fetch    asks the chunk store for the planned chunks, as far ahead as its ring allows
+    host     decodes the chunks that the device leaves to it, on all cores (host_stage.py)
     prepare  waits for their bytes, packs them into waves, and builds the device's tables
     launch   starts the upload and the decoder, then assembles each segment into its batch's slot
     finish   waits for the device, checks its verdicts, and delivers the batch
@@ -40,13 +41,15 @@ from damacy.diagnostics.window import Setup
 from damacy.engine.agent_settings import agent_settings
 from damacy.engine.bundles import Bundler
 from damacy.engine.chunk_store import open_chunk_store, read_headers
+from damacy.engine.damage import damaged
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.fetch import Fetched
+from damacy.engine.host_stage import HostJob, HostStage
 from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
 from damacy.engine.packer import Packer
 from damacy.engine.planner import PlannedBatch, Planner
-from damacy.engine.prepare import Preparer, damaged
+from damacy.engine.prepare import Preparer
 from damacy.engine.read_ahead import ReadAhead
 from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.slots import Slots
@@ -61,6 +64,11 @@ Item = TypeVar("Item")
 
 _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
+
+
+class _Fetching(NamedTuple):
+    fetched: Fetched
+    on_host: HostJob | None
 
 
 class _Prepared(NamedTuple):
@@ -129,11 +137,13 @@ class Engine:
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
         has_tiers = self._store.has_tiers or sharing
         headers = partial(read_headers, self._store, sharing) if has_tiers else None
-        self._catalog = Catalog(requests, config, device.limits, recorder, _PLANNERS, headers)
+        self._catalog = Catalog(requests, config, recorder, _PLANNERS, headers)
         planner = Planner(
             self._catalog,
             self._agent,
             device.limits,
+            device.decoding,
+            core_share(cpus),
             recorder,
             config.max_chunk_uncompressed_bytes,
             self._gpu_cache,
@@ -141,14 +151,15 @@ class Engine:
         )
         self._with_record = partial(with_record, config, device.label, planner.array_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
-        self._codecs = Workers("codec", core_share(cpus), cpus)
+        self._checksums = Workers("crc32c", core_share(cpus), cpus)
+        self._host_stage = HostStage(device, recorder)
         self._doubts = Doubts(self._catalog, self._store, self._gpu_cache)
-        self._preparer = Preparer(device, self._codecs, recorder)
+        self._preparer = Preparer(device, self._host_stage, self._checksums)
 
         self._intake = Intake(planner, self._planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver)
         # None says that a wave has ended.
-        self._fetching: SimpleQueue[Fetched | Failed | Exception | None] = SimpleQueue()
+        self._fetching: SimpleQueue[_Fetching | Failed | Exception | None] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -187,7 +198,7 @@ class Engine:
                 queue.put(AgentClosed())
             self.slots.close()
             self._packer.tables.close()
-            parts = self._planners, self._codecs, self._catalog, self._store
+            parts = self._planners, self._checksums, self._host_stage, self._catalog, self._store
             if self._sharing:  # first, so that it takes no stopped read for a failed one
                 self._sharing.stop()
             for part in *parts, self.device:
@@ -254,17 +265,19 @@ class Engine:
     @traced("fetch")
     def _acquire(self, batch: PlannedBatch, first: int) -> int:
         """Start to fetch chunks from `first` on, once there is room. Returns the first left."""
-        acquired = self._store.acquire(batch.pieces, first)
+        host = self._host_stage if batch.has_host_chunks else None
+        acquired = self._store.acquire(batch.pieces, first, host and host.run_end(batch, first))
         batch.acquired.append(acquired)
-        self._fetching.put(Fetched(batch, acquired, self._doubts, self._recorder))
+        fetched = Fetched(batch, acquired, self._doubts, self._recorder)
+        self._fetching.put(_Fetching(fetched, host and host.start(fetched)))
         return acquired.rows.stop
 
     def _prepare(self) -> None:
         packer = self._packer
         try:
             for item in self._items(self._fetching):
-                if isinstance(item, Fetched):
-                    packer.add(item, self._prepare_wave)
+                if isinstance(item, _Fetching):
+                    packer.add(*item, self._prepare_wave)
                 if isinstance(item, Failed):
                     packer.flush(self._prepare_wave)
                     self._prepared.put(item)
@@ -319,7 +332,7 @@ class Engine:
             if outcome and segment.step and (damage := outcome()):
                 source, fault = damage
                 row = segment.rows[source - segment.step.sources.start]
-                batch.error = batch.error or damaged(segment, row, fault)
+                batch.error = batch.error or damaged(batch, row, fault)
             if ends_wave:
                 self._packer.note_wave_ended()
                 if self._packer.has_open_wave:

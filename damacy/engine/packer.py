@@ -13,6 +13,7 @@ from damacy.agent.memory import Pool
 from damacy.devices.interface import Device
 from damacy.engine.chunk_store import allocate
 from damacy.engine.fetch import Fetched
+from damacy.engine.host_stage import HostJob
 from damacy.engine.wave import Wave
 from damacy.plan.waves import WaveRules
 
@@ -44,13 +45,17 @@ class Packer:
     def device_needs_work(self) -> bool:
         return not self._rules.lists_moves or self._sent - self._ended < _WAVES_FOR_A_BUSY_GPU
 
-    def add(self, fetched: Fetched, send: Callable[[Wave], None]) -> None:
-        """Wait for these chunks and pack them. The last wave may stay open."""
+    def add(self, fetched: Fetched, on_host: HostJob | None, send: Callable[[Wave], None]) -> None:
+        """Wait for these chunks and the host stage, and pack them. The last wave may stay open."""
         if not self.device_needs_work:
             self._due_at = time.monotonic() + _PATIENCE_S
         if self._wave and not fetched.lands_by(self._due_at):
             self.flush(send)
         fetched.wait()
+        if on_host:
+            if not on_host.has_ended():  # the device works meanwhile
+                self.flush(send)
+            on_host.wait()
         first = fetched.rows.start
         while first < fetched.rows.stop:
             if not self._wave:  # during the wait more chunks land, which fill it

@@ -35,6 +35,7 @@ from damacy.plan.compiled import (
     place,
     use_cache,
 )
+from damacy.plan.decoding import Decoding
 from damacy.plan.request import BatchRequest
 from damacy.plan.tables import (
     ARRAY,
@@ -74,7 +75,8 @@ class PlannedBatch:
     in_gpu_cache: CacheLookup
     waves: float  # how many the batch fills
     fetched_bytes: int
-    window_bytes: int  # that its storage needs to have in flight, as far as it has measured
+    window_bytes: int  # that should be in flight, for its storage or the host stage
+    has_host_chunks: bool
     acquired: list[Acquired] = field(default_factory=list)  # so far
     error: Exception | None = None  # the first fault met on its way
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
@@ -105,13 +107,15 @@ class Planner:
         catalog: Catalog,
         agent: Agent,
         limits: Limits,
+        decoding: Decoding,
+        cores: int,
         recorder: Recorder,
         max_chunk_bytes: int | None = None,
         gpu_cache: ChunkCache | None = None,
         collections: Callable[[Sequence[FileKey]], Sequence[Collection | None]] | None = None,
     ) -> None:
         self._catalog = catalog
-        self._limits = limits
+        self._limits, self._decoding, self._cores = limits, decoding, cores
         self._agent = agent
         self._gpu_cache = gpu_cache
         self._collections = collections
@@ -156,22 +160,40 @@ class Planner:
             if cache:
                 cache.abandon(decoded)
             raise
-        ranges, fetched, work, to_load, too_large = choose_ranges(
-            table, chunks, placements, axes, limits
+        ranges, needs = choose_ranges(
+            table, chunks, placements, axes, limits, self._decoding, request.batches
         )
         plan = Plan(table, chunks, ranges, placements, axes)
 
         parts = ranges.view(np.int64).reshape(-1, len(RANGE))
         pieces = Pieces(source, list_pieces(table, chunks, direct, decoded.state), parts, use)
+        fetched = needs.fetched_bytes
         waves = max(
-            fetched / limits.input_bytes, work / limits.work_bytes, len(chunks) / limits.chunks
+            max(fetched, needs.packed_bytes) / limits.input_bytes,
+            needs.work_bytes / limits.work_bytes,
+            len(chunks) / limits.chunks,
         )
+        # The ring holds three windows, and so a chunk and a half for each of the host's cores.
+        window_bytes = max(window_bytes, self._cores * needs.largest_for_host // 2)
         batch = PlannedBatch(
-            request, plan, arrays, keys, found, blobs, pieces, decoded, waves, fetched, window_bytes
+            request,
+            plan,
+            arrays,
+            keys,
+            found,
+            blobs,
+            pieces,
+            decoded,
+            waves,
+            fetched,
+            window_bytes,
+            bool(needs.packed_bytes),
         )
-        if too_large >= 0:
-            return self._plan_with_less(batch, too_large)
-        self._recorder.count(chunks_planned=planned, chunks_to_load=to_load, chunks_absent=absent)
+        if needs.too_large >= 0:
+            return self._plan_with_less(batch, needs.too_large)
+        self._recorder.count(
+            chunks_planned=planned, chunks_to_load=needs.chunks_to_load, chunks_absent=absent
+        )
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
 
@@ -206,13 +228,10 @@ class Planner:
         return self.plan(replace(batch.request, alone=True))
 
     def _too_large(self, batch: PlannedBatch, row: int) -> BudgetExceeded:
-        chunks, limits = batch.plan.chunks, self._limits
         return BudgetExceeded(
-            f"{batch.name_chunk(row)} needs {lone_input_bytes(chunks, row)}"
-            f" bytes as stored and {chunks[row]['decoded_bytes']} decoded, but the budget"
-            f" leaves {limits.lone_input_bytes} and {limits.lone_decoded_bytes}"
-            f" ({limits.lone_total_bytes} together); raise max_gpu_memory_bytes, or store"
-            " smaller chunks"
+            f"{batch.name_chunk(row)} needs {lone_input_bytes(batch.plan.chunks, row)} bytes for"
+            f" what the crops take of it, but the budget leaves {self._limits.lone_input_bytes};"
+            " raise max_gpu_memory_bytes, or leave it out"
         )
 
     def _check_arrays(self, arrays: Sequence[ArrayEntry], crops: Crops) -> None:

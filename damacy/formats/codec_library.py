@@ -13,6 +13,8 @@ import functools
 import importlib.util
 from typing import NamedTuple
 
+from damacy.plan.tables import Codec
+
 DEFLATE_NO_ROOM = 3  # libdeflate's status
 GZIP_MAGIC = 0x8B1F
 
@@ -31,6 +33,9 @@ class CodecLibrary(NamedTuple):
     gzip_decompress: int
     zlib_decompress: int
     crc32c_extend: int
+
+    def decodes(self, codec: Codec) -> bool:
+        return codec is Codec.COPY or bool(getattr(self, f"{codec.name.lower()}_decompress"))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
 from damacy.agent.cache import CacheLookup
+from damacy.plan.decoding import Decoding, Needs
 from damacy.plan.subsets import SubsetTables
 from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Ranges, Usage
 from damacy.plan.waves import Filling, WaveRules
@@ -52,7 +53,9 @@ def choose_ranges(
     placements: Placements,
     axes: Axes,
     device_limits: Limits,
-) -> tuple[Ranges, int, int, int, int]: ...
+    decoding: Decoding,
+    batches: int,
+) -> tuple[Ranges, Needs]: ...
 
 # compiled/pieces.py
 def list_pieces(arrays: Arrays, chunks: Chunks, direct: Flags, decoded: Ints) -> Ints2: ...
@@ -69,11 +72,14 @@ def take_chunks(
 # compiled/streams.py
 def first_bad_crc32c(tables: Plan, first: int, stop: int, step: int, extend: int) -> int: ...
 def add_chunks(
-    filling: Filling,
-    tables: Plan,
-    first: int,
-    stop: int,
-    device_limits: Limits,
-    itemsizes: Ints,
-    rows: int,
-) -> tuple[int, int, int]: ...
+    filling: Filling, tables: Plan, first: int, stop: int, itemsizes: Ints, rows: int
+) -> tuple[int, int, int, int]: ...
+
+# compiled/host_work.py
+def host_run_end(chunks: Chunks, first: int, most_bytes: int) -> int: ...
+def list_host_chunks(
+    chunks: Chunks, first: int, stop: int, usage: Usage
+) -> tuple[Ints, int, int]: ...
+def add_host_chunks(
+    filling: Filling, tables: Plan, rows: Ints, address: int
+) -> tuple[int, Ints2]: ...

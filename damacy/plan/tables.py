@@ -57,8 +57,8 @@ class Route(IntEnum):
     ABSENT = 0  # nothing: it reads as the fill value
     RAW_RUNS = 1  # uncompressed: the runs of blocks that crops touch
     BLOSC_BLOCKS = 2  # the blosc blocks that crops touch
-    WHOLE = 3  # all of it, for the device to decode if it turns out regular
-    HOST = 4  # all of it, for the host's codecs
+    WHOLE = 3  # all of it, as streams if it turns out regular
+    HOST = 4  # all of it, for the Python codecs
     CACHED = 5  # nothing: the device holds it decoded
 
 
@@ -66,9 +66,9 @@ class Space(IntEnum):
     """Where a chunk's bytes lie when they are assembled."""
 
     FILL = 0
-    STAGED = 1  # as fetched
-    DECODED = 2  # by the device
-    HOST_DECODED = 3
+    STAGED = 1  # as fetched, or as the host stage packed them
+    DECODED = 2  # from its streams
+    ENCODED = 3  # only in the host stage: a Python codec has yet to decode them
     CACHED = 4  # its blocks are given by address, and are not shuffled
 
 
@@ -113,17 +113,15 @@ class Fault(IntEnum):
 class Limits(NamedTuple):
     """What a device can take."""
 
-    input_bytes: int  # of a wave: fetched bytes, tables and host-decoded bytes
+    input_bytes: int  # of a wave: fetched or packed bytes, and tables
     work_bytes: int  # of a wave: decoded bytes and the decoder's scratch
     chunks: int  # of a wave
     lone_input_bytes: int  # a chunk too large for a wave runs alone, within these three
     lone_decoded_bytes: int
     lone_total_bytes: int
-    codecs: int  # bit mask of the Codecs that it decodes
-    stream_bytes: int  # the longest decoded stream that it takes
-    zstd_scratch_percent: int  # of the decoded bytes
-    zstd_scratch_per_stream: int
-    safe_codecs: int = 0  # bit mask of those whose streams it takes unchecked, whatever they hold
+    safe_codecs: int = (
+        0  # bit mask of the Codecs whose streams it takes unchecked, whatever they hold
+    )
 
 
 # Rows of an array's geometry, each with a column per axis.
@@ -140,7 +138,7 @@ ARRAY = record(
     "compression",
     "shuffle_bytes",
     "crc32c",
-    "on_host",  # the device cannot decode this chain
+    "codec",  # of its streams, going by its metadata; -1 if only the Python codecs decode it
     "request_bytes",  # of its backend
 )
 CHUNK = record(
@@ -164,6 +162,10 @@ CHUNK = record(
     "table_bytes",
     "decoded_bytes",
     "scratch_bytes",
+    # If the host stage decodes it, what crops need of it is packed:
+    "host_bytes",  # else 0
+    "host_address",
+    "host_staged",  # as a range's
 )
 RANGE = record(
     # These five are a part of a piece to the chunk store, which fills the last three.
@@ -236,8 +238,15 @@ USAGE = record(
     "staged_bytes",
     "table_bytes",
     "decoded_bytes",
-    "host_bytes",
     "scratch_bytes",
+    "longest_stream",
+)
+# What a device's decoder of one codec takes. Sizes are those of one stream, decoded.
+CODEC_LIMITS = record(
+    "stream_bytes",  # fit any wave; 0 without a decoder
+    "small_stream_bytes",  # it takes these without a question
+    "scratch_percent",  # of the decoded bytes
+    "scratch_per_stream",
 )
 
 DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables

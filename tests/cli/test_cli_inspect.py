@@ -73,9 +73,10 @@ def test_estimates_equal_a_pipelines_stats(tmp_path, shown, name):
     [
         ([LITTLE, ZSTD], (16, 16), "GPU\n", "CPU device"),
         ([LITTLE, blosc("lz4")], (16, 16), "GPU\n", "CPU device"),
-        ([LITTLE, GZIP], (16, 16), "host codecs, or by the GPU with gpu_deflate", "host codecs"),
-        ([LITTLE, ZSTD], (2049, 1024), "host codecs, since chunks exceed 4 MiB", "CPU device"),
-        ([LITTLE, blosc("snappy")], (16, 16), "host codecs, since the GPU has no", "host codecs"),
+        ([LITTLE, GZIP], (16, 16), "GPU\n", "CPU device"),
+        ([LITTLE, ZSTD], (2049, 1024), "GPU, or the host stage where", "host stage, since chunks"),
+        ([LITTLE, blosc("blosclz")], (16, 16), "host stage, since the GPU has no", "CPU device"),
+        ([LITTLE, blosc("snappy")], (16, 16), "host stage, with Python", "host stage, with Python"),
     ],
 )
 @pytest.mark.usefixtures("emulator")
@@ -94,7 +95,7 @@ def test_inspect_says_when_chunk_headers_overrule_the_metadata(tmp_path, shown):
     write(tmp_path, volume((64, 64)), (64, 64), [LITTLE, blosc("blosclz", clevel=9)])
     document = tmp_path / "zarr.json"
     document.write_text(document.read_text().replace("blosclz", "zstd"))
-    assert "all of the sampled chunks go to the host codecs" in shown(tmp_path)
+    assert "the host stage takes all with 1, all with 8, all with 64 crops" in shown(tmp_path)
 
 
 def test_the_better_chunk_shape_delivers_what_it_promises(tmp_path, shown):

@@ -77,7 +77,7 @@ def test_a_stage_comes_with_the_most_that_could_be_gained():
         ("host_cache", {"io_wait": 90}, {}),
         ("gpu_cache", {"io_wait": 90}, {"bytes_from_peers": 1}),
         ("gpu_cache", {"assemble": 90}, moving("decode")),
-        ("gpu_cache", {"host_decode": 90}, moving("host_decode")),
+        ("gpu_cache", {"host_wait": 90}, moving("host_decode")),
         ("gpu_cache", {"input_transfer": 90}, moving("input_transfer")),
     ],
 )
@@ -190,13 +190,13 @@ def test_slow_storage_under_a_loader_is_named_and_the_advice_works(uri):
 @pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in")
 @pytest.mark.parametrize(
     ("compressor", "named"),
-    [(codec("numcodecs.bz2", level=1), "host codecs"), (codec("zstd", level=1), "decoding")],
+    [(codec("numcodecs.bz2", level=1), "host stage"), (codec("zstd", level=1), "decoding")],
     ids=["bz2", "zstd"],
 )
 def test_slow_decoding_is_named(tmp_path, compressor, named):
     import zarr
 
-    shape = (512, 512) if named == "host codecs" else (4096, 4096)
+    shape = (512, 512) if named == "host stage" else (4096, 4096)
     array = zarr.create_array(
         tmp_path, shape=shape, chunks=shape, dtype="u2", serializer=LITTLE, compressors=[compressor]
     )

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from format_helpers import CRC32C, LITTLE, ZSTD
-from pipeline_helpers import CPU, MiB, blosc, camera, crops_of, drain, pipeline_for, write
+from pipeline_helpers import CPU, EMULATED, MiB, blosc, camera, crops_of, drain, pipeline_for, write
 
 import damacy
 
@@ -119,14 +119,15 @@ def test_files_of_evicted_arrays_do_not_pile_up(tmp_path):
 @pytest.mark.parametrize(
     ("codecs", "spare"), [(BLOCKS, -MiB // 2), ([LITTLE], -MiB // 2), ([LITTLE], 64)]
 )
-def test_gpu_cache_passes_over_a_chunk_too_large_to_decode_whole(tmp_path, codecs, spare):
-    settings = {"dtype": "u16", "max_gpu_memory_bytes": 4 * MiB, "gpu_cache_bytes": 2 * MiB}
-    with pipeline_for(CPU, (8,), **settings) as pipeline:
+@pytest.mark.usefixtures("emulator")
+def test_gpu_cache_passes_over_a_chunk_too_large_for_a_wave(tmp_path, codecs, spare):
+    settings = {"dtype": "u16", "max_gpu_memory_bytes": 5 * MiB, "gpu_cache_bytes": 3 * MiB}
+    with pipeline_for(EMULATED, (8,), **settings) as pipeline:
         voxels = (pipeline._reader._engine.device.limits.lone_input_bytes - spare) // 2
         values = write(tmp_path, camera((voxels,)), (voxels,), codecs)
         for _ in range(2):
             pipeline.push([damacy.Sample(tmp_path, [(0, 8)])])
-            np.testing.assert_array_equal(drain(CPU, pipeline), [values[:8]])
+            np.testing.assert_array_equal(drain(EMULATED, pipeline), [values[:8]])
         assert pipeline.stats().gpu_cache_misses == 2
         if spare < 0:  # it took no room
-            assert pipeline._reader._engine._gpu_cache.free_bytes == 2 * MiB
+            assert pipeline._reader._engine._gpu_cache.free_bytes == 3 * MiB

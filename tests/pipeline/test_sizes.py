@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import tensorstore
-from format_helpers import LITTLE, ZSTD, sharding, v3_document
+from format_helpers import CRC32C, LITTLE, ZSTD, sharding, v3_document
 from pipeline_helpers import (
     CPU,
+    EMULATED,
     MiB,
     blosc,
     check_crops,
@@ -36,10 +37,17 @@ def test_256_mib_chunk_fits_the_default_budget(real_device, tmp_path, compressor
     (tmp_path / "c/0/0/0").unlink()
 
 
-def test_chunk_over_the_budget_is_named(device, tmp_path):
-    write(tmp_path, np.ones((2048, 2048), np.uint8), (2048, 2048))
+@pytest.mark.parametrize("chain", [[ZSTD], [CRC32C], [blosc("lz4"), CRC32C]], ids=str)
+def test_chunk_over_the_budget_goes_to_the_host(device, tmp_path, chain):
+    values = write(tmp_path, volume((2048, 1024)), (2048, 1024), [LITTLE, *chain])
+    check_crops(device, tmp_path, values, [[(5, 2040), (7, 9)]], max_gpu_memory_bytes=2 * MiB)
+
+
+def test_crops_over_the_working_memory_are_named(emulator, tmp_path):
+    write(tmp_path, np.ones((256, 1024), np.float64), (256, 1024))
     with pytest.raises(damacy.BudgetExceeded, match=r"c/0/0 needs .* raise max_gpu_memory_bytes"):
-        read_crops(device, tmp_path, [[(0, 1), (0, 1)]], max_gpu_memory_bytes=2 * MiB)
+        boxes = [[(0, 256), (0, 1024)]]
+        read_crops(EMULATED, tmp_path, boxes, dtype="f16", max_gpu_memory_bytes=2 * MiB)
 
 
 def test_trillion_voxels_in_a_million_shards_are_cropped(device, tmp_path):

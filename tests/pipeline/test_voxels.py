@@ -79,12 +79,12 @@ def test_nvcomp_decodes_zstd_on_request(device, tmp_path, name):
     assert stats.chunks_host_decoded == 0
 
 
-@pytest.mark.parametrize("opt_in", [False, True])
+@pytest.mark.parametrize("choice", [None, False, True])
 @pytest.mark.parametrize("name", DEFLATE)
-def test_deflate_goes_to_the_gpu_on_request(device, tmp_path, name, opt_in):
+def test_deflate_goes_to_the_gpu_unless_that_is_refused(device, tmp_path, name, choice):
     values = write(tmp_path, camera((30, 130, 150)), (12, 64, 64), DEFLATE[name], (24, 128, 128))
-    stats = stats_of_checked_crops(device, tmp_path, values, (5, 70, 33), gpu_deflate=opt_in)
-    assert (stats.chunks_host_decoded == 0) == (opt_in and device is not CPU)
+    stats = stats_of_checked_crops(device, tmp_path, values, (5, 70, 33), gpu_deflate=choice)
+    assert (stats.chunks_host_decoded == 0) == (choice is not False or device is CPU)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from damacy.cli.crops import Shape
 from damacy.cli.inspect.chunk_shape import amplification, suited_chunk_shape
 from damacy.cli.inspect.cost import Cost
+from damacy.cli.inspect.decoders import decoder_beside_gpu, decoder_on_cpu
 from damacy.cli.terminal import bytes_text, shape_text
-from damacy.devices.cpu.device import cpu_codecs
-from damacy.devices.cuda.device import MAX_STREAM_BYTES, gpu_codecs
-from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.formats.metadata import ArrayMetadata
-from damacy.store.catalog.arrays import chunk_bytes, device_decodes
+from damacy.store.catalog.arrays import chunk_bytes
 
 Rows = Iterator[tuple[str, str]]
 
@@ -29,9 +27,8 @@ def layout_rows(metadata: ArrayMetadata) -> Rows:
     yield "chunks", chunks
     yield "codecs", metadata.encoding.description
     yield "fill", str(metadata.fill_value)
-    yield "on a GPU", _decoder_beside_gpu(metadata)
-    on_cpu = device_decodes(metadata, cpu_codecs(), MAX_CHUNK_BYTES)
-    yield "on the CPU", f"decoded by the {'CPU device' if on_cpu else 'host codecs'}"
+    yield "on a GPU", f"decoded by {decoder_beside_gpu(metadata)}"
+    yield "on the CPU", f"decoded by {decoder_on_cpu(metadata)}"
 
 
 def cost_rows(metadata: ArrayMetadata, crop: Shape, cost: Cost) -> Rows:
@@ -39,8 +36,9 @@ def cost_rows(metadata: ArrayMetadata, crop: Shape, cost: Cost) -> Rows:
     yield "crops", f"{shape_text(crop)}: {figures}"
     if cost.absent:
         yield "", f"{_share(cost.absent)} of the sampled chunks are absent, and read as fill"
-    if cost.on_host and device_decodes(metadata, gpu_codecs(False), MAX_STREAM_BYTES):
-        yield "", f"{_share(cost.on_host)} of the sampled chunks go to the host codecs instead"
+    if any(cost.on_host.values()) and decoder_beside_gpu(metadata).startswith("the GPU"):
+        shares = ", ".join(f"{_share(share)} with {n}" for n, share in cost.on_host.items())
+        yield "", f"beside a GPU, the host stage takes {shares} crops in a batch"
     worst = max(cost.read, cost.decoded)
     if worst > _HIGH_COST and math.prod(metadata.shape) * metadata.dtype.itemsize > _SMALL_ARRAY:
         better = suited_chunk_shape(metadata.shape, crop, metadata.dtype.itemsize)
@@ -50,15 +48,7 @@ def cost_rows(metadata: ArrayMetadata, crop: Shape, cost: Cost) -> Rows:
             yield "better", f"chunks of {shape_text(better)}, in shards, would take {gain}"
 
 
-def _decoder_beside_gpu(metadata: ArrayMetadata) -> str:
-    if device_decodes(metadata, gpu_codecs(False), MAX_STREAM_BYTES):
-        return "decoded by the GPU"
-    if device_decodes(metadata, gpu_codecs(True), MAX_STREAM_BYTES):
-        return "decoded by the host codecs, or by the GPU with gpu_deflate=True"
-    if device_decodes(metadata, gpu_codecs(True), MAX_CHUNK_BYTES):
-        return f"decoded by the host codecs, since chunks exceed {bytes_text(MAX_STREAM_BYTES)}"
-    return "decoded by the host codecs, since the GPU has no decoder for these codecs"
-
-
 def _share(fraction: float) -> str:
+    if not fraction:
+        return "none"
     return "all" if fraction == 1 else f"{min(max(fraction, 0.01), 0.99):.0%}"

@@ -51,7 +51,7 @@ class ChunkTally:
 
 
 def array_of(node: Node) -> ArrayEntry:
-    return ArrayEntry(node.uri, node.document_blob, node.array(), 0, on_host=True, direct=False)
+    return ArrayEntry(node.uri, node.document_blob, node.array(), 0, direct=False)
 
 
 def locate(array: ArrayEntry, position: Sequence[int]) -> tuple[int, int]:

@@ -1,14 +1,20 @@
-from damacy.devices.cpu.device import SegmentAddresses
-from damacy.formats.codec_library import CodecLibrary
-from damacy.plan.tables import Sources, Streams, Work
+from collections.abc import Callable
 
-# compiled/assemble.py
-def assemble_chunks(
-    tables: Work, stop: int, addresses: SegmentAddresses, scratch: int, codec_library: CodecLibrary
+from damacy.agent.arrays import Ints2
+from damacy.devices.cpu.threads import JobAddresses
+from damacy.formats.codec_library import CodecLibrary
+from damacy.plan.tables import Work
+
+# compiled/chunks.py
+def run_chunks(
+    tables: Work,
+    addresses: JobAddresses,
+    scratch: int,
+    codec_library: CodecLibrary,
+    crc32c_spans: Ints2,
+    decode: Callable[[int, int], bool] | None,
 ) -> tuple[int, int]: ...
-def decoded_sizes(
-    sources: Sources, streams: Streams, first: int, stop: int
-) -> tuple[int, int, int]: ...
+def job_sizes(tables: Work, first: int, stop: int) -> tuple[int, int, int]: ...
 def processor_has_avx2() -> bool: ...
 
 # compiled/unshuffle.py

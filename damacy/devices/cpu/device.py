@@ -2,47 +2,27 @@
 
 from __future__ import annotations
 
-import time
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
-
 from damacy.agent import Region
-from damacy.agent.fair_share import core_share
-from damacy.agent.memory import Pool, allocate_host
-from damacy.agent.workers import Workers
+from damacy.agent.memory import allocate_host
 from damacy.config import Config
 from damacy.devices.budget import Budget
-from damacy.devices.cpu import compiled
+from damacy.devices.cpu.threads import ChunkJob, ChunkThreads
 from damacy.devices.dlpack import CPU
 from damacy.devices.interface import Device, Mark, Outcome, Slot, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus
-from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
-from damacy.formats.codec_library import codec_library
 from damacy.formats.limits import MAX_CHUNK_BYTES
-from damacy.plan.tables import Codec, Fault, Limits, Space
-
-if not TYPE_CHECKING and compiled.processor_has_avx2():
-    from damacy.devices.cpu import compiled_avx2 as compiled  # the same sources, with wider vectors
+from damacy.plan.decoding import host_decoding
+from damacy.plan.tables import Fault, Limits
 
 _WAVES_IN_A_THIRD = 4
 _WAVE_INPUT_BYTES = 64 << 20  # larger waves gain nothing here
 _WAVE_DECODED_BYTES = 256 << 20
-_BYTES_PER_THREAD = 1 << 20  # less work than this is not worth waking another thread
+# Too few larger chunks fit the waves and the slots to keep all cores busy. The host stage needs
+# neither, and so works further ahead.
+MAX_DECODED_BYTES = 4 << 20
+_ANY_SIZE = 1 << 62
 _PAGE = 4096
-
-
-class SegmentAddresses(NamedTuple):
-    host_decoded: int
-    slot: int
-    cursor: int  # of the next chunk to take, shared by the threads
-
-
-def cpu_codecs() -> int:
-    library = codec_library()
-    has_zstd, has_lz4 = bool(library.zstd_decompress), bool(library.lz4_decompress)
-    return 1 << Codec.COPY | has_zstd << Codec.ZSTD | has_lz4 << Codec.LZ4
 
 
 class CpuDevice(Device):
@@ -52,11 +32,10 @@ class CpuDevice(Device):
         self.label, self.budget = "cpu", budget
         self.cpus = choose_cpus(config, None)
         self.recorder = recorder
-        self.workers = Workers("assemble", core_share(self.cpus), self.cpus)
-
-        # A chunk may need its stored size in the ring, and twice its decoded size in scratch.
+        # A third of the working memory is for the read-ahead ring, and the rest for scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
-        self.scratch = Pool(allocate_host(2 * third), self.workers.count)
+        self.threads = ChunkThreads("assemble", self.cpus, 2 * third)
+        self.decoding = host_decoding()
         if budget.cache_bytes:
             self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
@@ -67,24 +46,19 @@ class CpuDevice(Device):
             input_bytes=wave_bytes,
             work_bytes=min(third, _WAVE_DECODED_BYTES),
             chunks=config.max_chunks_per_wave or 1 << 20,
-            lone_input_bytes=third,
-            lone_decoded_bytes=third,
-            lone_total_bytes=2 * third,
-            codecs=cpu_codecs(),
-            stream_bytes=MAX_CHUNK_BYTES,
-            zstd_scratch_percent=0,
-            zstd_scratch_per_stream=0,
+            lone_input_bytes=_ANY_SIZE,
+            lone_decoded_bytes=min(third, MAX_DECODED_BYTES),
+            lone_total_bytes=_ANY_SIZE,
         )
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
         return _CpuRun(self, wave)
 
     def stop(self) -> None:
-        self.workers.stop()
-        self.scratch.close()
+        self.threads.stop()
 
     def close(self, deadline: float) -> None:
-        self.workers.join(deadline)
+        self.threads.join(deadline)
 
 
 class HostSlot(Slot):
@@ -120,52 +94,24 @@ class _CpuRun(WaveRun):
 
     def assemble(self, number: int, slot: Slot) -> Outcome:
         device, wave = self._device, self._wave
-        step, work = wave.steps[number], wave.work
-        sources = step.sources
-        stored, decoded, largest = compiled.decoded_sizes(
-            work.sources, work.streams, sources.start, sources.stop
+        step = wave.steps[number]
+        job = ChunkJob(
+            wave.work,
+            step.sources,
+            step.output_bytes,
+            (wave, slot),
+            slot.address,
+            splits_chunks=True,
         )
-        threads = min(
-            device.workers.count,
-            len(sources),
-            (decoded + step.output_bytes) // _BYTES_PER_THREAD + 1,
-        )
-        cursor = np.array([sources.start], np.int64)
-        host_space = self._host_space(sources) if wave.host_decoded else 0
-        addresses = SegmentAddresses(host_space, slot.address, cursor.ctypes.data)
-
-        @traced("assemble")
-        def run() -> tuple[int, int, float]:
-            # Holds all that the addresses point into, should the pipeline close meanwhile.
-            _ = self, slot, cursor
-            scratch = device.scratch.lease(2 * max(-(-largest // 64) * 64, 64))
-            started = time.perf_counter()
-            verdict = compiled.assemble_chunks(
-                work, sources.stop, addresses, scratch.address, codec_library()
-            )
-            scratch.release()
-            return *verdict, time.perf_counter() - started
-
-        jobs = [device.workers.submit(run) for _ in range(threads)]
+        running = device.threads.start(job)
 
         def outcome() -> tuple[int, Fault] | None:
-            results = [job.result() for job in jobs]
-            seconds = max(seconds for _, _, seconds in results)
+            damage, seconds, stored, decoded = running.result()
             device.recorder.stage("assemble", seconds, decoded, step.output_bytes)
             if stored:
                 device.recorder.stage("decode", seconds, stored, decoded)
             if number + 1 == len(wave.steps):
                 wave.release()
-            return min(((row, Fault(fault)) for row, fault, _ in results if fault), default=None)
+            return damage
 
         return outcome
-
-    def _host_space(self, sources: range) -> int:
-        """A segment's host-decoded chunks lie in one buffer."""
-        work = self._wave.work
-        chunks = work.sources[sources.start : sources.stop]
-        on_host = chunks["block_base"][chunks["space"] == Space.HOST_DECODED]
-        if not len(on_host):
-            return 0
-        start = int(work.blocks[on_host[0]])
-        return dict(self._wave.host_decoded)[start].ctypes.data - start

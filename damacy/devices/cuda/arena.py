@@ -2,8 +2,8 @@
 
 Waves take turns at its two ends, so that one is uploaded while the one before is decoded:
 
-    even   | input | decoded, host-decoded, scratch      |  next input  |
-    odd    |  next input  | decoded, host-decoded, scratch      | input |
+    even   | input | decoded, scratch      |  next input  |
+    odd    |  next input  | decoded, scratch      | input |
 
 A chunk too large for that takes the whole block, and the next upload waits for it.
 """
@@ -21,7 +21,6 @@ class ArenaLayout(NamedTuple):
 
     input: int
     decoded: int
-    host_decoded: int
     scratch: int
     scratch_bytes: int
     input_bytes: int
@@ -31,20 +30,18 @@ class ArenaLayout(NamedTuple):
 class Arena(NamedTuple):
     nbytes: int
     input_bytes: int  # of an ordinary wave, at most
-    min_scratch_bytes: int
+    min_scratch_bytes: int  # for a small stream
 
     def layout(
-        self, wave: int, input_bytes: int, decoded_bytes: int, host_bytes: int
+        self, wave: int, input_bytes: int, decoded_bytes: int, scratch_bytes: int
     ) -> ArenaLayout:
-        inputs, decoded, host = map(_aligned, (input_bytes, decoded_bytes, host_bytes))
-        fixed = inputs + decoded + host
-        is_ordinary = fixed + self.min_scratch_bytes + self.input_bytes <= self.nbytes
+        """`scratch_bytes` is what the wave's longest stream needs by itself."""
+        inputs, decoded = _aligned(input_bytes), _aligned(decoded_bytes)
+        is_ordinary = inputs + decoded + scratch_bytes + self.input_bytes <= self.nbytes
         free = self.input_bytes if is_ordinary else 0
         start, work = (self.nbytes - inputs, free) if wave % 2 else (0, inputs)
-        scratch = work + decoded + host
-        return ArenaLayout(
-            start, work, work + decoded, scratch, self.nbytes - free - fixed, inputs, free
-        )
+        spare = self.nbytes - free - inputs - decoded
+        return ArenaLayout(start, work, work + decoded, spare, inputs, free)
 
 
 def _aligned(nbytes: int) -> int:

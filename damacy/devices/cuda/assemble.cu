@@ -206,15 +206,13 @@ __device__ __forceinline__ void place_constant(const Placement& part, const Walk
 
 extern "C" __global__ void __launch_bounds__(256, 4)
     assemble(const Placement* placements, const Axis* axes, const Source* sources,
-             const i64* blocks, const u8* staged, const u8* decoded, const u8* host_decoded,
-             u8* slot) {
+             const i64* blocks, const u8* staged, const u8* decoded, u8* slot) {
   const Placement& part = placements[blockIdx.x];
   if (blockIdx.y * TILE + threadIdx.x >= part.size) return;
   const Source& source = sources[part.chunk];
   const u8* space = source.space == Space::STAGED    ? staged
                     : source.space == Space::DECODED ? decoded
-                    : source.space == Space::CACHED  ? nullptr
-                                                     : host_decoded;
+                                                     : nullptr;
   const Chunk chunk(source, space, blocks);
   const Walk walk(part, axes);
   u8* out = part.absolute ? (u8*)part.target : slot + part.target;

@@ -32,7 +32,7 @@ def split_call(call: CallRows, target_bytes: Ints, scratch_bytes: int) -> list[C
     needed = decoder.scratch_bytes(len(rows), longest, total)
     if needed <= scratch_bytes:
         return [call]
-    assert len(rows) > 1, "Limits.stream_bytes keeps one stream within the scratch"
+    assert len(rows) > 1, "sizing.py keeps one stream within the scratch"
     size = -(-len(rows) // -(-needed // scratch_bytes))
     calls = []
     for part in (rows[start : start + size] for start in range(0, len(rows), size)):

@@ -7,42 +7,31 @@ from functools import partial
 from queue import SimpleQueue
 
 from damacy.agent import MemoryKind, Region
+from damacy.agent.fair_share import core_share
 from damacy.agent.memory import Pool, allocate_host, touch_pages
 from damacy.agent.workers import join_threads, start_thread
 from damacy.config import Config
 from damacy.devices.budget import Budget
 from damacy.devices.cuda import driver
-from damacy.devices.cuda.arena import PADDING, Arena
 from damacy.devices.cuda.context import architecture, pci_address
-from damacy.devices.cuda.decoders import Decoders, decoder_types
+from damacy.devices.cuda.decoders import decoder_types
 from damacy.devices.cuda.direct import GpuStaging
+from damacy.devices.cuda.host_share import SMALL_STREAM_BYTES
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.pinning import PinnedRegions
 from damacy.devices.cuda.programs import compile_programs
 from damacy.devices.cuda.readers import StreamReaders
 from damacy.devices.cuda.run import CudaRun, Queues, input_bytes
+from damacy.devices.cuda.sizing import size_waves, usable_bytes
 from damacy.devices.cuda.slot import CudaSlot
 from damacy.devices.interface import RING_WAVES, Device, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus, running_on
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import NativeCudaError
-from damacy.plan.tables import Codec, Limits
-
-# A GPU decodes a stream with one thread block, and a longer one sooner ends on a CPU core.
-MAX_STREAM_BYTES = 4 << 20
 
 _WAVES_IN_FLIGHT = 64  # between their upload and their verdict
-_MAX_ARENA_BYTES = 6 << 30  # larger waves decode no faster
-_DRIVER_BYTES = 32 << 20  # left in the budget for loaded code, and for the driver's rounding up
-_USUAL_RATIO = 1.7  # data that compresses so well fills a wave's input and the rest together
-_MAX_WAVE_INPUT_BYTES = 384 << 20
 _LONE_DIRECT_BYTES = 320 << 20  # holds a 256 MiB chunk that did not compress
 _PAGE = 4096
-
-
-def gpu_codecs(deflate: bool) -> int:
-    left_out = () if deflate else (Codec.GZIP, Codec.ZLIB)
-    return sum(1 << codec for codec in (Codec.COPY, *decoder_types()) if codec not in left_out)
 
 
 class CudaDevice(Device):
@@ -58,7 +47,8 @@ class CudaDevice(Device):
         needed = [each for each in types.values() if not each.compiles_on_first_use]
         compile_programs(architecture(context), needed)
         kernels, decoders = Kernels(context), {codec: types[codec](context) for codec in types}
-        self._arena, self.limits = _size_waves(config, budget, decoders, waves, gds)
+        sizing = size_waves(config, budget, decoders, waves if gds else 0, core_share(self.cpus))
+        self._arena, self.limits, self.decoding = sizing
 
         self._memory = driver.DeviceMemory(context, self._arena.nbytes + budget.cache_bytes)
         if budget.cache_bytes:
@@ -70,7 +60,9 @@ class CudaDevice(Device):
         self._pinned = PinnedRegions(context)
         verdicts = self.allocate_pinned(_WAVES_IN_FLIGHT * _PAGE)
         if gds:
-            spare = min(_usable(budget) - self._arena.nbytes, _LONE_DIRECT_BYTES) // _PAGE * _PAGE
+            spare = (
+                min(usable_bytes(budget) - self._arena.nbytes, _LONE_DIRECT_BYTES) // _PAGE * _PAGE
+            )
             nbytes = max(waves * self.limits.input_bytes, spare)
             self.direct = GpuStaging(context, kernels, nbytes, self.allocate_pinned)
             self.committed_bytes += nbytes
@@ -102,9 +94,12 @@ class CudaDevice(Device):
         self._pinned.add(region)
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
-        layout = self._arena.layout(
-            self._waves, input_bytes(wave), wave.decoded_bytes, wave.host_bytes
-        )
+        scratch_bytes, longest = self._arena.min_scratch_bytes, wave.longest_stream
+        for decoder in self._queues.decoders.values() if longest > SMALL_STREAM_BYTES else ():
+            its_longest = min(longest, decoder.max_stream_bytes)
+            scratch_bytes = max(scratch_bytes, decoder.scratch_bytes(1, its_longest, its_longest))
+        sizes = input_bytes(wave), wave.decoded_bytes, scratch_bytes
+        layout = self._arena.layout(self._waves, *sizes)
         self._waves += 1
         return CudaRun(self._queues, wave, layout)
 
@@ -138,39 +133,3 @@ def _recycle(uploads: SimpleQueue[CudaRun | None]) -> None:
     with contextlib.suppress(NativeCudaError):  # the stage that waits for the wave reports it
         while run := uploads.get():
             run.release_host_memory()
-
-
-def _usable(budget: Budget) -> int:
-    return budget.wave_memory - min(_DRIVER_BYTES, budget.wave_memory // 8)
-
-
-def _size_waves(
-    config: Config, budget: Budget, decoders: Decoders, waves: int, gds: bool
-) -> tuple[Arena, Limits]:
-    usable = _usable(budget)
-    zstd, large = decoders[Codec.ZSTD], 1 << 28
-    longest = zstd.large_stream_bytes
-    scratch_share = zstd.scratch_bytes(large // longest, longest, large) / large
-    input_share = 1 / (2 + _USUAL_RATIO * (1 + scratch_share))
-    twin_share = max(waves * input_share, 0.5) if gds else 0
-    nbytes = min(int(usable / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
-    wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
-    stream_bytes = min(MAX_STREAM_BYTES, nbytes // 8)
-    min_scratch = max(
-        decoder.scratch_bytes(1, stream_bytes, stream_bytes) for decoder in decoders.values()
-    )
-
-    limits = Limits(
-        input_bytes=wave_input,
-        work_bytes=nbytes - 2 * wave_input - PADDING,
-        chunks=config.max_chunks_per_wave or 1 << 20,
-        lone_input_bytes=nbytes - min_scratch - PADDING,
-        lone_decoded_bytes=nbytes - min_scratch - PADDING,
-        lone_total_bytes=nbytes - min_scratch - PADDING,
-        codecs=gpu_codecs(config.gpu_deflate),
-        stream_bytes=stream_bytes,
-        zstd_scratch_percent=int(100 * scratch_share) + 1,
-        zstd_scratch_per_stream=zstd.scratch_bytes(1, 256, 256),
-        safe_codecs=sum(decoder.is_safe << codec for codec, decoder in decoders.items()),
-    )
-    return Arena(nbytes, wave_input, min_scratch), limits

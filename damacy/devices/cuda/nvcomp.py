@@ -95,4 +95,4 @@ class NvcompZstd(NvcompDecoder):
 
 
 class NvcompLz4(NvcompDecoder):
-    name, stream_rate, card_rate = "LZ4", 60e6, 300e9
+    name, stream_rate, card_rate = "LZ4", 45e6, 110e9

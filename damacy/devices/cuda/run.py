@@ -97,7 +97,6 @@ class CudaRun(WaveRun):
         self._wave = wave
         self._input = queues.arena_address + layout.input
         self._decoded = queues.arena_address + layout.decoded
-        self._host_decoded = queues.arena_address + layout.host_decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
         self._tables_on_host = wave.tables.ctypes.data
         self._shift = self._input + _tables_start(wave) - self._tables_on_host
@@ -148,6 +147,9 @@ class CudaRun(WaveRun):
             start = copy.record()
             copy.upload(tables + self._shift, tables, self._table_bytes, wave.has_pinned_tables)
             self._moves.queue(copy, queues.kernels.gather, self._gathers, self._input)
+            while wave.unpinned:
+                offset, voxels = wave.unpinned.pop()
+                copy.upload(self._input + offset, voxels.ctypes.data, voxels.nbytes, pinned=False)
             self._uploaded = copy.record()
         nbytes = wave.fetched_bytes + self._table_bytes
         self._time("input_transfer", start, self._uploaded, nbytes, nbytes)
@@ -164,10 +166,6 @@ class CudaRun(WaveRun):
         compute = queues.compute
         with queues.context.stage("decode"):
             compute.wait(self._uploaded.handle)
-            for offset, decoded in wave.host_decoded:
-                target = self._host_decoded + offset
-                compute.upload(target, decoded.ctypes.data, decoded.nbytes, pinned=False)
-            wave.host_decoded.clear()
             if len(wave.work.streams):
                 self._decode_streams()
 
@@ -219,7 +217,7 @@ class CudaRun(WaveRun):
         arguments = (
             tables.placements + parts.start * PLACEMENT.itemsize,
             *(tables.axes, tables.sources, tables.blocks),
-            *(self._input, self._decoded, self._host_decoded, slot.address),
+            *(self._input, self._decoded, slot.address),
         )
         with queues.context.stage("assemble"):
             slot.hold_back(compute)

@@ -14,7 +14,8 @@ _GATHER_GRID, _GATHER_THREADS = (20, 1), 256  # fills PCIe; more would slow the 
 
 def gather_rows(wave: StagedWave) -> int:
     """Return the most rows that the kernel's table can have."""
-    return sum(map(len, wave.moves)) + wave.fetched_bytes // LONGEST_MOVE
+    moved = wave.fetched_bytes - sum(len(voxels) for _, voxels in wave.unpinned)
+    return sum(map(len, wave.moves)) + moved // LONGEST_MOVE
 
 
 class Moves:

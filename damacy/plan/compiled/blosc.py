@@ -6,6 +6,7 @@ from cython.cimports.damacy.agent.arrays import byte_at, i32, i64, uint32_at
 from cython.cimports.damacy.plan.blosc import (
     BIT_SHUFFLE,
     BLOCK_BYTES,
+    BLOSCLZ_FORMAT,
     BYTE_SHUFFLE,
     CODEC,
     COMPRESSED,
@@ -90,6 +91,16 @@ def _find_stops(layout: i64, n_blocks: i64, frame_bytes: i64) -> bint:
 
 @cfunc
 @nogil
+def _codec_of(family: i64) -> i64:
+    if family in (ZSTD_FORMAT, ZLIB_FORMAT):
+        return Codec.ZSTD if family == ZSTD_FORMAT else Codec.ZLIB
+    if family in (LZ4_FORMAT, BLOSCLZ_FORMAT):
+        return Codec.LZ4 if family == LZ4_FORMAT else Codec.BLOSCLZ
+    return -1
+
+
+@cfunc
+@nogil
 def read_layout(header: i64, stored_bytes: i64, chunk_bytes: i64, layout: i64) -> i64:
     """Parse the first `max_header_bytes` of a chunk. Returns the words of `layout` used."""
     out = cast(pointer[i32], layout)
@@ -107,8 +118,8 @@ def read_layout(header: i64, stored_bytes: i64, chunk_bytes: i64, layout: i64) -
             out[KIND] = STORED
         return 1
 
-    family = flags >> 5
-    if byte_at(header + 1) != 1 or family not in (LZ4_FORMAT, ZLIB_FORMAT, ZSTD_FORMAT):
+    codec = _codec_of(flags >> 5)
+    if byte_at(header + 1) != 1 or codec < 0:
         return 1
     splits: i64 = 1
     if not flags & NO_SPLIT and typesize <= MAX_SPLITS:
@@ -132,24 +143,10 @@ def read_layout(header: i64, stored_bytes: i64, chunk_bytes: i64, layout: i64) -
         if stop - start <= 4:
             return 1
 
-    out[CODEC] = Codec.ZLIB
-    if family != ZLIB_FORMAT:
-        out[CODEC] = Codec.LZ4 if family == LZ4_FORMAT else Codec.ZSTD
+    out[CODEC] = codec
     out[SHUFFLE] = Shuffle.BIT if flags & BIT_SHUFFLE else Shuffle.NONE
     if flags & BYTE_SHUFFLE and typesize > 1:
         out[SHUFFLE] = Shuffle.BYTE
     out[KIND], out[TYPESIZE], out[BLOCK_BYTES] = COMPRESSED, typesize, block_bytes
     out[SPLITS], out[N_BLOCKS] = splits, n_blocks
     return LAYOUT_FIELDS + 2 * n_blocks
-
-
-@cfunc
-@nogil
-def is_decodable(layout: i64, codecs: i64, stream_bytes: i64) -> bint:
-    """Whether a device with these limits takes the frame."""
-    if layout_field(layout, KIND) != COMPRESSED:
-        return layout_field(layout, KIND) == STORED
-    return (
-        codecs >> layout_field(layout, CODEC) & 1 != 0
-        and layout_field(layout, BLOCK_BYTES) <= stream_bytes
-    )

@@ -6,7 +6,6 @@ from cython import address as ref
 from cython import bint, declare
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT, ROOM
-from cython.cimports.damacy.formats.metadata import Compression
 from cython.cimports.damacy.plan.tables import Array, Axis, Chunk, Limits, Placement, Route
 
 from damacy.plan.tables import AXIS, PLACEMENT
@@ -20,7 +19,7 @@ _NEVER_FITS = declare(i64, 1 << 62)
 
 
 def decoded_pieces(arrays: Array[::1], chunks: Chunk[::1], device_limits):
-    """For `Cache.look_up`. A chunk that is plainly too large to decode whole is a MISS."""
+    """For `Cache.look_up`. A chunk that is plainly too large for the device is a MISS."""
     limits: Limits = device_limits._asdict()
     pieces: Ints2 = pieces_of(chunks)
     for row in range(len(chunks)):
@@ -28,12 +27,7 @@ def decoded_pieces(arrays: Array[::1], chunks: Chunk[::1], device_limits):
         if chunk.nbytes < 0:
             continue
         array = ref(arrays[chunk.array])
-        decoded = 0 if array.compression == Compression.NONE else array.chunk_bytes
-        fits: bint = (
-            chunk.nbytes < limits.lone_input_bytes
-            and decoded <= limits.lone_decoded_bytes
-            and chunk.nbytes + decoded < limits.lone_total_bytes
-        )
+        fits: bint = array.chunk_bytes < limits.lone_input_bytes  # by way of the host stage
         pieces[row, ROOM] = array.chunk_bytes if fits else _NEVER_FITS
     return pieces.base
 

@@ -39,6 +39,8 @@ def pieces_of(chunks: Chunk[::1]):
 @nogil
 def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) -> bint:
     """Checksums of stored bytes are verified there."""
+    if chunk.host_bytes:
+        return False
     if chunk.route == Route.WHOLE and array.crc32c == 0:
         return array.compression <= Compression.ZLIB
     return chunk.route in (Route.RAW_RUNS, Route.BLOSC_BLOCKS)

@@ -12,11 +12,20 @@ from cython.cimports.damacy.agent.arrays import (
     i64,
     ints_at,
     new_ints,
+    new_table,
     round_up,
     u8,
 )
 from cython.cimports.damacy.formats.metadata import Compression
-from cython.cimports.damacy.plan.blosc import BLOCK_BYTES, CODEC, HEADER_BYTES, KIND, SPLITS, STORED
+from cython.cimports.damacy.plan.blosc import (
+    BLOCK_BYTES,
+    HEADER_BYTES,
+    IRREGULAR,
+    KIND,
+    SPLITS,
+    STORED,
+)
+from cython.cimports.damacy.plan.decoding import Load, Needs
 from cython.cimports.damacy.plan.tables import (
     ALIGN,
     DEVICE_COLUMNS,
@@ -26,7 +35,7 @@ from cython.cimports.damacy.plan.tables import (
     Array,
     Axis,
     Chunk,
-    Codec,
+    CodecLimits,
     Limits,
     Placement,
     Range,
@@ -38,17 +47,19 @@ from cython.cimports.libc.stdint import INT64_MAX
 from cython.cimports.libc.stdlib import free, realloc
 from cython.cimports.libc.string import memcpy
 
+from damacy.plan import decoding as described
 from damacy.plan.tables import CHUNK, RANGE
 
 if not cython.compiled:
-    from .blosc import block_span, is_decodable, layout_field, max_streams
+    from .blosc import block_span, layout_field, max_streams
+    from .host_share import LOADS, share_loads, weigh_chunk
     from .sorting import Keyed, sort_by_key
     from .views import PlanView
     from .waves import is_too_large
 
 
 _RAW_BLOCK_BYTES = declare(i64, 8 << 10)
-_USUAL_BLOSC_STREAM_BYTES = declare(i64, 32 << 10)
+_LARGE_CHUNK_BYTES = declare(i64, 4 << 20)
 
 
 @cfunc
@@ -118,7 +129,7 @@ def absent_chunks(chunks: Chunk[::1]):
 @nogil
 def _is_divisible(array: pointer[Array], compression: i64) -> bint:
     """A checksum or a shuffle over the whole chunk needs all of it."""
-    whole: i64 = array.on_host or array.crc32c or array.shuffle_bytes
+    whole: i64 = array.codec < 0 or array.crc32c or array.shuffle_bytes
     return array.compression == compression and whole == 0
 
 
@@ -127,7 +138,8 @@ def lacking_layouts(
 ):
     """The blosc chunks whose block table is worth a request, and how many have theirs already.
 
-    A chunk that goes `direct` to the GPU (this is by array) always needs it.
+    A chunk that goes `direct` to the GPU (this is by array) always needs it. So does a large one,
+    whose blocks may be too long for the device.
     """
     rows: Ints = np.empty(len(chunks), np.int64)
     if len(placements) < FEW_ROWS:
@@ -157,7 +169,7 @@ def _list_lacking(
             for i in range(chunk.n_placements):
                 wanted += placements[chunk.first_placement + i].size * array.itemsize
             saves: bint = wanted < array.chunk_bytes and chunk.nbytes > 2 * array.request_bytes
-            if saves or direct[chunk.array]:
+            if saves or direct[chunk.array] or array.chunk_bytes > _LARGE_CHUNK_BYTES:
                 rows[count] = row
                 count += 1
     return count, known
@@ -236,13 +248,6 @@ def _add_range(
 
 @cfunc
 @nogil
-def _zstd_scratch(limits: pointer[Limits], decoded_bytes: i64, streams: i64) -> i64:
-    per_byte = decoded_bytes * limits.zstd_scratch_percent // 100
-    return per_byte + streams * limits.zstd_scratch_per_stream
-
-
-@cfunc
-@nogil
 def _choose_raw_runs(
     plan: PlanView, chunk: pointer[Chunk], header_bytes: i64, marks: pointer[u8]
 ) -> void:
@@ -264,9 +269,7 @@ def _choose_raw_runs(
 
 @cfunc
 @nogil
-def _choose_blosc_blocks(
-    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], marks: pointer[u8]
-) -> void:
+def _choose_blosc_blocks(plan: PlanView, chunk: pointer[Chunk], marks: pointer[u8]) -> void:
     array = ref(plan.arrays[chunk.array])
     block_bytes = layout_field(chunk.layout, BLOCK_BYTES)
     chunk.route, chunk.block_bytes = Route.BLOSC_BLOCKS, block_bytes
@@ -279,38 +282,25 @@ def _choose_blosc_blocks(
             chunk.decoded_bytes += min(block_bytes, array.chunk_bytes - block * block_bytes)
     chunk.n_blocks = stop - first
     chunk.n_streams = chunk.n_ranges * layout_field(chunk.layout, SPLITS)
-    if layout_field(chunk.layout, CODEC) == Codec.ZSTD:
-        chunk.scratch_bytes = _zstd_scratch(limits, chunk.decoded_bytes, chunk.n_streams)
 
 
 @cfunc
 @nogil
-def _choose_whole(
-    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], on_host: bint
-) -> void:
+def _choose_whole(plan: PlanView, chunk: pointer[Chunk], is_regular: bint) -> void:
     array = ref(plan.arrays[chunk.array])
     _add_range(chunk, plan.ranges, 0, chunk.nbytes, 0)
-    chunk.route = Route.HOST if on_host else Route.WHOLE
-    chunk.n_blocks, chunk.decoded_bytes = 1, array.chunk_bytes
-    if on_host:
-        return
-    chunk.n_streams = 1
-    if array.compression == Compression.ZSTD:
-        chunk.scratch_bytes = _zstd_scratch(limits, array.chunk_bytes, 1)
-    elif array.compression == Compression.BLOSC:  # its header is not known yet
+    chunk.route = Route.WHOLE if is_regular else Route.HOST
+    chunk.n_blocks, chunk.n_streams, chunk.decoded_bytes = 1, is_regular, array.chunk_bytes
+    if is_regular and array.compression == Compression.BLOSC:  # its header is not known yet
         # A stream takes 5 bytes of the frame or more.
         chunk.n_blocks = chunk.n_streams = min(
             max_streams(array.chunk_bytes), chunk.nbytes // 5 + 1
         )
-        streams = array.chunk_bytes // _USUAL_BLOSC_STREAM_BYTES + 1
-        chunk.scratch_bytes = _zstd_scratch(limits, array.chunk_bytes, streams)
 
 
 @cfunc
 @nogil
-def _choose(
-    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits], marks: pointer[u8]
-) -> void:
+def _choose(plan: PlanView, chunk: pointer[Chunk], marks: pointer[u8]) -> void:
     array = ref(plan.arrays[chunk.array])
     if chunk.route == Route.CACHED:
         chunk.n_blocks = 1
@@ -319,13 +309,13 @@ def _choose(
     elif _is_divisible(array, Compression.NONE) and chunk.nbytes == array.chunk_bytes:
         _choose_raw_runs(plan, chunk, 0, marks)
     elif not chunk.layout:
-        _choose_whole(plan, chunk, limits, array.on_host != 0)
-    elif not is_decodable(chunk.layout, limits.codecs, limits.stream_bytes):
-        _choose_whole(plan, chunk, limits, True)
+        _choose_whole(plan, chunk, array.codec >= 0)
+    elif layout_field(chunk.layout, KIND) == IRREGULAR:
+        _choose_whole(plan, chunk, False)
     elif layout_field(chunk.layout, KIND) == STORED:
         _choose_raw_runs(plan, chunk, HEADER_BYTES, marks)
     else:
-        _choose_blosc_blocks(plan, chunk, limits, marks)
+        _choose_blosc_blocks(plan, chunk, marks)
 
     for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
         chunk.n_axes += plan.placements[row].n_axes
@@ -339,20 +329,15 @@ def _choose(
     )
 
 
-def choose_ranges(arrays, chunks, placements, axes, device_limits):
-    """Set each chunk's route and needs.
-
-    Returns the ranges, their bytes, the bytes to decode them in, how many chunks have any, and
-    the first chunk that is too large for the device, or -1.
-    """
+def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, batches: i64):
+    """Set each chunk's route and needs, and who decodes it. Returns the ranges, and the Needs."""
     limits: Limits = device_limits._asdict()
+    codecs: CodecLimits[::1] = decoding.codecs
     plan = PlanView(arrays, chunks, np.empty(0, RANGE), placements, axes)
     marks: Flags = new_marks(plan)
+    table: Ints2 = new_table(LOADS, sizeof(Load) // 8)
+    loads = cast(pointer[Load], ref(table[0, 0]))
     count: i64 = 0
-    total: i64 = 0
-    work: i64 = 0
-    to_load: i64 = 0
-    too_large: i64 = -1
     plan.ranges = NULL  # they grow by `realloc`, since NumPy would need the GIL
     try:
         with nogil:
@@ -365,15 +350,29 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits):
                     plan.ranges = cast(pointer[Range], larger)
                 chunk = ref(plan.chunks[row])
                 chunk.first_range = count
-                _choose(plan, chunk, ref(limits), ref(marks[0]))
+                _choose(plan, chunk, ref(marks[0]))
+                weigh_chunk(plan, chunk, ref(limits), ref(codecs[0]), loads)
                 count += chunk.n_ranges
-                total += chunk.fetched_bytes
-                work += chunk.decoded_bytes + chunk.scratch_bytes
-                to_load += chunk.n_ranges > 0
-                if too_large < 0 and is_too_large(chunk, ref(limits)):
-                    too_large = row
         ranges: Range[::1] = np.empty(count, RANGE)
         memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))
     finally:
         free(plan.ranges)
-    return ranges.base, total, work, to_load, too_large
+    share_loads(plan, decoding, table, batches)
+    return ranges.base, described.Needs(**_sum_needs(plan, ref(limits)))
+
+
+@cfunc
+def _sum_needs(plan: PlanView, limits: pointer[Limits]) -> Needs:
+    needs = Needs(0, 0, 0, 0, 0, -1)
+    for row in range(plan.n_chunks):
+        chunk = ref(plan.chunks[row])
+        needs.fetched_bytes += chunk.fetched_bytes
+        needs.chunks_to_load += chunk.n_ranges > 0
+        if chunk.host_bytes:
+            needs.packed_bytes += chunk.host_bytes
+            needs.largest_for_host = max(needs.largest_for_host, chunk.fetched_bytes)
+            if needs.too_large < 0 and is_too_large(chunk, limits):
+                needs.too_large = row
+        else:
+            needs.work_bytes += chunk.decoded_bytes + chunk.scratch_bytes
+    return needs

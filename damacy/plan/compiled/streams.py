@@ -22,6 +22,7 @@ from cython.cimports.damacy.plan.blosc import (
     BLOCK_BYTES,
     CODEC,
     HEADER_BYTES,
+    IRREGULAR,
     KIND,
     LAYOUT_FIELDS,
     SHUFFLE,
@@ -35,7 +36,7 @@ from cython.cimports.damacy.plan.tables import (
     Checksum,
     Chunk,
     Codec,
-    Limits,
+    CodecLimits,
     Placement,
     Range,
     Route,
@@ -47,13 +48,15 @@ from cython.cimports.damacy.plan.tables import (
 )
 
 if not cython.compiled:
-    from .blosc import block_span, is_decodable, layout_field, read_layout
+    from .blosc import block_span, layout_field, read_layout
     from .frames import check_sized_lz4, check_zstd
+    from .host_share import send_to_host
+    from .packing import packed_bytes, read_packed
     from .ranges import mark_blosc_blocks, new_marks
     from .views import PlanView
 
 
-_CRC32C_BYTES = declare(i64, 4)
+CRC32C_BYTES = declare(i64, 4)
 _AHEAD = declare(i64, 2)  # chunks
 
 
@@ -69,6 +72,8 @@ class FillingView:
     streams: pointer[Stream]
     used: pointer[Usage]
     decoded_addresses: pointer[i64]
+    codecs: pointer[CodecLimits]
+    safe_zstd: bint
 
     def __init__(self, filling):
         sources: Source[::1] = filling.work.sources
@@ -80,7 +85,9 @@ class FillingView:
         decoded_addresses: Ints = filling.decoded_addresses
         self.sources, self.blocks, self.streams = ref(sources[0]), ref(blocks[0]), ref(streams[0])
         self.placements, self.axes, self.used = ref(placements[0]), ref(axes[0]), ref(usage[0])
-        self.decoded_addresses = ref(decoded_addresses[0])
+        codecs: CodecLimits[::1] = filling.codecs
+        self.decoded_addresses, self.codecs = ref(decoded_addresses[0]), ref(codecs[0])
+        self.safe_zstd = filling.safe_zstd
 
 
 @cfunc
@@ -91,7 +98,7 @@ def _base(span: pointer[Range]) -> i64:
 
 
 def first_bad_crc32c(tables, first: i64, stop: i64, step: i64, extend: i64):
-    """Among every `step`-th chunk; -1 if all are sound. The host's codecs check their own."""
+    """Among every `step`-th chunk; -1 if all are sound. The host stage checks its own."""
     plan = PlanView(*tables)
     row: i64 = first
     with nogil:
@@ -104,10 +111,10 @@ def first_bad_crc32c(tables, first: i64, stop: i64, step: i64, extend: i64):
 @nogil
 def _matches_crc32c(plan: PlanView, row: i64, extend: i64) -> bint:
     chunk = ref(plan.chunks[row])
-    if chunk.route != Route.WHOLE or not plan.arrays[chunk.array].crc32c:
+    if chunk.route != Route.WHOLE or chunk.host_bytes or not plan.arrays[chunk.array].crc32c:
         return True
     span = ref(plan.ranges[chunk.first_range])
-    start, nbytes = span.address, chunk.nbytes - _CRC32C_BYTES
+    start, nbytes = span.address, chunk.nbytes - CRC32C_BYTES
     return nbytes >= 0 and cast(u32, call_c(extend, 0, start, nbytes)) == uint32_at(start + nbytes)
 
 
@@ -123,6 +130,8 @@ def _new_stream(
     stream.target, stream.target_bytes = source.decoded_start + source.decoded_bytes, nbytes
     stream.checksum, stream.checksum_value = Checksum.NONE, 0
     stream.size_unread = 0
+    if codec != Codec.COPY:
+        out.used.longest_stream = max(out.used.longest_stream, nbytes)
     source.n_streams += 1
     source.decoded_bytes += nbytes
     return stream
@@ -142,7 +151,7 @@ def _set_blocks(
 
 @cfunc
 @nogil
-def _set_one_block(out: FillingView, source: pointer[Source], space: i64, offset: i64) -> void:
+def set_one_block(out: FillingView, source: pointer[Source], space: i64, offset: i64) -> void:
     _set_blocks(out, source, space, source.nbytes, 0, 1)
     out.blocks[source.block_base] = offset
 
@@ -199,11 +208,9 @@ def _add_blosc_block(
 
 @cfunc
 @nogil
-def _leaves_headers_to_device(
-    plan: PlanView, chunk: pointer[Chunk], limits: pointer[Limits]
-) -> bint:
+def _leaves_headers_to_device(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> bint:
     """Reading one on the host is a wait for memory, and a batch has tens of thousands."""
-    if not limits.safe_codecs >> Codec.ZSTD & 1:
+    if not out.safe_zstd:
         return False
     if chunk.route == Route.BLOSC_BLOCKS:
         is_zstd: bint = layout_field(chunk.layout, CODEC) == Codec.ZSTD
@@ -214,9 +221,9 @@ def _leaves_headers_to_device(
 @cfunc
 @nogil
 def _add_blosc_blocks(
-    out: FillingView, source: pointer[Source], plan: PlanView, row: i64, unread: bint
+    out: FillingView, source: pointer[Source], plan: PlanView, chunk: pointer[Chunk]
 ) -> bint:
-    chunk = ref(plan.chunks[row])
+    unread = _leaves_headers_to_device(out, plan, chunk)
     first = plan.ranges[chunk.first_range].block
     _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
     for i in range(chunk.n_ranges):
@@ -246,7 +253,7 @@ def _add_whole_blosc(
 ) -> bint:
     start = plan.ranges[chunk.first_range].staged
     if layout_field(layout, KIND) == STORED:
-        _set_one_block(out, source, Space.STAGED, start + HEADER_BYTES)
+        set_one_block(out, source, Space.STAGED, start + HEADER_BYTES)
         return True
     block_bytes = layout_field(layout, BLOCK_BYTES)
     first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
@@ -263,59 +270,67 @@ def _add_whole_blosc(
 @cfunc
 @nogil
 def _add_single_stream(
-    out: FillingView,
-    source: pointer[Source],
-    compression: i64,
-    base: i64,
-    start: i64,
-    stored: i64,
-    limits: pointer[Limits],
+    out: FillingView, source: pointer[Source], codec: i64, base: i64, start: i64, stored: i64
 ) -> bint:
-    if compression == Compression.NONE and source.shuffle == Shuffle.NONE:
-        _set_one_block(out, source, Space.STAGED, start)
+    if codec == Codec.COPY and source.shuffle == Shuffle.NONE:
+        set_one_block(out, source, Space.STAGED, start)
         return stored == source.nbytes
-    _set_one_block(out, source, Space.DECODED, source.decoded_start)
-    stream = _new_stream(out, source, Codec.COPY, start, stored, source.nbytes)
-    if compression == Compression.NONE:
+    set_one_block(out, source, Space.DECODED, source.decoded_start)
+    stream = _new_stream(out, source, codec, start, stored, source.nbytes)
+    if codec == Codec.COPY:
         return stored == source.nbytes
-    stream.codec = compression  # they are numbered alike
-    if compression == Compression.LZ4:
+    if codec == Codec.LZ4:
         return check_sized_lz4(stream, base)
-    if limits.safe_codecs >> stream.codec & 1:
-        return stored > 0
-    return check_zstd(stream, base)
+    if codec == Codec.ZSTD and not out.safe_zstd:
+        return check_zstd(stream, base)
+    return stored > 0
 
 
 @cfunc
 @nogil
-def _add_whole(
+def _is_decodable(out: FillingView, layout: i64) -> bint:
+    """Of a blosc chunk whose header the planner has not seen."""
+    if layout_field(layout, KIND) in (IRREGULAR, STORED):
+        return layout_field(layout, KIND) == STORED
+    return layout_field(layout, BLOCK_BYTES) <= out.codecs[layout_field(layout, CODEC)].stream_bytes
+
+
+@cfunc
+@nogil
+def add_stored(
     out: FillingView,
     source: pointer[Source],
     plan: PlanView,
-    row: i64,
-    limits: pointer[Limits],
+    chunk: pointer[Chunk],
     marks: pointer[u8],
     layout: i64,
 ) -> bint:
-    """False if the chunk is irregular in any way. `layout` is room for one."""
-    chunk = ref(plan.chunks[row])
+    """Add the blocks and streams of what was fetched. `layout` is room for one.
+
+    False if a blosc block is damaged, or if a whole chunk is irregular in any way.
+    """
+    if chunk.route == Route.RAW_RUNS:
+        _add_raw_runs(out, source, plan, chunk)
+        return True
+    if chunk.route == Route.BLOSC_BLOCKS:
+        return _add_blosc_blocks(out, source, plan, chunk)
     array, span = ref(plan.arrays[chunk.array]), ref(plan.ranges[chunk.first_range])
     base, start = _base(span), span.staged
-    stored = chunk.nbytes - (_CRC32C_BYTES if array.crc32c else 0)
+    stored = chunk.nbytes - (CRC32C_BYTES if array.crc32c else 0)
     if array.compression == Compression.BLOSC:
         read_layout(base + start, stored, source.nbytes, layout)
-        if not is_decodable(layout, limits.codecs, limits.stream_bytes):
+        if not _is_decodable(out, layout):
             return False
         return _add_whole_blosc(out, source, plan, chunk, layout, marks, base)
     if array.shuffle_bytes > 1:
         source.shuffle, source.typesize = Shuffle.BYTE, array.shuffle_bytes
-    return _add_single_stream(out, source, array.compression, base, start, stored, limits)
+    return _add_single_stream(out, source, array.codec, base, start, stored)
 
 
 @cfunc
 @nogil
-def _start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> void:
-    """Describe the chunk as absent, and copy its placements."""
+def start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> pointer[Source]:
+    """Describe the chunk as absent. Its placements come next."""
     used, array = out.used, ref(plan.arrays[chunk.array])
     source = ref(out.sources[used.chunks])
     source.dtype, source.itemsize, source.fill = array.dtype, array.itemsize, array.fill
@@ -325,11 +340,35 @@ def _start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> vo
     source.first_stream, source.n_streams = used.streams, 0
     source.first_placement, source.n_placements = used.placements, chunk.n_placements
     _set_blocks(out, source, Space.FILL, source.nbytes, 0, 0)
+    return source
+
+
+@cfunc
+@nogil
+def end_source(out: FillingView, source: pointer[Source]) -> void:
+    out.used.chunks += 1
+    out.used.blocks += source.stop_block - source.first_block
+    out.used.streams += source.n_streams
+    out.used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
+
+
+@cfunc
+@nogil
+def _copy_placements(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> void:
+    """Those of a chunk that the host stage has packed read their voxels from there."""
+    used, array = out.used, ref(plan.arrays[chunk.array])
+    is_packed: bint = 0 < chunk.host_bytes < array.chunk_bytes
+    start: i64 = 0
     for row in range(chunk.first_placement, chunk.first_placement + chunk.n_placements):
         out.placements[used.placements] = plan.placements[row]
         part = ref(out.placements[used.placements])
+        planned = plan.axes + part.first_axis
         for axis in range(part.n_axes):
-            out.axes[used.axes + axis] = plan.axes[part.first_axis + axis]
+            out.axes[used.axes + axis] = planned[axis]
+        if is_packed:
+            read_packed(out.axes + used.axes, planned, part.n_axes, array.itemsize)
+            part.source = start
+            start += packed_bytes(part, plan.axes, array.itemsize)
         part.chunk, part.first_axis = used.chunks, used.axes
         used.axes += part.n_axes
         used.placements += 1
@@ -340,7 +379,7 @@ def _start_source(out: FillingView, plan: PlanView, chunk: pointer[Chunk]) -> vo
 def _prefetch_headers(plan: PlanView, row: i64) -> void:
     """Other cores wrote them, so each is a wait for memory."""
     chunk = ref(plan.chunks[row])
-    if chunk.n_streams:
+    if chunk.n_streams and not chunk.host_bytes:
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
             prefetch(span.address)
@@ -350,68 +389,49 @@ def _prefetch_headers(plan: PlanView, row: i64) -> void:
 @cfunc
 @nogil
 def _add_chunks(
-    out: FillingView,
-    plan: PlanView,
-    first: i64,
-    stop: i64,
-    limits: pointer[Limits],
-    marks: pointer[u8],
-    layout: i64,
-) -> i64:
-    """Returns the first that is damaged, or -1.
-
-    A whole chunk that is irregular is left to the host's codecs, which decode it or name its fault.
-    """
-    used = out.used
+    out: FillingView, plan: PlanView, first: i64, stop: i64, marks: pointer[u8], layout: i64
+) -> tuple[i64, i64]:
+    irregular: i64 = 0
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
-        if row + _AHEAD < stop and not _leaves_headers_to_device(plan, chunk, limits):
+        if row + _AHEAD < stop and not _leaves_headers_to_device(out, plan, chunk):
             _prefetch_headers(plan, row + _AHEAD)
-        _start_source(out, plan, chunk)
-        source = ref(out.sources[used.chunks])
-        on_host: bint = chunk.route == Route.HOST
-        if chunk.route == Route.CACHED:
+        source = start_source(out, plan, chunk)
+        _copy_placements(out, plan, chunk)
+        if chunk.host_bytes:
+            source.nbytes = min(source.nbytes, chunk.host_bytes)
+            set_one_block(out, source, Space.STAGED, chunk.host_staged)
+        elif chunk.route == Route.CACHED:
             source.big_endian = 0
-            _set_one_block(out, source, Space.CACHED, out.decoded_addresses[row])
-        elif chunk.route == Route.RAW_RUNS:
-            _add_raw_runs(out, source, plan, chunk)
-        elif chunk.route == Route.BLOSC_BLOCKS:
-            if not _add_blosc_blocks(
-                out, source, plan, row, _leaves_headers_to_device(plan, chunk, limits)
-            ):
-                return row
-        elif chunk.route == Route.WHOLE:
-            on_host = not _add_whole(out, source, plan, row, limits, marks, layout)
-        if on_host:
-            source.shuffle, source.n_streams, source.decoded_bytes = Shuffle.NONE, 0, 0
-            _set_one_block(out, source, Space.HOST_DECODED, used.host_bytes)
-            used.host_bytes += round_up(source.nbytes, ALIGN)
-        used.chunks += 1
-        used.blocks += source.stop_block - source.first_block
-        used.streams += source.n_streams
-        used.decoded_bytes += round_up(source.decoded_bytes, ALIGN)
-    return -1
+            set_one_block(out, source, Space.CACHED, out.decoded_addresses[row])
+        elif chunk.n_ranges and not add_stored(out, source, plan, chunk, marks, layout):
+            if chunk.route == Route.BLOSC_BLOCKS:
+                return row, irregular
+            send_to_host(plan, chunk)
+            irregular += 1
+        end_source(out, source)
+    return -1, irregular
 
 
-def add_chunks(filling, tables, first: i64, stop: i64, device_limits, itemsizes: Ints, rows: i64):
+def add_chunks(filling, tables, first: i64, stop: i64, itemsizes: Ints, rows: i64):
     """Append chunks to the wave's tables. `rows` is a measure of the work.
 
-    Returns the first that is damaged or -1, the voxels of their largest placement, and the bytes
-    that all write.
+    Returns the first that is damaged or -1, the number that are irregular, the voxels of their
+    largest placement, and the bytes that all write. Irregular chunks are left to the host stage,
+    which decodes them or names their fault; all must be added again after that.
     """
     out, plan = FillingView(filling), PlanView(*tables)
-    limits: Limits = device_limits._asdict()
     marks: Flags = new_marks(plan)
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout, before = cast(i64, ref(room[0])), out.used.placements
     if rows < FEW_ROWS:
-        damaged = _add_chunks(out, plan, first, stop, ref(limits), ref(marks[0]), layout)
+        damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
         largest, nbytes = _output_sizes(out, before, itemsizes)
     else:
         with nogil:
-            damaged = _add_chunks(out, plan, first, stop, ref(limits), ref(marks[0]), layout)
+            damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
             largest, nbytes = _output_sizes(out, before, itemsizes)
-    return damaged, largest, nbytes
+    return damaged, irregular, largest, nbytes
 
 
 @cfunc

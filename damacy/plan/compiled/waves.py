@@ -3,9 +3,9 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cfunc, nogil, pointer, struct, void
+from cython import bint, cfunc, declare, nogil, pointer, struct, void
 from cython.cimports.damacy.agent.arrays import FEW_ROWS, Ints2, i64, round_up
-from cython.cimports.damacy.plan.tables import ALIGN, Chunk, Limits, Range, Route, Usage
+from cython.cimports.damacy.plan.tables import ALIGN, Chunk, Limits, Range, Usage
 from cython.cimports.damacy.plan.waves import (
     LONGEST_MOVE,
     MAX_MOVE_GAP,
@@ -41,34 +41,35 @@ def table_room(usage: Usage[::1]):
 @nogil
 def _needs(chunk: pointer[Chunk], staged_bytes: i64, table_bytes: i64) -> tuple[i64, i64]:
     """The most that a wave's fetched bytes and its tables take, once it has this chunk too."""
-    staged: i64 = staged_bytes + ALIGN
-    if chunk.route != Route.HOST:
-        staged += chunk.fetched_bytes + chunk.n_ranges * 2 * ALIGN
-    tables: i64 = table_bytes + chunk.table_bytes + chunk.n_ranges * MOVE_ROW_BYTES
+    ranges: i64 = 1 if chunk.host_bytes else chunk.n_ranges
+    staged: i64 = (
+        staged_bytes + (chunk.host_bytes or chunk.fetched_bytes) + (2 * ranges + 1) * ALIGN
+    )
+    tables: i64 = table_bytes + chunk.table_bytes + ranges * MOVE_ROW_BYTES
     return staged, _table_room(tables, staged)
 
 
 @cfunc
 @nogil
-def _input_bytes(chunk: pointer[Chunk]) -> i64:
+def input_bytes(chunk: pointer[Chunk]) -> i64:
     staged, tables = _needs(chunk, 0, 0)
     return staged + tables
 
 
 def lone_input_bytes(chunks: Chunk[::1], row: i64):
     """What a chunk's fetched bytes and tables take in a wave of its own."""
-    return _input_bytes(ref(chunks[row]))
+    return input_bytes(ref(chunks[row]))
 
 
 @cfunc
 @nogil
 def is_too_large(chunk: pointer[Chunk], limits: pointer[Limits]) -> bint:
     """For a wave of its own."""
-    stored = _input_bytes(chunk)
+    stored, decoded = input_bytes(chunk), 0 if chunk.host_bytes else chunk.decoded_bytes
     return (
         stored > limits.lone_input_bytes
-        or chunk.decoded_bytes > limits.lone_decoded_bytes
-        or stored + chunk.decoded_bytes > limits.lone_total_bytes
+        or decoded > limits.lone_decoded_bytes
+        or stored + decoded > limits.lone_total_bytes
     )
 
 
@@ -97,16 +98,34 @@ def _move(moves: pointer[Moves], span: pointer[Range], used: pointer[Usage], spa
 
 @cfunc
 @nogil
-def _reserve(chunk: pointer[Chunk], used: pointer[Usage], host_bytes: i64) -> void:
+def _stage_packed(
+    chunk: pointer[Chunk], rules: pointer[WaveRules], used: pointer[Usage], moves: pointer[Moves]
+) -> void:
+    """Give the voxels that the host stage has packed their place. A failed batch has none."""
+    span = declare(Range)
+    span.address = span.staged = chunk.host_address
+    span.nbytes, span.gpu_address, span.run = chunk.host_bytes, 0, -1
+    if rules.lists_moves and span.address:
+        _move(moves, ref(span), used, 0)
+    else:
+        used.staged_bytes += span.nbytes
+    chunk.host_staged = span.staged
+
+
+@cfunc
+@nogil
+def _reserve(chunk: pointer[Chunk], used: pointer[Usage]) -> void:
     used.chunks += 1
-    used.blocks += chunk.n_blocks
     used.placements += chunk.n_placements
     used.axes += chunk.n_axes
-    used.streams += chunk.n_streams
     used.table_bytes += chunk.table_bytes
+    if chunk.host_bytes:
+        used.blocks += 1
+        return
+    used.blocks += chunk.n_blocks
+    used.streams += chunk.n_streams
     used.decoded_bytes += chunk.decoded_bytes
     used.scratch_bytes += chunk.scratch_bytes
-    used.host_bytes += host_bytes
 
 
 def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage: Usage[::1]):
@@ -142,26 +161,25 @@ def _take(
 ) -> i64:
     for row in range(first, stop):
         chunk = ref(plan.chunks[row])
-        host_bytes = chunk.decoded_bytes if chunk.route == Route.HOST else 0
         staged, tables = _needs(chunk, used.staged_bytes, used.table_bytes)
-        spare: i64 = limits.input_bytes - staged - tables - used.host_bytes - host_bytes
-        work = used.decoded_bytes + used.scratch_bytes + chunk.decoded_bytes + chunk.scratch_bytes
+        spare: i64 = limits.input_bytes - staged - tables
+        work: i64 = 0 if chunk.host_bytes else chunk.decoded_bytes + chunk.scratch_bytes
         if used.chunks and (
             spare < 0
             or tables > rules.table_bytes
-            or work > limits.work_bytes
+            or used.decoded_bytes + used.scratch_bytes + work > limits.work_bytes
             or used.chunks >= limits.chunks
         ):
             return row
 
-        for i in range(chunk.n_ranges):
+        if chunk.host_bytes:
+            _stage_packed(chunk, rules, used, moves)
+        for i in range(0 if chunk.host_bytes else chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
             span.staged = span.address
-            if chunk.route == Route.HOST:
-                continue
             if rules.lists_moves:
                 spare -= _move(moves, span, used, spare // 2)  # long moves take table rows too
             else:
                 used.staged_bytes += span.nbytes
-        _reserve(chunk, used, host_bytes)
+        _reserve(chunk, used)
     return stop

@@ -8,6 +8,7 @@ import numpy as np
 
 from damacy.agent import Blob
 from damacy.dtype import Dtype
+from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import ArrayMetadata, Compression, Shape
 from damacy.plan.tables import ARRAY, Codec
 
@@ -18,7 +19,13 @@ _CODECS = {
     Compression.GZIP: Codec.GZIP,
     Compression.ZLIB: Codec.ZLIB,
 }
-_BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.ZLIB}
+_BLOSC_CODECS = {
+    "zstd": Codec.ZSTD,
+    "lz4": Codec.LZ4,
+    "lz4hc": Codec.LZ4,
+    "zlib": Codec.ZLIB,
+    "blosclz": Codec.BLOSCLZ,
+}
 
 
 def chunk_bytes(metadata: ArrayMetadata) -> int:
@@ -36,16 +43,18 @@ def storage_format(metadata: ArrayMetadata) -> tuple[object, ...]:
     )
 
 
-def device_decodes(metadata: ArrayMetadata, codecs: int, stream_bytes: int) -> bool:
-    """Whether a device with these limits takes the array's chunks, going by its metadata."""
-    encoding = metadata.encoding
+def stream_codec(metadata: ArrayMetadata) -> Codec | None:
+    """The Codec of the array's streams, going by its metadata; None if it needs Python codecs."""
+    encoding, library = metadata.encoding, codec_library()
+    if encoding.crc32c and not library.crc32c_extend:
+        return None
     if encoding.compression is Compression.BLOSC:
         codec = None if encoding.shuffle_bytes else _BLOSC_CODECS.get(encoding.blosc_compressor)
+        needed = list(_BLOSC_CODECS.values())  # a chunk's header may name any
     else:
         codec = _CODECS.get(encoding.compression)
-        if codec != Codec.COPY and chunk_bytes(metadata) > stream_bytes:
-            return False
-    return codec is not None and bool(codecs >> codec & 1)
+        needed = [codec] if codec else []
+    return codec if all(map(library.decodes, needed)) else None
 
 
 class ArrayEntry:
@@ -57,7 +66,6 @@ class ArrayEntry:
         document: Blob,
         metadata: ArrayMetadata,
         request_bytes: int,
-        on_host: bool,
         direct: bool,
         read_in: int = 0,
     ) -> None:
@@ -70,6 +78,7 @@ class ArrayEntry:
         self.dtype = Dtype.coerce(metadata.dtype)
         self.chunk_bytes = chunk_bytes(metadata)
         self.rank = len(metadata.shape)
+        self.codec = stream_codec(metadata)
         self.is_blosc = metadata.encoding.compression is Compression.BLOSC
         has_parts = self.is_blosc or metadata.encoding.compression is Compression.NONE
         self.is_read_whole = not has_parts or self.chunk_bytes <= 2 * request_bytes  # each chunk
@@ -95,7 +104,7 @@ class ArrayEntry:
             "compression": encoding.compression,
             "shuffle_bytes": encoding.shuffle_bytes,
             "crc32c": encoding.crc32c,
-            "on_host": on_host,
+            "codec": -1 if self.codec is None else self.codec,
             "request_bytes": request_bytes,
         }
         self.row = np.array([fields[name] for name in ARRAY.names or ()], np.int64).tobytes()

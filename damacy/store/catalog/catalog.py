@@ -11,11 +11,10 @@ from damacy.agent import Blob, MemoryKind, Transfer
 from damacy.agent.arrays import Flags
 from damacy.config import Config
 from damacy.diagnostics.stats import Recorder
-from damacy.formats.codec_library import codec_library
 from damacy.plan.compiled import lacking_layouts
-from damacy.plan.tables import Arrays, Chunks, Limits, Placements
+from damacy.plan.tables import Arrays, Chunks, Placements
 from damacy.store.cache import LruCache
-from damacy.store.catalog.arrays import ArrayEntry, device_decodes
+from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.catalog.changes import Changes
 from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.catalog.layouts import LayoutReader
@@ -33,14 +32,12 @@ class Catalog:
         self,
         requests: Requests,
         config: Config,
-        limits: Limits,
         recorder: Recorder,
         threads: int,
         gather_headers: Callable[..., Transfer] | None = None,  # through the tiers
     ) -> None:
         self._gather_headers = gather_headers
         self._requests = requests
-        self._limits = limits
         self._recorder = recorder
         self._arrays = LruCache[str, ArrayEntry](
             config.n_array_meta_cache or _MAX_ARRAYS, _CACHE_BYTES
@@ -121,16 +118,11 @@ class Catalog:
         now = self.changes.current_round()
         node = read_array_node(self._requests, uri)
         metadata = node.array()
-        on_device = device_decodes(metadata, self._limits.codecs, self._limits.stream_bytes)
-        if metadata.encoding.crc32c and not codec_library().crc32c_extend:
-            on_device = False
         mounts = self._requests.mounts
         store = mounts.store_of(uri)
         # Any other store may have chunks that only the host can give.
         direct = store is mounts.plain and MemoryKind.GPU in mounts.plain.agent.backend(uri).memory
         request_bytes = store.request_bytes(uri)
-        array = ArrayEntry(
-            uri, node.document_blob, metadata, request_bytes, not on_device, direct, now
-        )
+        array = ArrayEntry(uri, node.document_blob, metadata, request_bytes, direct, now)
         array.dimension_names = node.document.get("dimension_names")
         return array

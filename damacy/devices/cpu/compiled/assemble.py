@@ -1,38 +1,37 @@
-"""One thread's share of a segment: it takes chunks, decodes each and copies out its crops.
+"""Copies a crop's part of a decoded chunk to its place, scaled and cast.
 
 Rows are often short. So their addresses are listed first, and the choice of a loop is made once for
 many of them.
 """
 
 import cython
-import numpy as np
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, pointer, void
+from cython import bint, cast, cfunc, declare, nogil, pointer, sizeof, void
 from cython.cimports.damacy.agent.arrays import (
-    Ints,
     bytes_at,
-    call_c,
     copy_bytes,
-    fetch_and_add,
     i64,
     ints_at,
-    round_up,
+    u8,
+    u16,
+    u32,
+    u64,
 )
-from cython.cimports.damacy.devices.cpu.device import SegmentAddresses
-from cython.cimports.damacy.devices.cpu.vectors import has_avx2
-from cython.cimports.damacy.formats.codec_library import CodecLibrary
-from cython.cimports.damacy.plan.tables import Adjust, Axis, Placement, Source, Space, Stream
+from cython.cimports.damacy.devices.cpu.vectors import reversed_bytes
+from cython.cimports.damacy.plan.tables import Adjust, Axis, Placement, Source, Space
+from cython.cimports.libc.string import memcpy
 
 if not cython.compiled:
     from .convert import convert, itemsize_of, scale
-    from .decode import Work, decode_chunk
-    from .rows import Rows, cast_rows, casts_directly, copy_rows, pack, spread
+    from .decode import Work
+    from .rows import Bits, Rows, cast_rows, casts_directly, copy_rows, pack, spread
 
 
 _RUN = declare(i64, 1024)  # voxels cast at a time
 _RUN_BYTES = declare(i64, 8 * _RUN)
 _ROWS = declare(i64, 256)  # listed at a time
 _MAX_AXES = declare(i64, 32)
+PLACING_WORDS = declare(i64, 3 * _RUN + 2 * _ROWS + _MAX_AXES)  # of the `spare` of `place`
 
 
 @cfunc
@@ -46,6 +45,32 @@ def _block_at(table: pointer[i64], block_bytes: i64, offset: i64) -> tuple[i64, 
 
 @cfunc
 @nogil
+def _gather_voxels(
+    out: pointer[Bits],
+    rows: Rows,
+    stride: i64,
+    source: pointer[Source],
+    table: pointer[i64],
+    space: i64,
+) -> void:
+    block_bytes = source.block_bytes
+    start: i64 = -block_bytes
+    shift: i64 = 0
+    for row in range(rows.number):
+        offset = rows.sources[row]
+        for i in range(rows.length):
+            if not start <= offset < start + block_bytes:
+                start, shift = _block_at(table, block_bytes, offset)
+            memcpy(ref(out[i]), bytes_at(space + shift + offset), sizeof(out[i]))
+            offset += stride
+        if source.big_endian:
+            for i in range(rows.length):
+                out[i] = reversed_bytes(out[i]) >> 64 - 8 * sizeof(out[i])
+        out += rows.length
+
+
+@cfunc
+@nogil
 def _gather(
     out: i64, rows: Rows, stride: i64, source: pointer[Source], table: pointer[i64], space: i64
 ) -> void:
@@ -53,20 +78,14 @@ def _gather(
 
     The rows' sources are offsets in the chunk.
     """
-    size, block_bytes = source.itemsize, source.block_bytes
-    flip: i64 = size - 1 if source.big_endian else 0
-    start: i64 = -block_bytes
-    shift: i64 = 0
-    for row in range(rows.number):
-        offset = rows.sources[row]
-        for _ in range(rows.length):
-            if not start <= offset < start + block_bytes:
-                start, shift = _block_at(table, block_bytes, offset)
-            voxel = bytes_at(space + shift + offset)
-            for byte in range(size):
-                bytes_at(out)[byte] = voxel[byte ^ flip]
-            out += size
-            offset += stride
+    if source.itemsize == 1:
+        _gather_voxels(cast(pointer[u8], out), rows, stride, source, table, space)
+    elif source.itemsize == 2:
+        _gather_voxels(cast(pointer[u16], out), rows, stride, source, table, space)
+    elif source.itemsize == 4:
+        _gather_voxels(cast(pointer[u32], out), rows, stride, source, table, space)
+    else:
+        _gather_voxels(cast(pointer[u64], out), rows, stride, source, table, space)
 
 
 @cfunc
@@ -111,14 +130,17 @@ def _repeat_constant(
 
 @cfunc
 @nogil
-def _place(
+def place(
     work: pointer[Work],
     source: pointer[Source],
     part: pointer[Placement],
     space: i64,
     slot: i64,
     spare: i64,
+    share: i64,
+    shares: i64,
 ) -> void:
+    """Copy one of `shares` parts, which are cut along the outermost axis."""
     packed, converted, listed = spare + _RUN_BYTES, spare + 2 * _RUN_BYTES, spare + 3 * _RUN_BYTES
     sources, targets = ints_at(listed), ints_at(listed + 8 * _ROWS)
     index = ints_at(listed + 16 * _ROWS)  # on each axis
@@ -126,6 +148,15 @@ def _place(
     table = work.blocks + source.block_base
     block_bytes = source.block_bytes
     row, size, out_size = axes[first_axis], source.itemsize, itemsize_of(part.dtype)
+    outer = axes[first_axis + n_axes - 1]
+    low, high = outer.extent * share // shares, outer.extent * (share + 1) // shares
+    if low == high:
+        return
+    if n_axes == 1:
+        row.extent = high - low
+    n_rows = part.size // outer.extent * (high - low) // row.extent
+    first_source = part.source + low * outer.source_stride
+    first_target = (0 if part.absolute else slot) + part.target + low * outer.target_stride
 
     constant: bint = source.space == Space.FILL or part.adjust == Adjust.CONSTANT
     readable: bint = (row.source_stride == size or row.extent == 1) and source.big_endian == 0
@@ -142,11 +173,11 @@ def _place(
         done = run * longest
         length = min(longest, row.extent - done)
         most: i64 = _ROWS if direct or constant else min(_ROWS, _RUN // length)
-        offset: i64 = part.source + done * row.source_stride
-        target: i64 = (0 if part.absolute else slot) + part.target + done * row.target_stride
+        offset: i64 = first_source + done * row.source_stride
+        target: i64 = first_target + done * row.target_stride
         for i in range(n_axes):
             index[i] = 0
-        left = part.size // row.extent
+        left = n_rows
         while left:
             rows = Rows(sources, targets, min(left, most), length)
             left -= rows.number
@@ -177,55 +208,3 @@ def _place(
                     _gather(packed, rows, row.source_stride, source, table, space)
                 _adjust(converted, part, axes, packed, source.dtype, rows.number * length, spare)
                 spread(rows, row.target_stride, converted, length * out_size, out_size)
-
-
-def assemble_chunks(tables, stop: i64, addresses, scratch: i64, codec_library):
-    """Returns a damaged chunk and its Fault, or (-1, 0)."""
-    sources: Source[::1] = tables.sources
-    blocks: Ints = tables.blocks
-    placements: Placement[::1] = tables.placements
-    axes: Axis[::1] = tables.axes
-    streams: Stream[::1] = tables.streams
-    work = Work(ref(sources[0]), ref(blocks[0]), ref(placements[0]), ref(axes[0]), ref(streams[0]))
-    at: SegmentAddresses = addresses._asdict()
-    library: CodecLibrary = codec_library._asdict()
-    room: Ints = np.empty(3 * _RUN + 2 * _ROWS + _MAX_AXES + 8, np.int64)
-    spare = round_up(cast(i64, ref(room[0])), 64)
-    fault: i64 = 0
-    with nogil:
-        zstd: i64 = call_c(library.zstd_create, 0) if library.zstd_create else 0
-        row = fetch_and_add(ints_at(at.cursor), 1)
-        while row < stop:
-            source = ref(work.sources[row])
-            space: i64 = 0 if source.space == Space.STAGED else at.host_decoded
-            if source.space == Space.CACHED:
-                space = 0
-            elif source.space == Space.DECODED:
-                space = scratch - source.decoded_start
-                fault = decode_chunk(ref(work), source, scratch, ref(library), zstd)
-                if fault:
-                    break
-            for i in range(source.first_placement, source.first_placement + source.n_placements):
-                _place(ref(work), source, ref(work.placements[i]), space, at.slot, spare)
-            row = fetch_and_add(ints_at(at.cursor), 1)
-        if zstd:
-            call_c(library.zstd_free, zstd)
-    return (row if fault else -1), fault
-
-
-def decoded_sizes(sources: Source[::1], streams: Stream[::1], first: i64, stop: i64):
-    """Of these chunks: the bytes that are decoded, what they give, and the most that one gives."""
-    stored: i64 = 0
-    decoded: i64 = 0
-    largest: i64 = 0
-    for row in range(first, stop):
-        source = ref(sources[row])
-        decoded += source.decoded_bytes
-        largest = max(largest, source.decoded_bytes)
-        for i in range(source.first_stream, source.first_stream + source.n_streams):
-            stored += streams[i].source_bytes
-    return stored, decoded, largest
-
-
-def processor_has_avx2():
-    return has_avx2()

@@ -7,6 +7,7 @@
 #define STEP static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
 #define LANES 8
+#define reversed_bytes __builtin_bswap64
 
 #ifdef __x86_64__
 #define has_avx2() __builtin_cpu_supports("avx2")
