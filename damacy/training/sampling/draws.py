@@ -12,7 +12,7 @@ from damacy.hierarchy.array import StorageOptions
 from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.foreground import Foreground
+from damacy.training.sampling.foreground.points import Foreground
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 from damacy.training.sampling.samplers import RandomCrops
 

@@ -15,7 +15,7 @@ from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import StorageOptions
 from damacy.hierarchy.group import some_of
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.masks import Mask
+from damacy.training.sampling.foreground.masks import Mask
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 
 _VOXELS = 1 << 22  # kept of all masks together; of more, a random part is

@@ -1,0 +1,1 @@
+"""Places crops on the voxels of a mask."""
