@@ -1,8 +1,4 @@
-"""One thread that talks to all peers, and decides when one has been silent for too long.
-
-A read cannot be called off. So the memory that it fills is kept until it has ended, however long
-ago it was given up: a part of the reader's ring, or else of the landing pool.
-"""
+"""One thread that talks to all peers, and decides when one has been silent for too long."""
 
 from __future__ import annotations
 
@@ -15,24 +11,23 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from damacy.agent.arrays import Ints2
 from damacy.agent.errors import NixlStatus, nixl_error
 from damacy.agent.group import messages
+from damacy.agent.group.landing import InPlace, Landing, LandingPlace
 from damacy.agent.group.link import MAX_READS, Link
 from damacy.agent.group.messages import ANSWERS, MAX_MESSAGE_BYTES, Message, MessageKind
 from damacy.agent.group.records import Member
 from damacy.agent.group.roster import View
 from damacy.agent.group.settings import GroupSettings, PeerError, ReadStuck
-from damacy.agent.memory import Lease, Pool, Region, allocate_host
+from damacy.agent.memory import Lease, Region
 from damacy.agent.nixl.library import ucx_warning_timeout_s
 from damacy.agent.workers import join_threads, start_thread
 
 _log = logging.getLogger("damacy")
 
 _READS_PER_PEER = 2  # which bounds what a frozen one keeps of the pool
-_LANDING_BYTES = 16 * messages.MAX_WANTED_BYTES
 _CHECKS_PER_TIMEOUT = 8
 _MAX_DOUBLINGS = 9
 _MAX_EARLY_MESSAGES = 64
@@ -45,13 +40,6 @@ Answered = Callable[[Message | PeerError], None]
 Landed = Callable[[Lease | PeerError | None], None]  # None for a read in place
 
 
-class InPlace(NamedTuple):
-    """Memory of the reader. `hold` keeps it from other use, until its result is called."""
-
-    region: Region
-    hold: Callable[[], Callable[[], None]]
-
-
 @dataclass
 class _PeerRead:
     peer: _Peer
@@ -59,8 +47,6 @@ class _PeerRead:
     nbytes: int
     in_place: InPlace | None
     landed: Landed | None  # None once it is given up
-    lease: Lease | None = None  # of the landing pool
-    let_go: Callable[[], object] = tuple  # of its memory, if it is given up
     warn_at: float = math.inf
 
 
@@ -93,21 +79,20 @@ class Exchange:
         self._settings = settings
         self._link = link
         self._warning_s = ucx_warning_timeout_s()
-        self._landing = Pool(allocate_host(_LANDING_BYTES), MAX_READS)
+        self._landing = Landing(link)
         self._orders: deque[Callable[[], None]] = deque()
         self._peers: dict[str, _Peer] = {}
         self._queued: dict[str, _Peer] = {}  # those with reads that wait for their turn
-        self._reads: dict[int, _PeerRead] = {}
-        self._registered: set[Region] = set()  # of readers
+        self._reads: dict[int, tuple[_PeerRead, LandingPlace]] = {}
         self._heard_at = -math.inf
         self._early: deque[tuple[str, bytes]] = deque(maxlen=_MAX_EARLY_MESSAGES)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
-        self._stopped = self._ended = False
+        self._is_leaving = self._stopped = self._ended = False
         self._thread: threading.Thread | None = None
 
     def start(self, view: Callable[[], View], serve: Callable[[Member, Message], None]) -> None:
-        self._link.register(self._landing.region)
+        self._link.register(self._landing.pool.region)
         self._thread = start_thread("group-link", partial(self._run, view, serve), frozenset())
 
     def ask(self, peer: Member, question: Message, answered: Answered) -> None:
@@ -120,8 +105,8 @@ class Exchange:
         self._order(partial(self._queue_read, peer, spans, nbytes, in_place, landed))
 
     def forget(self, regions: Iterable[Region]) -> None:
-        """Their reader has closed. One that a read is stuck in is kept for good."""
-        self._order(partial(self._forget, set(regions)))
+        """Start no more reads into these: their reader has closed."""
+        self._order(partial(self._forget, list(regions)))
 
     def tell(self, peer: Member, message: Message) -> None:
         self._order(partial(self._tell, peer.agent, message))
@@ -131,10 +116,14 @@ class Exchange:
         if self._queued:
             self._link.wake()
 
+    def stop_asking(self) -> None:
+        """This rank is about to leave, and then hears no more of who else has."""
+        self._is_leaving = True
+
     def await_quiet(self, deadline: float) -> None:
         """After leaving, so that peers finish their reads and find no broken connection."""
         left_at = time.monotonic()
-        while any(peer.connected for peer in list(self._peers.values())):
+        while self._peers:
             left = min(max(self._heard_at, left_at) + _QUIET_S, deadline) - time.monotonic()
             if left <= 0:
                 return
@@ -191,11 +180,10 @@ class Exchange:
         deadline = time.monotonic() + _LAST_READS_S
         while self._reads and (left := deadline - time.monotonic()) > 0:
             for number, _ in self._link.wait(left):
-                self._reads.pop(number).let_go()
+                self._reads.pop(number)[1].let_go()
             self._link.receive(0)
         if not self._reads:
             self._link.close()
-            self._registered.clear()
 
     def _adopt(self, view: View) -> None:
         for agent in self._peers.keys() - view.metadata.keys():
@@ -206,11 +194,13 @@ class Exchange:
         for agent in view.metadata.keys() - self._peers.keys():
             peer = self._peers[agent] = _Peer(view.members[agent], view.metadata[agent])
             # One whose lease had run out may be back, with reads of its earlier stay in flight.
-            for read in self._reads.values():
+            for read, _ in self._reads.values():
                 if read.peer.member.agent == agent:
                     self._peers[agent] = read.peer
 
     def _usable(self, member: Member) -> _Peer | PeerError:
+        if self._is_leaving:
+            return PeerError("this rank has left the group")
         peer = self._peers.get(member.agent)
         if not peer or member.agent in self.down:
             return PeerError("it does not answer" if peer else "it has left the group")
@@ -274,65 +264,63 @@ class Exchange:
     def _start_reads(self) -> None:
         for agent, peer in list(self._queued.items()):
             while peer.waiting and len(peer.reading) < _READS_PER_PEER:
-                read = peer.waiting[0]
-                if len(self._reads) == MAX_READS or not self._find_room(read):
+                if len(self._reads) == MAX_READS or not self._start_read(peer):
                     break
-                try:
-                    base = read.lease.address if read.lease else 0
-                    self._reads[self._link.read(agent, read.spans, base)] = read
-                    peer.reading.append(peer.waiting.popleft())
-                    read.warn_at = time.monotonic() + self._warning_s
-                except PeerError as error:
-                    read.let_go()
-                    self._disconnect(peer)
-                    self._give_up(peer, str(error))
             if not peer.waiting:
                 del self._queued[agent]
 
-    def _find_room(self, read: _PeerRead) -> bool:
-        if read.in_place:
-            if (region := read.in_place.region) not in self._registered:
-                self._link.register(region)
-                self._registered.add(region)
-            read.let_go = read.in_place.hold()
+    def _start_read(self, peer: _Peer) -> bool:
+        """Start or fail its first. False if that has to wait for memory."""
+        read = peer.waiting[0]
+        try:
+            place = self._landing.take(read.nbytes, read.in_place)
+        except PeerError as error:
+            if landed := peer.waiting.popleft().landed:
+                landed(error)
             return True
-        if lease := self._landing.try_lease(read.nbytes):
-            read.lease, read.let_go = lease, lease.release
-            return True
-        given_up = sum(bool(each.lease and not each.landed) for each in self._reads.values())
-        if given_up and given_up == self._landing.lent:
-            self._drop_work(read.peer, "lost peers hold all the memory for reads")
-        return False
+        if not place:
+            lost = sum(bool(at.lease and not each.landed) for each, at in self._reads.values())
+            if lost and lost == self._landing.pool.lent:
+                self._drop_work(peer, "lost peers hold all the memory for reads")
+            return False
+        try:
+            base = place.lease.address if place.lease else 0
+            self._reads[self._link.read(peer.member.agent, read.spans, base)] = read, place
+            peer.reading.append(peer.waiting.popleft())
+            read.warn_at = time.monotonic() + self._warning_s
+        except PeerError as error:
+            place.let_go()
+            self._disconnect(peer)
+            self._give_up(peer, str(error))
+        return True
 
     def _end_read(self, number: int, problem: str) -> None:
-        read = self._reads.pop(number)
+        read, place = self._reads.pop(number)
         peer, reason = read.peer, f"the connection to it broke ({problem})"
         landed, was_awaited = read.landed, peer.is_awaited
         peer.reading = [each for each in peer.reading if each is not read]
-        if problem or not (landed and read.lease):  # else the lease goes to the reader
-            read.let_go()
+        if problem or not (landed and place.lease):  # else the lease goes to the reader
+            place.let_go()
         if problem:
             self._give_up(peer, reason, was_awaited=was_awaited)
         elif landed:
             peer.heard = peer.progressed = time.monotonic()
         if landed:
-            landed(PeerError(reason) if problem else read.lease)
+            landed(PeerError(reason) if problem else place.lease)
         if peer.broken or problem:
             self._disconnect(peer)
 
-    def _forget(self, regions: set[Region]) -> None:
-        in_use = {read.in_place.region for read in self._reads.values() if read.in_place}
-        for region in () if self._ended else regions & self._registered - in_use:
-            self._registered.remove(region)
-            self._link.deregister(region)
+    def _forget(self, regions: list[Region]) -> None:
+        if not self._ended:
+            self._landing.forget(regions)
 
     def _check(self, now: float, overslept: float) -> None:
         settings = self._settings
-        for read in self._reads.values():
+        for read, _ in self._reads.values():
             if now > read.warn_at:
                 read.warn_at, action = math.inf, f"read from {read.peer.member}"
                 _log.warning("%s", nixl_error(NixlStatus.IN_PROGRESS, settings.transport, action))
-        for agent, peer in self._peers.items():
+        for agent, peer in () if self._is_leaving else self._peers.items():
             if peer.warning and now >= peer.warning[0]:
                 self._warn(peer, peer.warning[1])
             if agent in self.down:

@@ -63,7 +63,7 @@ class NodeTier(MemoryTier):
         if len(view.owners) == 1:
             return CLAIM_ALL
         owners = owners_in(view, source, table, OFFSET)
-        return ((owners == view.own_node) | (owners == NOBODY)).astype(np.int64)
+        return np.isin(owners, [view.own_node, NOBODY]).astype(np.int64)
 
     def _await_others(self, lookup: Lookup, rows: Ints) -> Failures:
         lost = self.filler.wait(lookup, rows).tolist()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import zlib
 from collections import Counter
-from concurrent.futures import Future, as_completed, wait
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,7 +56,7 @@ class PeerTier(Tier):
         self._timeout_s = settings.timeout_s and 2 * settings.timeout_s  # the owner's, then ours
         self._workers = Workers("group-fetch", _THREADS, settings.cpus)
         self._blocks: list[Region] = []
-        self._stopped = threading.Event()
+        self._stopped = Future[Pulled]()  # so that it can be awaited beside the answers
 
     def register(self, region: Region) -> None:
         self._blocks.append(region)
@@ -88,20 +88,20 @@ class PeerTier(Tier):
                 self._peers.exchange.tell(peer, request._replace(kind=MessageKind.DAMAGED))
 
     def stop(self) -> None:
-        self._stopped.set()
+        if not self._stopped.done():
+            self._stopped.set_exception(AgentClosed())
         self._workers.stop()
-
-    def join(self, deadline: float) -> bool:
-        has_ended = self._workers.join(deadline)
         self._peers.exchange.forget(self._blocks)
         self._blocks = []
-        return has_ended
+
+    def join(self, deadline: float) -> bool:
+        return self._workers.join(deadline)
 
     def _fetch(self, order: _Order, view: View) -> Failures:
         try:
             stuck = self._ask_owners(order, view)
         finally:  # also after an error: once this job is done, the region may be lent again
-            wait(order.asked)
+            list(self._answers(order))
             failures = self._await_below(order)
         return failures | stuck
 
@@ -120,7 +120,7 @@ class PeerTier(Tier):
         order.pass_on(np.sort(np.concatenate(unasked)))
 
         stuck: Failures = {}
-        for outcome in as_completed(order.asked):
+        for outcome in self._answers(order):
             pulled, rows = outcome.result(), order.asked[outcome]
             nbytes = length_of(table, rows) - length_of(table, pulled.missing)
             order.moved[self._peers.settings.transport] += nbytes
@@ -129,6 +129,19 @@ class PeerTier(Tier):
             else:
                 order.pass_on(pulled.missing)
         return stuck
+
+    def _answers(self, order: _Order) -> Iterator[Future[Pulled]]:
+        """As they come. A rank that closes waits for none: its owners may be waiting for it."""
+        awaited = set(order.asked)
+        while awaited:
+            ended = wait([*awaited, self._stopped], return_when=FIRST_COMPLETED).done
+            self._check_open(0)
+            awaited -= ended
+            yield from ended
+
+    def _check_open(self, after_s: float) -> None:
+        if wait([self._stopped], after_s).done:
+            raise AgentClosed("the agent is closed")
 
     def _asked_of(self, view: View, owner: int) -> Member | None:
         """Always the same rank of a node, while it answers; and another for each neighbour."""
@@ -143,8 +156,7 @@ class PeerTier(Tier):
         for transfer, rows in order.passed_on:
             failures.update({int(rows[row]): error for row, error in transfer.failures().items()})
             while not transfer.done:  # and so this job is not done either
-                if self._stopped.wait(_STUCK_CHECK_S):
-                    raise AgentClosed("the agent is closed")
+                self._check_open(_STUCK_CHECK_S)
             order.moved.update(transfer.bytes_by_backend)
             for number in transfer.doubted:
                 order.doubted[number] = 1

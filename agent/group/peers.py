@@ -109,15 +109,17 @@ class Peers:
     def close(self) -> None:
         """The entry goes first, so that peers stop asking before there is no one to answer."""
         started = time.monotonic()
+        self.exchange.stop_asking()
         self.membership.leave(started + _LEAVE_TIMEOUT_S)
         self.exchange.await_quiet(started + _LEAVE_TIMEOUT_S)
-        for part in filter(None, [self.owned and self.owned.filler, self.exports, *self._pools]):
+        filler = self.owned.filler if self.owned else None
+        for part in filter(None, [filler, self.exports, *self._pools]):
             part.stop()
         deadline = started + CLOSE_TIMEOUT_S / 2
         if not self.exchange.close(deadline):
             _log.warning("left the group while a peer is stuck; the cache stays allocated")
         reads_ended = self._agent.close(deadline - time.monotonic())
-        if self.owned:
-            self.owned.filler.join(deadline, reads_ended)
+        if filler:
+            filler.join(deadline, reads_ended)
         for pool in self._pools:
             pool.join(deadline)

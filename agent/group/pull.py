@@ -10,7 +10,8 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.errors import AgentClosed
 from damacy.agent.group.checksums import unpack
 from damacy.agent.group.compiled import spans_of
-from damacy.agent.group.exchange import Exchange, InPlace
+from damacy.agent.group.exchange import Exchange
+from damacy.agent.group.landing import InPlace
 from damacy.agent.group.messages import Message, MessageKind
 from damacy.agent.group.records import Member
 from damacy.agent.group.settings import GroupError, PeerError, ReadStuck

@@ -19,7 +19,10 @@ from ranks import (
     on_all,
     peers,
     read,
+    tiles,
 )
+
+import damacy
 
 NODES = [{"NODE": node} for node in "aabb"]
 
@@ -29,7 +32,7 @@ def talks_to():
 
 
 def landing_pool_is_untouched():
-    region = peers().exchange._landing.region
+    region = peers().exchange._landing.pool.region
     return not region.bytes(0, 1 << 20).any()
 
 
@@ -106,6 +109,46 @@ def test_ranks_that_end_while_others_read_cause_no_warning(form, array, variable
         rank(stop_reading)
         rank(leave)
     assert on_all(ranks, logged) == [""] * 3
+
+
+def stall_owned_chunks():
+    here.asked = threading.Event()
+    peers().owned.hold = lambda *arguments: here.asked.set() or threading.Event().wait()
+
+
+def is_asked():
+    return here.asked.wait(60)
+
+
+def push(uri, values):
+    here.pipeline.push(damacy.Sample(uri, box) for box in tiles(values.shape))
+
+
+def test_closing_does_not_wait_for_an_owners_answer(form, array):
+    reader, owner = form(2, data=array[0])
+    owner(stall_owned_chunks)
+    reader(push, *array)
+    assert owner(is_asked)
+    reader(leave)
+    assert not reader(logged)
+
+
+def read_with_a_second_pipeline(name, uri, values):
+    """Returns the regions that the link has registered: before, meanwhile and afterwards."""
+    first, regions = here.pipeline, peers().exchange._link._regions
+    before = len(regions)
+    join(name, 0, 2, data=uri)
+    with here.pipeline:
+        read(uri, values)
+        meanwhile = len(regions)
+    here.pipeline = first
+    eventually(lambda: len(regions) < meanwhile)
+    return before, meanwhile, len(regions)
+
+
+def test_link_lets_go_of_the_ring_of_a_pipeline_that_has_closed(form, name, array):
+    reader, _ = form(2, data=array[0])
+    assert reader(read_with_a_second_pipeline, name, *array) == (2, 3, 2)
 
 
 @namespaces.NEEDS_ROOT
