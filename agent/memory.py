@@ -77,7 +77,8 @@ def touch_pages(region: Region) -> None:
     """Of fresh host memory, on several cores. Pinning would have the kernel clear them on one."""
     parts = min(region.nbytes // _BYTES_PER_TOUCHER, core_share())
     if parts > 1:
-        with ThreadPoolExecutor(parts, "damacy-touch") as pool:
+        # At a limit on threads, the pinning touches what is left.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(parts, "damacy-touch") as pool:
             firsts = region.bytes(0, region.nbytes)[:: mmap.PAGESIZE]
             list(pool.map(lambda part: part.fill(0), np.array_split(firsts, parts)))
 

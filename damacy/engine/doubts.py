@@ -14,7 +14,7 @@ from damacy.errors import DamacyError, StorageError, typed
 from damacy.store.catalog.catalog import Catalog
 from damacy.store.catalog.layouts import misfits
 
-_IS_DOUBTED = attrgetter("is_doubted")
+_IS_DOUBTED, _IS_CACHED_WEAKLY = attrgetter("is_doubted"), attrgetter("is_cached_weakly")
 
 
 class Outdated(Exception):
@@ -78,7 +78,7 @@ def _cached_misfits(batch: PlannedBatch, acquired: Acquired) -> list[int]:
     Under a weak version, a cached chunk and its block table may be of different contents.
     """
     plan, held, rows = batch.plan, acquired.held, acquired.rows
-    if not held or batch.pieces.source.contents == batch.blobs:
+    if not held or not any(map(_IS_CACHED_WEAKLY, batch.files)):
         return []
     homes = np.zeros(len(plan.chunks), np.int64)
     homes[rows.start : rows.stop] = held.addresses * held.is_hit

@@ -200,6 +200,7 @@ class Changes:
                 old.checked_in = new.checked_in
                 return old
             new.cached_as, new.seen_in = old.cached_as, old.seen_in
+            new.is_cached_weakly = old.is_cached_weakly
         else:
             old.is_doubted = True  # for the batches that were planned with it
         self._files.replace(key, old, new)

@@ -42,6 +42,7 @@ class ChunkFile:
         "checked_in",
         "extent",
         "index",
+        "is_cached_weakly",
         "is_doubted",
         "layouts",
         "nbytes",
@@ -63,6 +64,7 @@ class ChunkFile:
         self.is_doubted = False  # its layouts or cached chunks may be of another version
         # Two arrays may refer to the same bytes, and decode them in different ways.
         self.cached_as: Hashable = blob if self.is_whole_blob else (blob, uri)
+        self.is_cached_weakly = blob.version.is_weak  # so `cached_as` could name two contents
         # A writer may keep a shard's size and time, and a server's version may be made of those.
         if index is not None and len(index) > 1:
             self.cached_as = self.cached_as, google_crc32c.value(index.tobytes())
