@@ -79,16 +79,18 @@ class Agent:
                 if region.kind in backend.memory:
                     backend.deregister(region)
 
+    def add_backend(self, scheme: str, backend: Backend) -> None:
+        """Have `backend` read the URIs of `scheme`. It is closed with the agent."""
+        with self._lock:
+            self._check_open()
+            self._add(scheme, backend)
+
     def backend(self, uri: str) -> Backend:
         scheme = scheme_of(uri)
         with self._lock:
             self._check_open()
             if scheme not in self._backends:
-                backend = self._select_backend(scheme, self.settings)(self.settings)
-                for region in self._regions:
-                    if region.kind in backend.memory:
-                        backend.register(region)
-                self._backends[scheme] = backend
+                self._add(scheme, self._select_backend(scheme, self.settings)(self.settings))
             return self._backends[scheme]
 
     def backends_of(self, blobs: Sequence[Blob]) -> list[tuple[Backend, NDArray[np.bool_] | None]]:
@@ -194,6 +196,12 @@ class Agent:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _add(self, scheme: str, backend: Backend) -> None:
+        for region in self._regions:
+            if region.kind in backend.memory:
+                backend.register(region)
+        self._backends[scheme] = backend
 
     def _check_registered(self, region: Region) -> None:
         if not isinstance(region, Region):

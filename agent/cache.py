@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2, record
+from damacy.agent.backend import BLOB
 from damacy.agent.compiled import CacheIndex
 from damacy.agent.memory import Region
 
@@ -43,6 +44,15 @@ class CacheLookup(NamedTuple):
     entry: Ints
 
 
+def _with_each_blob_once(blobs: Sequence[Hashable], pieces: Ints2) -> Ints2:
+    """An archive may be listed for each of its members, and must get one number."""
+    first: dict[Hashable, int] = {}
+    numbers = np.array([first.setdefault(blob, row) for row, blob in enumerate(blobs)], np.int64)
+    pieces = pieces.copy()
+    pieces[:, BLOB] = numbers[pieces[:, BLOB]]
+    return pieces
+
+
 class ChunkCache:
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -58,6 +68,8 @@ class ChunkCache:
         with self._lock:
             known = [self._numbers.get(blob, -1) for blob in blobs]
             numbers, before = np.array(known, np.int64), self._index.used_blobs
+            if -1 in known and len(set(blobs)) < len(blobs):
+                pieces = _with_each_blob_once(blobs, pieces)
             found = CacheLookup(*self._index.look_up(numbers, pieces))
             if self._index.used_blobs > before:
                 pairs = zip(blobs, numbers.tolist(), strict=True)

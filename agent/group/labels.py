@@ -9,16 +9,21 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from damacy.agent.backend import Blob
 
+Locate = Callable[[Sequence[str]], Sequence[Blob | None]]
+
 
 class Collection(NamedTuple):
     uri: str
     digest: str  # of the metadata that says how its blobs are read
+    # Where a key is no blob of its own, but lies in an archive or another file:
+    key: str = ""  # the one that is meant
+    locate: Locate | None = None  # how this rank finds the blobs of keys
 
 
 class Label(NamedTuple):
@@ -38,13 +43,15 @@ class Label(NamedTuple):
 
 
 def label_of(collection: Collection, blob: Blob) -> str:
-    key = blob.uri[len(collection.uri) + 1 :]
-    return f"{collection.digest}\0{collection.uri}\0{key}\0{identity_of(blob)}"
+    key = collection.key or blob.uri[len(collection.uri) + 1 :]
+    identity = identity_of(blob, with_uri=bool(collection.key))
+    return f"{collection.digest}\0{collection.uri}\0{key}\0{identity}"
 
 
-def identity_of(blob: Blob) -> str:
+def identity_of(blob: Blob, with_uri: bool) -> str:
     """Without the inode, which each mount may number in its own way."""
-    return f"{blob.size} {blob.version.tag!r} {blob.version.touched}"
+    identity = f"{blob.size} {blob.version.tag!r} {blob.version.touched}"
+    return f"{identity} {blob.uri}" if with_uri else identity
 
 
 class DeclaredCollections:
@@ -54,6 +61,7 @@ class DeclaredCollections:
         self._prefixes = tuple(f"{prefix.rstrip('/')}/" for prefix in prefixes)
         self._keys = keys
         self._digests: dict[str, str | None] = {}  # None until this rank has seen the metadata
+        self.locators: dict[str, Locate] = {}  # by URI
         self._changed = threading.Condition()
         self.settled_at = float("inf")  # until then, ranks are still opening their first ones
 
@@ -64,6 +72,8 @@ class DeclaredCollections:
 
     def add_opened(self, collection: Collection) -> bool:
         """Whether that is news."""
+        if collection.locate:
+            self.locators[collection.uri] = collection.locate
         if self._digests.get(collection.uri) == collection.digest:
             return False
         with self._changed:

@@ -69,16 +69,17 @@ class OwnedChunks:
         unknown = defaultdict(list)
         for number, text in enumerate(texts):
             if blobs[number] is _UNKNOWN and (label := self._allowed(text)):
-                unknown[scheme_of(label.uri)].append((number, label))
-        for labels in unknown.values():
-            uris = [label.uri for _, label in labels]
+                locate = self._declared.locators.get(label.root)
+                unknown[scheme_of(label.uri), locate].append((number, label))
+        for (_, locate), labels in unknown.items():
+            uris, keys = zip(*((label.uri, label.key) for _, label in labels), strict=True)
             try:
-                found = self._agent.backend(uris[0]).stat(uris)
+                found = locate(keys) if locate else self._agent.backend(uris[0]).stat(uris)
             except AgentError as error:
                 self._warn_once("unreadable", f"cannot serve the group: {error}")
                 continue
             for (number, label), blob in zip(labels, found, strict=True):
-                if isinstance(blob, Blob) and identity_of(blob) == label.identity:
+                if isinstance(blob, Blob) and identity_of(blob, bool(locate)) == label.identity:
                     blobs[number] = self._verified[texts[number]] = blob
                     self._unchecked[label.root].add(label.digest)
                 else:

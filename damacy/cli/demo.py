@@ -135,8 +135,8 @@ def _open(requests: Requests, uri: str) -> tuple[str, Any]:
     """The URI as damacy spells it, and zarr-python's array there, if it can be cropped."""
     from damacy.store.zarr_python import open_through
 
-    uri = node_uri(normalize(uri))
-    metadata = read_array_node(requests, uri).array()
+    node = read_array_node(requests, node_uri(normalize(uri)))
+    uri, metadata = node.uri, node.array()
     if not metadata.shape or 0 in metadata.shape:
         raise CommandError(f"{uri} has the shape {metadata.shape}, so there is nothing to crop")
     try:

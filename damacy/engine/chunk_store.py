@@ -88,7 +88,7 @@ def read_headers(
     region: Region,
 ) -> Transfer:
     """Read blosc headers through the tiers, or each rank and job would ask storage for each."""
-    collections = sharing.collections(keys, unless_direct=True) if sharing else ()
+    collections = sharing.collections(keys, blobs, unless_direct=True) if sharing else ()
     source = Blobs(blobs, [file.cached_as for file in files], collections)
     reads = Reads(source, header_reads(chunks, rows, ranges), region)
     if sharing and sharing.node:

@@ -149,7 +149,7 @@ class Engine:
             self._gpu_cache,
             sharing.collections if sharing else None,
         )
-        self._with_record = partial(with_record, config, device.label, planner.array_uri)
+        self._with_record = partial(with_record, config, device.label, planner.pinned_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._checksums = Workers("crc32c", core_share(cpus), cpus)
         self._host_stage = HostStage(device, recorder)

@@ -60,6 +60,8 @@ _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrg
 _CHUNK_BYTES, _CACHED_AS = attrgetter("chunk_bytes"), attrgetter("cached_as")
 _BLOB, _ADDRESS = attrgetter("blob"), attrgetter("address")
 
+_Collections = Callable[[Sequence[FileKey], Sequence[Blob]], Sequence[Collection | None]]
+
 
 @dataclass
 class PlannedBatch:
@@ -112,7 +114,7 @@ class Planner:
         recorder: Recorder,
         max_chunk_bytes: int | None = None,
         gpu_cache: ChunkCache | None = None,
-        collections: Callable[[Sequence[FileKey]], Sequence[Collection | None]] | None = None,
+        collections: _Collections | None = None,
     ) -> None:
         self._catalog = catalog
         self._limits, self._decoding, self._cores = limits, decoding, cores
@@ -123,6 +125,10 @@ class Planner:
         self._recorder = recorder
         cwd = _cwd()
         self.array_uri = functools.lru_cache(_SPELLINGS)(lambda uri: node_uri(normalize(uri, cwd)))
+
+    def pinned_uri(self, uri: str) -> str:
+        """With the snapshot that is read, if it is in an Icechunk repository."""
+        return self._catalog.mounts.resolved(self.array_uri(uri))
 
     @traced("plan")
     def plan(self, request: BatchRequest) -> PlannedBatch:
@@ -145,7 +151,7 @@ class Planner:
         found, absent = self._locate(keys, chunks, request.alone)
         blobs = list(map(_BLOB, found))
         window_bytes = self._ask_backends(blobs, owners, table)
-        collections = self._collections(keys) if self._collections else ()
+        collections = self._collections(keys, blobs) if self._collections else ()
         source, use = Blobs(blobs, list(map(_CACHED_AS, found)), collections), _cache_use(request)
         planned, decoded, cache = len(placements), _NO_CACHE, self._gpu_cache
         if cache:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
-from damacy.agent import Agent, AgentError, Region
+from damacy.agent import Agent, AgentError, Blob, Region
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.fair_share import memory_limit
 from damacy.agent.group.labels import Collection
@@ -24,6 +24,7 @@ from damacy.config import Config
 from damacy.devices.interface import Device
 from damacy.distributed.rank_group import settings_of
 from damacy.engine.agent_settings import agent_settings
+from damacy.engine.packed_collections import packed_collection, with_key
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plugins.cluster.handles import GroupHandle
 from damacy.plugins.objects.options import StorageOptions
@@ -93,12 +94,14 @@ class Sharing:
         self._warned = False
 
     def collections(
-        self, keys: Sequence[FileKey], unless_direct: bool = False
+        self, keys: Sequence[FileKey], blobs: Sequence[Blob], unless_direct: bool = False
     ) -> list[Collection | None]:
         """Name the array of each file to other nodes; None for one that they are not asked for."""
         return [
-            None if unless_direct and array.direct else self._collection(array)
-            for array, _ in (keys if self.peers else ())
+            with_key(self._collection(array), array, number, blob)
+            if array.packed_in
+            else (None if unless_direct and array.direct else self._collection(array))
+            for (array, number), blob in (zip(keys, blobs, strict=True) if self.peers else ())
         ]
 
     def stop(self) -> None:
@@ -113,17 +116,20 @@ class Sharing:
 
     def _collection(self, array: ArrayEntry) -> Collection | None:
         if array not in self._collections:
-            self._collections[array] = self._declare(array) if self._can_share(array.uri) else None
+            self._collections[array] = self._declare(array) if self._can_share(array) else None
         return self._collections[array]
 
-    def _can_share(self, uri: str) -> bool:
+    def _can_share(self, array: ArrayEntry) -> bool:
         """Whether other nodes reach the same store.
 
         A rank serves them with the options of the first to join, which may lead elsewhere.
         """
-        if scheme_of(uri) in ("", NODE_SCHEME):
+        uri = array.uri
+        if scheme_of(uri) in ("", NODE_SCHEME) and not array.packed_in:
             return True
-        if self._group_options.of(uri) == self._own_options.of(uri):
+        theirs, ours = self._group_options, self._own_options
+        # References may lead to any bucket.
+        if theirs == ours if array.packed_in else theirs.of(uri) == ours.of(uri):
             return True
         if not self._warned:
             self._warned = True
@@ -137,5 +143,7 @@ class Sharing:
     def _declare(self, array: ArrayEntry) -> Collection:
         facts = array.metadata.shape, storage_format(array.metadata)
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
+        if array.packed_in:
+            collection = packed_collection(self._group.session(), array.packed_in, collection)
         self._group.session().declare(collection)
         return collection

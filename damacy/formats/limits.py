@@ -13,3 +13,6 @@ MAX_SHARD_INDEX_BYTES = 256 * 2**20  # of its entries, without the checksum
 
 MAX_CHAIN_LENGTH = 16
 MAX_SHARD_NESTING = 8
+
+MAX_STORE_KEYS = 20_000_000  # members of an archive, references in a file, chunks in a manifest
+MAX_STORE_INDEX_BYTES = 4 * 2**30  # an archive's directory, or a JSON file of references

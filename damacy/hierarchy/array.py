@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from damacy.formats.ome import is_inner_path
 from damacy.formats.placement import Placement
 from damacy.hierarchy import indexing
 from damacy.hierarchy.indexing import Axis, LabelSearch
+from damacy.hierarchy.origin import Origin
 from damacy.plan.subsets import Indices, Subset
 from damacy.store.coordinates import CoordinateCache, StoredAxis
 
@@ -87,6 +88,7 @@ class Array:
     _storage_options: StorageOptions
     _coordinates: CoordinateCache
     _view: Subset | None = None  # None if it shows all that is stored
+    _origin: Origin = field(default_factory=Origin)
     _group_fault: DamacyError | None = None
     _attrs_denial: DamacyError | None = None  # where that cannot be told from their absence
 

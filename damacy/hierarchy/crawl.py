@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 from damacy.agent import Agent, AgentError, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
@@ -19,11 +20,15 @@ from damacy.formats.ome import Ome
 from damacy.hierarchy.ancestors import follow_links, read_ancestors
 from damacy.hierarchy.array import Array, StorageOptions
 from damacy.hierarchy.group import Group, Member, Unlisted
+from damacy.hierarchy.origin import Origin
 from damacy.hierarchy.pyramids import Pyramids, axes_of
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions as CheckedOptions
 from damacy.store.coordinates import CoordinateCache
-from damacy.store.lookup import no_node
+from damacy.store.kinds.interface import Location
+from damacy.store.locations import merged_options, with_given_options
+from damacy.store.lookup import may_lie_in_a_store, no_node
+from damacy.store.mounts import may_name_a_store
 from damacy.store.nodes import Node, node_uri, stated_packing
 from damacy.store.requests import Requests
 from damacy.store.trees import Tree, TreeEntry, TreeReader, Unreadable, as_open_error
@@ -32,25 +37,47 @@ from damacy.store.walk import Lead
 _CONCURRENCY = 64
 
 
-def crawl(uris: Sequence[str], options: StorageOptions) -> list[Array | Group]:
+def crawl(locations: Sequence[Location], given: StorageOptions) -> list[Array | Group]:
+    of_stores = merged_options(location.options for location in locations)
+    origin, options = Origin(given, of_stores), with_given_options(of_stores, given)
     with _reading(options) as reader:
-        roots = [node_uri(normalize(uri)) for uri in uris]
-        opened = _open(reader, roots, Lead.DECLARED, options)
+        mounts = reader.requests.mounts
+        names = [node_uri(normalize(location.uri)) for location in locations]
+        roots = _each_of(reader, mounts.resolve, filter(may_name_a_store, names))
+        roots = {name: roots.get(name) or name for name in names}
+        opened = _open(reader, roots, Lead.DECLARED, origin)
+        missed = (name for name, node in opened.items() if may_lie_in_a_store(node))
+        found = {
+            name: root for name, root in _each_of(reader, mounts.search, missed).items() if root
+        }
+        opened |= _open(reader, found, Lead.DECLARED, origin)
         nodes = []
-        for root in roots:
-            node = opened[root]
+        for name in names:
+            node = opened[name]
             if node is None:
-                raise no_node(reader.requests, root)
+                raise no_node(reader.requests, found.get(name, roots[name]))
             if isinstance(node, DamacyError):
                 raise node
             nodes.append(node)
         return nodes
 
 
-def look_up(uri: str, options: StorageOptions) -> Member | None:
+def look_up(uri: str, origin: Origin) -> Member | None:
     """A member that no listing has shown."""
-    with _reading(options) as reader:
-        return _open(reader, [uri], Lead.GUESS, options)[uri]
+    with _reading(with_given_options(origin.store_options, origin.given_options)) as reader:
+        reader.requests.mounts.reopen(origin.store_root)
+        return _open(reader, {uri: uri}, Lead.GUESS, origin)[uri]
+
+
+def _each_of(
+    reader: TreeReader, find: Callable[[str], str | None], uris: Iterable[str]
+) -> dict[str, str | None]:
+    found, wanted = {}, list(dict.fromkeys(uris))
+    for uri, root in zip(wanted, reader.requests.each(find, wanted), strict=True):
+        if isinstance(root, Exception):
+            raise root
+        found[uri] = root
+    return found
 
 
 @contextmanager
@@ -69,9 +96,10 @@ def _reading(options: StorageOptions) -> Iterator[TreeReader]:
 
 
 def _open(
-    reader: TreeReader, roots: list[str], lead: Lead, options: StorageOptions
+    reader: TreeReader, roots: dict[str, str], lead: Lead, origin: Origin
 ) -> dict[str, Member | None]:
-    trees, pyramids = reader.read(roots, lead), Pyramids()
+    """`roots` and the result are by the names that the user gave."""
+    trees, pyramids = reader.read(list(roots.values()), lead), Pyramids()
     for root, tree in trees.items():
         for path, entry in tree.items():
             if isinstance(entry, TreeEntry) and not entry.is_array:
@@ -85,11 +113,15 @@ def _open(
         if isinstance(entry, TreeEntry) and entry.node and entry.is_array
     ]
     faults |= follow_links(reader, arrays, pyramids)
-    coordinates = CoordinateCache(options)
-    return {
-        root: _Builder(root, tree, pyramids, faults, options, coordinates).build()
-        for root, tree in trees.items()
-    }
+    options = with_given_options(origin.store_options, origin.given_options)
+    coordinates_in = cache(partial(CoordinateCache, options))
+    members = {}
+    for name, root in roots.items():
+        store = reader.requests.mounts.store_of(root)
+        own = replace(origin, named_as=name, store_root=store.root, kept=store.shared)
+        builder = _Builder(root, trees[root], pyramids, faults, own, coordinates_in(store.root))
+        members[name] = builder.build()
+    return members
 
 
 def _may_lie_in_an_image(top: TreeEntry | Unreadable | None) -> bool:
@@ -104,16 +136,17 @@ class _Builder:
         tree: Tree,
         pyramids: Pyramids,
         faults_above: dict[str, DamacyError],
-        options: StorageOptions,
+        origin: Origin,
         coordinates: CoordinateCache,
     ) -> None:
         self._root = root
         self._tree = tree
         self._pyramids = pyramids
         self._faults_above = faults_above
-        self._options = options
+        self._origin = origin
+        self._options = with_given_options(origin.store_options, origin.given_options)
         self._coordinates = coordinates
-        self._look_up = partial(look_up, options=options)
+        self._look_up = partial(look_up, origin=origin)
         self._groups: dict[str, Group] = {}
 
     def build(self) -> Member | None:
@@ -204,6 +237,7 @@ class _Builder:
         has_fill = metadata.zarr_format == 2 and node.document.get("fill_value") is not None
         denial = entry.attributes.denial
         fault = self._faults_above.get(node.uri) or self._faults_above.get(self._root)
+        named_as = self._origin.named_as + node.uri[len(self._root) :]
         return Array(
             uri=node.uri,
             shape=metadata.shape,
@@ -215,6 +249,7 @@ class _Builder:
             _stated_packing=stated_packing(node, entry.attrs),
             _storage_options=self._options,
             _coordinates=self._coordinates,
+            _origin=replace(self._origin, named_as=named_as),
             _group_fault=None if self._pyramids.level_at(node.uri) else fault,
             _attrs_denial=as_open_error(denial) if denial else None,
         )

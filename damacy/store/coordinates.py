@@ -47,8 +47,9 @@ class Coordinate:
 class CoordinateCache:
     """Reads each coordinate once, for all arrays that were opened together and all their views."""
 
-    def __init__(self, options: Mapping[str, object] | None) -> None:
+    def __init__(self, options: Mapping[str, object] | None, store_root: str) -> None:
         self._options = options
+        self._store_root = store_root
         self._known: dict[StoredAxis, Coordinate | DamacyError | None] = {}
 
     def load(self, axes: Iterable[StoredAxis]) -> None:
@@ -57,7 +58,7 @@ class CoordinateCache:
             return
         with open_requests(self._options) as requests:
             is_group = cache(partial(_is_group, requests))
-            found = requests.each(partial(_find, requests, is_group), new)
+            found = requests.each(partial(_find, requests, self._store_root, is_group), new)
         for axis, each in zip(new, found, strict=True):
             self._known[axis] = as_open_error(each) if isinstance(each, Exception) else each
 
@@ -70,8 +71,11 @@ class CoordinateCache:
         return found
 
 
-def _find(requests: Requests, is_group: Any, axis: StoredAxis) -> Coordinate | None:
+def _find(
+    requests: Requests, store_root: str, is_group: Any, axis: StoredAxis
+) -> Coordinate | None:
     """As in netCDF and in xarray's trees, a group has the coordinates of those above it too."""
+    requests.mounts.reopen(store_root)
     folder = axis.folder
     while True:
         node = read_node(requests, uri_below(folder, axis.name), is_guess=True)

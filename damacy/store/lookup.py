@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 
-from damacy.agent import Blob
-from damacy.errors import NotFound
+from damacy.agent import Blob, TransferError
+from damacy.errors import NotFound, StorageError
 from damacy.store.nodes import Node, enclosing_array, read_node
 from damacy.store.other_formats import format_of_file, format_of_folder
 from damacy.store.requests import Requests
@@ -17,8 +17,31 @@ _MAX_FOLDERS_FOR_A_HINT = 256
 _ARRAYS_IN_A_HINT = 12
 
 
+def read_root(requests: Requests, uri: str) -> tuple[str, Node | None]:
+    """What a user names, in whichever store it lies; and the URI under which it is read there."""
+    mounts = requests.mounts
+    uri = mounts.resolve(uri)
+    try:
+        if node := read_node(requests, uri):
+            return uri, node
+    except (NotFound, TransferError) as error:
+        if not (may_lie_in_a_store(error) and (found := mounts.search(uri))):
+            raise
+    else:
+        if not (found := mounts.search(uri)):
+            return uri, None
+    return found, read_node(requests, found)
+
+
+def may_lie_in_a_store(found: object) -> bool:
+    """By what was found in place of a node. A path through a file is absent, denied or an error."""
+    if isinstance(found, StorageError | TransferError):
+        return not found.is_outage
+    return found is None or isinstance(found, NotFound)
+
+
 def read_array_node(requests: Requests, uri: str) -> Node:
-    node = read_node(requests, uri)
+    uri, node = read_root(requests, uri)
     if node and not node.is_group:
         return node
     if node:

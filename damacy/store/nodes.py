@@ -116,9 +116,8 @@ def children(requests: Requests, uri: str, limit: int) -> list[str]:
 
 def _is_a_file(requests: Requests, uri: str) -> NotFound:
     fix = enclosing_array(requests, uri) or format_of_file(requests, uri)
-    return NotFound(
-        f"{uri} is a file, and a Zarr array is a folder; {fix or 'unpack it if it is an archive'}"
-    )
+    fix = fix or "unpack it if it is an archive other than zip"
+    return NotFound(f"{uri} is a file, and a Zarr array is a folder; {fix}")
 
 
 def enclosing_array(requests: Requests, uri: str) -> str | None:

@@ -8,19 +8,17 @@ from damacy.agent import AgentError, Blob
 from damacy.store.requests import Requests
 
 _CONVERT = "which damacy does not read; convert it to Zarr"
-_ICECHUNK = "an Icechunk repository, which damacy does not read; copy its arrays to a Zarr store"
+_REFER = "which damacy reads through references; write them with kerchunk or VirtualiZarr"
 _BY_FILE = {
     "attributes.json": f"an N5 container, {_CONVERT}, for one with TensorStore",
-    "refs/branch.main/ref.json": _ICECHUNK,
-    "repo": _ICECHUNK,  # since its version 2
     "info": f"a Neuroglancer precomputed volume, {_CONVERT}, for one with TensorStore",
     "manifest.ocdbt": f"an OCDBT database, {_CONVERT}, for one with TensorStore",
     "meta": f"an array of Zarr version 1, {_CONVERT} version 2 or 3",
 }
 _BY_START = {
-    (b"PK\x03\x04",): "it is a zip archive, so unpack it",
-    (b"\x89HDF\r\n\x1a\n",): f"it is HDF5 or netCDF-4, {_CONVERT}",
-    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): f"it is netCDF, {_CONVERT}",
+    (b"PK\x03\x04",): "it is a zip archive within another store, so take it out",
+    (b"\x89HDF\r\n\x1a\n",): f"it is HDF5 or netCDF-4, {_REFER}",
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): f"it is netCDF, {_REFER}",
     (
         b"II*\0",
         b"MM\0*",
@@ -51,6 +49,4 @@ def format_of_file(requests: Requests, uri: str) -> str | None:
     with suppress(AgentError):
         found = requests.fetch(uri, slice(_START_BYTES))
         start = found[1] if found else b""
-    if start.lstrip().startswith(b"{") and (b'"refs"' in start or b'".zgroup"' in start):
-        return f"it looks like kerchunk references, {_CONVERT}"
     return next((text for marks, text in _BY_START.items() if start.startswith(marks)), None)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import zarr
@@ -19,6 +20,8 @@ from damacy.store.netcdf import settle_shuffle
 from damacy.store.nodes import Node
 from damacy.store.requests import Requests
 
+_THREADS = 16
+
 
 class _ReadOnlyStore(Store):
     """Through our backends, so that zarr-python has the same addresses and credentials."""
@@ -28,11 +31,16 @@ class _ReadOnlyStore(Store):
     def __init__(self, requests: Requests, uri: str) -> None:
         super().__init__(read_only=True)
         self._requests, self._uri = requests, uri
+        # Not the loop's own threads: a request may wait for a store that needs one of those.
+        self._threads = ThreadPoolExecutor(_THREADS)
+
+    def _in_thread(self, job: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
+        return asyncio.wrap_future(self._threads.submit(job, *arguments))
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        content = await asyncio.to_thread(self._content, key, _as_slice(byte_range))
+        content = await self._in_thread(self._content, key, _as_slice(byte_range))
         return None if content is None else prototype.buffer.from_bytes(content)
 
     def _content(self, key: str, span: slice) -> bytes | None:
@@ -52,7 +60,7 @@ class _ReadOnlyStore(Store):
 
     async def exists(self, key: str) -> bool:
         return bool(
-            await asyncio.to_thread(self._requests.fetch, uri_below(self._uri, key), slice(1))
+            await self._in_thread(self._requests.fetch, uri_below(self._uri, key), slice(1))
         )
 
     def __eq__(self, other: object) -> bool:

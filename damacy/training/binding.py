@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import StorageOptions, is_packed
 from damacy.sample import Sample
+from damacy.store.locations import lasting_uri, snapshots_of
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.layout import BatchLayout
@@ -51,7 +52,7 @@ def bind(
         names = _arrays_in(fields)
     sources = open_sources(listed, names, mask, options)
     fields = dict(fields or {name: Field() for name in sources[0]})
-    options = options or storage_options_of(sources)
+    options = storage_options_of(sources, options)
 
     frame = Frame(sources, _arrays_in(fields))
     window = frame.per_axis(stated.shape, "shape")
@@ -68,10 +69,13 @@ def bind(
     else:
         draws = RandomDraws(stated, layout, options)
     sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets))
-    locations = digest([sorted(array.uri for array in source.values()) for source in sources])
+    uris = [sorted(array.uri for array in source.values()) for source in sources]
+    locations = digest([list(map(lasting_uri, each)) for each in uris])
+    snapshots = snapshots_of(uri for each in uris for uri in each)
     is_mask_packed = mask is not None and any(is_packed(source[mask]) for source in sources)
     has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)
-    return Binding(layout, draws, SamplerIdentity(sampling, locations, has_moved), options)
+    identity = SamplerIdentity(sampling, locations, has_moved, snapshots)
+    return Binding(layout, draws, identity, options)
 
 
 def _arrays_in(fields: Mapping[str, Field]) -> list[str]:

@@ -22,6 +22,7 @@ class SamplerIdentity(NamedTuple):
     sampling: str  # a digest of all that decides the samples
     locations: str  # of the arrays' URIs
     differs_in_version_1: bool = False  # which drew other samples, so its digest was another
+    snapshots: tuple[tuple[str, str], ...] = ()  # each with its Icechunk repository first
 
 
 def digest(value: object) -> str:
@@ -45,7 +46,8 @@ def digest(value: object) -> str:
 def saved(place: EpochPosition, identity: SamplerIdentity, order: str | None) -> dict[str, Any]:
     """Build a state. `order` is a digest of the list of samples, if they are a list."""
     digests = {"sampling": identity.sampling, "locations": identity.locations, "order": order}
-    return {"version": _VERSION, **place._asdict(), **digests}
+    state = {"version": _VERSION, **place._asdict(), **digests}
+    return state | ({"snapshots": _snapshot_ids(identity)} if identity.snapshots else {})
 
 
 def restored(
@@ -67,6 +69,10 @@ def restored(
         raise refusal("has no version; pass what Loader.state_dict() returned")
     if not 1 <= state["version"] <= _VERSION:
         raise refusal(f"has version {state['version']}, not {_VERSION}; upgrade damacy")
+    if identity.snapshots and (problem := _other_snapshot(state.get("snapshots"), identity)):
+        if not moved:
+            raise refusal(f"{problem}, or pass moved=True to go on with the present one")
+        log.warning("the state %s", problem)
     order = state.get("order")
     is_same = state.get("sampling") == identity.sampling or (order and order == order_now())
     is_migrated = not is_same and state["version"] == 1 and identity.differs_in_version_1
@@ -87,6 +93,21 @@ def restored(
         raise refusal("is damaged: its epoch or position is not valid; use an earlier checkpoint")
     place = EpochPosition(int(state["epoch"]), int(state["position"]), finished)
     return _migrated(place, total) if is_migrated else place, order
+
+
+def _snapshot_ids(identity: SamplerIdentity) -> str:
+    return " ".join(snapshot for _, snapshot in identity.snapshots)
+
+
+def _other_snapshot(saved_ids: object, identity: SamplerIdentity) -> str | None:
+    before = saved_ids.split() if isinstance(saved_ids, str) else []
+    for then, (repository, now) in zip(before, identity.snapshots, strict=False):
+        if then != now:
+            return (
+                f"is from the snapshot {then} of {repository}, and this loader reads {now}; to"
+                f" resume on the same data, open {repository}/@{then}"
+            )
+    return None
 
 
 def _migrated(place: EpochPosition, total: int | None) -> EpochPosition:

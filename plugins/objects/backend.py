@@ -39,7 +39,7 @@ from damacy.agent.backend import BLOB, Job, Ranges
 from damacy.agent.fair_share import memory_share
 from damacy.agent.uris import split_url
 from damacy.agent.workers import Workers
-from damacy.plugins.objects.connector import Connector
+from damacy.plugins.objects.connector import Access, Connector
 from damacy.plugins.objects.dispatcher import Dispatcher
 from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.flow import FIRST_REQUESTS, USUAL_GAP_BYTES
@@ -94,6 +94,10 @@ class ObjectStore(Backend):
         """The URL of the bucket, and the key in it."""
         url = split_url(uri)
         return url.root, url.path
+
+    def access(self, uri: str) -> Access:
+        """The address and credentials of its bucket, for a library that makes its own requests."""
+        return self._open(self.split(uri)[0]).bucket.session.client().access
 
     def register(self, region: Region) -> None:
         """Bytes are copied into it, as compiled/object_rows.py explains."""

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from damacy.agent import Settings
+from damacy.agent import AgentError, Settings
 from damacy.agent.arguments import is_integer, is_positive
+from damacy.agent.uris import normalize
 
 MAX_REQUESTS = 1024
 _MAX_SECONDS = 86400
@@ -60,6 +61,7 @@ class BucketOptions:
     sas_token: str | None = None
     service_account: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    allowed_targets: tuple[str, ...] = ()
 
 
 class StorageOptions(Mapping[str, Any]):
@@ -145,8 +147,8 @@ def _checked(name: object, value: object, store: str | None) -> tuple[str, objec
             "storage_options: headers go under the server that may see them,"
             ' as in {"https://host": {"headers": ...}}'
         )
-    if name == "max_requests" and store:
-        raise ValueError("storage_options: max_requests is for all stores, and goes under none")
+    if name in ("max_requests", "allowed_targets") and store:
+        raise ValueError(f"storage_options: {name} is for all stores, and goes under none")
     convert, expected = _CHECKS[name]
     if (converted := convert(value)) is None:
         raise ValueError(f"storage_options: {name} must be {expected}")
@@ -208,6 +210,14 @@ def _headers(value: object) -> dict[str, str] | None:
     return headers if names_valid and all(v and v.isascii() for v in headers.values()) else None
 
 
+def _places(value: object) -> tuple[str, ...] | None:
+    places = [value] if isinstance(value, str | os.PathLike) else value
+    try:
+        return tuple(map(normalize, places)) if isinstance(places, list | tuple) else None
+    except (AgentError, TypeError):
+        return None
+
+
 _Check = tuple[Callable[[object], object], str]
 _FLAG = _flag, "True or False"
 _SECONDS = _seconds, f"a number of seconds above 0 and up to {_MAX_SECONDS}"
@@ -237,6 +247,7 @@ _CHECKS: dict[str, _Check] = {
     "sas_token": _TEXT,
     "service_account": _FILE,
     "headers": (_headers, "a mapping of header names to lines of ASCII text"),
+    "allowed_targets": (_places, "a list of folders and URLs"),
 }
 _CREDENTIALS = {
     "profile",

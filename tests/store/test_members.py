@@ -167,13 +167,9 @@ def test_absent_array_in_a_bucket_that_denies_absent_keys_is_a_denial(root):
     ("key", "content", "name"),
     [
         ("a/attributes.json", b"{}", "N5"),
-        ("a/refs/branch.main/ref.json", b"{}", "Icechunk"),
-        ("a/repo", b"ICE", "Icechunk"),
         ("a/info", b"{}", "Neuroglancer"),
         ("a", b"\x89HDF\r\n\x1a\n", "HDF5"),
         ("a", b"II*\0", "TIFF"),
-        ("a", b"PK\x03\x04", "zip"),
-        ("a", b'{"version": 1, "refs": {}}', "kerchunk"),
     ],
 )
 @pytest.mark.parametrize("store", ["files", "web"])

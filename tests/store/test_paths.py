@@ -47,10 +47,10 @@ def test_group_lists_its_arrays(tmp_path):
         read_whole(CPU, tmp_path, (4, 4))
 
 
-def test_archive_is_refused_with_the_advice_to_unpack_it(tmp_path):
-    store(tmp_path, {"image.zip": b"PK"})
+def test_tar_archive_is_refused_with_the_advice_to_unpack_it(tmp_path):
+    store(tmp_path, {"image.tar": bytes(1024)})
     with pytest.raises(damacy.NotFound, match="unpack it"):
-        read_whole(CPU, tmp_path / "image.zip", (4, 4))
+        read_whole(CPU, tmp_path / "image.tar", (4, 4))
 
 
 @pytest.mark.parametrize("inside", ["c", "c/0", "c/0/1", "c/7"])

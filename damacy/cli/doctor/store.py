@@ -16,8 +16,9 @@ from damacy.errors import DamacyError
 from damacy.plugins import select_backend
 from damacy.plugins.objects.options import StorageOptions
 from damacy.store.connection import open_requests
-from damacy.store.lookup import read_array_node
-from damacy.store.nodes import Node, node_uri, read_node
+from damacy.store.kinds.interface import Extent, changed
+from damacy.store.lookup import read_array_node, read_root
+from damacy.store.nodes import Node, node_uri
 from damacy.store.requests import Requests
 from damacy.store.walk import walk_listings
 
@@ -85,7 +86,7 @@ def data(case: Case) -> Iterator[Check]:
 
 def _first_array(requests: Requests, root: str) -> Node:
     """That damacy can read: the coordinates of xarray, for one, are often strings or dates."""
-    top = read_node(requests, root)
+    root, top = read_root(requests, root)
     if top and not top.is_group:
         return top
     refused = None
@@ -117,7 +118,11 @@ def _read(requests: Requests, node: Node) -> Iterator[Check]:
         detail = f"its first {len(files)} files are absent, and read as the fill value"
         yield Check("data", Severity.WARNING, detail, "`damacy verify` checks all of the array")
         return
-    agent, length = requests.agent, min(seen[0].size, _PROBE_BYTES)
-    transfer = agent.gather(seen[:1], [(0, 0, length, 0)], agent.register(bytearray(length)))
+    (extent,) = requests.locate([seen[0].uri])
+    if not isinstance(extent, Extent):
+        raise extent or changed(seen[0].uri)
+    agent, length = requests.agent, min(extent.length, _PROBE_BYTES)
+    region = agent.register(bytearray(length))
+    transfer = agent.gather([extent.blob], [(0, extent.offset, length, 0)], region)
     transfer.wait()
     yield Check("data", Severity.OK, f"chunks are read by {', '.join(transfer.bytes_by_backend)}")

@@ -19,7 +19,8 @@ from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
 from damacy.config import MAX_RANK
 from damacy.errors import DamacyError
 from damacy.store.connection import open_requests
-from damacy.store.nodes import Node, node_uri, read_node
+from damacy.store.lookup import read_root
+from damacy.store.nodes import Node, node_uri
 from damacy.store.requests import Requests
 from damacy.store.walk import walk_listings
 
@@ -43,8 +44,7 @@ def inspect(
     """Show the arrays in a store, where each is decoded, and what random crops of it cost."""
     sides = None if crop is None else parse_crop(crop)
     with open_requests(parse_storage_options(storage_options)) as requests:
-        root = node_uri(normalize(uri))
-        top = read_node(requests, root)
+        root, top = read_root(requests, node_uri(normalize(uri)))
         if top and not top.is_group:
             _ArrayPrinter(requests, sides).show(root, top, depth=0)
             return

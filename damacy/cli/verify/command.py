@@ -26,8 +26,8 @@ from damacy.cli.verify.members import NotChecked, arrays_under
 from damacy.errors import DamacyError, DtypeMismatch, RankMismatch
 from damacy.store.catalog.arrays import grid_of
 from damacy.store.connection import open_requests
-from damacy.store.lookup import read_array_node
-from damacy.store.nodes import Node, node_uri, read_attributes, read_node
+from damacy.store.lookup import read_array_node, read_root
+from damacy.store.nodes import Node, node_uri, read_attributes
 from damacy.store.requests import Requests
 
 _MAX_READ_FAILURES = 32
@@ -66,7 +66,7 @@ def verify(
 
 
 def _arrays(requests: Requests, root: str) -> Sequence[Node | Exception]:
-    top = read_node(requests, root)
+    root, top = read_root(requests, root)
     if top and not top.is_group:
         return [top]
     with spinner(f"Listing {root}"):

@@ -114,11 +114,11 @@ def _besides_members(
             if path not in members and path not in above and (problem := _problem(requests, uri)):
                 yield path, problem
                 continue
-            for name in () if scheme_of(uri) else sorted(_files(requests, uri)):
+            for name in sorted(_files(requests, uri)) if _is_on_disk(requests, uri) else ():
                 if name.endswith(_ZIPPED_ZARR):
                     yield (
                         posixpath.join(path, name),
-                        NotChecked(f"{uri}/{name} is zipped; unpack it"),
+                        NotChecked(f"{uri}/{name} is an archive; verify it by its own name"),
                     )
             searched.add(path)
         except (AgentError, DamacyError, OSError) as error:
@@ -128,7 +128,7 @@ def _besides_members(
 def _problem(requests: Requests, uri: str) -> Exception | None:
     """Of a folder that is no member, and holds none."""
     if is_icechunk(requests, uri):
-        return NotChecked(f"{uri} is an Icechunk repository; copy its arrays to a Zarr store")
+        return NotChecked(f"{uri} is an Icechunk repository; verify it by its own name")
     if key := _some_chunk(requests, uri):
         return NotFound(
             f"{uri} holds chunks, such as {key}, but no zarr.json or .zarray; complete the copy"
@@ -151,9 +151,13 @@ def _some_chunk(requests: Requests, uri: str) -> str | None:
     return None
 
 
+def _is_on_disk(requests: Requests, uri: str) -> bool:
+    return not scheme_of(uri) and requests.mounts.store_of(uri) is requests.mounts.plain
+
+
 def _files(requests: Requests, folder: str) -> Iterator[str]:
     """Backends list only folders, so a store is asked for what a first chunk may be called."""
-    if scheme_of(folder):
+    if not _is_on_disk(requests, folder):
         found = requests.stat([f"{folder}/{name}" for name in _FIRST_CHUNKS])
         yield from (blob.uri.rpartition("/")[2] for blob in found if isinstance(blob, Blob))
         return

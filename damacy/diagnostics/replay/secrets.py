@@ -14,7 +14,7 @@ HARMLESS_OPTIONS = frozenset(
     | {"addressing_style"}
 )
 # No secrets, but a record does not choose who signs in, whom to trust or who pays.
-_UNRECORDED_OPTIONS = frozenset({"profile", "ca_bundle", "requester_pays"})
+_UNRECORDED_OPTIONS = frozenset({"profile", "ca_bundle", "requester_pays", "allowed_targets"})
 
 # Anywhere, and with one slash too, which is what pathlib leaves of a URL. A password may hold
 # slashes. Without one, what abfs has before the @ is a container.

@@ -11,6 +11,7 @@ from damacy.dtype import Dtype
 from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import ArrayMetadata, Compression, Shape
 from damacy.plan.tables import ARRAY, Codec
+from damacy.store.kinds.interface import Store
 
 _CODECS = {
     Compression.NONE: Codec.COPY,
@@ -70,6 +71,8 @@ class ArrayEntry:
         read_in: int = 0,
     ) -> None:
         self.uri = uri
+        self.named_as = uri  # by samples, which may leave out a snapshot or a top folder
+        self.packed_in: Store | None = None  # unless each of its keys is a file or an object
         self.document = document  # that holds its metadata
         self._read_in: int | None = read_in  # a round, as changes.py counts them
         self.metadata = metadata

@@ -37,6 +37,7 @@ class Catalog:
         gather_headers: Callable[..., Transfer] | None = None,  # through the tiers
     ) -> None:
         self._gather_headers = gather_headers
+        self.mounts = requests.mounts
         self._requests = requests
         self._recorder = recorder
         self._arrays = LruCache[str, ArrayEntry](
@@ -112,7 +113,7 @@ class Catalog:
         due = max(arrays.count // 2, files.count // _FILES_PER_EVICTION)
         if arrays.evictions - self._swept_at > due:
             self._swept_at = arrays.evictions
-            files.keep_only(lambda key: arrays.holds(key[0].uri, key[0]))
+            files.keep_only(lambda key: arrays.holds(key[0].named_as, key[0]))
 
     def _load_array(self, uri: str) -> ArrayEntry:
         now = self.changes.current_round()
@@ -123,6 +124,7 @@ class Catalog:
         # Any other store may have chunks that only the host can give.
         direct = store is mounts.plain and MemoryKind.GPU in mounts.plain.agent.backend(uri).memory
         request_bytes = store.request_bytes(uri)
-        array = ArrayEntry(uri, node.document_blob, metadata, request_bytes, direct, now)
+        array = ArrayEntry(node.uri, node.document_blob, metadata, request_bytes, direct, now)
+        array.named_as, array.packed_in = uri, None if store is mounts.plain else store
         array.dimension_names = node.document.get("dimension_names")
         return array

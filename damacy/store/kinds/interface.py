@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from damacy.agent import Blob
+from damacy.agent import Blob, TransferError
 from damacy.agent.backend import Version
 from damacy.agent.errors import BlobChanged
+from damacy.agent.uris import uri_below
 
 COPY_SCHEME = "store"  # of the blobs that only `Store.copy` can read
 _COPY_PREFIX = f"{COPY_SCHEME}://"
+
+
+class Location(NamedTuple):
+    """A URI, with the `storage_options` that came with it."""
+
+    uri: str
+    options: Mapping[str, Any] = {}
 
 
 class Extent(NamedTuple):
@@ -29,6 +38,16 @@ class Extent(NamedTuple):
     def copied(cls, uri: str, length: int, version: Version) -> Extent:
         """For bytes that are no range of any file, such as inline or deflated ones."""
         return cls(Blob(_COPY_PREFIX + uri, length, version), 0, length)
+
+    @classmethod
+    def within(cls, uri: str, blob: Blob, offset: int, length: int) -> Extent | TransferError:
+        """For the key at `uri`, which refers to a range of another file."""
+        if 0 <= offset <= offset + length <= blob.size:
+            return cls(blob, offset, length)
+        return TransferError(
+            f"{uri} refers to the bytes {offset} to {offset + length} of {blob.uri}, which has"
+            f" {blob.size}; restore that file, or write the references again"
+        )
 
     def as_blob(self, uri: str) -> Blob:
         """As if the key at `uri` were a file of its own."""
@@ -70,7 +89,15 @@ class Store(ABC):
 
     def resolve(self, path: str) -> str:
         """The URI of the array or group that a user means by a path in the store."""
-        raise NotImplementedError
+        return self.uri_of(path)
+
+    def uri_of(self, key: str) -> str:
+        return uri_below(self.root, key)
+
+    def key_of(self, uri: str, root: str = "") -> str:
+        """`root` is another name of its own."""
+        key = uri[len(root or self.root) + 1 :]
+        return unquote(key) if "%" in key and self.root.startswith("http") else key
 
     def copy(self, blob: Blob, start: int, stop: int) -> bytes:
         """A range of the blob of an `Extent.copied`."""
@@ -79,6 +106,10 @@ class Store(ABC):
         if not found or blob.has_changed(found[0].length, found[0].blob.version):
             raise changed(uri)
         return found[1]
+
+
+def is_copied(blob: Blob) -> bool:
+    return blob.uri.startswith(_COPY_PREFIX)
 
 
 def copied_uri(blob: Blob) -> str:

@@ -71,6 +71,12 @@ class PlainStore(Store):
             raise changed(blob.uri)
         return found
 
+    def read_extent(self, extent: Extent, span: slice) -> tuple[Extent, bytes]:
+        start, stop, _ = span.indices(extent.length)
+        if start >= stop:
+            return extent, b""
+        return extent, self.read_range(extent.blob, extent.offset + start, extent.offset + stop)[1]
+
     def pieces(self, blob: Blob, start: int, stop: int) -> Iterator[bytes]:
         for first in range(start, stop, _PIECE_BYTES):
             yield self.read_range(blob, first, min(first + _PIECE_BYTES, stop))[1]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -12,17 +10,16 @@ from damacy.errors import DamacyError, InvalidArgument, NotFound
 from damacy.hierarchy import opening
 from damacy.hierarchy.array import Array, StorageOptions
 from damacy.hierarchy.group import Group, some_of
+from damacy.store.locations import is_location, merged_options, with_given_options
 
 Source = dict[str, Array]
 
 _DEFAULT_NAME = "image"
-_LOCATION = str, os.PathLike
 
 
 def as_list(sources: Any) -> list[Any]:
     """Check the sources, and list them. One source may stand for a list of one."""
-    sources = _path_of_zarr_node(sources)
-    single = isinstance(sources, (*_LOCATION, Array, Mapping))
+    single = is_location(sources) or isinstance(sources, Array | Mapping)
     listed = [sources] if single or not isinstance(sources, Iterable) else list(sources)
     if not listed:
         raise ValueError("sources is empty; check the path or pattern that it came from")
@@ -39,11 +36,11 @@ def open_sources(
     masks = [] if mask is None else [mask]
     needed = names and [*names, *masks]
     members = (member for source in sources for member in _members(source, needed))
-    uris = list(dict.fromkeys(each for each in members if isinstance(each, _LOCATION)))
-    opened = dict(zip(uris, opening.open(uris, storage_options=options), strict=True))
+    given = {id(each): each for each in members if is_location(each)}  # not all can be hashed
+    opened = dict(zip(given, opening.open(given.values(), storage_options=options), strict=True))
 
     def node(member: Any) -> Any:
-        return opened[member] if isinstance(member, _LOCATION) else member
+        return opened[id(member)] if is_location(member) else member
 
     named = [_by_name(node(source)) for source in sources]
     wanted = needed or [*_default_names(named), *masks]
@@ -59,15 +56,17 @@ def open_sources(
     return arrays
 
 
-def storage_options_of(sources: Sequence[Source]) -> StorageOptions:
-    """The options that the arrays were opened with, which must be the same for all."""
-    given = [a._storage_options for s in sources for a in s.values() if a._storage_options]
+def storage_options_of(sources: Sequence[Source], own: StorageOptions) -> StorageOptions:
+    """The loader's own, or else those that the arrays were opened with, which must be the same."""
+    origins = [array._origin for source in sources for array in source.values()]
+    given = [own] if own else [each.given_options for each in origins if each.given_options]
     if any(options != given[0] for options in given):
         raise InvalidArgument(
             "the sources were opened with different storage_options; give the Loader one set",
             "create",
         )
-    return given[0] if given else None
+    of_stores = merged_options(each.store_options for each in origins)
+    return with_given_options(of_stores, given[0] if given else None)
 
 
 def _members(source: Any, names: Sequence[str] | None = None) -> list[Any]:
@@ -83,27 +82,14 @@ def _checked(source: Any) -> Any:
 
 
 def _checked_member(member: Any) -> Any:
-    member = _path_of_zarr_node(member)
-    if not isinstance(member, (*_LOCATION, Array, Group)):
+    if not (is_location(member) or isinstance(member, Array | Group)):
         package = type(member).__module__.partition(".")[0]
         raise TypeError(
-            "a source is a URI, a result of damacy.open, or a dict of those by name;"
+            "a source is a URI, a result of damacy.open, an array, group or store of"
+            " zarr-python's, or a dict of those by name;"
             f" not {package}.{type(member).__name__}".replace("builtins.", "")
         )
     return member
-
-
-def _path_of_zarr_node(value: Any) -> Any:
-    """The path of an array or a group of zarr-python's. Anything else is given back."""
-    zarr = sys.modules.get("zarr")
-    if not (zarr and isinstance(value, zarr.Array | zarr.Group)):
-        return value
-    if type(value.store) is not zarr.storage.LocalStore:
-        raise TypeError(
-            f"a zarr.{type(value).__name__} is a source only if it is in a local folder, and this"
-            f" one is in a {type(value.store).__name__}; pass its URI, with storage_options"
-        )
-    return value.store.root / value.path
 
 
 def _by_name(source: Any) -> Mapping[str, Any]:

@@ -64,6 +64,7 @@ class ListedDraws(Draws):
             raise ValueError(f"the first sample's box, {self._held[0].aabb}, is empty")
         self._numbers: dict[str, int] = {}
         self._transposed: dict[str, Array] = {}
+        self._uris: dict[str, str] = {}  # of the arrays, by the names that they were opened by
 
     def __getstate__(self) -> dict[str, Any]:
         """A generator cannot be pickled, and the next pass makes another anyway."""
@@ -88,6 +89,7 @@ class ListedDraws(Draws):
         self._geometry = layout.window, *layout.bounds, *layout.subsets
         first: dict[str, object] = {}
         for number, source in enumerate(layout.sources):
+            self._uris |= {array._origin.named_as: array.uri for array in source.values()}
             voxels = [array._voxels for array in source.values()]
             for uri, _ in voxels:
                 is_alike = first.setdefault(uri, voxels) == voxels
@@ -226,6 +228,7 @@ class ListedDraws(Draws):
         """The number of the one source that `uri` names; else -1."""
         if uri not in self._numbers:
             plain = node_uri(normalize(uri))
+            plain = self._uris.get(plain, plain)
             self._numbers[uri] = self._numbers.get(plain, -1)
             if plain in self._transposed:
                 self._transposed[uri] = self._transposed[plain]

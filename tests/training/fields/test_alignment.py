@@ -359,8 +359,6 @@ def test_zarr_pythons_own_objects_are_sources(tmp_path):
         np.testing.assert_array_equal(batch["image"][0], WORLD)
     with pytest.raises(damacy.InvalidArgument, match="is a group of 'inner'; name its arrays"):
         loader_for(Tiles(group, {}))
-    with pytest.raises(TypeError, match=r"zarr\.Array .* MemoryStore; pass its URI"):
-        Tiles(zarr.array(WORLD), {})
     with pytest.raises(TypeError, match=r"not numpy\.ndarray"):
         Tiles({"image": WORLD}, {})
 

@@ -1,0 +1,1 @@
+"""Icechunk repositories. Its library says where chunks lie, and we read them."""

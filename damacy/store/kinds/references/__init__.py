@@ -1,0 +1,1 @@
+"""Kerchunk references: Zarr metadata, with chunks that are ranges of other files."""

@@ -1,0 +1,1 @@
+"""The stores of zarr-python, and its arrays and groups in them."""

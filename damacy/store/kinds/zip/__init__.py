@@ -1,0 +1,1 @@
+"""Zip archives, such as .zarr.zip and .ozx, read without unpacking."""
