@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import threading
 import time
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any, TypeVar
 
 from damacy.agent.backend import SAME_SECOND_S, Blob, Version
+from damacy.plugins.compiled import ObstoreCall
 from damacy.plugins.objects.bucket_client import BucketClient, FailedAttempt
 from damacy.plugins.objects.clients import Via
 from damacy.plugins.objects.connector import Connector
 from damacy.plugins.objects.content_encoding import compressions, decoded
-from damacy.plugins.objects.faults import FaultKind, RequestFault, classify
+from damacy.plugins.objects.faults import ENDLESS_LISTING, FaultKind, RequestFault, classify
+from damacy.plugins.objects.obstore_runtime import wait_for_call
 from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
 
 PAGE_KEYS = 1000  # of a listing
@@ -27,6 +30,7 @@ class Bucket:
     def __init__(self, connector: Connector, stopped: threading.Event) -> None:
         self.connector = connector
         self.session = BucketClient(connector, stopped)
+        self._stopped = stopped
 
     def head(self, key: str, failed: FailedAttempt | None = None) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
@@ -113,11 +117,18 @@ class Bucket:
     def listing(self, prefix: str, pages: int) -> tuple[dict[str, Entry], bool]:
         """The first objects under a folder, and whether the server ended the listing itself."""
 
+        options = self.connector.options
+        page_s = min(
+            2 * options.stall_timeout_s, options.deadline_s
+        )  # so that a stall shows as one
+
         def send(store: Any) -> tuple[dict[str, Entry], bool]:
-            stream = store.list(prefix or None, chunk_size=PAGE_KEYS)
-            found = itertools.chain.from_iterable(itertools.islice(stream, pages))
+            next_page, entries = store.pages(prefix, PAGE_KEYS), {}
             try:
-                entries = {each["path"]: entry_of(each) for each in found}
+                with contextlib.suppress(StopAsyncIteration):
+                    for _ in range(pages):
+                        page = self._list_within(page_s, next_page)
+                        entries.update({each["path"]: entry_of(each) for each in page})
             except Exception as error:
                 if classify(error, ()).is_throttling:
                     self._learn_wait(prefix)
@@ -128,12 +139,21 @@ class Bucket:
 
     def folders(self, prefix: str, limit: int) -> list[str]:
         """All their names, or at least `limit`."""
+        deadline_s = self.connector.options.deadline_s
         if self.connector.has_s3_listings and self.session.client().urllib3:
-            return list_folders(self._page_of_folders, prefix, limit)
+            return list_folders(self._page_of_folders, prefix, limit, deadline_s)
         found = self.session.request(
-            lambda store: store.list_with_delimiter(prefix or None), Via.OBSTORE_ONLY
+            lambda store: self._list_within(deadline_s, partial(store.start_folders, prefix)),
+            Via.OBSTORE_ONLY,
         )
         return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
+
+    def _list_within(self, seconds: float, start: Callable[[], ObstoreCall]) -> Any:
+        """obstore follows empty pages for as long as the server sends them."""
+        try:
+            return wait_for_call(start, seconds, self._stopped)
+        except TimeoutError:
+            raise RequestFault(FaultKind.REFUSED, ENDLESS_LISTING) from None
 
     def _learn_wait(self, prefix: str) -> None:
         """Raises the refusal of a listing again, with the Retry-After that obstore hides."""

@@ -165,6 +165,8 @@ class BucketClient:
         store = client.store(via)
         try:
             result = send(store)
+        except AgentClosed:
+            raise
         except Exception as error:
             fault = classify(error, client.access.secrets)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from datetime import timedelta
 from enum import Enum, auto
 from functools import cached_property
@@ -26,13 +27,11 @@ class Via(Enum):
 
 
 class ObstoreClient:
-    """The calls that start with `start_` need an ObstoreLoop as the running loop."""
+    """What gives an ObstoreCall needs an ObstoreLoop as the running loop."""
 
     def __init__(self, access: Access, options: BucketOptions) -> None:
         self._store = _new_obstore(access, options)
         self._key = access.obstore_key
-        self.list = self._store.list
-        self.list_with_delimiter = self._store.list_with_delimiter
 
     def head(self, key: str) -> Any:
         return obstore.head(self._store, self._key(key))
@@ -45,6 +44,14 @@ class ObstoreClient:
 
     def start_get(self, key: str, options: Any) -> ObstoreCall:
         return cast(ObstoreCall, obstore.get_async(self._store, self._key(key), options=options))
+
+    def pages(self, prefix: str, keys: int) -> Callable[[], ObstoreCall]:
+        """Each call starts to get so many more, or else ends with StopAsyncIteration."""
+        stream = obstore.list(self._store, prefix or None, chunk_size=keys)
+        return cast(Callable[[], ObstoreCall], stream.__anext__)
+
+    def start_folders(self, prefix: str) -> ObstoreCall:
+        return cast(ObstoreCall, obstore.list_with_delimiter_async(self._store, prefix or None))
 
 
 class Clients:

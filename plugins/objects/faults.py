@@ -15,6 +15,7 @@ from obstore.exceptions import InvalidPathError
 STALLED = "the server stalled"
 UNTRUSTED = "the server's certificate is not trusted; set ca_bundle"
 ENDLESS_REDIRECTS = "the server redirects more than 10 times"
+ENDLESS_LISTING = "the server's listing does not end within deadline_s"
 NO_SIZE = "the server gives no size"
 BAD_KEY = "its key has a part that is '..', or a control character"
 

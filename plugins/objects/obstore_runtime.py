@@ -1,4 +1,4 @@
-"""Whether obstore can make requests in this process.
+"""Whether obstore can make requests in this process, and a wait for one that may never end.
 
 It starts its threads once, and a forked child inherits their state without them. A request there
 would wait for ever, and would share the parent's event queue.
@@ -7,18 +7,24 @@ would wait for ever, and would share the parent's event queue.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
+import queue
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 from obstore.store import MemoryStore
 
-from damacy.agent.errors import AgentForked
+from damacy.agent.errors import AgentClosed, AgentForked
 from damacy.agent.fair_share import core_share
 from damacy.agent.nixl.library import environment
 from damacy.agent.workers import ThreadRefused, library_threads, start_thread
+from damacy.plugins.compiled import ObstoreCall, ObstoreLoop
 
 _PATIENCE_S = 5.0
+_STOP_CHECK_S = 0.05
 _THREADS_VARIABLE = "TOKIO_WORKER_THREADS"
 
 
@@ -72,6 +78,29 @@ def obstore_runs() -> bool:
     if not probe.is_answered:
         probe.wait()
     return probe.is_answered
+
+
+def wait_for_call(
+    start: Callable[[], ObstoreCall], timeout_s: float, stopped: threading.Event
+) -> Any:
+    """Gives its value. Unlike a call that blocks, it is cancelled in time: TimeoutError."""
+    ended = queue.SimpleQueue[ObstoreCall]()
+    loop, deadline = ObstoreLoop(ended.put), time.monotonic() + timeout_s
+    loop.expect(None)
+    asyncio._set_running_loop(loop)  # type: ignore[arg-type]
+    try:
+        call = start()
+    finally:
+        asyncio._set_running_loop(None)
+    while not stopped.is_set() and time.monotonic() < deadline:
+        with contextlib.suppress(queue.Empty):
+            ended.get(timeout=_STOP_CHECK_S)
+            if call.error:
+                raise call.error
+            return call.value
+    call.cancel()
+    ended.get()
+    raise AgentClosed("the agent is closed") if stopped.is_set() else TimeoutError
 
 
 def check_obstore_runs() -> None:

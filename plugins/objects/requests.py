@@ -165,6 +165,7 @@ class Lookups:
 
 class Lookup(ObjectRequest):
     is_lookup = True
+    _found: Found
 
     def __init__(self, lookups: Lookups, index: int) -> None:
         self._lookups = lookups

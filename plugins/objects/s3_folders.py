@@ -5,11 +5,12 @@ obstore takes a page that is truncated, but has no continuation token, for the l
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from damacy.plugins.objects.faults import FaultKind, RequestFault
+from damacy.plugins.objects.faults import ENDLESS_LISTING, FaultKind, RequestFault
 from damacy.plugins.objects.urllib3_store import Urllib3Store
 
 _MAX_PAGE_BYTES = 64 << 20
@@ -40,19 +41,24 @@ def read_page(store: Urllib3Store, query: Mapping[str, str]) -> Page:
 
 
 def list_folders(
-    request: Callable[[Mapping[str, str]], Page], parent: str, limit: int
+    request: Callable[[Mapping[str, str]], Page], parent: str, limit: int, deadline_s: float
 ) -> list[str]:
-    """All their names, or at least `limit`."""
+    """All their names, or at least `limit`. Pages that bring nothing new end at the deadline."""
     prefix = parent and f"{parent}/"
     query = {"delimiter": "/", "list-type": "2", "prefix": prefix}
     names: set[str] = set()
     position: dict[str, str] = {}
     passed: set[str] = set()
+    furthest, moved_at = "", time.monotonic()
     while True:
         page = request(query | position)
         names.update(filter(None, (each[len(prefix) : -1] for each in page.folders)))
         if not page.is_truncated or len(names) >= limit:
             return sorted(names)
+        if page.last > furthest:
+            furthest, moved_at = page.last, time.monotonic()
+        elif time.monotonic() > moved_at + deadline_s:
+            raise RequestFault(FaultKind.REFUSED, ENDLESS_LISTING)
         if page.token:
             position = {"continuation-token": page.token}
         else:  # past all that the last folder holds, or it would be listed again

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import itertools
 import sys
 import threading
 import time
@@ -352,3 +353,27 @@ def test_listing_of_folders_that_is_cut_short_goes_on_or_is_an_error(server, buc
         server.alter = lambda request, reply: Reply(200, {}, b"<html>Sign in</html>")
         with pytest.raises(TransferError, match="no listing"):
             agent.backend(root).children(f"{root}/g", 9)
+
+
+@pytest.mark.parametrize("bucket", ["s3", "gs", "az"], indirect=True)
+def test_endless_empty_pages_end_at_the_deadline(server, bucket):
+    (root, options), pages = bucket, itertools.count()
+
+    def empty_page(request, reply):
+        if "prefix=" not in request.path:
+            return None
+        if root.startswith("az"):
+            text = f"<Blobs/><NextMarker>{next(pages)}</NextMarker>"
+            return Reply(200, {}, f"<EnumerationResults>{text}</EnumerationResults>".encode())
+        text = f"<NextContinuationToken>{next(pages)}</NextContinuationToken>"
+        return Reply(200, {}, f"<ListBucketResult>{text}</ListBucketResult>".encode())
+
+    server.alter = empty_page
+    with agent_with(options, deadline_s=1) as agent:
+        with pytest.raises(TransferError, match="listing does not end within deadline_s"):
+            agent.backend(root).children(f"{root}/g", 9)
+        before = next(pages)
+        uris = [f"{root}/array/c/{y}/{x}" for y in range(3) for x in range(3)]
+        sizes = [each and each.size for each in agent.backend(root).stat(uris)]
+    assert sizes == [512] * 6 + [None] * 3
+    assert next(pages) > before + 1
