@@ -119,11 +119,11 @@ class Catalog:
         now = self.changes.current_round()
         node = read_array_node(self._requests, uri)
         metadata = node.array()
-        mounts = self._requests.mounts
-        store = mounts.store_of(uri)
+        mounts = self.mounts
+        store = mounts.store_of(node.uri)
         # Any other store may have chunks that only the host can give.
         direct = store is mounts.plain and MemoryKind.GPU in mounts.plain.agent.backend(uri).memory
-        request_bytes = store.request_bytes(uri)
+        request_bytes = store.request_bytes(node.uri)
         array = ArrayEntry(node.uri, node.document_blob, metadata, request_bytes, direct, now)
         array.named_as, array.packed_in = uri, None if store is mounts.plain else store
         array.dimension_names = node.document.get("dimension_names")
