@@ -1,6 +1,9 @@
 """What every backend does, whatever it reads from."""
 
+import gc
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -57,6 +60,23 @@ def test_ranges_land_where_asked_and_nowhere_else(place, longest):
         assert (content() == expected).all()
     assert sum(transfer.bytes_by_backend.values()) == sum(length for _, length in spans)
     assert any(name.startswith(place.mover) for name in transfer.bytes_by_backend)
+
+
+def test_deregistered_buffer_is_let_go(place):
+    uri, alive = place.put("blob", CONTENT), []
+    with place.agent() as agent:
+        for start in range(3):
+            buffer = np.zeros(1000, np.uint8)
+            region = agent.register(buffer)
+            agent.read(uri, [(start, 1000, 0)], region).wait()
+            agent.deregister(region)
+            assert (buffer == CONTENT[start:][:1000]).all()
+            alive.append(weakref.ref(buffer))
+        del buffer, region
+        deadline = time.monotonic() + 10  # a backend's thread may be just done with the last
+        while any(each() is not None for each in alive) and time.monotonic() < deadline:
+            gc.collect()
+        assert [each() for each in alive] == [None] * 3
 
 
 @pytest.mark.parametrize("count", [1, 12])
