@@ -121,6 +121,7 @@ class ObjectStore(Backend):
         found: dict[str, Blob | TransferError | None] = {}
         for url, keys in by_bucket.items():
             opened = self._open(url)
+            opened.check_for_redirect(next(iter(keys.values())))
             for uri, entry in zip(keys, ask(opened, list(keys.values())), strict=True):
                 if isinstance(entry, RequestFault):
                     found[uri] = opened.bucket.session.explain(uri, entry)
@@ -157,8 +158,10 @@ class ObjectStore(Backend):
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
         numbers = ranges[:, BLOB].tolist()
         places = {number: self.split(blobs[number].uri) for number in set(numbers)}
-        buckets = {url: self._open(url) for url in {url for url, _ in places.values()}}
-        for opened in buckets.values():  # first, since it may raise, and no read may then run
+        some_key = dict(places.values())
+        buckets = {url: self._open(url) for url in some_key}
+        for url, opened in buckets.items():  # first, since it may raise, and no read may then run
+            opened.check_for_redirect(some_key[url])
             opened.prepare_to_read()
         doubted, jobs = bytearray(len(blobs)), []
         for url, rows in _runs(numbers, places, len(buckets)):

@@ -20,6 +20,7 @@ from damacy.plugins.objects.obstore_runtime import wait_for_call
 from damacy.plugins.objects.s3_folders import Page, list_folders, read_page
 
 PAGE_KEYS = 1000  # of a listing
+_REDIRECT_CHECKS = 8  # the first keys may be of metadata, and only chunks be redirected
 Entry = tuple[int, Version]  # with the size
 Body = TypeVar("Body", bound=Sized)
 
@@ -31,6 +32,18 @@ class Bucket:
         self.connector = connector
         self.session = BucketClient(connector, stopped)
         self._stopped = stopped
+        self._redirect_checks = 0
+
+    def is_due_for_redirect_check(self) -> bool:
+        """Ask before obstore or NIXL is given keys. It is true for the first few times."""
+        access = self.session.client().access
+        is_due = access.may_leak_token and access.store and self._redirect_checks < _REDIRECT_CHECKS
+        self._redirect_checks += bool(is_due)
+        return bool(is_due)
+
+    def check_for_redirect(self, key: str) -> None:
+        with contextlib.suppress(RequestFault):  # the request that follows will report it
+            self._get(key, {"range": (0, 1)})
 
     def head(self, key: str, failed: FailedAttempt | None = None) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""

@@ -8,12 +8,13 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from damacy.agent import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
 from damacy.plugins.objects.clients import Clients, Via
-from damacy.plugins.objects.connector import Connector
+from damacy.plugins.objects.connector import Access, Connector
 from damacy.plugins.objects.faults import FaultKind, RequestFault, classify, scrubbed
 from damacy.plugins.objects.retry_after import RetryAfter, too_long
 
@@ -28,6 +29,7 @@ _RENEWALS_PER_REQUEST = 2
 # A cache may ignore Range now and then, and a connection may fail. If that is all that ever
 # happens, the cause is the set-up, and waiting for the deadline would only hide it.
 _ATTEMPTS_IF_LIKELY_PERMANENT = 5
+_REDIRECTS_TOKEN = "its endpoint redirects to another server, which must not get the session token"
 _AT_ONCE = contextlib.nullcontext()
 _CHANGED = "finish writing before reading starts"
 _FIXES = {
@@ -71,6 +73,7 @@ class BucketClient:
         self._renewing = threading.Lock()
         self._client: Clients | None = None
         self._renew_at = self._reconsider_at = 0.0
+        self._redirects_token = False
         self.has_answered = False
         self.throttled = 0  # requests whose first attempt was answered with 503 or 429
 
@@ -172,10 +175,21 @@ class BucketClient:
         else:
             self.has_answered = True
             return result
+        finally:
+            self._heed_redirects(client)
         # A longer wait fails this request. It may be meant for this key alone.
         if fault.is_outage and fault.retry_after_s < self._connector.options.deadline_s:
             self.retry_after.hold(fault.retry_after_s)
         raise fault
+
+    def _heed_redirects(self, client: Clients) -> None:
+        """Neither obstore nor NIXL can be told not to follow one, so urllib3 takes over."""
+        if client.access.may_leak_token and client.urllib3 and client.urllib3.was_sent_elsewhere:
+            with self._renewing:
+                if not self._redirects_token:
+                    self._redirects_token = True
+                    self._use(self.latest_client.access)
+                    _log.warning("%s is read slowly: %s", self._connector.url, _REDIRECTS_TOKEN)
 
     def _may_pass(self, kind: FaultKind, times: int) -> bool:
         if kind is FaultKind.RANGE_IGNORED or (
@@ -203,6 +217,11 @@ class BucketClient:
                 f"a credential for {self._connector.url} has a line break or control character in"
                 " it; copy it again, as one line"
             )
+        return self._use(access)
+
+    def _use(self, access: Access) -> Clients:
+        if self._redirects_token:
+            access = replace(access, store=None, nixl=_REDIRECTS_TOKEN)
         if not self._client or access != self._client.access:
             try:
                 self._client = Clients(access, self._connector.options)

@@ -15,6 +15,7 @@ import obstore
 from damacy.agent.thread_limits import spare_bytes
 from damacy.plugins.compiled import ObstoreCall
 from damacy.plugins.objects.connector import Access
+from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.obstore_runtime import check_obstore_runs, obstore_runs
 from damacy.plugins.objects.options import BucketOptions
 from damacy.plugins.objects.urllib3_store import Urllib3Store
@@ -66,11 +67,14 @@ class Clients:
         return self._obstore if spare_bytes() == math.inf and obstore_runs() else None
 
     def store(self, via: Via) -> Any:
-        """Raises an AgentError if it takes obstore, and that does not run in this process."""
+        """For a request that blocks. Raises an AgentError if it needs obstore in a fork."""
         if self.urllib3 and via is Via.URLLIB3_IF_ABLE:
             return self.urllib3
-        if self.urllib3 and via is Via.OBSTORE_IF_ABLE and not (self._obstore and obstore_runs()):
+        shuns_obstore = self.access.may_leak_token or not self._obstore
+        if self.urllib3 and via is Via.OBSTORE_IF_ABLE and (shuns_obstore or not obstore_runs()):
             return self.urllib3
+        if not self._obstore:
+            raise RequestFault(FaultKind.REFUSED, "only obstore can make this request")
         check_obstore_runs()
         return self._obstore
 

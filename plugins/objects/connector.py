@@ -38,6 +38,7 @@ class Access:
     credential: Mapping[str, str | None] | None = None  # as obstore's providers give it
     headers: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: str | None = None
+    may_leak_token: bool = False  # obstore and NIXL would send it along, if the server redirected
     obstore_key: Callable[[str], str] = str  # raises a Fault for a key that it cannot send
     nixl: NixlAccess | str = "NIXL has no plugin for it"  # or else the reason why not
     address: Address | None = field(

@@ -78,6 +78,11 @@ class OpenBucket:
         request = partial(self.bucket.fetch, key, span)
         return self._traffic.hedging.run(self._resources.lookers, [request])[0].result()
 
+    def check_for_redirect(self, key: str) -> None:
+        if self.bucket.is_due_for_redirect_check():
+            check = partial(self.bucket.check_for_redirect, key)
+            self._traffic.hedging.run(self._resources.lookers, [check])[0].result()
+
     def sizes_by_reading(self, keys: Sequence[str], nbytes: int) -> list[Answer]:
         """Objects of up to `nbytes` are read in place of a HEAD, unless NIXL must read them."""
         if self.bucket.connector.options.nixl:

@@ -40,6 +40,9 @@ _ENDPOINT_VARIABLES = (
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT",
 )
+_AWS_SERVER = re.compile(
+    r"https://[a-z0-9.-]+\.amazonaws\.com(\.cn)?"
+)  # which redirects to its own
 _HOST_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _SHORTEST_BUCKET_NAME = 3  # on AWS
 _MAX_REPLY_BYTES = 1 << 16
@@ -128,7 +131,8 @@ class _S3Connector(Connector):
         if not keys:
             return replace(access, nixl="NIXL's OBJ backend cannot read anonymously")
         credential = dict(zip(("access_key_id", "secret_access_key", "token"), keys, strict=True))
-        access = replace(access, credential=credential)
+        may_leak_token = bool(keys.token) and not _AWS_SERVER.fullmatch(server)
+        access = replace(access, credential=credential, may_leak_token=may_leak_token)
         if pays:
             return replace(access, nixl="NIXL's OBJ backend cannot say that the requester pays")
         if host_url and (len(self._bucket) < _SHORTEST_BUCKET_NAME):

@@ -80,6 +80,7 @@ class Urllib3Store:
         self._deadline_s = options.deadline_s
         self._stall_s = min(options.stall_timeout_s, options.deadline_s)
         self._pools: dict[tuple[object, ...], urllib3.PoolManager] = {}  # by origin
+        self.was_sent_elsewhere = False  # by a redirect
 
     def head(self, key: str) -> Mapping[str, Any]:
         with self._open("HEAD", key, {}) as reply:
@@ -160,7 +161,7 @@ class Urllib3Store:
                     _release(reply)
                 target = urljoin(url, reply.headers["Location"])
                 if not _is_same_server(url, target):
-                    private = {}
+                    private, self.was_sent_elsewhere = {}, True
                 url = target
         raise RequestFault(FaultKind.REFUSED, ENDLESS_REDIRECTS)
 

@@ -210,6 +210,23 @@ def test_headers_follow_a_redirect_only_on_their_server(server, tmp_path, name, 
     assert {each.headers.get(name) for each in server.requests} == {None}
 
 
+@pytest.mark.usefixtures("obj_plugin")
+@pytest.mark.parametrize("nixl", [None, False])
+@pytest.mark.parametrize("shards", [None, (32, 48)])
+@pytest.mark.parametrize("redirected", ["/", "/c/"], ids=["all", "chunks"])
+def test_session_token_does_not_follow_a_redirect(server, tmp_path, redirected, shards, nixl):
+    def redirect(request, reply):
+        elsewhere = Reply(307, {"location": server.url + request.path})
+        return elsewhere if redirected in request.path else None
+
+    values = write(tmp_path / "bucket/other", volume(), (8, 8), shards=shards)
+    with RangeServer(tmp_path, redirect) as front:
+        options = KEYS | {"endpoint_url": front.url, "session_token": "dummy", "nixl": nixl}
+        check_crops(CPU, "s3://bucket/other", values, WHOLE, storage_options=options)
+    assert {each.headers.get("x-amz-security-token") for each in front.requests} == {"dummy"}
+    assert {each.headers.get("x-amz-security-token") for each in server.requests} == {None}
+
+
 def test_both_clients_go_through_the_proxy(server, tmp_path, monkeypatch):
     def forward(request, reply):
         return server.usual_reply(request._replace(path=urlsplit(request.path).path))
