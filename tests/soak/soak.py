@@ -3,10 +3,10 @@
     PYTHONPATH=tests python tests/soak/soak.py --seconds 1200 --cycles 500 --group
     PYTHONPATH=tests python tests/soak/soak.py --seconds 180 --cycles 100 --gpu --no-s3
 
-First a Pipeline and a Loader stream side by side: from files, and from S3 and HTTP behind a proxy
-that injects faults. With --group, the Loader has a neighbour on its node and a peer on another,
-which are killed and started again in turn. Then pipelines and loaders are made and ended, in each
-way that a program does.
+First a Pipeline and a Loader stream side by side: from files, and from S3, Azure and HTTP behind a
+proxy that injects faults. With --group, the Loader has a neighbour on its node and a peer on
+another, which are killed and started again in turn. Then pipelines and loaders are made and ended,
+in each way that a program does.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from soak_data import CROP, faulty_s3, loopback_etcd, write_arrays
+from soak_data import CROP, faulty_stores, loopback_etcd, write_arrays
 from soak_group import OtherRanks, rank_settings
 from soak_usage import Usage
 
@@ -196,7 +196,7 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="damacy-soak-")))
         arrays, options = write_arrays(folder), None
         if not arguments.no_s3:
-            remote, options = stack.enter_context(faulty_s3(folder, arrays, arguments.s3_port))
+            remote, options = stack.enter_context(faulty_stores(folder, arrays, arguments.s3_port))
             arrays |= remote
         etcd = stack.enter_context(loopback_etcd(folder)) if arguments.group else None
         soak = Soak(Gpu() if arguments.gpu else Host(), arrays, options, folder, etcd)

@@ -1,11 +1,11 @@
-"""The soak's arrays, and an S3 server that serves them badly."""
+"""The soak's arrays, and an S3 and an Azure server that serve them badly."""
 
 import ctypes
 import multiprocessing
 import os
 import random
 import uuid
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -36,36 +36,43 @@ def write_arrays(folder):
 
 
 @contextmanager
-def faulty_s3(folder, arrays, port):
-    """Yields the same voxels by their S3 and HTTP URIs, and the storage options."""
+def faulty_stores(folder, arrays, s3_port):
+    """Yields the same voxels by their S3, HTTP and Azure URIs, and the storage options."""
     from benchmarks.s3_server import PUBLIC_BUCKET, S3Server, seaweedfs
-    from stores import CUOBJ_LIBRARY, program
+    from stores import CUOBJ_LIBRARY, azure_store, azurite, connection_string, program
 
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "AZURE_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NIXL_LOG_LEVEL="FATAL")
     with suppress(OSError):
         ctypes.CDLL(CUOBJ_LIBRARY)
 
     with ExitStack() as stack:
-        server = S3Server(port)
-        if port is None:
+        server = S3Server(s3_port)
+        if s3_port is None:
             (home := folder / "server").mkdir()
             server = stack.enter_context(seaweedfs(program("weed", "conda/bin"), home))
-        bucket, prefix = server.store(PUBLIC_BUCKET), uuid.uuid4().hex
-        for path in arrays:
-            for file in filter(Path.is_file, Path(path).rglob("*")):
-                bucket.put(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
-        url = stack.enter_context(_proxy_process(server.port, folder))
+        (home := folder / "azurite").mkdir()
+        azure_port, prefix = stack.enter_context(azurite(home)), uuid.uuid4().hex
+        for bucket in server.store(PUBLIC_BUCKET), azure_store(azure_port, PUBLIC_BUCKET):
+            for file in (file for path in arrays for file in Path(path).rglob("*")):
+                if file.is_file():
+                    bucket.put(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
+        url, azure_url = stack.enter_context(_proxies([server.port, azure_port], folder, prefix))
         remote = {
             f"{root}/{PUBLIC_BUCKET}/{prefix}/{Path(path).name}": values
-            for root in ("s3:/", url)
+            for root in ("s3:/", url, "az:/")
             for path, values in arrays.items()
         }
         keys = {"access_key_id": server.access_key, "secret_access_key": server.secret_key}
-        s3 = {"endpoint_url": url, "region": server.region, "nixl": True, **keys}
-        yield remote, {"max_requests": 4, "stall_timeout_s": 0.3, f"s3://{PUBLIC_BUCKET}": s3}
+        options = {
+            "max_requests": 4,
+            "stall_timeout_s": 0.4,  # after a hedge, and before the proxy's stall ends
+            f"s3://{PUBLIC_BUCKET}": {"endpoint_url": url, "region": server.region, **keys},
+            f"az://{PUBLIC_BUCKET}": {"connection_string": connection_string(azure_url)},
+        }
+        yield remote, options
 
 
 def loopback_etcd(folder):
@@ -80,11 +87,11 @@ def loopback_etcd(folder):
 
 
 @contextmanager
-def _proxy_process(port, folder):
-    """Apart, so that its threads and sockets are not counted as damacy's."""
+def _proxies(ports, folder, prefix):
+    """In a process apart, so that their threads and sockets are not counted as damacy's."""
     spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe()
-    process = spawn.Process(target=_serve, args=(theirs, port, folder), daemon=True)
+    process = spawn.Process(target=_serve, args=(theirs, ports, folder, prefix), daemon=True)
     process.start()
     theirs.close()
     try:
@@ -97,19 +104,21 @@ def _proxy_process(port, folder):
         process.join()
 
 
-def _serve(parent, port, folder):
+def _serve(parent, ports, folder, prefix):
     from loopback_http import PASSING_FAULTS, FaultProxy
 
     def whole_object(path):
-        return (folder / path.split("/", 3)[3]).read_bytes()
+        return (folder / path.partition(f"{prefix}/")[2]).read_bytes()
 
     def choose(request):
         return chance.choice(PASSING_FAULTS) if chance.random() < FAULT_SHARE else None
 
     chance = random.Random(0)
-    with FaultProxy(port, whole_object) as proxy:
-        proxy.choose, proxy.stall_s, proxy.requests = choose, 0.5, deque(maxlen=0)
-        parent.send(proxy.url)
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(FaultProxy(port, whole_object)) for port in ports]
+        for proxy in proxies:
+            proxy.choose, proxy.stall_s, proxy.requests = choose, 0.5, deque(maxlen=0)
+        parent.send([proxy.url for proxy in proxies])
         with suppress(EOFError):
             parent.recv()
-            parent.send(dict(proxy.injected))
+            parent.send(dict(sum((proxy.injected for proxy in proxies), Counter())))

@@ -28,6 +28,7 @@ def soak(*arguments):
 def test_soak_passes_with_storage_faults(s3_server):
     report = soak("--seconds=2", "--cycles=20", f"--s3-port={s3_server.port}")
     assert int(re.search(r"(\d+) faults injected", report)[1]) > 0
+    assert all(f"by {mover}" in report for mover in ("OBJ", "AZURE_BLOB", "obstore"))
 
 
 def test_soak_passes_in_a_group():
