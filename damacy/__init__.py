@@ -42,6 +42,7 @@ from damacy.sample import Sample
 from damacy.training.field_batch import FieldBatch
 from damacy.training.fields.field import Field
 from damacy.training.loader import Loader
+from damacy.training.sampling.foreground.options import Foreground
 from damacy.training.sampling.samplers import RandomCrops, Tiles, Windows
 from damacy.version import __version__
 
@@ -63,6 +64,7 @@ __all__ = [
     "DtypeMismatch",
     "Field",
     "FieldBatch",
+    "Foreground",
     "Group",
     "InvalidArgument",
     "LatencyModel",

@@ -52,7 +52,7 @@ def read_array(array: StoredArray, options: Mapping[str, object] | None) -> NDAr
 
 
 def read_boxes(
-    arrays: Sequence[StoredArray], options: Mapping[str, object] | None
+    arrays: Sequence[StoredArray], options: Mapping[str, object] | None, task: str = "Reading"
 ) -> Iterator[tuple[int, Box, NDArray[Any]]]:
     """Yields an array's number, a box in it, and the box's voxels, which last until the next."""
     boxes = [(number, *each) for number, array in enumerate(arrays) for each in _requests(array)]
@@ -67,7 +67,7 @@ def read_boxes(
     )
     reader = Reader(config, max(request.nbytes for _, _, request in boxes))
     waiting = deque(request for _, _, request in boxes)
-    with contextlib.closing(reader), Progress("Reading arrays") as progress:
+    with contextlib.closing(reader), Progress(task) as progress:
         progress.total = len(boxes)
         for number, box, request in boxes:
             while waiting and reader.in_flight < WHOLE_ARRAY_DEPTH:

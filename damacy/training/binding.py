@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import StorageOptions, is_packed
+from damacy.plugins.disk.results import KeptResults
 from damacy.sample import Sample
 from damacy.store.locations import lasting_uri, snapshots_of
 from damacy.training.fields.field import Field, arrays_of
@@ -15,6 +18,11 @@ from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.recipe import Moves
 from damacy.training.fields.sources import as_list, open_sources, storage_options_of
 from damacy.training.sampling.draws import Draws, RandomDraws
+from damacy.training.sampling.foreground.kept import MaskStorage
+from damacy.training.sampling.foreground.masks import Mask
+from damacy.training.sampling.foreground.options import Foreground
+from damacy.training.sampling.foreground.parts import MaskPart, part_of
+from damacy.training.sampling.foreground.points import Points, points_on
 from damacy.training.sampling.grids import TileDraws, WindowDraws
 from damacy.training.sampling.listed import ListedDraws
 from damacy.training.sampling.samplers import RandomCrops, Sampler, Tiles, Windows
@@ -34,6 +42,7 @@ def bind(
     fields: Mapping[str, Field] | None,
     batch_size: int,
     options: StorageOptions,
+    results: KeptResults | None = None,
 ) -> Binding:
     stated: Sampler | ListedDraws
     if isinstance(sampler, Sampler):
@@ -43,7 +52,8 @@ def bind(
     else:
         stated = ListedDraws(sampler)
         listed = stated.own_sources() if given_sources is None else as_list(given_sources)
-    mask = stated.foreground if isinstance(stated, RandomCrops) else None
+    foreground = stated.foreground if isinstance(stated, RandomCrops) else None
+    mask = foreground.array if isinstance(foreground, Foreground) else None
 
     names = None
     if fields is not None:
@@ -53,11 +63,17 @@ def bind(
     sources = open_sources(listed, names, mask, options)
     fields = dict(fields or {name: Field() for name in sources[0]})
     options = storage_options_of(sources, options)
+    parts = []
+    if isinstance(foreground, Foreground):
+        parts = [part_of(source, foreground, _arrays_in(fields)) for source in sources]
+        sources = [s | {foreground.array: p.placed} for s, p in zip(sources, parts, strict=True)]
 
     frame = Frame(sources, _arrays_in(fields))
     window = frame.per_axis(stated.shape, "shape")
     moves, is_listed = _moves(stated, frame), isinstance(stated, ListedDraws)
     layout = BatchLayout(sources, fields, frame, window, moves, batch_size, is_listed)
+    if not is_listed:
+        _check_samples_fit(layout)
     draws: Draws
     if isinstance(stated, ListedDraws):
         draws = stated
@@ -67,7 +83,8 @@ def bind(
     elif isinstance(stated, Windows):
         draws = WindowDraws(stated, layout)
     else:
-        draws = RandomDraws(stated, layout, options)
+        points = _foreground_points(stated, layout, parts, MaskStorage(options, results))
+        draws = RandomDraws(stated, layout, points)
     sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets))
     uris = [sorted(array.uri for array in source.values()) for source in sources]
     locations = digest([list(map(lasting_uri, each)) for each in uris])
@@ -76,6 +93,30 @@ def bind(
     has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)
     identity = SamplerIdentity(sampling, locations, has_moved, snapshots)
     return Binding(layout, draws, identity, options)
+
+
+def _check_samples_fit(layout: BatchLayout) -> None:
+    if len(cramped := np.argwhere(layout.bounds.high < layout.bounds.low)):
+        source, axis = cramped[0]
+        array = layout.sources[source][layout.frame.members[0]]
+        is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
+        where = ", where it overlaps the source's other arrays" * is_shifted
+        raise InvalidArgument(
+            f"no sample fits on {layout.frame.label(axis)} of {array._label}, of shape"
+            f" {array.shape}{where}; use a smaller shape or offsets, give each field a pad, or"
+            f" leave that source (number {source}) out",
+            "create",
+        )
+
+
+def _foreground_points(
+    crops: RandomCrops, layout: BatchLayout, parts: Sequence[MaskPart], storage: MaskStorage
+) -> Points | None:
+    if not isinstance(foreground := crops.foreground, Foreground):
+        return None
+    masks = [Mask(layout, number, foreground.array, part) for number, part in enumerate(parts)]
+    weights = None if crops.weights is None else np.asarray(crops.weights, np.float64)
+    return points_on(masks, foreground, weights, storage)
 
 
 def _arrays_in(fields: Mapping[str, Field]) -> list[str]:

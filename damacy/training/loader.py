@@ -19,6 +19,7 @@ from damacy.distributed.ranks import Schedule, find_rank
 from damacy.distributed.snapshots import SnapshotAgreement
 from damacy.engine.reader import Reader
 from damacy.errors import InvalidArgument, ShutdownError
+from damacy.plugins.disk.results import KeptResults
 from damacy.sample import Sample
 from damacy.store.locations import lasting_uri
 from damacy.training import outputs
@@ -115,7 +116,7 @@ class Loader:
         size, options = self._config.samples_per_batch, self._config.storage_options
         try:
             self._layout, self._draws, self._identity, options = bind(
-                sampler, sources, fields, size, options
+                sampler, sources, fields, size, options, self._kept_results()
             )
             outputs.check_dtypes(output, self._layout.outputs)
         except BaseException:
@@ -301,6 +302,10 @@ class Loader:
         elif group.rank is not None and group.world_size is not None:
             self._given_rank = self._given_rank or (group.rank, group.world_size)
         return group_handle(self._config)
+
+    def _kept_results(self) -> KeptResults | None:
+        folder, nbytes = self._config.disk_cache, self._config.disk_cache_bytes
+        return KeptResults(os.fspath(folder), nbytes) if folder else None
 
     def _schedule(self) -> Schedule:
         """Find the rank, late: Lightning starts torch.distributed after the loaders are made."""

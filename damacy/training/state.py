@@ -26,6 +26,10 @@ class SamplerIdentity(NamedTuple):
 
 
 def digest(value: object) -> str:
+    return full_digest(value)[:16]
+
+
+def full_digest(value: object) -> str:
     hashed = hashlib.sha256()
 
     def add(part: object) -> None:
@@ -40,7 +44,7 @@ def digest(value: object) -> str:
             hashed.update(ascii(part).encode() + b",")
 
     add(value)
-    return hashed.hexdigest()[:16]
+    return hashed.hexdigest()
 
 
 def saved(place: EpochPosition, identity: SamplerIdentity, order: str | None) -> dict[str, Any]:

@@ -69,8 +69,8 @@ class Field:
         checked = {
             "arrays": _names(self.arrays),
             "dtype": None if self.dtype is None else Dtype.coerce(self.dtype),
-            "select": _per_axis("select", self.select),
-            "offsets": _per_axis("offsets", self.offsets),
+            "select": checked_indices("select", self.select),
+            "offsets": checked_indices("offsets", self.offsets),
             "pad": _padding(self.pad),
             "clip": _clip(self.clip),
             "mean": _statistic("mean", self.mean),
@@ -113,7 +113,7 @@ def _names(value: Any) -> str | tuple[str, ...] | None:
     return names
 
 
-def _per_axis(option: str, value: Any) -> dict[Axis, Any]:
+def checked_indices(option: str, value: Any) -> dict[Axis, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise ValueError(f"{option} must map axes to indices, as {{'z': [0, 2]}}, not {value!r}")
     return {axis: _indices(option, axis, each) for axis, each in (value or {}).items()}

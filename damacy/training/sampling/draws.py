@@ -7,12 +7,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
-from damacy.errors import InvalidArgument
-from damacy.hierarchy.array import StorageOptions
 from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.foreground.points import Foreground
+from damacy.training.sampling.foreground.points import Points
 from damacy.training.sampling.random import Floats, Weighted, below, uniforms
 from damacy.training.sampling.samplers import RandomCrops
 
@@ -43,20 +41,6 @@ class Draws(ABC):
         """Give the samples at `indices`. Later attempts give stand-ins for unreadable ones."""
 
 
-def check_samples_fit(layout: BatchLayout) -> None:
-    if len(cramped := np.argwhere(layout.bounds.high < layout.bounds.low)):
-        source, axis = cramped[0]
-        array = layout.sources[source][layout.frame.members[0]]
-        is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
-        where = ", where it overlaps the source's other arrays" * is_shifted
-        raise InvalidArgument(
-            f"no sample fits on {layout.frame.label(axis)} of {array._label}, of shape"
-            f" {array.shape}{where}; use a smaller shape or offsets, give each field a pad, or"
-            f" leave that source (number {source}) out",
-            "create",
-        )
-
-
 def _region_of(axis: SubsetAxis) -> tuple[int, int]:
     """The origins in a chunk, and how many of the first chunk's lie before the view."""
     indices = axis.indices
@@ -69,8 +53,7 @@ def _region_of(axis: SubsetAxis) -> tuple[int, int]:
 class RandomDraws(Draws):
     equal_steps = True
 
-    def __init__(self, crops: RandomCrops, layout: BatchLayout, options: StorageOptions) -> None:
-        check_samples_fit(layout)
+    def __init__(self, crops: RandomCrops, layout: BatchLayout, foreground: Points | None) -> None:
         bounds, frame = layout.bounds, layout.frame
         self.total = crops.n
         self._crops, self._moves, self._rank = crops, layout.moves, frame.rank
@@ -85,13 +68,11 @@ class RandomDraws(Draws):
             reference = source[frame.members[0]]
             for axis, own in zip(frame.axes_of(reference), reference._subset.axes, strict=True):
                 self._regions[number, axis], self._region_shifts[number, axis] = _region_of(own)
-        self._foreground = None
-        if crops.foreground is not None:
-            self._foreground = Foreground(layout, crops.foreground, given, options)
+        self._foreground = foreground
         self.settings = (
             ("random", crops.n, crops.seed, given, *layout.moves, *["fixed"] * crops.fixed),
             (crops.crops_per_region, crops.mix, self._regions),
-            self._foreground and (float(crops.foreground_share), self._foreground.voxels),
+            self._foreground and (float(crops.foreground_share), self._foreground.settings),
         )
 
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:

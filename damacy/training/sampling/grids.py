@@ -11,7 +11,7 @@ from damacy.errors import BudgetExceeded, InvalidArgument
 from damacy.training.compiled import permute
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.sampling.draws import Draws, check_samples_fit
+from damacy.training.sampling.draws import Draws
 from damacy.training.sampling.random import below, uniforms
 from damacy.training.sampling.samplers import MAX_COUNT, Tiles, Windows
 from damacy.training.sampling.valid import valid_origins
@@ -43,7 +43,6 @@ class _Grids:
 
 class TileDraws(Draws):
     def __init__(self, tiles: Tiles, layout: BatchLayout) -> None:
-        check_samples_fit(layout)
         window = np.array([extent or 1 for extent in layout.window])
         if isinstance(tiles.overlap, int):
             overlap = np.where(window > 1, tiles.overlap, 0)
@@ -70,7 +69,6 @@ class TileDraws(Draws):
 
 class WindowDraws(Draws):
     def __init__(self, windows: Windows, layout: BatchLayout) -> None:
-        check_samples_fit(layout)
         frame, bounds, stride = layout.frame, layout.bounds, windows.stride
         strides = (
             [stride] * frame.rank if isinstance(stride, int) else frame.per_axis(stride, "stride")

@@ -15,6 +15,7 @@ from damacy.agent.arrays import Flags
 from damacy.hierarchy.indexing import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
+from damacy.training.sampling.foreground.options import Foreground
 
 MAX_COUNT = 2**53
 
@@ -31,7 +32,8 @@ class RandomCrops:
         seed: The same on all ranks. Default: 0.
         fixed: Whether every epoch has the same crops, as for validation. Default: False.
         weights: Each source's share of the crops. Default: its share of the possible crops.
-        foreground: The name of a mask in each source. Crops then cover a voxel above 0 in it.
+        foreground: A Foreground, or the name of a mask in each source. Crops then cover a voxel
+            above 0 in it.
         foreground_share: The share of crops that are placed so. Default: 1.
         flip: Axes, each mirrored in half of the samples. Default: none.
         turn: Two axes, in whose plane a sample gets 0 to 3 quarter turns. Default: none.
@@ -50,7 +52,7 @@ class RandomCrops:
     seed: int = 0
     fixed: bool = False
     weights: ArrayLike | None = field(default=None, repr=False)
-    foreground: str | None = None
+    foreground: Foreground | str | None = None
     foreground_share: float = 1.0
     flip: Sequence[Axis] = ()
     turn: Sequence[Axis] = ()
@@ -66,8 +68,8 @@ class RandomCrops:
         share = self.foreground_share
         if not (isinstance(share, Real) and 0 <= float(share) <= 1):
             raise ValueError(f"foreground_share must be from 0 to 1, not {share!r}")
-        if not isinstance(self.foreground, str | None):
-            raise ValueError("foreground must be the name of an array in each source")
+        if not isinstance(self.foreground, Foreground | None):
+            set_fields(self, foreground=Foreground(self.foreground))
         set_fields(
             self,
             sources=sources,

@@ -11,7 +11,7 @@ import damacy
 from damacy import Field, RandomCrops, Sample, Tiles
 from damacy.distributed.ranks import Schedule, find_rank
 from damacy.training.binding import bind
-from damacy.training.sampling import foreground
+from damacy.training.sampling.foreground import scan
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +70,8 @@ def test_weights_flips_and_turns_come_in_their_shares(uris):
 @pytest.mark.parametrize("thinned", [False, True])
 def test_crops_hold_foreground_in_the_share_asked_for(tmp_path, monkeypatch, coarser, thinned):
     if thinned:
-        monkeypatch.setattr(foreground, "_VOXELS", 0)
-        monkeypatch.setattr(foreground, "_LEAST_VOXELS", 24)
+        monkeypatch.setattr(scan, "_VOXELS", 0)
+        monkeypatch.setattr(scan, "_LEAST_VOXELS", 24)
     labels = np.zeros((3, 96, 128), np.uint8)
     labels[0, :4, 120:] = labels[0, 48:52, 8:16] = labels[2, 60:64, 60:68] = 1
     sources = [

@@ -13,6 +13,7 @@ from damacy.hierarchy.array import is_packed, packing_of
 from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.positions import REMEDY, Position, bases_of
+from damacy.training.sampling.foreground.parts import MaskPart
 
 _ROUNDING = 1e-6  # of a mask's voxel
 
@@ -28,8 +29,8 @@ def _ends(axis: SubsetAxis) -> tuple[float, float]:
 class Mask:
     """Places one source's mask. The lists have an entry for each axis of the frame."""
 
-    def __init__(self, layout: BatchLayout, source: int, name: str) -> None:
-        self.array = layout.sources[source][name]
+    def __init__(self, layout: BatchLayout, source: int, name: str, part: MaskPart) -> None:
+        self.array, self.scanned = layout.sources[source][name], part.scanned
         self._layout, self._source, self._name = layout, source, name
         self._kind, self._positions = layout.kind_of(source), layout.positions[source]
         readers = [use.picker.field for use in self._kind.uses if use.name == name]
@@ -40,10 +41,14 @@ class Mask:
         self.starts, self.steps = [0.0] * rank, [float(length) for length in lengths]
         self.tells_places = [False] * rank
         self._reach: dict[int, tuple[Ints, Ints]] = {}  # stretches of voxels, as starts and stops
+        placed = [each for each in range(len(part.scanned.shape)) if each not in part.dropped]
         for own, axis in enumerate(layout.frame.axes_of(self.array)):
             length = self.shape[axis] = max(self.array.shape[own], 1)
             self.strides[axis] = max(math.prod(self.array.shape[own + 1 :]), 1)
             self.steps[axis] /= length  # with no position, it is stretched over the data
+            is_place = layout.window[axis] and own != self.array._channel_axis
+            if placed[own] in part.selected and not is_place:
+                continue
             if position := self._position(axis):
                 if any(use.follows(axis) for use in self._kind.uses):
                     self.starts[axis], self.steps[axis] = position.start, position.step
@@ -54,13 +59,45 @@ class Mask:
                 self._check_views(own, axis)
             self.tells_places[axis] = True
             self._limit(axis, own == self.array._channel_axis, position)
+        # For each axis of `scanned`, what its indices add to a flat index of the mask.
+        self._offsets: list[Ints] = []
+        strides = dict(
+            zip(
+                placed, map(self.strides.__getitem__, layout.frame.axes_of(self.array)), strict=True
+            )
+        )
+        for own, length in enumerate(part.scanned.shape if part.selected else ()):
+            self._offsets.append(
+                np.array(part.selected.get(own, range(length))) * strides.get(own, 0)
+            )
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """All that a scan of it depends on, but for what is stored."""
+        scanned = self.scanned.uri, str(self.scanned.dtype), self.scanned._subset
+        return (
+            scanned,
+            self._packing,
+            self.shape,
+            self.strides,
+            self._offsets,
+            [*self._reach.items()],
+        )
 
     @property
     def is_limited(self) -> bool:
         return bool(self._reach)
 
-    def is_positive(self, stored: Any) -> Any:
-        return (self._packing.decode(stored) if self._packing else stored) > 0
+    def decoded(self, stored: Any) -> Any:
+        return self._packing.decode(stored) if self._packing else stored
+
+    def from_scanned(self, voxels: Ints) -> Ints:
+        """Flat indices in the part that is scanned, as flat indices in the mask."""
+        if not self._offsets:
+            return voxels
+        indices = np.unravel_index(voxels, self.scanned.shape)
+        placed: Ints = np.sum([by[i] for by, i in zip(self._offsets, indices, strict=True)], axis=0)
+        return placed
 
     def is_in_reach(self, voxels: Ints) -> Any:
         """Whether a crop can cover the voxel, for each flat index."""

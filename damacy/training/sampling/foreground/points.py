@@ -1,51 +1,51 @@
-"""Random points on the positive voxels of masks, which may be coarser or smaller than the data."""
+"""Random points on the voxels of masks, which may be coarser or smaller than the data."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from damacy.agent.arrays import Ints, Ints2
+from damacy.agent.arrays import Flags, Ints, Ints2
 from damacy.diagnostics.log import log
-from damacy.engine.whole_arrays import Box, read_boxes
 from damacy.errors import InvalidArgument
-from damacy.hierarchy.array import StorageOptions
 from damacy.hierarchy.group import some_of
-from damacy.training.fields.layout import BatchLayout
+from damacy.training.sampling.foreground.kept import MaskStorage, kept_scan
 from damacy.training.sampling.foreground.masks import Mask
-from damacy.training.sampling.random import Floats, Weighted, below, uniforms
+from damacy.training.sampling.foreground.options import Foreground, shares_of
+from damacy.training.sampling.foreground.scan import (
+    KeptVoxels,
+    VoxelGroups,
+    scan_groups,
+    scan_positive,
+)
+from damacy.training.sampling.random import Floats, Weighted, below
 
-_VOXELS = 1 << 22  # kept of all masks together; of more, a random part is
-_LEAST_VOXELS = 1024  # kept of one mask
-_PIECE = 1 << 23  # voxels looked through at a time
+
+def points_on(
+    masks: Sequence[Mask], foreground: Foreground, weights: Floats | None, storage: MaskStorage
+) -> Points:
+    """Scan the masks. `weights` are the sources' shares, if they are given."""
+    if foreground.classes is None and not foreground.weighted:
+        columns = kept_scan(partial(scan_positive, masks), masks, foreground, storage)
+        return _UniformPoints(masks, weights, KeptVoxels(*columns[:3]), KeptVoxels(*columns[3:]))
+    columns = kept_scan(partial(scan_groups, masks, foreground), masks, foreground, storage)
+    return _GroupPoints(masks, weights, foreground, VoxelGroups(*columns))
 
 
-class Foreground:
-    """Draws among all positive voxels, and again among those in reach if that one is not.
+class Points(ABC):
+    settings: object  # all that the points depend on
 
-    So a sample in reach does not depend on the fields, and neither does a Loader's state.
-    """
-
-    def __init__(
-        self, layout: BatchLayout, name: str, weights: Floats | None, options: StorageOptions
-    ) -> None:
-        masks = [Mask(layout, number, name) for number in range(len(layout.sources))]
+    def __init__(self, masks: Sequence[Mask], weights: Floats | None, has_some: Flags) -> None:
         self._shapes = np.array([mask.shape for mask in masks])
         self._strides = np.array([mask.strides for mask in masks])
         self._starts = np.array([mask.starts for mask in masks])
         self._cells = np.array([mask.steps for mask in masks])
-        self._known = np.array([mask.tells_places for mask in masks])
-
-        positive, in_reach = _scan(masks, options)
-        self._all, self._in_reach = _Voxels(positive), _Voxels(in_reach)
-        self.voxels = self._all.voxels
-        self._is_in_reach = np.concatenate(
-            [*(m.is_in_reach(f.voxels) for m, f in zip(masks, positive, strict=True)), [True]]
-        )
-        has_some = self._in_reach.sizes > 0
+        self._volumes = np.abs(self._cells).prod(axis=1)
+        self._known = np.array([mask.tells_places for mask in masks]) & has_some[:, None]
         has_weight = np.full(len(masks), True) if weights is None else weights > 0
         if not (has_some & has_weight).any():
             raise InvalidArgument(
@@ -55,100 +55,115 @@ class Foreground:
             )
         if len(empty := np.flatnonzero(has_weight & ~has_some)):
             log.warning(
-                "%d of %d masks have no voxel above 0 that a crop can cover, so %s: %s",
+                "%d of %d masks have no foreground that a crop can cover, so %s: %s",
                 *(len(empty), len(masks)),
                 "their sources get no foreground crops; give weights to draw from them"
                 if weights is None
                 else "the crops of their sources fall anywhere",
                 some_of(masks[number].array.uri for number in empty),
             )
-        volumes = np.abs(self._cells).prod(axis=1)
-        self._sources = Weighted(self._all.counts * volumes if weights is None else weights)
-        self._other_sources = Weighted(self._in_reach.counts * volumes) if weights is None else None
 
     def choose(self, fractions: Floats, within: Floats) -> tuple[Ints, Ints2, Any]:
         """Draw sources and points, and give the axes on which the mask tells places apart.
 
-        `fractions` has four columns: for a source and a voxel, and for the second draw of each.
+        `fractions` has four columns, for the source and the voxel. `within` places a point in it.
         """
+        source, voxel = self._voxels(fractions)
+        cell = voxel[:, None] // self._strides[source] % self._shapes[source]
+        point = np.floor(self._starts[source] + (cell + within) * self._cells[source])
+        return source, point.astype(np.int64), self._known[source]
+
+    @abstractmethod
+    def _voxels(self, fractions: Floats) -> tuple[Ints, Ints]:
+        """Draw sources, and a voxel of each. For a source that has none, that means nothing."""
+
+
+class _UniformPoints(Points):
+    """Draws among all positive voxels, and again among those in reach if that one is not.
+
+    So a sample in reach does not depend on the fields, and neither does a Loader's state.
+    """
+
+    def __init__(
+        self,
+        masks: Sequence[Mask],
+        weights: Floats | None,
+        positive: KeptVoxels,
+        in_reach: KeptVoxels,
+    ) -> None:
+        super().__init__(masks, weights, in_reach.sizes > 0)
+        self._positive, self._in_reach, self.settings = positive, in_reach, positive.voxels
+        by_mask = zip(masks, np.split(positive.voxels, positive.sizes.cumsum()[:-1]), strict=True)
+        self._is_in_reach = np.concatenate([*(m.is_in_reach(each) for m, each in by_mask), [True]])
+        self._sources = Weighted(positive.counts * self._volumes if weights is None else weights)
+        self._other_sources = Weighted(in_reach.counts * self._volumes) if weights is None else None
+
+    def _voxels(self, fractions: Floats) -> tuple[Ints, Ints]:
         source = self._sources.choose(fractions[:, 0])
-        row = self._all.choose(source, fractions[:, 1])
-        voxel = self._all.at(row)
+        row = _row_in(self._positive, source, fractions[:, 1])
+        voxel = self._positive.voxels.take(row, mode="clip")
         again = np.flatnonzero(~self._is_in_reach[row])
         if self._other_sources:
             source[again] = self._other_sources.choose(fractions[again, 2])
-        voxel[again] = self._in_reach.at(self._in_reach.choose(source[again], fractions[again, 3]))
-        cell = voxel[:, None] // self._strides[source] % self._shapes[source]
-        point = np.floor(self._starts[source] + (cell + within) * self._cells[source])
-        known = self._known[source] & (self._in_reach.sizes[source, None] > 0)
-        return source, point.astype(np.int64), known
+        row = _row_in(self._in_reach, source[again], fractions[again, 3])
+        voxel[again] = self._in_reach.voxels.take(row, mode="clip")
+        return source, voxel
 
 
-class _VoxelSample:
-    """A count of voxels, and a random part of them, as flat indices."""
-
-    def __init__(self, most: int) -> None:
-        self.count = 0
-        self.voxels: Ints = np.empty(0, np.int64)
-        self._most = most
-
-    def add(self, voxels: Ints) -> None:
-        """Keeps those with the lowest lots, so that the order of reading does not matter."""
-        self.count += len(voxels)
-        self.voxels = np.concatenate([self.voxels, voxels])
-        if len(voxels) and len(self.voxels) > self._most:
-            lots = uniforms(("foreground",), self.voxels, 1)[:, 0]
-            self.voxels = self.voxels[lots <= np.partition(lots, self._most - 1)[self._most - 1]]
+def _row_in(kept: KeptVoxels, source: Ints, fractions: Floats) -> Ints:
+    firsts = kept.sizes.cumsum() - kept.sizes
+    rows: Ints = firsts[source] + below(fractions, kept.sizes[source])
+    return rows
 
 
-class _Voxels:
-    """The kept voxels of all masks, in one array."""
+class _GroupPoints(Points):
+    """Gives each kept voxel its chance: its group's, times its part of the group's weight."""
 
-    def __init__(self, found: Sequence[_VoxelSample]) -> None:
-        self.counts = np.array([each.count for each in found], np.float64)
-        self.sizes = np.array([len(each.voxels) for each in found])
-        self.voxels = np.concatenate([each.voxels for each in found])
-        self._firsts = self.sizes.cumsum() - self.sizes
+    def __init__(
+        self,
+        masks: Sequence[Mask],
+        weights: Floats | None,
+        foreground: Foreground,
+        groups: VoxelGroups,
+    ) -> None:
+        classes, class_of = np.unique(groups.classes, return_inverse=True)
+        shares = _shares(classes, foreground, masks)[class_of]
+        has_some = np.bincount(groups.source, minlength=len(masks)) > 0
+        super().__init__(masks, weights, has_some)
+        if weights is None:  # a class is shared among the sources by how much of it they have
+            chances = shares * _parts(groups.totals * self._volumes[groups.source], class_of)
+        else:  # a source is shared among the classes that it has
+            chances = weights[groups.source] * _parts(shares, groups.source)
+        chances = chances[groups.group] * _parts(groups.weights, groups.group)
+        empty = np.flatnonzero(~has_some)
+        self._source = np.concatenate([groups.source[groups.group], empty])
+        self._voxel = np.concatenate([groups.voxels, np.zeros_like(empty)])
+        of_empty = np.zeros(len(empty)) if weights is None else weights[empty]
+        self._rows = Weighted(np.concatenate([chances, of_empty]))
+        self.settings = foreground.classes, *groups
 
-    def choose(self, source: Ints, fractions: Floats) -> Ints:
-        """Rows of `voxels`. For a source that has none, the row means nothing."""
-        rows: Ints = self._firsts[source] + below(fractions, self.sizes[source])
-        return rows
-
-    def at(self, rows: Ints) -> Ints:
-        return self.voxels.take(rows, mode="clip")
-
-
-def _scan(
-    masks: Sequence[Mask], options: StorageOptions
-) -> tuple[list[_VoxelSample], list[_VoxelSample]]:
-    """For each mask its positive voxels, and those of them that a crop can cover."""
-    most = max(_VOXELS // len(masks), _LEAST_VOXELS)
-    positive = [_VoxelSample(most) for _ in masks]
-    in_reach = [
-        _VoxelSample(most) if m.is_limited else f for m, f in zip(masks, positive, strict=True)
-    ]
-    for number, box, values in read_boxes([mask.array for mask in masks], options):
-        mask = masks[number]
-        for voxels in _positive_in(mask, box, values):
-            positive[number].add(voxels)
-            if mask.is_limited:
-                in_reach[number].add(voxels[mask.is_in_reach(voxels)])
-    for found in (*positive, *in_reach):
-        found.voxels.sort()
-    return positive, in_reach
+    def _voxels(self, fractions: Floats) -> tuple[Ints, Ints]:
+        row = self._rows.choose(fractions[:, 0])
+        return self._source[row], self._voxel[row]
 
 
-def _positive_in(mask: Mask, box: Box, values: Any) -> Iterator[Ints]:
-    """The positive voxels of a box, as flat indices in the whole array."""
-    shape = mask.array.shape
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    corner = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
-    flat = values.reshape(-1)
-    for first in range(0, len(flat), _PIECE):
-        in_box = np.flatnonzero(mask.is_positive(flat[first : first + _PIECE])) + first
-        voxels = in_box + corner
-        for axis in range(1, len(shape)):
-            if skipped := (shape[axis] - values.shape[axis]) * strides[axis]:
-                voxels += in_box // math.prod(values.shape[axis:]) * skipped
-        yield voxels
+def _parts(values: Floats, wholes: Ints) -> Floats:
+    """Each value, as a part of the sum of those with the same number in `wholes`."""
+    parts: Floats = values / np.bincount(wholes, values)[wholes]
+    return parts
+
+
+def _shares(found: Ints, foreground: Foreground, masks: Sequence[Mask]) -> Floats:
+    """The share of each class that was found."""
+    if not (given := shares_of(foreground)):
+        return np.ones(len(found))
+    present, by_bits = set(found.view(np.uint64).tolist()), {c % 2**64: c for c in given}
+    if absent := [each for bits, each in by_bits.items() if bits not in present]:
+        others = some_of(each for each in given if each not in absent)
+        raise InvalidArgument(
+            f"no mask, such as {masks[0].array.uri}, has a voxel of the classes {some_of(absent)}"
+            f" that a crop can cover; of those asked for, they have {others}. List only those,"
+            ' or use classes="balanced"',
+            "create",
+        )
+    return np.array([given[by_bits[bits]] for bits in found.view(np.uint64).tolist()])
