@@ -47,7 +47,7 @@ class Catalog:
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
         is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or gather_headers)
-        reads_new_files = not gather_headers  # else a peer may have them
+        reads_new_files = not (gather_headers or config.disk_cache)  # which may have them already
         self.changes = Changes(requests, self._files, is_caching, reads_new_files)
         self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)

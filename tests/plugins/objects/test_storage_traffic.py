@@ -186,6 +186,16 @@ def test_size_of_a_small_chunk_comes_with_its_read(open_store, tmp_path, kind):
     assert len({request.path for request in of_chunks}) == 6
 
 
+def test_chunk_in_the_disk_cache_is_not_read_for_its_size(open_store, tmp_path):
+    place = open_store("http")
+    values = write(tmp_path / "array", volume(), (16, 16), (LITTLE, ZSTD))
+    uri = place.upload(tmp_path / "array", "array")
+    for _ in range(2):
+        place.proxy.requests.clear()
+        check_crops(CPU, uri, values, [[(0, 32), (0, 48)]], disk_cache=tmp_path / "cache")
+    assert {each.method for each in place.proxy.requests if "/c/" in each.path} == {"HEAD"}
+
+
 def test_object_that_was_read_early_serves_one_read_of_its_version(open_store):
     place = open_store("http")
     uris = [place.put("small", CONTENT), place.put("large", np.tile(CONTENT, 2))]
