@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
+from operator import attrgetter
 
 from damacy.agent import TransferError
-from damacy.agent.arrays import Ints
+from damacy.agent.arrays import Ints, ints
 from damacy.agent.backend import BLOB, OFFSET
 from damacy.agent.chunks.store import Acquired
 from damacy.agent.chunks.tiers import TierGaveUp
@@ -14,8 +15,12 @@ from damacy.agent.memory import host_bytes
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.doubts import Doubts, Outdated
 from damacy.engine.planner import PlannedBatch
-from damacy.errors import StorageError
+from damacy.errors import DecodeError, StorageError
+from damacy.formats.codec_library import codec_library
 from damacy.formats.metadata import Bytes
+from damacy.plan.compiled import check_crc32
+
+_PACKED_IN, _UNCHECKED = attrgetter("packed_in"), attrgetter("unchecked_crc32")
 
 
 class Fetched:
@@ -52,6 +57,8 @@ class Fetched:
                 self._await_reads()
                 if not self.batch.error:
                     self._doubts.settle(self.batch, self.acquired)
+                if not self.batch.error and any(map(_PACKED_IN, self.batch.arrays)):
+                    self._check_crc32()
                 self._recorder.stage("io_wait", time.perf_counter() - started)
                 self._has_landed = True
 
@@ -60,6 +67,22 @@ class Fetched:
         plan = self.batch.plan
         span = plan.ranges[plan.chunks["first_range"][row]]
         return host_bytes(int(span["address"]), int(span["nbytes"]))
+
+    def _check_crc32(self) -> None:
+        """Compare each zip member with its checksum, the first time that all of it is read."""
+        batch, extend = self.batch, codec_library().crc32_extend
+        if not extend or max(map(_UNCHECKED, batch.files)) < 0:
+            return
+        expected = ints(map(_UNCHECKED, batch.files))
+        matching, bad = check_crc32(batch.plan, self.rows.start, self.rows.stop, expected, extend)
+        for file in matching.tolist():
+            batch.files[file].unchecked_crc32 = -1
+        if bad >= 0:
+            batch.damaged_rows.append(bad)
+            batch.error = DecodeError(
+                f"{batch.name_chunk(bad)} is damaged: it does not match the checksum in its"
+                " archive; copy or write that again"
+            )
 
     def _await_reads(self) -> None:
         batch, recorder = self.batch, self._recorder

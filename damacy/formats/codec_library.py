@@ -32,6 +32,7 @@ class CodecLibrary(NamedTuple):
     deflate_decompress: int
     gzip_decompress: int
     zlib_decompress: int
+    crc32_extend: int
     crc32c_extend: int
 
     def decodes(self, codec: Codec) -> bool:
@@ -48,6 +49,7 @@ def codec_library() -> CodecLibrary:
         *_find(["LZ4_decompress_safe"], ["numcodecs.lz4"], "liblz4.so.1"),
         *_find(["blosclz_decompress"], ["numcodecs.blosc"]),
         *_find(deflate, ["deflate._deflate"], "libdeflate.so.0"),
+        *_find(["libdeflate_crc32"], ["deflate._deflate"], "libdeflate.so.0"),
         *_find(["crc32c_extend"], ["google_crc32c._crc32c"], "libcrc32c.so.1"),
     )
 

@@ -3,8 +3,17 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cfunc, nogil, pointer
-from cython.cimports.damacy.agent.arrays import Flags, Ints, Ints2, i64, new_table
+from cython import bint, cast, cfunc, nogil, pointer
+from cython.cimports.damacy.agent.arrays import (
+    Flags,
+    Ints,
+    Ints2,
+    call_c,
+    i64,
+    new_ints,
+    new_table,
+    u32,
+)
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
 from cython.cimports.damacy.agent.cache import MISS, ROOM
 from cython.cimports.damacy.agent.chunks.pieces import (
@@ -94,3 +103,27 @@ def framed_ranges(tables, first: i64, stop: i64, safe_zstd: bint):
                 table[count, FRAMED_IS_BLOSC] = chunk.route == Route.BLOSC_BLOCKS
                 count += 1
     return table.base[:count]
+
+
+def check_crc32(tables, first: i64, stop: i64, expected: Ints, extend: i64):
+    """Of the chunks that were fetched whole; `expected` is by file, and -1 for none.
+
+    Returns the files that match, and the first row that does not, or -1.
+    """
+    plan = PlanView(*tables)
+    matching: Ints = new_ints(stop - first)
+    count: i64 = 0
+    bad: i64 = -1
+    with nogil:
+        for row in range(first, stop):
+            chunk = ref(plan.chunks[row])
+            is_whole: bint = chunk.n_ranges == 1 and chunk.fetched_bytes == chunk.nbytes
+            if not is_whole or expected[chunk.file] < 0:
+                continue
+            start = plan.ranges[chunk.first_range].address
+            if cast(u32, call_c(extend, 0, start, chunk.nbytes)) != expected[chunk.file]:
+                bad = row
+                break
+            matching[count] = chunk.file
+            count += 1
+    return matching.base[:count], bad

@@ -47,6 +47,7 @@ class ChunkFile:
         "layouts",
         "nbytes",
         "seen_in",
+        "unchecked_crc32",
         "uri",
     )
 
@@ -56,6 +57,7 @@ class ChunkFile:
         self.uri = uri
         self.extent = extent
         self.blob = blob = extent.blob
+        self.unchecked_crc32 = extent.crc32  # -1 once a read of all of it has matched
         self.index = index
         self.address = 0 if index is None else address_of(index)
         self.layouts: list[bytearray] = []  # what the index's layout column points into
@@ -83,7 +85,8 @@ class ChunkFile:
         """As far as anything tells. Beside an equal index, another inode alone is the mount's."""
         ours, theirs = self.blob.version, other.blob.version
         is_untouched = (ours.tag, ours.touched) == (theirs.tag, theirs.touched)
-        return is_untouched and self.blob[:2] == other.blob[:2] and self.has_index_of(other)
+        is_in_place = (self.blob[:2], self.extent[1:]) == (other.blob[:2], other.extent[1:])
+        return is_untouched and is_in_place and self.has_index_of(other)
 
 
 def load_files(
@@ -160,7 +163,9 @@ def _shard(requests: Requests, array: ArrayEntry, number: int, now: int) -> Chun
         entries = format.parse(content, extent.length)
     if extent.offset:
         entries[entries[:, INDEX_OFFSET] != ABSENT, INDEX_OFFSET] += extent.offset
-    return ChunkFile(uri, extent, index_without_layouts(entries), now)
+    shard = ChunkFile(uri, extent, index_without_layouts(entries), now)
+    shard.unchecked_crc32 = -1  # it is never read whole
+    return shard
 
 
 def _confirm_absent(requests: Requests, array: ArrayEntry, numbers: list[int]) -> None:

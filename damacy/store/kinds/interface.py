@@ -29,6 +29,7 @@ class Extent(NamedTuple):
     blob: Blob
     offset: int
     length: int
+    crc32: int = -1  # of all of them, if their store records it
 
     @classmethod
     def whole(cls, blob: Blob) -> Extent:

@@ -106,9 +106,9 @@ def test_members_cost_no_request_each(array, tmp_path, monkeypatch):
     keep_times(tmp_path)
     monkeypatch.setattr(PlainStore, "read_range", lambda *a: reads.append(a) or real(*a))
     opened = damacy.open(path)
-    assert len(reads) == 4  # the end, the directory, one local header, the metadata
+    assert len(reads) == 5  # the end, the directory, all names, one local header, the metadata
     assert np.array_equal(opened.read(), array[1])
-    assert len(reads) == 6  # not the directory again
+    assert len(reads) == 7  # not the directory again
 
 
 def test_offsets_past_4_gib(array, tmp_path):
@@ -181,12 +181,14 @@ def test_a_member_does_not_inflate_past_its_declared_size(array, tmp_path):
         damacy.open(saved(tmp_path / "a.zip", content)).read()
 
 
-def test_verify_compares_the_checksums_of_members(array, tmp_path):
+def test_a_member_is_compared_with_its_checksum(array, tmp_path):
     chunk = array[0]["c/1/2"]
     content = archive_of(array[0]).replace(chunk, b"\xff" + chunk[1:])
     finished = call_damacy("verify", saved(tmp_path / "a.zip", content))
     assert finished.returncode == 1
     assert "c/1/2 does not match its checksum" in finished.stdout
+    with pytest.raises(damacy.DecodeError, match=r"c/1/2 is damaged: .* checksum in its archive"):
+        damacy.open(tmp_path / "a.zip").read()
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

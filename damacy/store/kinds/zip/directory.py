@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import struct
 from array import array
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,9 @@ class ZipDirectory:
                     return found._replace(is_repeated=True)
                 found = entry
         return found
+
+    def entries(self) -> Iterator[ZipEntry]:
+        return map(self._entry_at, self._starts)
 
     def end_of(self, entry: ZipEntry) -> int:
         """Where the next member starts, or else the directory."""

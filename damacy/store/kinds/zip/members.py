@@ -21,6 +21,7 @@ _ENCRYPTED, _HAS_DESCRIPTOR = 1 << 0, 1 << 3  # flags
 _HEADER = struct.Struct("<4s22xHH")  # the lengths of its name and its extra field
 _HEADER_MARK = b"PK\3\4"
 _DESCRIPTOR_BYTES = 12, 16, 20, 24
+_SMALL_ARCHIVE_BYTES = 1 << 20  # about what one request costs
 _MAX_INFLATION = 1032  # that deflate can reach
 
 
@@ -93,11 +94,32 @@ class ZipMembers:
         return out.data[:filled].tobytes()
 
     def _read_extra_bytes(self, entry: ZipEntry, room: int) -> int:
-        if room >= 0:
-            stop = entry.header + _HEADER.size + entry.name_bytes
-            header = self._files.read_range(self.blob, entry.header, stop)[1]
-            mark, name_bytes, extra = _HEADER.unpack_from(header)
-            found = mark, name_bytes, member_name(header[_HEADER.size :])
-            if found == (_HEADER_MARK, entry.name_bytes, entry.name) and extra <= room:
-                return int(extra)
-        raise damaged(self.blob.uri, f"{entry.name} is not where its directory says")
+        stop = entry.header + _HEADER.size + entry.name_bytes
+        header = self._files.read_range(self.blob, entry.header, stop)[1] if room >= 0 else b""
+        if (extra := _extra_bytes_in(header, entry, self.blob.uri)) > room:
+            raise damaged(self.blob.uri, f"{entry.name} runs into the next member")
+        return extra
+
+
+def read_directory(files: PlainStore, blob: Blob) -> ZipDirectory:
+    """A directory has no checksum, and a damaged name in it would make a chunk read as fill.
+
+    It is a large share only of a small archive. There, each name is compared with its other copy.
+    """
+    directory = ZipDirectory(files, blob)
+    if blob.size <= _SMALL_ARCHIVE_BYTES:
+        content = files.read_range(blob, 0, blob.size)[1]
+        for entry in directory.entries():
+            header = content[entry.header : entry.header + _HEADER.size + entry.name_bytes]
+            _extra_bytes_in(header, entry, blob.uri)
+    return directory
+
+
+def _extra_bytes_in(header: bytes, entry: ZipEntry, uri: str) -> int:
+    """`header` is the local one, up to the end of its name."""
+    if len(header) >= _HEADER.size:
+        mark, name_bytes, extra = _HEADER.unpack_from(header)
+        found = mark, name_bytes, member_name(header[_HEADER.size :])
+        if found == (_HEADER_MARK, entry.name_bytes, entry.name):
+            return int(extra)
+    raise damaged(uri, f"{entry.name} is not where its directory says")

@@ -14,8 +14,8 @@ from damacy.store.cache import LruCache
 from damacy.store.kinds.interface import Extent, Located, Store
 from damacy.store.kinds.plain import PlainStore
 from damacy.store.kinds.tables import table_of
-from damacy.store.kinds.zip.directory import ZipDirectory, ZipEntry
-from damacy.store.kinds.zip.members import DEFLATED, ZipMembers
+from damacy.store.kinds.zip.directory import ZipEntry
+from damacy.store.kinds.zip.members import DEFLATED, ZipMembers, read_directory
 
 
 class Inflated:
@@ -81,7 +81,7 @@ class ZipStore(Store):
         return self._files.request_bytes(self.root)
 
     def _open(self, blob: Blob) -> ZipMembers:
-        self.shared = directory = table_of(blob, partial(ZipDirectory, self._files, blob))
+        self.shared = directory = table_of(blob, partial(read_directory, self._files, blob))
         return ZipMembers(self._files, directory)
 
     def _refresh(self) -> ZipMembers:
@@ -117,4 +117,4 @@ class ZipStore(Store):
 def _extent(members: ZipMembers, entry: ZipEntry, uri: str) -> Extent:
     if entry.method == DEFLATED:
         return Extent.copied(uri, entry.nbytes, members.blob.version)
-    return Extent(members.blob, members.start_of(entry), entry.nbytes)
+    return Extent(members.blob, members.start_of(entry), entry.nbytes, entry.crc32)
