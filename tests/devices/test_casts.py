@@ -88,7 +88,7 @@ def test_each_cast_is_right_to_the_bit(device, sources, output):
 
 @pytest.mark.parametrize("output", TYPES, ids=str)
 def test_each_cast_is_right_on_a_processor_without_avx2(sources, output, monkeypatch):
-    monkeypatch.setattr("damacy.devices.cpu.device.compiled", compiled)
+    monkeypatch.setattr("damacy.devices.cpu.threads.compiled", compiled)
     test_each_cast_is_right_to_the_bit(CPU, sources, output)
 
 

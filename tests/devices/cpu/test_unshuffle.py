@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from damacy.devices.cpu import compiled as for_any_processor
-from damacy.devices.cpu.device import compiled as for_this_processor
+from damacy.devices.cpu.threads import compiled as for_this_processor
 
 
 @pytest.mark.parametrize("build", [for_any_processor, for_this_processor], ids=["any", "this"])

@@ -24,12 +24,13 @@ from cython.cimports.libc.string import memcpy
 if not cython.compiled:
     from .convert import convert, itemsize_of, scale
     from .decode import Work
-    from .rows import Bits, Rows, cast_rows, casts_directly, copy_rows, pack, spread
+    from .rows import Bits, Rows, cast_rows, casts_directly, copy_rows, pack, spread, target_of
 
 
 _RUN = declare(i64, 1024)  # voxels cast at a time
 _RUN_BYTES = declare(i64, 8 * _RUN)
 _ROWS = declare(i64, 256)  # listed at a time
+_LONG_ROW = declare(i64, 48)  # voxels that are worth a call of their own, to spare two copies
 _MAX_AXES = declare(i64, 32)
 PLACING_WORDS = declare(i64, 3 * _RUN + 2 * _ROWS + _MAX_AXES)  # of the `spare` of `place`
 
@@ -172,7 +173,8 @@ def place(
     for run in range((row.extent + longest - 1) // longest):
         done = run * longest
         length = min(longest, row.extent - done)
-        most: i64 = _ROWS if direct or constant else min(_ROWS, _RUN // length)
+        by_row: bint = readable and row.target_stride == out_size and length >= _LONG_ROW
+        most: i64 = _ROWS if direct or constant or by_row else min(_ROWS, _RUN // length)
         offset: i64 = first_source + done * row.source_stride
         target: i64 = first_target + done * row.target_stride
         for i in range(n_axes):
@@ -201,6 +203,14 @@ def place(
                 cast_rows(rows, source.dtype)
             elif constant:
                 spread(rows, row.target_stride, converted, 0, out_size)
+            elif by_row:
+                for n in range(rows.number):
+                    voxels = sources[n]
+                    if voxels % size:
+                        copy_bytes(packed, voxels, length * size)
+                        voxels = packed
+                    out = target_of(rows, n, length * out_size)
+                    _adjust(out, part, axes, voxels, source.dtype, length, spare)
             else:
                 if readable:
                     pack(packed, rows, size)

@@ -41,7 +41,7 @@ Bits = fused_type(u8, u16, u32, u64)
 @cfunc
 @inline
 @nogil
-def _target_of(rows: Rows, row: i64, nbytes: i64) -> i64:
+def target_of(rows: Rows, row: i64, nbytes: i64) -> i64:
     """Also asks for a later row's memory: a batch is far larger than the caches."""
     if row + _ROWS_AHEAD < rows.number and nbytes <= _SHORT_ROW_BYTES:
         later = rows.targets[row + _ROWS_AHEAD]
@@ -60,7 +60,7 @@ def _cast_rows(rows: Rows, size: i64, is_signed: bint) -> void:
     last = rows.length - LANES
     for row in range(rows.number):
         source = rows.sources[row]
-        target = _target_of(rows, row, 4 * rows.length)
+        target = target_of(rows, row, 4 * rows.length)
         if last < 0:
             for i in range(rows.length):
                 cast_one(target + 4 * i, source + size * i, size, is_signed)
@@ -100,7 +100,7 @@ def cast_rows(rows: Rows, dtype: i64) -> void:
 def copy_rows(rows: Rows, size: i64) -> void:
     nbytes = rows.length * size
     for row in range(rows.number):
-        copy_bytes(_target_of(rows, row, nbytes), rows.sources[row], nbytes)
+        copy_bytes(target_of(rows, row, nbytes), rows.sources[row], nbytes)
 
 
 @cfunc
@@ -129,7 +129,7 @@ def spread(rows: Rows, stride: i64, voxels: i64, pitch: i64, size: i64) -> void:
     if stride == size:
         nbytes = rows.length * size
         for row in range(rows.number):
-            copy_bytes(_target_of(rows, row, nbytes), voxels + row * pitch, nbytes)
+            copy_bytes(target_of(rows, row, nbytes), voxels + row * pitch, nbytes)
     elif size == 4:
         _spread_apart(rows, stride, cast(pointer[u32], voxels), pitch)
     elif size == 2:
