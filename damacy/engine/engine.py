@@ -266,10 +266,11 @@ class Engine:
     def _acquire(self, batch: PlannedBatch, first: int) -> int:
         """Start to fetch chunks from `first` on, once there is room. Returns the first left."""
         host = self._host_stage if batch.has_host_chunks else None
-        acquired = self._store.acquire(batch.pieces, first, host and host.run_end(batch, first))
+        stop = host.run_end(batch, first) if host else None
+        acquired = self._store.acquire(batch.pieces, first, stop)
         batch.acquired.append(acquired)
         fetched = Fetched(batch, acquired, self._doubts, self._recorder)
-        self._fetching.put(_Fetching(fetched, host and host.start(fetched)))
+        self._fetching.put(_Fetching(fetched, host.start(fetched) if host else None))
         return acquired.rows.stop
 
     def _prepare(self) -> None:

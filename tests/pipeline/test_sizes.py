@@ -1,10 +1,12 @@
 """From one-voxel chunks to huge arrays."""
 
 import json
+import math
 
 import numpy as np
 import pytest
 import tensorstore
+import zstandard
 from format_helpers import CRC32C, LITTLE, ZSTD, sharding, v3_document
 from pipeline_helpers import (
     CPU,
@@ -20,6 +22,7 @@ from pipeline_helpers import (
 )
 
 import damacy
+from damacy.formats.limits import MAX_CHUNK_BYTES
 
 
 @pytest.mark.parametrize("shards", [None, (8, 8)])
@@ -35,6 +38,23 @@ def test_256_mib_chunk_fits_the_default_budget(real_device, tmp_path, compressor
     boxes = [[(z, z + 2), (1000, 1024), (500, 600)] for z in (0, 62)]
     check_crops(real_device, tmp_path, values, boxes, max_gpu_memory_bytes=None)
     (tmp_path / "c/0/0/0").unlink()
+
+
+def test_chunk_at_the_limit_fits_the_default_budget(device, tmp_path):
+    shape, plane = (1024, 1024, 1024), np.zeros((1024, 1024), np.uint8)
+    assert math.prod(shape) == MAX_CHUNK_BYTES
+    document = v3_document(shape, shape=list(shape), data_type="uint8", codecs=[LITTLE, ZSTD])
+    writer, frame = zstandard.ZstdCompressor(level=1).compressobj(MAX_CHUNK_BYTES), []
+    for z in range(1024):
+        plane[-1, -1] = z % 251
+        frame.append(writer.compress(plane))
+    files = {
+        "zarr.json": json.dumps(document).encode(),
+        "c/0/0/0": b"".join([*frame, writer.flush()]),
+    }
+    boxes = [[(0, 1024), (1023, 1024), (1023, 1024)]]
+    crops = read_crops(device, store(tmp_path, files), boxes, max_gpu_memory_bytes=None)
+    assert crops.ravel().tolist() == [z % 251 for z in range(1024)]
 
 
 @pytest.mark.parametrize("chain", [[ZSTD], [CRC32C], [blosc("lz4"), CRC32C]], ids=str)

@@ -125,4 +125,4 @@ def _host_share(plans: list[Plan], batch_size: int) -> float:
     choice = GpuChoice(batch_size)
     chunks = np.concatenate([_as_decoded(plan, choice.decoding) for plan in plans])
     on_host = np.count_nonzero(chunks["host_bytes"]) + choice.chunks_on_host
-    return float(on_host / max(np.count_nonzero(chunks["n_ranges"]), 1))
+    return float(on_host) / max(int(np.count_nonzero(chunks["n_ranges"])), 1)

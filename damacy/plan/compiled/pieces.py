@@ -51,7 +51,7 @@ def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) ->
     if chunk.host_bytes:
         return False
     if chunk.route == Route.WHOLE and array.crc32c == 0:
-        return array.compression <= Compression.ZLIB
+        return array.compression != Compression.BLOSC
     return chunk.route in (Route.RAW_RUNS, Route.BLOSC_BLOCKS)
 
 
