@@ -105,6 +105,15 @@ class Membership:
             self.set_state(READING)
             self._await(lambda: self._roster.others_serve, deadline, is_wanted)
 
+    def post(self, key: str, value: str) -> str:
+        """Returns the key's first value, which lasts while its rank does. Without etcd, `value`."""
+        name = self._keys.of_post(key)
+        try:
+            first = self._store.put_if(name, None, {name: value.encode()}, self._lease)
+        except (StoreUnreachable, GroupError):  # ranks go on through an outage
+            return value
+        return first.decode(errors="replace") if first else value
+
     def set_state(self, state: bytes) -> None:
         with self._changed:
             if state == self._state:

@@ -150,6 +150,9 @@ class GroupKeys:
     def of_metadata(self, agent: str) -> str:
         return f"{self._namespace}/{agent}/{METADATA}"
 
+    def of_post(self, key: str) -> str:
+        return f"{self._namespace}/posted:{self._stem}/{key}"
+
     def parse(self, key: str) -> ParsedKey | None:
         match = _KEY.fullmatch(key.removeprefix(self.of_all_jobs))
         return ParsedKey(unquote(match[1]), int(match[2]), match[3]) if match else None

@@ -66,6 +66,11 @@ class GroupSession:
         if self.peers and self.peers.owned:
             self.peers.owned.declare(collection)
 
+    def post(self, key: str, value: str) -> str:
+        """Returns the first value that any rank gave for `key`. Both are plain words."""
+        first = self._ranks.table.post(key, value)
+        return self.peers.membership.post(key, first) if self.peers else first
+
     def close(self) -> None:
         if self.peers:
             self.peers.close()

@@ -135,6 +135,8 @@ class Engine:
             gpu_bytes_committed=device.committed_bytes, read_ahead_bytes=self._store.ring.nbytes
         )
         requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
+        if sharing:
+            requests.mounts.on_pinned = sharing.agree_on_snapshot
         has_tiers = self._store.has_tiers or sharing
         headers = partial(read_headers, self._store, sharing) if has_tiers else None
         self._catalog = Catalog(requests, config, recorder, _PLANNERS, headers)

@@ -5,28 +5,12 @@ A peer asks for a key, and the owner finds it through its own store, with its ow
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from functools import partial
 
 from damacy.agent import Blob
 from damacy.agent.group.labels import Collection
-from damacy.agent.group.session import GroupSession
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.kinds.interface import Extent, Store, is_copied
-from damacy.store.locations import split_snapshot
-
-_first_snapshots = weakref.WeakKeyDictionary[GroupSession, dict[str, str]]()  # by repository
-
-
-def packed_collection(session: GroupSession, store: Store, plain: Collection) -> Collection:
-    """Ranks whose first snapshots of a repository differ are told that they disagree."""
-    uri, digest = plain.uri, plain.digest
-    repository, snapshot, rest = split_snapshot(uri)
-    first = _first_snapshots.setdefault(session, {})
-    if snapshot and first.setdefault(repository, snapshot) == snapshot:
-        uri, digest = repository + rest, digest + snapshot
-    return Collection(uri, digest, locate=partial(_blobs_of, store, plain.uri))
 
 
 def with_key(
@@ -38,7 +22,7 @@ def with_key(
     return collection._replace(key=array.metadata.key_encoding.key(array.file_position(number)))
 
 
-def _blobs_of(store: Store, array_uri: str, keys: Sequence[str]) -> list[Blob | None]:
+def blobs_of(store: Store, array_uri: str, keys: Sequence[str]) -> list[Blob | None]:
     found = store.locate([f"{array_uri}/{key}" for key in keys])
     blobs = (each.blob if isinstance(each, Extent) else None for each in found)
     return [None if blob is None or is_copied(blob) else blob for blob in blobs]

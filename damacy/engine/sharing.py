@@ -23,13 +23,15 @@ from damacy.agent.uris import scheme_of
 from damacy.config import Config
 from damacy.devices.interface import Device
 from damacy.distributed.rank_group import settings_of
+from damacy.distributed.snapshots import SnapshotAgreement
 from damacy.engine.agent_settings import agent_settings
-from damacy.engine.packed_collections import packed_collection, with_key
+from damacy.engine.packed_collections import blobs_of, with_key
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plugins.cluster.handles import GroupHandle
 from damacy.plugins.objects.options import StorageOptions
 from damacy.store.catalog.arrays import ArrayEntry, storage_format
 from damacy.store.catalog.files import FileKey
+from damacy.store.locations import snapshots_of
 
 _log = logging.getLogger("damacy")
 
@@ -91,6 +93,7 @@ class Sharing:
         self._collections = weakref.WeakKeyDictionary[ArrayEntry, Collection | None]()
         self._own_options = StorageOptions(agent.settings.storage_options)
         self._group_options = StorageOptions(peers.storage_options if peers else {})
+        self._agreement = SnapshotAgreement()
         self._warned = False
 
     def collections(
@@ -103,6 +106,10 @@ class Sharing:
             else (None if unless_direct and array.direct else self._collection(array))
             for (array, number), blob in (zip(keys, blobs, strict=True) if self.peers else ())
         ]
+
+    def agree_on_snapshot(self, named: str, pinned: str) -> None:
+        """Raise if another rank has pinned the same branch to another snapshot."""
+        self._agreement.check(named, snapshots_of([pinned]), self._group.session().post)
 
     def stop(self) -> None:
         if self.node:
@@ -144,6 +151,6 @@ class Sharing:
         facts = array.metadata.shape, storage_format(array.metadata)
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         if array.packed_in:
-            collection = packed_collection(self._group.session(), array.packed_in, collection)
+            collection = collection._replace(locate=partial(blobs_of, array.packed_in, array.uri))
         self._group.session().declare(collection)
         return collection

@@ -6,7 +6,7 @@ import itertools
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from damacy.agent import Blob, TransferError
@@ -38,6 +38,8 @@ class Mounts:
     def __init__(self, plain: PlainStore) -> None:
         self.plain = plain
         self._stores: dict[str, Store] = {}  # by their own roots, and by others that were given
+        # It is told each branch or tag that gets pinned, with the URI of its snapshot.
+        self.on_pinned: Callable[[str, str], None] = lambda named, pinned: None
         self._opening = defaultdict[str, threading.Lock](threading.Lock)
         self._inflated = InflatedMembers(_INFLATED_MEMBERS, _INFLATED_BYTES)
         plain.agent.add_backend(COPY_SCHEME, Copying(plain.agent.settings, self.store_of))
@@ -85,6 +87,8 @@ class Mounts:
         """Whether a store is there."""
         with self._opening[root]:
             if root not in self._stores and (store := self._find(root)):
+                if store.root != root:
+                    self.on_pinned(root, store.root)
                 self._stores[root] = self._stores.setdefault(store.root, store)
         return root in self._stores
 

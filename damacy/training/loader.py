@@ -16,12 +16,11 @@ from damacy.devices.cuda.context import gpu_count
 from damacy.diagnostics.log import log
 from damacy.diagnostics.stats import Stats
 from damacy.distributed.ranks import Schedule, find_rank
-from damacy.distributed.snapshots import SnapshotAgreement
+from damacy.distributed.snapshots import SnapshotAgreement, post_to_torch
 from damacy.engine.reader import Reader
 from damacy.errors import InvalidArgument, ShutdownError
 from damacy.plugins.disk.results import KeptResults
 from damacy.sample import Sample
-from damacy.store.locations import lasting_uri
 from damacy.training import outputs
 from damacy.training.binding import bind
 from damacy.training.epochs import Epochs
@@ -125,8 +124,8 @@ class Loader:
         self._config = dataclasses.replace(self._config, storage_options=options)
         if self._group:
             uris = [array.uri for source in self._layout.sources for array in source.values()]
-            self._group.declare([*uris, *map(lasting_uri, uris)], options or {})
-        self._agreement = SnapshotAgreement(self._identity.locations, self._identity.snapshots)
+            self._group.declare(uris, options or {})
+        self._agreement = SnapshotAgreement()
         self._listed = self._draws if isinstance(self._draws, ListedDraws) else None
         self._epochs = Epochs(self._draws.restarts)
         self._lock = threading.RLock()  # over the reader and the draws, which all passes share
@@ -263,6 +262,9 @@ class Loader:
             if number != self._newest_started:
                 raise InvalidArgument(_ENDED)
             reader, schedule, draws = self._open("pop"), self._schedule(), self._draws
+            if (snapshots := self._identity.snapshots) and schedule.world_size > 1:
+                post = self._group.session().post if self._group else post_to_torch
+                self._agreement.check(self._identity.locations, snapshots, post)
             if prefetch and (coming := prefetch.epoch_to_set(self.epoch)) is not None:
                 self.set_epoch(coming)
             progress = self._epochs.begin()
@@ -310,8 +312,6 @@ class Loader:
     def _schedule(self) -> Schedule:
         """Find the rank, late: Lightning starts torch.distributed after the loaders are made."""
         config, (rank, world_size) = self._config, self._given_rank or find_rank()
-        if world_size > 1:
-            self._agreement.check()
         size, equal_steps = config.samples_per_batch, self._draws.equal_steps
         return Schedule(rank, world_size, size, config.drop_last, equal_steps, self._pad_last)
 

@@ -18,6 +18,7 @@ _RECORD = struct.Struct("<qqq")
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
 _SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
 _FIRST_RANK_AT = MAX_WORLD_SIZE * _RECORD.size  # behind the records
+_POSTS_AT = _FIRST_RANK_AT + 8
 
 
 class RankRecord(NamedTuple):
@@ -58,6 +59,14 @@ class RankTable:
 
     def write(self, rank: int, record: RankRecord) -> None:
         os.pwrite(self._files.ranks, _RECORD.pack(*record), rank * _RECORD.size)
+
+    def post(self, key: str, value: str) -> str:
+        """Returns the key's first value. An append needs no lock. Call `settle` first."""
+        with open(f"/proc/self/fd/{self._files.ranks}", "a+b", buffering=0) as file:
+            file.write(f"{key}\t{value}\n".encode())
+            file.seek(_POSTS_AT)
+            posts = (line.partition("\t") for line in file.read().decode().splitlines())
+        return next(first for name, _, first in posts if name == key)
 
     def others(self) -> dict[int, RankRecord]:
         """The ranks whose lock another process holds."""

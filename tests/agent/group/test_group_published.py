@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import zarr
 from changing import keep_times
+from pipeline_helpers import MiB
 from published import KINDS, SHAPE, lists_chunks, publish, repository_at, weather
-from ranks import CHUNK, leave, on_all, read
+from ranks import CHUNK, PATIENT, leave, on_all, read
+from training_data import loader_for
 
 import damacy
 
@@ -20,24 +22,39 @@ def test_each_kind_of_store_is_read_through_the_group(form, tmp_path):
         stats = on_all(ranks, read, f"{path}/wind", values, boxes)
         shared = [each.bytes_from_cache + each.bytes_from_peers for each in stats]
         assert shared == [values.nbytes] * 2, kind
-        assert any(each.bytes_from_peers for each in stats) == (
-            kind != "icechunk" or lists_chunks()
-        )
+        is_exchanged = kind != "icechunk" or lists_chunks()
+        assert any(each.bytes_from_peers for each in stats) == is_exchanged
     on_all(ranks, leave)
 
 
-def test_ranks_on_different_snapshots_are_told(form, tmp_path):
-    if not lists_chunks():
-        pytest.skip("Icechunk 1 reads chunks itself, so ranks exchange nothing")
-    ranks, values = form(2), np.arange(512 * 512, dtype="u2").reshape(512, 512)
+def pass_over(name, rank, uri):
+    group = damacy.RankGroup(name, rank, 2, **PATIENT)
+    cache = {"host_cache_bytes": 4 * MiB}
+    with loader_for(
+        damacy.Tiles(uri, (256, 256)), 1, group=group, host_cache_bytes=4 * MiB
+    ) as loader:
+        return len(list(loader))
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"], ids=["one node", "two nodes"])
+def test_ranks_on_different_snapshots_are_told(nodes, form, name, tmp_path):
+    ranks = form(2, variables=[{"NODE": node} for node in nodes])
+    values = np.arange(512 * 512, dtype="u2").reshape(512, 512)
 
     def commit():
         session = repository_at(tmp_path).writable_session("main")
         zarr.create_array(session.store, data=values, chunks=CHUNK, overwrite=True)
-        session.commit("values")
+        return session.commit("values")
 
-    commit()
+    first = commit()
     ranks[0](read, str(tmp_path), values)
-    commit()
-    with pytest.raises(damacy.DamacyError, match="disagree on the metadata"):
+    second = commit()
+    with pytest.raises(damacy.InvalidArgument, match=f"{second} of .* another reads {first}"):
         ranks[1](read, str(tmp_path), values)
+
+    # The pipelines keep the group alive meanwhile.
+    assert ranks[1](pass_over, name, 1, str(tmp_path)) == 2
+    assert ranks[0](pass_over, name, 0, f"{tmp_path}/@{second}") == 2
+    assert ranks[0](pass_over, name, 0, f"{tmp_path}/@{first}") == 2
+    with pytest.raises(damacy.InvalidArgument, match=f"another reads {first}"):
+        ranks[1](pass_over, name, 1, str(tmp_path))

@@ -101,10 +101,10 @@ def test_torch_ranks_are_told_if_their_snapshots_differ(tmp_path, monkeypatch):
     from damacy.distributed import snapshots
 
     def count_steps_as(rank):
-        monkeypatch.setattr(snapshots, "_checked", type(snapshots._checked)())  # a new process
+        monkeypatch.setattr(snapshots, "_readers", type(snapshots._readers)())  # a new process
         tiles = damacy.Tiles(tmp_path / "g/a", (8, 8))
         with loader_for(tiles, rank=rank, world_size=4) as loader:
-            return len(loader)
+            return len(list(loader))
 
     first = commit(repository := repository_at(tmp_path), VALUES)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -29,6 +29,7 @@ from damacy.store.kinds.zarr_python.store import ZarrPythonStore
 
 _CHUNK = re.compile(r"(.*)/c((?:/(?:0|[1-9][0-9]{0,18}))*)", re.DOTALL)
 _CHUNK_FILE = re.compile("[0-9A-Z]{20}")
+_LISTED_AT_ONCE = 16384  # chunks, each with objects of Python's for the while
 _MAX_ARRAYS = 1 << 20
 
 
@@ -137,7 +138,7 @@ class IcechunkStore(UnlistedIcechunkStore):
         return [manifest]
 
     async def _fill(self, manifest: Manifest, path: str) -> None:
-        async for batch in self._store.array_chunk_iterator(f"/{path}"):
+        async for batch in self._store.array_chunk_iterator(f"/{path}", _LISTED_AT_ONCE):
             manifest.add(batch)
 
     def _file_of(self, place: ChunkPlace) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from damacy.agent import Blob
@@ -64,14 +64,11 @@ class JsonReferences:
     def _parse(self, stream: JsonStream) -> dict[str, Any]:
         """Returns the templates."""
         settings = {}
-        for name in stream.names():
-            if name == "refs":
-                for key in stream.names():
-                    self._add(key, stream.value())
-            elif name in _SETTINGS:
-                settings[name] = stream.value()
+        for name, value in _top_level_items(stream):
+            if name in _SETTINGS:
+                settings[name] = value
             else:
-                self._add(name, stream.value())
+                self._add(name, value)
         stream.check_end()
         if settings.get("version", 1) != 1:
             raise ValueError(f"it has version {quote(settings['version'])}, and 0 and 1 are known")
@@ -118,3 +115,14 @@ class JsonReferences:
         return BudgetExceeded(
             f"{self.blob.uri} has over the limit of {MAX_STORE_KEYS} references; {_USE_PARQUET}"
         )
+
+
+def _top_level_items(stream: JsonStream) -> Iterator[tuple[str, Any]]:
+    """With those of "refs" in its place, as version 0 has them."""
+    for name in stream.names():
+        if name == "refs":
+            yield from stream.items()
+            continue
+        yield name, stream.value()
+        for key, value in stream.following_items().items():
+            yield from value.items() if key == "refs" and type(value) is dict else [(key, value)]

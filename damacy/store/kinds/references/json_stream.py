@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import itertools
 import json
 import re
@@ -14,6 +15,7 @@ _OPEN = re.compile(rf"{_SPACE}\{{(?:{_SPACE}(\}}))?")
 _NAME = re.compile(rf'{_SPACE}"((?:[^"\\]++|\\.)*+)"{_SPACE}:{_SPACE}', re.DOTALL)
 _AFTER_VALUE = re.compile(rf"{_SPACE}([,}}])")
 _NEAR_THE_END = 4096  # characters; a fault before that is not for lack of text
+_RUN_CHARACTERS = 1 << 18
 _MAX_VALUE_CHARACTERS = 128 << 20
 
 
@@ -25,6 +27,7 @@ class JsonStream:
         encoding = json.detect_encoding(first)
         self._pieces = codecs.iterdecode(itertools.chain([first], pieces), encoding)
         self._text, self._position, self._dropped = "", 0, 0
+        self._no_run_until = 0
         self._decode = json.JSONDecoder(strict=False).raw_decode
 
     def names(self) -> Iterator[str]:
@@ -35,6 +38,30 @@ class JsonStream:
             name = self._match(_NAME, "a name")[1]
             yield self._decode(f'"{name}"')[0] if "\\" in name else name
             is_over = self._match(_AFTER_VALUE, "a comma")[1] == "}"
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """Of the object that starts here."""
+        for name in self.names():
+            yield name, self.value()
+            yield from self.following_items().items()
+
+    def following_items(self) -> dict[str, Any]:
+        """After a value, take many more members in one call of the decoder; or else none.
+
+        They are cut after a list. If that was no member's end, the decoder refuses them.
+        """
+        text, start = self._text, self._position
+        if start + self._dropped < self._no_run_until or not text.startswith(",", start):
+            return {}
+        stop = text.rfind("],", start, start + _RUN_CHARACTERS) + 1
+        run = f"{{{text[start + 1 : stop]}}}"
+        with contextlib.suppress(json.JSONDecodeError):
+            members, end = self._decode(run)
+            if members:  # the object's own brace may have come before ours
+                self._position = start + end - 1
+                return dict(members)
+        self._no_run_until = start + self._dropped + _RUN_CHARACTERS
+        return {}
 
     def value(self) -> Any:
         while True:
