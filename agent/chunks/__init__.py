@@ -7,5 +7,6 @@ pieces.py        the tables of what is wanted, and of what a tier is asked to re
 store.py         `ChunkStore.acquire`, which gives addresses and transfers
 ring.py          the memory that is read ahead into
 tiers.py         what a tier must do; and storage, the last of them
+chain.py         reads through the tiers in their order
 memory_cache.py  the pinned cache of one rank
 """

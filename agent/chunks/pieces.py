@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,11 +41,19 @@ class CacheUse(Enum):
     NONE = "none"  # all comes from storage
 
 
+class Content(NamedTuple):
+    """What caches know a file's bytes by. Its `repr` is the same in every process."""
+
+    blob: Blob
+    part: str = ""  # the file's URI, where it is only a part of the blob
+    index_checksum: int = 0  # of a shard
+
+
 class Blobs(NamedTuple):
     """The blobs that a table's BLOB column counts, and what caches know them by."""
 
     blobs: Sequence[Blob]
-    contents: Sequence[Hashable] = ()  # to caches; its `repr` is the same in every process
+    contents: Sequence[Content] = ()
     collections: Sequence[Collection | None] = ()  # to a group, if there is one
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,12 +10,11 @@ import numpy as np
 
 from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints
-from damacy.agent.backend import BLOB, Failures
+from damacy.agent.chunks.chain import TierChain
 from damacy.agent.chunks.pieces import CacheUse, Pieces, Reads, Release
 from damacy.agent.chunks.ring import Ring
-from damacy.agent.chunks.tiers import Held, MemoryTier, Read, Tier, Transfers, read_storage
-from damacy.agent.compiled import count_pieces, give_addresses, lay_out, whole_reads
-from damacy.agent.errors import TransferTimeout
+from damacy.agent.chunks.tiers import Held, MemoryTier, Tier, Transfers
+from damacy.agent.compiled import count_pieces, give_addresses, lay_out
 from damacy.agent.memory import Lease, Region
 from damacy.agent.transfer import Transfer
 
@@ -88,12 +86,9 @@ class ChunkStore:
         register = partial(_registered, agent, tiers)
         self.ring = Ring(register(first_block), lambda n: register(allocate(n)), most_ring_bytes)
         self.has_memory_tier, self.has_tiers = bool(memory), bool(tiers)
-        self._memory, self._tiers = memory, tiers
+        self._memory = memory
         self._gpu_twin = gpu_twin and agent.register(gpu_twin)
-        self._from_storage: Read = partial(read_storage, agent)
-        self._from_tiers = self._from_storage
-        for tier in reversed(tiers):
-            self._from_tiers = partial(tier.read, below=self._from_tiers)
+        self._chain = TierChain(agent, tiers)
 
     def acquire(self, pieces: Pieces, first: int = 0, stop: int | None = None) -> Acquired:
         """Start to fetch as many of `pieces[first:stop]` as suit the ring; wait for room in it.
@@ -126,16 +121,13 @@ class ChunkStore:
             reads = Reads(pieces.source, to_host, lease.pool.region, pieces.use, acquired.loan.hold)
             acquired.transfers.append((to_host, self.read(reads)))
         if twin and len(to_gpu):
-            direct = self._from_storage(Reads(pieces.source, to_gpu, twin))
+            direct = self._chain.from_storage(Reads(pieces.source, to_gpu, twin))
             acquired.transfers.append((to_gpu, direct))
         return acquired
 
     def read(self, reads: Reads) -> Transfer:
         """Start to copy bytes into registered host memory, from the tiers below the memory tier."""
-        if not self._tiers or reads.use is CacheUse.NONE:
-            return self._from_storage(reads)
-        transfer = self._from_tiers(reads)
-        return transfer.then(partial(self._show_landed, reads, weakref.proxy(transfer)))
+        return self._chain.read(reads)
 
     def confirm(self, runs: Sequence[Acquired], rows: range) -> tuple[int, int]:
         """Note that these pieces have decoded. Returns the memory tier's hits and misses."""
@@ -152,40 +144,18 @@ class ChunkStore:
         rows = [row for row in damaged if row in acquired.rows]
         if acquired.held:
             acquired.held.reject(rows)
-        if rows and self._tiers:
-            nowhere = np.zeros(len(pieces.table), np.int64)
-            wholes = whole_reads(pieces.table, np.array(rows, np.int64), nowhere, 0)
-            for tier in self._tiers:
-                tier.discard(Reads(pieces.source, wholes, Region.of(bytearray())))
+        if rows:
+            self._chain.discard(pieces.source, pieces.table, np.array(rows, np.int64))
 
     def stop(self) -> None:
         self.ring.close()
-        for tier in self._tiers:
-            tier.stop()
+        self._chain.stop()
 
     def join(self, deadline: float) -> bool:
-        ended = [tier.join(deadline) for tier in self._tiers]
-        return all(ended)
-
-    def _show_landed(self, reads: Reads, transfer: Transfer, failures: Failures) -> Failures:
-        if any(isinstance(error, TransferTimeout) for error in failures.values()):
-            return failures  # other rows may not have ended either
-        weak = [number for number, blob in enumerate(reads.source.blobs) if blob.version.is_weak]
-        if len((sound := _without(reads, failures, [*weak, *transfer.doubted])).table):
-            for tier in self._tiers:
-                tier.keep(sound)
-        return failures
+        return self._chain.join(deadline)
 
 
 def _registered(agent: Agent, tiers: Sequence[Tier], block: Region) -> Region:
     for tier in tiers:
         tier.register(block)
     return agent.register(block)
-
-
-def _without(reads: Reads, failures: Failures, blobs: list[int]) -> Reads:
-    if not (failures or blobs):
-        return reads
-    is_sound = ~np.isin(reads.table[:, BLOB], blobs)
-    is_sound[list(failures)] = False
-    return reads.take(np.flatnonzero(is_sound))

@@ -1,7 +1,8 @@
 """Names the files that peers may ask the cache for, and checks such names.
 
 A label names one version of one blob: the digest of its collection's metadata, the collection's
-URI, the key in it, and the blob's size and version. A collection is, say, an array.
+URI, the key in it, the blob's size and version, and the checksum of the index that the asking rank
+has for it. A collection is, say, an array.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from damacy.agent.backend import Blob
+from damacy.agent.chunks.pieces import Content
 
 Locate = Callable[[Sequence[str]], Sequence[Blob | None]]
 
@@ -31,21 +33,25 @@ class Label(NamedTuple):
     root: str
     key: str
     identity: str
+    index_checksum: int
 
     @classmethod
     def parse(cls, text: str) -> Label | None:
-        parts = text.split("\0")
-        return cls(*parts) if len(parts) == len(cls._fields) else None
+        try:
+            digest, root, key, identity, index_checksum = text.split("\0")
+            return cls(digest, root, key, identity, int(index_checksum))
+        except ValueError:
+            return None
 
     @property
     def uri(self) -> str:
         return f"{self.root}/{self.key}"
 
 
-def label_of(collection: Collection, blob: Blob) -> str:
+def label_of(collection: Collection, blob: Blob, content: Content) -> str:
     key = collection.key or blob.uri[len(collection.uri) + 1 :]
     identity = identity_of(blob, with_uri=bool(collection.key))
-    return f"{collection.digest}\0{collection.uri}\0{key}\0{identity}"
+    return f"{collection.digest}\0{collection.uri}\0{key}\0{identity}\0{content.index_checksum}"
 
 
 def identity_of(blob: Blob, with_uri: bool) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from damacy.agent.arrays import Ints2
 from damacy.agent.group.compiled import is_sound_request
 
-VERSION = 2
+VERSION = 3
 MAX_ROWS = 1024
 MAX_WANTED_BYTES = 8 << 20  # by one request
 MAX_MESSAGE_BYTES = 8 << 20

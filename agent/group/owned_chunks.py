@@ -5,16 +5,15 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import NO_VERSION, Blob
-from damacy.agent.cache import HIT
-from damacy.agent.chunks.pieces import Blobs
-from damacy.agent.chunks.tiers import read_storage
+from damacy.agent.cache import HIT, SKIPPED
+from damacy.agent.chunks.chain import TierChain
+from damacy.agent.chunks.pieces import Blobs, Content
 from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.compiled import held_addresses, sort_shared, wanted_pieces
 from damacy.agent.group.labels import Collection, DeclaredCollections, Label, identity_of
@@ -25,7 +24,7 @@ from damacy.agent.uris import scheme_of
 
 _log = logging.getLogger("damacy")
 
-_UNKNOWN = Blob("/", 0, NO_VERSION)  # nothing fits in it
+_UNKNOWN = Content(Blob("/", 0, NO_VERSION))  # nothing fits in it
 _MAX_LABELS = 1 << 18  # that are remembered
 
 
@@ -33,15 +32,20 @@ class OwnedChunks:
     """Its answers are an address for each row of a request: 0 where storage must be asked."""
 
     def __init__(
-        self, settings: GroupSettings, agent: Agent, declared: DeclaredCollections, filler: Filler
+        self,
+        settings: GroupSettings,
+        agent: Agent,
+        declared: DeclaredCollections,
+        filler: Filler,
+        below: TierChain,
     ) -> None:
         agent.register(filler.cache.region)
         self.filler = filler
-        self._below = partial(read_storage, agent)
+        self._below = below
         self._settings = settings
         self._agent = agent
         self._declared = declared
-        self._verified: dict[str, Blob] = {}  # by label: declared, and the same to this rank
+        self._verified: dict[str, Content] = {}  # by label: declared, and the same to this rank
         self._unchecked: defaultdict[str, set[str]] = defaultdict(set)  # digests, by collection
         self._warned: set[str] = set()
 
@@ -55,20 +59,20 @@ class OwnedChunks:
 
     def at_hand(self, labels: Sequence[str], wanted: Ints2) -> Ints | None:
         """The answer, if it takes no wait."""
-        blobs = list(filter(None, map(self._verified.get, labels)))
-        if len(blobs) < len(labels):
+        contents = list(filter(None, map(self._verified.get, labels)))
+        if len(contents) < len(labels):
             return None
-        addresses, lacks_some = held_addresses(wanted, self._look_up(blobs, wanted).found)
+        addresses, lacks_some = held_addresses(wanted, self._look_up(contents, wanted).found)
         return None if lacks_some else addresses
 
-    def verify_labels(self, texts: Sequence[str]) -> list[Blob]:
+    def verify_labels(self, texts: Sequence[str]) -> list[Content]:
         """The blobs that a peer names, as far as it may have them. This looks them up."""
-        blobs = [self._verified.get(text, _UNKNOWN) for text in texts]
+        contents = [self._verified.get(text, _UNKNOWN) for text in texts]
         if len(self._verified) > _MAX_LABELS:
             self._verified.clear()
         unknown = defaultdict(list)
         for number, text in enumerate(texts):
-            if blobs[number] is _UNKNOWN and (label := self._allowed(text)):
+            if contents[number] is _UNKNOWN and (label := self._allowed(text)):
                 locate = self._declared.locators.get(label.root)
                 unknown[scheme_of(label.uri), locate].append((number, label))
         for (_, locate), labels in unknown.items():
@@ -80,7 +84,9 @@ class OwnedChunks:
                 continue
             for (number, label), blob in zip(labels, found, strict=True):
                 if isinstance(blob, Blob) and identity_of(blob, bool(locate)) == label.identity:
-                    blobs[number] = self._verified[texts[number]] = blob
+                    part = "" if blob.uri == label.uri else label.uri
+                    content = Content(blob, part, label.index_checksum)
+                    contents[number] = self._verified[texts[number]] = content
                     self._unchecked[label.root].add(label.digest)
                 else:
                     self._warn_once(
@@ -88,15 +94,15 @@ class OwnedChunks:
                         f"{label.uri} is not the same file to this rank as to a peer, which so"
                         " reads it from storage; a URI must mean the same on all ranks",
                     )
-        return blobs
+        return contents
 
-    def hold(self, blobs: Sequence[Blob], wanted: Ints2) -> Ints:
+    def hold(self, contents: Sequence[Content], wanted: Ints2) -> Ints:
         """Read what is not yet here, as far as there is room.
 
         What fails or is doubted, the peer reads itself. So it meets the error, if that is not only
         this rank's; and only it has the index that can settle a doubt.
         """
-        lookup = self._look_up(blobs, wanted, CLAIM_ALL)
+        lookup = self._look_up(contents, wanted, CLAIM_ALL)
         _, claimed, awaited = sort_shared(lookup.found.state)
         try:
             if len(claimed):
@@ -106,18 +112,21 @@ class OwnedChunks:
             raise
         except AgentError as error:
             self._warn_once("unreadable", f"cannot serve the group: {error}")
-        return held_addresses(wanted, self._look_up(blobs, wanted).found)[0]
+        return held_addresses(wanted, self._look_up(contents, wanted).found)[0]
 
     def discard(self, labels: Sequence[str], wanted: Ints2) -> None:
         """Everyone reads these pieces from storage from now on."""
-        found = self._look_up([self._verified.get(text, _UNKNOWN) for text in labels], wanted).found
+        contents = [self._verified.get(text, _UNKNOWN) for text in labels]
+        source, pieces, found, _ = self._look_up(contents, wanted)
         self.filler.cache.discard(found.entry[found.state == HIT])
+        self._below.discard(source, pieces, np.flatnonzero(found.state != SKIPPED))
 
     def _look_up(
-        self, blobs: Sequence[Blob], wanted: Ints2, may_claim: Ints = CLAIM_NONE
+        self, contents: Sequence[Content], wanted: Ints2, may_claim: Ints = CLAIM_NONE
     ) -> Lookup:
+        blobs = [content.blob for content in contents]
         pieces = wanted_pieces(wanted, np.array([blob.size for blob in blobs], np.int64))
-        return self.filler.look_up(Blobs(blobs), pieces, may_claim, self._below)
+        return self.filler.look_up(Blobs(blobs, contents), pieces, may_claim, self._below.read)
 
     def _allowed(self, text: str) -> Label | None:
         label = Label.parse(text)

@@ -177,6 +177,10 @@ def _key(blob: Blob, collection: Collection | None) -> int:
 
 def _request(reads: Reads, rows: Ints) -> Message:
     table, named = request_table(reads.table, rows)
-    blobs = [reads.source.blobs[number] for number in named.tolist()]
-    collections = filter(None, (reads.source.collections[number] for number in named.tolist()))
-    return Message(MessageKind.CHUNKS, list(map(label_of, collections, blobs)), table)
+    blobs, contents, collections = reads.source
+    labels = [
+        label_of(collection, blobs[number], contents[number])
+        for number in named.tolist()
+        if (collection := collections[number])
+    ]
+    return Message(MessageKind.CHUNKS, labels, table)

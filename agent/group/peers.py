@@ -7,12 +7,14 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
 from damacy.agent.checksums import crc32c
+from damacy.agent.chunks.chain import TierChain
+from damacy.agent.chunks.tiers import Tier
 from damacy.agent.group.exchange import Exchange
 from damacy.agent.group.exports import Exports
 from damacy.agent.group.labels import DeclaredCollections
@@ -38,6 +40,7 @@ class Cluster(NamedTuple):
     store: KeyValueStore
     open_link: Callable[[str], Link]  # takes the name of its NIXL agent
     agent: Agent  # reads storage for peers
+    open_tiers: Callable[[Agent], Sequence[Tier]]  # those between the cache and storage
 
 
 class Peers:
@@ -72,7 +75,8 @@ class Peers:
             exports=dict(settings.exports),
         )
         self.membership = Membership(settings, cluster.store, own)
-        self._agent = cluster.agent
+        self._agent, self._open_tiers = cluster.agent, cluster.open_tiers
+        self._below = TierChain(self._agent, ())
         self._pools: tuple[Workers, ...] = ()
         self._link = cluster.open_link(own.agent)
         self.exchange = Exchange(settings, self._link)
@@ -86,7 +90,8 @@ class Peers:
     ) -> None:
         """Open the node's cache, if it has one, and the exports to peers."""
         if filler:
-            self.owned = OwnedChunks(self.settings, self._agent, declared, filler)
+            self._below = TierChain(self._agent, self._open_tiers(self._agent))
+            self.owned = OwnedChunks(self.settings, self._agent, declared, filler, self._below)
             self._link.register(filler.cache.region)
         if self.exports:
             self._link.register(self.exports.relay.region)
@@ -113,12 +118,13 @@ class Peers:
         self.membership.leave(started + _LEAVE_TIMEOUT_S)
         self.exchange.await_quiet(started + _LEAVE_TIMEOUT_S)
         filler = self.owned.filler if self.owned else None
-        for part in filter(None, [filler, self.exports, *self._pools]):
+        for part in filter(None, [filler, self._below, self.exports, *self._pools]):
             part.stop()
         deadline = started + CLOSE_TIMEOUT_S / 2
         if not self.exchange.close(deadline):
             _log.warning("left the group while a peer is stuck; the cache stays allocated")
         reads_ended = self._agent.close(deadline - time.monotonic())
+        reads_ended &= self._below.join(deadline)
         if filler:
             filler.join(deadline, reads_ended)
         for pool in self._pools:

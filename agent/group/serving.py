@@ -101,14 +101,14 @@ class Server:
     def _chunks(self, peer: Member, request: Message) -> Message:
         assert self._owned
         try:
-            blobs = self._owned.verify_labels(request.texts)
+            contents = self._owned.verify_labels(request.texts)
         except GroupError as collection:
             problem = (
                 f"{peer} and {self._own} disagree on the metadata of {collection}; a URI must mean"
                 " the same array on all ranks, and it must not change while they run"
             )
             return Message(MessageKind.CONFLICT, [problem])
-        addresses = self._owned.hold(blobs, request.table)
+        addresses = self._owned.hold(contents, request.table)
         return Message(MessageKind.PLACES, (), places_of(request.table, addresses))
 
     def _exported(self, peer: Member, request: Message) -> Message:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,16 +11,15 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.chunks.memory_cache import MemoryCache
 from damacy.agent.chunks.pieces import Blobs, Reads
 from damacy.agent.chunks.store import ChunkStore
-from damacy.agent.chunks.tiers import MemoryTier, Tier
+from damacy.agent.chunks.tiers import MemoryTier
 from damacy.agent.fair_share import memory_limit, memory_share
 from damacy.agent.thread_limits import spare_bytes
 from damacy.config import Config
 from damacy.devices.interface import RING_WAVES, Device
-from damacy.diagnostics.log import log
-from damacy.errors import InvalidArgument, OutOfMemory
+from damacy.engine.disk_tier import disk_tier
+from damacy.errors import OutOfMemory
 from damacy.plan.compiled import header_reads
 from damacy.plan.tables import Chunks
-from damacy.plugins.disk.tier import DiskTier
 from damacy.store.catalog.files import ChunkFile, FileKey
 
 if TYPE_CHECKING:
@@ -36,7 +33,7 @@ _SHARES_OF_MEMORY = 8  # of which the ring may take one, since it cannot be swap
 def open_chunk_store(
     config: Config, agent: Agent, device: Device, sharing: Sharing | None
 ) -> ChunkStore:
-    tiers = _disk_tier(config, agent)
+    tiers = disk_tier(config, agent)
     most = config.max_read_ahead_bytes or _default_ring_bound()
     if direct := device.direct:
         first_block, twin = direct.host, direct.region
@@ -94,22 +91,6 @@ def read_headers(
     if sharing and sharing.node:
         reads = reads.take(sharing.node.copy(reads, store.read))
     return store.read(reads)
-
-
-def _disk_tier(config: Config, agent: Agent) -> list[Tier]:
-    if not config.disk_cache:
-        return []
-    folder = os.fspath(config.disk_cache)
-    try:
-        return [DiskTier(folder, config.disk_cache_bytes, agent)]
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            log.warning("going on without the disk cache in %r: %s", folder, error.strerror)
-            return []
-        raise InvalidArgument(
-            f"disk_cache cannot be kept in {folder} ({error}); give a folder that you may write to",
-            "create",
-        ) from None
 
 
 def another_block(device: Device, nbytes: int) -> Region:

@@ -25,6 +25,7 @@ from damacy.devices.interface import Device
 from damacy.distributed.rank_group import settings_of
 from damacy.distributed.snapshots import SnapshotAgreement
 from damacy.engine.agent_settings import agent_settings
+from damacy.engine.disk_tier import disk_tier
 from damacy.engine.packed_collections import blobs_of, with_key
 from damacy.errors import InvalidArgument, OutOfMemory
 from damacy.plugins.cluster.handles import GroupHandle
@@ -42,7 +43,11 @@ def group_handle(config: Config) -> GroupHandle:
     assert config.group
     settings = agent_settings(config)
     return GroupHandle(
-        partial(settings_of, config.group), config.host_cache_bytes, _CHUNK_KEY, settings
+        partial(settings_of, config.group),
+        config.host_cache_bytes,
+        _CHUNK_KEY,
+        settings,
+        partial(disk_tier, config),
     )
 
 

@@ -11,11 +11,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.chunks.tiers import Tier
 from damacy.agent.group.peers import Cluster, Peers
 from damacy.agent.group.records import DONE, READING
 from damacy.agent.group.session import GroupSession
@@ -73,7 +74,9 @@ class GroupHandle:
         cache_bytes: int,
         keys: re.Pattern[str],
         agent_settings: Settings,
+        open_tiers: Callable[[Agent], Sequence[Tier]],
     ) -> None:
+        self._open_tiers = open_tiers
         self._agent_settings = agent_settings
         self._find_settings = find_settings
         self._cache_bytes = cache_bytes
@@ -147,6 +150,7 @@ class GroupHandle:
                 Etcd(settings.endpoints, first=settings.rank),
                 partial(NixlLink, settings.transport),
                 Agent(select_backend, self._agent_settings),
+                self._open_tiers,
             )
         return GroupSession(
             settings, self._cache_bytes, self._keys, cluster, lambda: bool(shared.users)

@@ -11,7 +11,7 @@ import functools
 import hashlib
 import os
 import secrets
-from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2, record
 from damacy.agent.backend import Blob
 from damacy.agent.cache import MIN_ROOM, CacheLookup
+from damacy.agent.chunks.pieces import Blobs
 from damacy.agent.group.compiled import NodeIndex
 from damacy.agent.group.node.mapping import map_shared
 from damacy.agent.group.node.meeting import SharedFiles
@@ -34,6 +35,7 @@ _SPARE_ENTRIES = 1024  # two ranks that add a piece at the same instant spend tw
 _KEY_BYTES = 16
 _NO_KEY = bytes(_KEY_BYTES)
 _KEYS_KEPT = 1 << 16
+_INDEX_CHECKSUM = attrgetter("index_checksum")
 # A store of the program's own may have such a URI in several processes, with other contents.
 _OWN_PREFIX, _OWN_TOKEN = "store://", secrets.token_hex(16)
 
@@ -89,9 +91,10 @@ class NodeCache:
         return self._index.await_writers(entries, int(timeout_s * 1e9))
 
 
-def keys_of(blobs: Sequence[Blob]) -> Ints2:
-    """A row for each, which is the same on all ranks that see the same version of it."""
-    return np.frombuffer(bytearray().join(map(_key_of, blobs)), np.int64).reshape(-1, 2)
+def keys_of(source: Blobs) -> Ints2:
+    """A row for each blob, the same on all ranks that have the same version and index of it."""
+    keys = map(_key_of, source.blobs, map(_INDEX_CHECKSUM, source.contents))
+    return np.frombuffer(bytearray().join(keys), np.int64).reshape(len(source.blobs), 2)
 
 
 def can_be_shared(blob: Blob) -> bool:
@@ -100,11 +103,11 @@ def can_be_shared(blob: Blob) -> bool:
 
 
 @functools.lru_cache(_KEYS_KEPT)
-def _key_of(blob: Blob) -> bytes:
+def _key_of(blob: Blob, index_checksum: int) -> bytes:
     if not can_be_shared(blob):
         return _NO_KEY
     tag, touched, inode, _ = blob.version
-    name = f"{blob.uri!a} {blob.size} {str(tag)!a} {touched} {inode}"
+    name = f"{blob.uri!a} {blob.size} {str(tag)!a} {touched} {inode} {index_checksum}"
     if blob.uri.startswith(_OWN_PREFIX):
         name += f" {_OWN_TOKEN} {os.getpid()}"
     return hashlib.blake2b(name.encode(), digest_size=_KEY_BYTES).digest()

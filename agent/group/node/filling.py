@@ -18,10 +18,10 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.agent.backend import BLOB, Failures
 from damacy.agent.cache import CacheLookup
-from damacy.agent.chunks.pieces import Blobs, Reads
+from damacy.agent.chunks.pieces import Blobs, Reads, Release
 from damacy.agent.chunks.tiers import Read
 from damacy.agent.compiled import whole_reads
-from damacy.agent.errors import AgentClosed
+from damacy.agent.errors import AgentClosed, TransferTimeout
 from damacy.agent.group.node.cache import ABANDONED, DISCARDED, FILLED, NodeCache, keys_of
 from damacy.agent.group.node.ranks import NodeRanks, rank_of
 from damacy.agent.group.settings import GroupSettings
@@ -105,7 +105,7 @@ class Filler:
     def look_up(self, source: Blobs, pieces: Ints2, may_claim: Ints, below: Read) -> Lookup:
         """The rows that it gives as CLAIMED must go to `fill` at once."""
         self._check_open()
-        keys, passed_over = keys_of(source.blobs), self._writers.passed_over()
+        keys, passed_over = keys_of(source), self._writers.passed_over()
         return Lookup(
             source, pieces, self.cache.look_up(keys, pieces, may_claim, passed_over), below
         )
@@ -121,7 +121,7 @@ class Filler:
         try:
             region = self.cache.region
             reads = whole_reads(lookup.pieces, rows, lookup.found.address, region.address)
-            transfer = lookup.below(Reads(lookup.source, reads, region))
+            transfer = lookup.below(Reads(lookup.source, reads, region, hold=self._hold))
             return transfer, self._publishers.submit(self._publish, claim, reads, transfer)
         except BaseException:
             self._lose(claim)
@@ -166,6 +166,10 @@ class Filler:
             self.cache.release(self._claims.popitem()[1], ABANDONED if reads_ended else DISCARDED)
         return all(ended)
 
+    def _hold(self) -> Release:
+        """What has landed is never written again, so the cache need only stay mapped."""
+        return [self.cache].clear
+
     def _check_open(self) -> None:
         if self._stopped:
             raise AgentClosed("this rank has left the group")
@@ -182,10 +186,10 @@ class Filler:
         # Only this rank has the index that could settle a doubt, and it may yet use these bytes.
         if doubted := transfer.doubted:
             self.cache.release(entries[np.isin(reads[:, BLOB], list(doubted))], DISCARDED)
-        if not transfer.done:
-            self.cache.release(entries, DISCARDED)
-        # All of them, since one failure may stand for several rows.
-        self.cache.release(entries, ABANDONED if failures else FILLED)
+        if any(isinstance(error, TransferTimeout) for error in failures.values()):
+            self.cache.release(entries, DISCARDED)  # other rows may not have ended either
+        self.cache.release(entries[list(failures)], ABANDONED)
+        self.cache.release(np.delete(entries, list(failures)), FILLED)
         return failures
 
     def _lose(self, claim: object) -> None:

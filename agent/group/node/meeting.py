@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import errno
 import hashlib
 import os
@@ -29,6 +30,7 @@ FORMAT = 1  # of the greeting, and of the shared files
 
 _GREETING = struct.Struct("<qq16s256p")  # the format, the world size, the node's id, the job
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _RETRY_S = 0.01
 _VISIT_S = 2.0
 
@@ -173,7 +175,11 @@ def _ask(address: str, timeout_s: float) -> Meeting:
 
 
 def _new_file(name: str) -> int:
-    descriptor = os.memfd_create(f"damacy-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    """conda's Python has no `os.memfd_create`."""
+    create = ctypes.CDLL(None, use_errno=True).memfd_create
+    descriptor: int = create(f"damacy-{name}".encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.fchmod(descriptor, 0o600)
     return descriptor
 

@@ -16,7 +16,9 @@ from damacy.agent.group.settings import MAX_WORLD_SIZE
 
 _RECORD = struct.Struct("<qqq")
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
-_SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+# As <fcntl.h> has them. A Python that was built for an old C library, as conda's is, lacks them.
+_ADD_SEALS, _GET_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1034, 2, 4
+_SEALS = _SEAL_SHRINK | _SEAL_GROW
 _FIRST_RANK_AT = MAX_WORLD_SIZE * _RECORD.size  # behind the records
 _POSTS_AT = _FIRST_RANK_AT + 8
 
@@ -35,7 +37,7 @@ class RankTable:
     @property
     def is_settled(self) -> bool:
         """Whether the cache has its size."""
-        return bool(fcntl.fcntl(self._files.chunks, fcntl.F_GET_SEALS) & _SEALS)
+        return bool(fcntl.fcntl(self._files.chunks, _GET_SEALS) & _SEALS)
 
     def settle(self, parts: dict[int, int]) -> tuple[int, int]:
         """Size the cache by the bytes that each rank gives, unless another rank was first.
@@ -47,7 +49,7 @@ class RankTable:
             if not self.is_settled:
                 os.pwrite(ranks, min(parts).to_bytes(8), _FIRST_RANK_AT)
                 os.ftruncate(chunks, sum(parts.values()))
-                fcntl.fcntl(chunks, fcntl.F_ADD_SEALS, _SEALS)
+                fcntl.fcntl(chunks, _ADD_SEALS, _SEALS)
         except PermissionError:
             if not self.is_settled:
                 raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import google_crc32c
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from damacy.agent import Blob
 from damacy.agent.arrays import address_of
 from damacy.agent.backend import NO_VERSION
+from damacy.agent.chunks.pieces import Content
 from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
 from damacy.formats.shard_index import ABSENT
@@ -65,11 +66,12 @@ class ChunkFile:
         self.seen_in = self.checked_in = now  # rounds, as changes.py counts them
         self.is_doubted = False  # its layouts or cached chunks may be of another version
         # Two arrays may refer to the same bytes, and decode them in different ways.
-        self.cached_as: Hashable = blob if self.is_whole_blob else (blob, uri)
+        self.cached_as = Content(blob, "" if self.is_whole_blob else uri)
         self.is_cached_weakly = blob.version.is_weak  # so `cached_as` could name two contents
         # A writer may keep a shard's size and time, and a server's version may be made of those.
         if index is not None and len(index) > 1:
-            self.cached_as = self.cached_as, google_crc32c.value(index.tobytes())
+            checksum = google_crc32c.value(index.tobytes())
+            self.cached_as = self.cached_as._replace(index_checksum=checksum)
 
     @property
     def is_whole_blob(self) -> bool:

@@ -1,11 +1,13 @@
 """A group's cache keeps neither damaged bytes nor those of another version."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from changing import TILE, TILES, keep_times, write_moved
 from loopback_http import RangeServer
 from pipeline_helpers import write
-from ranks import PATIENT, here, on_all, read, session
+from ranks import PATIENT, here, leave, on_all, read, session
 
 import damacy
 
@@ -72,3 +74,39 @@ def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(spawn, name, tmp_pat
         with pytest.raises(damacy.DecodeError):
             ranks[finder](total)
         assert [ranks[finder](total), ranks[1 - finder](total)] == [1024, 1024]
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_shard_whose_version_hides_its_change_is_told_apart_by_its_index(form, tmp_path, nodes):
+    """As behind a web server that makes its ETags of the size and the time."""
+
+    def same_version(request, reply):
+        return reply._replace(headers=reply.headers | {"etag": '"same"'})
+
+    old = write_moved(tmp_path, 0)
+    keep_times(tmp_path)
+    with RangeServer(tmp_path, same_version) as server:
+        first, second = form(2, variables=[{"NODE": n} for n in nodes], shape=TILE, data=server.url)
+        first(read, server.url, old, TILES)
+        new = write_moved(tmp_path, 1)
+        keep_times(tmp_path)
+        second(read, server.url, new, TILES)
+        assert first(read, server.url, old, TILES).bytes_from_storage == 0
+
+
+def test_owner_serves_a_second_job_from_its_disk_cache(form, array, tmp_path):
+    uri, values = array
+    chunk_reads = []
+
+    def note(request, reply):
+        if request.method == "GET" and len(reply.body) > 1000:
+            chunk_reads.append(request)
+
+    with RangeServer(Path(uri), note) as server:
+        for _ in "first job", "second":
+            chunk_reads.clear()
+            each = [{"cache": 0}, {"config": {"disk_cache": tmp_path}}]
+            reader, owner = form(2, each, data=server.url)
+            assert reader(read, server.url, values).bytes_from_storage == 0
+            on_all([reader, owner], leave)
+    assert not chunk_reads

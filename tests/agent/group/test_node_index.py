@@ -10,6 +10,7 @@ import pytest
 
 from damacy.agent.backend import Blob, Version
 from damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, MISS, SKIPPED
+from damacy.agent.chunks.pieces import Blobs, Content
 from damacy.agent.group.node.cache import (
     ABANDONED,
     CLAIM_ALL,
@@ -19,7 +20,7 @@ from damacy.agent.group.node.cache import (
     NodeCache,
     keys_of,
 )
-from damacy.agent.group.node.meeting import SharedFiles
+from damacy.agent.group.node.meeting import SharedFiles, _new_file
 
 BLOB = Blob("/a", 1 << 40, Version(1, 2, 3))
 PIECE = 4096
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.fixture
 def view():
     """Opens one life's view of a cache with room for so many pieces."""
-    files = SharedFiles(*map(os.memfd_create, SharedFiles._fields))
+    files = SharedFiles(*map(_new_file, SharedFiles._fields))
 
     def view(life, pieces=8):
         os.ftruncate(files.chunks, pieces * PIECE)
@@ -42,10 +43,14 @@ def view():
         os.close(descriptor)
 
 
+def source_of(*blobs):
+    return Blobs(blobs, list(map(Content, blobs)))
+
+
 def look_up(cache, numbers, may_claim=CLAIM_ALL, passed_over=NOBODY, blob=BLOB):
     pieces = np.full((len(numbers), 4), PIECE)
     pieces[:, 0], pieces[:, 1] = 0, np.multiply(numbers, PIECE)
-    return cache.look_up(keys_of([blob]), pieces, may_claim, passed_over)
+    return cache.look_up(keys_of(source_of(blob)), pieces, may_claim, passed_over)
 
 
 def test_piece_is_a_hit_only_once_its_writer_says_that_it_is_whole(view):
@@ -84,7 +89,7 @@ def test_weak_version_is_never_kept(view):
 
 
 def test_piece_of_a_programs_own_store_is_for_its_process_alone():
-    blobs = [BLOB, BLOB._replace(uri="store://a")]
+    blobs = source_of(BLOB, BLOB._replace(uri="store://a"))
     ours = keys_of(blobs)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert (pool.apply(keys_of, [blobs]) == ours).all(axis=1).tolist() == [True, False]
