@@ -14,6 +14,7 @@ from pipeline_helpers import MiB, blosc, volume, write
 from ranks import CHUNK, PATIENT, eventually, here, join, leave, members, on_all, peers, read
 
 import damacy
+from damacy.agent.chunks.pieces import Content
 from damacy.agent.group import messages
 from damacy.agent.group.exports import file_label
 from damacy.agent.group.labels import Collection, label_of
@@ -196,7 +197,7 @@ def test_a_peer_gets_only_chunks_of_the_declared_data(form, tmp_path):
 
     def gets(root, key, table=table):
         (blob,) = look_up([f"{tmp_path}/{root}/{key}"])
-        label = label_of(Collection(f"{tmp_path}/{root}", "digest"), blob)
+        label = label_of(Collection(f"{tmp_path}/{root}", "digest"), blob, Content(blob))
         answer = peer(ask, Message(MessageKind.CHUNKS, [label], table))
         return bool(answer.table[0, messages.ADDRESS])
 
