@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import Blob
 from damacy.agent.memory import Region
-
-if TYPE_CHECKING:
-    from damacy.agent.group.labels import Collection
 
 # Columns of a table of pieces, after BLOB, OFFSET, LENGTH and ROOM (0 keeps it out of the memory
 # tier). A DIRECT piece may be read straight into GPU memory. Up to MAX_GAP unwanted bytes before
@@ -31,6 +28,7 @@ READ_ALIGNMENT = 64  # of a target
 DIRECT_ALIGNMENT = 4096  # of a direct read's offset, length and target
 
 Release = Callable[[], None]
+Locate = Callable[[Sequence[str]], Sequence[Blob | None]]
 
 
 class CacheUse(Enum):
@@ -47,6 +45,16 @@ class Content(NamedTuple):
     blob: Blob
     part: str = ""  # the file's URI, where it is only a part of the blob
     index_checksum: int = 0  # of a shard
+
+
+class Collection(NamedTuple):
+    """Blobs that a group may share, such as those of an array."""
+
+    uri: str
+    digest: str  # of the metadata that says how its blobs are read
+    # Where a key is no blob of its own, but lies in an archive or another file:
+    key: str = ""  # the one that is meant
+    locate: Locate | None = None  # how this rank finds the blobs of keys
 
 
 class Blobs(NamedTuple):

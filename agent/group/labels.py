@@ -10,22 +10,12 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from damacy.agent.backend import Blob
-from damacy.agent.chunks.pieces import Content
-
-Locate = Callable[[Sequence[str]], Sequence[Blob | None]]
-
-
-class Collection(NamedTuple):
-    uri: str
-    digest: str  # of the metadata that says how its blobs are read
-    # Where a key is no blob of its own, but lies in an archive or another file:
-    key: str = ""  # the one that is meant
-    locate: Locate | None = None  # how this rank finds the blobs of keys
+from damacy.agent.chunks.pieces import Collection, Content
 
 
 class Label(NamedTuple):

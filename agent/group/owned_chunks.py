@@ -13,10 +13,10 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import NO_VERSION, Blob
 from damacy.agent.cache import HIT, SKIPPED
 from damacy.agent.chunks.chain import TierChain
-from damacy.agent.chunks.pieces import Blobs, Content
+from damacy.agent.chunks.pieces import Blobs, Collection, Content
 from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.compiled import held_addresses, sort_shared, wanted_pieces
-from damacy.agent.group.labels import Collection, DeclaredCollections, Label, identity_of
+from damacy.agent.group.labels import DeclaredCollections, Label, identity_of
 from damacy.agent.group.node.cache import CLAIM_ALL, CLAIM_NONE
 from damacy.agent.group.node.filling import Filler, Lookup
 from damacy.agent.group.settings import GroupError, GroupSettings

@@ -12,11 +12,11 @@ import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import BLOB, LENGTH, Blob, Failures, Job, Settings
-from damacy.agent.chunks.pieces import PIECE_OFFSET, Blobs, Reads
+from damacy.agent.chunks.pieces import PIECE_OFFSET, Blobs, Collection, Reads
 from damacy.agent.chunks.tiers import Read, Tier, TierGaveUp
 from damacy.agent.errors import AgentClosed
 from damacy.agent.group.compiled import deal, length_of, owners_of, request_table, split_reads
-from damacy.agent.group.labels import Collection, label_of
+from damacy.agent.group.labels import label_of
 from damacy.agent.group.messages import NOBODY, Message, MessageKind
 from damacy.agent.group.node.cache import can_be_shared
 from damacy.agent.group.peers import Peers

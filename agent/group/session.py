@@ -8,8 +8,9 @@ import time
 import weakref
 from collections.abc import Callable
 
+from damacy.agent.chunks.pieces import Collection
 from damacy.agent.fair_share import ranks_on_node
-from damacy.agent.group.labels import Collection, DeclaredCollections
+from damacy.agent.group.labels import DeclaredCollections
 from damacy.agent.group.node.cache import NodeCache
 from damacy.agent.group.node.filling import Filler, Writers
 from damacy.agent.group.node.ranks import NodeRanks

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from damacy.agent import Blob
-from damacy.agent.group.labels import Collection
+from damacy.agent.chunks.pieces import Collection
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.kinds.interface import Extent, Store, is_copied
 

@@ -14,9 +14,8 @@ import numpy as np
 from damacy.agent import Agent, Blob
 from damacy.agent.arrays import Ints, Ints3, ints
 from damacy.agent.cache import CLAIMED, CacheLookup, ChunkCache
-from damacy.agent.chunks.pieces import Blobs, CacheUse, Pieces
+from damacy.agent.chunks.pieces import Blobs, CacheUse, Collection, Pieces
 from damacy.agent.chunks.store import Acquired
-from damacy.agent.group.labels import Collection
 from damacy.agent.uris import normalize
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -171,7 +170,7 @@ class Planner:
         )
         plan = Plan(table, chunks, ranges, placements, axes)
 
-        parts = ranges.view(np.int64).reshape(-1, len(RANGE))
+        parts = ranges.view(np.int64).reshape(-1, RANGE.itemsize // 8)
         pieces = Pieces(source, list_pieces(table, chunks, direct, decoded.state), parts, use)
         fetched = needs.fetched_bytes
         waves = max(

@@ -12,8 +12,8 @@ from functools import partial
 
 from damacy.agent import Agent, AgentError, Blob, Region
 from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.chunks.pieces import Collection
 from damacy.agent.fair_share import memory_limit
-from damacy.agent.group.labels import Collection
 from damacy.agent.group.node.mapping import fault_in
 from damacy.agent.group.node_tier import NodeTier
 from damacy.agent.group.peer_tier import PeerTier

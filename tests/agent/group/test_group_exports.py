@@ -14,10 +14,10 @@ from pipeline_helpers import MiB, blosc, volume, write
 from ranks import CHUNK, PATIENT, eventually, here, join, leave, members, on_all, peers, read
 
 import damacy
-from damacy.agent.chunks.pieces import Content
+from damacy.agent.chunks.pieces import Collection, Content
 from damacy.agent.group import messages
 from damacy.agent.group.exports import file_label
-from damacy.agent.group.labels import Collection, label_of
+from damacy.agent.group.labels import label_of
 from damacy.agent.group.messages import Message, MessageKind
 from damacy.plugins.files.status import look_up
 
