@@ -73,9 +73,6 @@ class ObjectQueue:
         self.max_bytes, self.stall_s, self.deadline_s = max_bytes, stall_s, deadline_s
         self.slow_s = deadline_s
 
-    def __dealloc__(self):
-        self._unmap_idle(0)
-
     def put(self, job: i64):
         fetch_and_add(ref(reads_at(job).holders), 1)
         pthread_mutex_lock(ref(self.mutex))
@@ -99,6 +96,12 @@ class ObjectQueue:
         pthread_mutex_lock(ref(self.mutex))
         pthread_cond_broadcast(ref(self.condition))
         pthread_mutex_unlock(ref(self.mutex))
+
+    def free_idle_buffers(self):
+        with nogil:
+            pthread_mutex_lock(ref(self.mutex))
+            self._unmap_idle(0)
+            pthread_mutex_unlock(ref(self.mutex))
 
     def take_back(self):
         """Empty the queue. Gives each job's number, and its first row that has not started."""

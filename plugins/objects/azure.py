@@ -86,7 +86,9 @@ class AzureConnector(Connector):
         }
         nixl: NixlAccess | str = _MAY_BE_A_CACHE
         if options.nixl or _DIRECT_ENDPOINT.fullmatch(account.url):
-            nixl = NixlAccess("AZURE_BLOB", parameters, may_miss_ignored_range=True)
+            nixl = NixlAccess(
+                "AZURE_BLOB", parameters, hides_throttling=True, may_miss_ignored_range=True
+            )
         if account.key and not _BASE64.fullmatch(account.key):
             raise BackendUnavailable(
                 f"the account key for {self.url} is not base64; copy it whole, without quotes"

@@ -74,8 +74,8 @@ class ObjectStore(Backend):
             most_bytes=min(nbytes, _MOST_BYTES_IN_FLIGHT),
             nixl_buckets=threading.Semaphore(nixl_buckets),
             cpus=settings.cpus,
-            dispatcher=Dispatcher(most, settings.cpus),
-            readers=Workers("get", most, settings.cpus),
+            dispatcher=Dispatcher(most, settings.cpus, self.stop),
+            readers=Workers("get", 2 * most, settings.cpus),  # with those that lost to a hedge
             lookers=Workers("lookup", most, settings.cpus),
             confirmers=Workers("confirm", _CONFIRMING_ROUNDS, settings.cpus),
             stopped=threading.Event(),
@@ -178,7 +178,7 @@ class ObjectStore(Backend):
             return
         with self._lock:
             resources.stopped.set()
-        for opened in self._buckets.values():
+        for opened in list(self._buckets.values()):
             opened.stop()
         for threads in resources.threads:
             threads.stop()

@@ -25,6 +25,7 @@ class NixlAccess:
     plugin: str
     parameters: Mapping[str, str]
     environment: Mapping[str, str] = field(default_factory=dict)  # while the plugin starts
+    hides_throttling: bool = False  # it waits and tries again, so a 503 shows only as lateness
     may_miss_ignored_range: bool = False  # it takes the start of an object for the range
 
 

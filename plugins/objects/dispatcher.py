@@ -28,7 +28,10 @@ class Tended(Protocol):
 class Dispatcher:
     """`most_requests` are shared by all buckets. Only `post`, `stop` and `join` are for others."""
 
-    def __init__(self, most_requests: int, cpus: frozenset[int]) -> None:
+    def __init__(
+        self, most_requests: int, cpus: frozenset[int], end_all_work: Callable[[], None]
+    ) -> None:
+        self._end_all_work = end_all_work
         self._most_requests = most_requests
         self._cpus = cpus
         self._events = queue.SimpleQueue[ObstoreCall | Callable[[], object]]()
@@ -60,6 +63,13 @@ class Dispatcher:
 
     def _run(self) -> None:
         asyncio._set_running_loop(self.loop)  # type: ignore[arg-type]
+        try:
+            self._dispatch()
+        finally:  # nobody may wait for ever, whatever went wrong
+            self._end_all_work()
+            self._end_calls()
+
+    def _dispatch(self) -> None:
         tick_at = 0.0
         while not self._stopped:
             self._handle_events(max(tick_at - time.monotonic(), 0) if self._busy else None)
@@ -68,7 +78,6 @@ class Dispatcher:
             if (now := time.monotonic()) >= tick_at:
                 self._busy = {traffic: None for traffic in self._busy if traffic.tick(now)}
                 tick_at = now + _TICK_S
-        self._end_calls()
 
     def _handle_events(self, timeout_s: float | None) -> None:
         try:

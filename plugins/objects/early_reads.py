@@ -71,6 +71,11 @@ class EarlyReads:
                 if land_row(job.address, row, contents[number][offset : offset + length]):
                     job.end_landed_row(length)
 
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._kept):
+                self._take(key)
+
     def _take(self, key: str) -> Found | None:
         if kept := self._kept.pop(key, None):
             self._free_bytes += kept.found.entry[0]

@@ -70,6 +70,7 @@ class NixlRoute:
         """Raises NixlError if the plugin does not start."""
         self.name = access.plugin
         self.may_miss_ignored_range = access.may_miss_ignored_range
+        self.hides_throttling = access.hides_throttling
         self.threads: list[threading.Thread] = []
         self._bucket = bucket
         self._fallback = fallback
@@ -201,6 +202,7 @@ class NixlRoute:
                 if job := self._jobs.get(number):
                     self._pass_on(job, row, event, client.refusal(status))
         client.close()
+        self._queue.free_idle_buffers()
         ctypes.pythonapi.Py_DecRef(kept)
 
     def _pass_on(self, job: ObjectJob, row: int, event: int, refusal: Refusal) -> None:

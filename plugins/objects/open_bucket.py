@@ -140,6 +140,7 @@ class OpenBucket:
             unfinished = list(self._unfinished)
         for each in unfinished:
             each.abort()
+        self._early_reads.clear()
         if route := self._traffic.route:
             route.stop()
 

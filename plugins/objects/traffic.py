@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from damacy.agent import AgentClosed
+from damacy.agent import AgentClosed, AgentError, TransferError
 from damacy.agent.errors import NixlStatus, Refusal
 from damacy.agent.workers import ThreadRefused, Workers
 from damacy.plugins.compiled import ObstoreCall
@@ -80,6 +80,8 @@ class Traffic:
 
     def note_late(self, job: ObjectJob, row: int) -> None:
         """NIXL goes on with it."""
+        if self.route and self.route.hides_throttling:
+            self._bucket.session.throttled += 1
         self.post(partial(self._late_in_nixl.append, RangeRead(job, row)))
 
     def start_waiting(self, most: int) -> None:
@@ -119,19 +121,24 @@ class Traffic:
         late = self._late_in_nixl = [
             each for each in self._late_in_nixl if each.may_be_hedged and not each.is_settled
         ]
+        lost = []
         for request in self._in_flight:
             age = now - request.sent_at
             if age < patience.latency_s:
                 break
             if request.is_settled:
-                if request.call:
-                    request.call.cancel()
+                lost.append(request)
             elif (
                 request.may_be_hedged
                 and not request.has_failed_once
                 and age > patience.seconds(request.nbytes) * 2**request.earlier_hedges
             ):
                 late = [*late, request]
+        for request in lost:
+            if request.call:
+                request.call.cancel()
+            else:  # its thread goes on, but it gives up its place
+                self._forget(request)
         for request in late:
             if not self.hedging.spend(now, len(late)):
                 break
@@ -144,12 +151,14 @@ class Traffic:
         line.bytes_in_flight += request.nbytes
         self._in_flight[request] = clients, request.nbytes
         request.sent_at = time.monotonic()
-        if not clients.asynchronous:
-            self._insist(request, None)
-            return
         try:
-            self._await(request.send(self._dispatcher.loop, clients.asynchronous, self._bucket))
-        except Exception as error:
+            if client := clients.asynchronous:
+                self._await(request.send(self._dispatcher.loop, client, self._bucket))
+            else:
+                self._insist(request, None)
+        except AgentError as error:
+            self._end(request, error)
+        except BaseException as error:  # a panic in Rust is no Exception
             self._recover(request, error)
 
     def _await(self, call: ObstoreCall) -> None:
@@ -164,7 +173,7 @@ class Traffic:
             return
         try:
             next_call = request.receive(self._dispatcher.loop, call)
-        except Exception as error:
+        except BaseException as error:
             self._recover(request, error)
             return
         if next_call:
@@ -192,6 +201,8 @@ class Traffic:
                 request.insist(self._bucket, failed)
             except Exception as error:  # it must end, whatever went wrong
                 problem = error
+            except BaseException as panic:
+                problem = TransferError(f"obstore failed with {type(panic).__name__}")
             self.post(partial(self._end, request, problem))
 
         try:
@@ -213,9 +224,10 @@ class Traffic:
         request.finish()
 
     def _forget(self, request: ObjectRequest) -> None:
-        line, (_, nbytes) = self._line_of(request), self._in_flight.pop(request)
-        line.in_flight -= 1
-        line.bytes_in_flight -= nbytes
+        if sent := self._in_flight.pop(request, None):
+            line = self._line_of(request)
+            line.in_flight -= 1
+            line.bytes_in_flight -= sent[1]
 
     def _line_of(self, request: ObjectRequest) -> _Line:
         return self._lookups if request.is_lookup else self._reads

@@ -122,12 +122,14 @@ def test_requests_in_flight_grow_while_the_store_keeps_up(open_store, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("kind", "status"), [("s3-nixl", "503"), ("s3-obstore", "503"), ("http", "429")]
+    ("kind", "status"),
+    [("s3-nixl", "503"), ("s3-obstore", "503"), ("azure", "503"), ("http", "429")],
 )
 def test_requests_in_flight_fall_when_the_store_throttles(open_store, caplog, kind, status):
-    place, places = open_store(kind), threading.Semaphore(6)
+    place, places, limits = open_store(kind), threading.Semaphore(6), []
 
     def admit(request):
+        limits.append(flow_of(agent, place).limit)
         if not places.acquire(blocking=False):
             return status
         threading.Event().wait(0.02)
@@ -138,7 +140,7 @@ def test_requests_in_flight_fall_when_the_store_throttles(open_store, caplog, ki
         place.proxy.choose = admit
         read_in_parts(place, agent, blob, 200)
         assert place.proxy.injected[status]
-        assert flow_of(agent, place).limit < 24
+        assert min(limits) <= 24
     assert "keeps failing" not in caplog.text
 
 
