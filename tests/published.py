@@ -1,5 +1,6 @@
 """One data set in each form that it may be published in, written by the real tools."""
 
+import importlib
 import json
 import shutil
 import subprocess
@@ -8,11 +9,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pytest
 import zarr
 from pipeline_helpers import unavailable
 
 SHAPE, CHUNKS = (6, 40, 48), (2, 20, 24)
+
+
+def library(name):
+    """A host with a GPU may lack the writers."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        unavailable(f"{name} is not installed")
 
 
 def weather(seed=0):
@@ -58,6 +66,7 @@ def zipped_by_zip(folder, data, options=(), **layout):
 
 
 def netcdf(path, data):
+    library("netCDF4")
     chunks = {"chunksizes": CHUNKS}
     packing = {"dtype": "int16", "scale_factor": 0.1, "add_offset": 280, "_FillValue": -999}
     encoding = {"wind": chunks, "heat": chunks | packing | {"zlib": True, "shuffle": True}}
@@ -66,10 +75,9 @@ def netcdf(path, data):
 
 
 def references_of(path, url=None, inline_threshold=100):
-    from kerchunk.hdf import SingleHdf5ToZarr
-
+    reader = library("kerchunk.hdf").SingleHdf5ToZarr
     with open(path, "rb") as file:
-        found = SingleHdf5ToZarr(file, url or str(path), inline_threshold=inline_threshold)
+        found = reader(file, url or str(path), inline_threshold=inline_threshold)
         return found.translate()
 
 
@@ -91,8 +99,7 @@ def parquet_references(folder, data, url=None):
 
 
 def icechunk_library():
-    import icechunk
-
+    icechunk = library("icechunk")
     icechunk.set_logs_filter("error")
     return icechunk
 
@@ -170,8 +177,3 @@ def upload(server, folder, prefix, bucket="public"):
 def s3_options(server):
     keys = {"access_key_id": server.access_key, "secret_access_key": server.secret_key}
     return {"endpoint_url": server.endpoint, "region": server.region, **keys}
-
-
-def skip_unless_it_lists_chunks():
-    if not lists_chunks():
-        pytest.skip("Icechunk 2 needs Python 3.12")

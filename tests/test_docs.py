@@ -135,6 +135,26 @@ def test_distributed_example_gives_the_voxels(tmp_path, monkeypatch):
                 assert (next(iter(loader))["image"].cpu().numpy() == values).all()
 
 
+def test_store_recipes_give_the_voxels(tmp_path, monkeypatch):
+    import published
+
+    monkeypatch.chdir(tmp_path)
+    data = published.weather()
+    published.zipped_by_zarr(tmp_path, data)
+    published.netcdf(tmp_path / "data.nc", data)
+    repository = published.repository_at(published.icechunk_repository(tmp_path, data))
+    *recipes, trusting = examples("docs/stores.md")
+    for recipe, name in zip(recipes, ["wind", "heat", "wind", "wind"], strict=True):
+        exec(recipe, names := {"store": repository.readonly_session("main").store})
+        with names["loader"] as loader:
+            batch = next(iter(loader))
+            (t, y, x), (crops,) = batch.origin[0], batch.values()
+            expected = data[name].values[t : t + 2, y : y + 16, x : x + 16]
+            np.testing.assert_allclose(crops[0].cpu().numpy(), expected, rtol=1e-6)
+    exec(trusting, names)
+    assert "wind" in names["data"]
+
+
 def test_fields_in_tables_are_valid():
     names = {"Field": damacy.Field, "means": np.ones(2), "stds": np.ones(2)}
     fields = re.findall(r"`(Field\(.*\))`", (ROOT / "docs/training.md").read_text())

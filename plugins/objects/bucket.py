@@ -59,9 +59,11 @@ class Bucket:
         start, stop = span.start or 0, span.stop
         if start == 0 and stop is not None and stop > 0:
             return self.fetch_start(key, stop)
-        if start < 0 and stop is None and self.connector.has_suffix_ranges:
+        is_suffix = start < 0 and stop is None and self.connector.has_suffix_ranges
+        if is_suffix or 0 < start < (stop or 0):
             try:
-                entry, content = self._get(key, {"range": {"suffix": -start}})
+                wanted = {"suffix": -start} if is_suffix else (start, stop)
+                entry, content = self._get(key, {"range": wanted})
                 return entry, bytes(content)
             except (
                 RequestFault

@@ -1,5 +1,6 @@
 """Snapshots, and inline and virtual chunks. Icechunk 2 takes the fast path, and 1 reads itself."""
 
+import contextlib
 import datetime
 import os
 import sys
@@ -11,6 +12,7 @@ import zarr
 from changing import TILES, gives
 from pipeline_helpers import CPU, check_crops, pipeline_for, volume
 from published import icechunk_library, lists_chunks, repository_at, s3_options
+from stores import azure_store, azurite, connection_string
 from training_data import loader_for
 
 import damacy
@@ -204,6 +206,26 @@ def test_a_session_in_a_bucket_brings_its_credentials(s3_server):
     found, movers = whole(repository.readonly_session("main").store)
     assert np.array_equal(found, VALUES)
     assert movers <= fast("OBJ", "obstore")
+
+
+@pytest.mark.parametrize("kind", ["az", "gs"])
+def test_a_repository_in_another_cloud(kind, request, tmp_path, monkeypatch):
+    commit(repository_at(tmp_path / "repo"), VALUES, name="")
+    prefix = uuid.uuid4().hex
+    with contextlib.ExitStack() as stack:
+        if kind == "gs":  # its XML API reads as S3's does
+            server = request.getfixturevalue("s3_server")
+            monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.endpoint)
+            writer, options = server.store("public"), {"anonymous": True}
+        else:
+            port = stack.enter_context(azurite(tmp_path))
+            writer = azure_store(port, "public")
+            options = {"connection_string": connection_string(f"http://127.0.0.1:{port}")}
+        for path in filter(os.path.isfile, (tmp_path / "repo").rglob("*")):
+            writer.put(f"{prefix}/{path.relative_to(tmp_path / 'repo')}", path.read_bytes())
+        assert np.array_equal(
+            whole(f"{kind}://public/{prefix}", storage_options=options)[0], VALUES
+        )
 
 
 def test_a_session_in_memory_or_with_changes_reads_for_itself(tmp_path):

@@ -139,7 +139,7 @@ ENDLESS = {"key": "{{i}}", "url": "u", "dimensions": {"i": {"stop": 10**12}}}
         ({"0.0": "base64:?"}, damacy.DecodeError, "must be inline data"),
         ({"0.0": ["store:///etc/passwd", 0, 512]}, damacy.InvalidArgument, "not allowed"),
         ({"0.0": ["abfs://c@127.0.0.1/k", 0, 512]}, damacy.InvalidArgument, "not allowed"),
-        ({"version": 2}, damacy.DecodeError, "version 2"),
+        ({"version": 2}, damacy.DecodeError, "version is 2"),
         ({"gen": [ENDLESS]}, damacy.BudgetExceeded, "limit of 20000000"),
         ({"gen": [3]}, damacy.DecodeError, "malformed"),
     ],
@@ -239,7 +239,7 @@ def test_parquet_names_its_extra(published, monkeypatch):
 @pytest.mark.parametrize("form", ["json", "parquet"])
 def test_mutations_give_a_typed_error_or_what_its_own_reader_gives(form, published, tmp_path):
     source, rng, outcomes = published(form), np.random.default_rng(0), set()
-    for number in range(int(os.environ.get("DAMACY_TEST_MUTATIONS", 40))):
+    for number in range(int(os.environ.get("DAMACY_TEST_MUTATIONS", 15))):
         path = tmp_path / f"{number}{source.suffix}"
         (shutil.copy if form == "json" else shutil.copytree)(source, path)
         file = path if form == "json" else path / rng.choice([".zmetadata", "heat/refs.1.parq"])

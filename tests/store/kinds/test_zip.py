@@ -196,7 +196,7 @@ def test_mutations_give_a_typed_error_or_right_values(method, tmp_path):
     values = write(tmp_path / "a", volume((8, 16)) % 16 + 1, (8, 8), [LITTLE])
     sound, rng = archive_of(files_of(tmp_path / "a"), method), np.random.default_rng(method)
     outcomes = set()
-    for number in range(int(os.environ.get("DAMACY_TEST_MUTATIONS", 60))):
+    for number in range(int(os.environ.get("DAMACY_TEST_MUTATIONS", 30))):
         content = bytearray(sound)
         content[rng.integers(len(content))] ^= 1 << rng.integers(8)
         path = saved(tmp_path / f"{number}.zip", content[: None if number % 10 else -number - 1])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from damacy.agent import AgentError, Blob, TransferError
@@ -25,11 +25,12 @@ from damacy.store.kinds.targets import (
     lies_under,
     not_allowed,
 )
-from damacy.store.kinds.zarr_python.store import ZarrPythonStore
+from damacy.store.kinds.zarr_python.store import ZarrPythonStore, summary
 
 _CHUNK = re.compile(r"(.*)/c((?:/(?:0|[1-9][0-9]{0,18}))*)", re.DOTALL)
 _CHUNK_FILE = re.compile("[0-9A-Z]{20}")
 _LISTED_AT_ONCE = 16384  # chunks, each with objects of Python's for the while
+_UNAUTHORIZED = re.compile(r"resolves to the url prefix ([^\s,]+)")
 _MAX_ARRAYS = 1 << 20
 
 
@@ -55,10 +56,7 @@ class UnlistedIcechunkStore(ZarrPythonStore):
         try:
             return await super().get(uri, start, stop)
         except Exception as error:
-            if url := re.search(
-                r"a virtual chunk in this repository resolves to the url prefix ([^\s,]+)",
-                " ".join(str(error).replace("|", " ").split()),
-            ):
+            if url := _UNAUTHORIZED.search(summary(error)):
                 raise not_allowed(self.root, target_uri(url[1])) from None
             raise
 
@@ -75,10 +73,18 @@ class IcechunkStore(UnlistedIcechunkStore):
         self._allowed = allowed_targets(files)
         snapshot = files.current(f"{repository}/snapshots/{session.snapshot_id}")
         self._targets = PinnedTargets(files, snapshot._replace(uri=self.root))
-        self._target_of = functools.lru_cache(REMEMBERED_TARGETS)(self._find_target)
+        self._target_of = lru_cache(REMEMBERED_TARGETS)(self._find_target)
         self._manifests = LruCache[str, Manifest](_MAX_ARRAYS, 0)
 
     def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
+        return self._locate(uris, partial(self._files.locate, again=again), again)
+
+    def locate_to_read(self, uris: Sequence[str], nbytes: int) -> list[Located]:
+        return self._locate(uris, partial(self._files.locate_to_read, nbytes=nbytes), again=False)
+
+    def _locate(
+        self, uris: Sequence[str], locate_files: Callable[[list[str]], list[Located]], again: bool
+    ) -> list[Located]:
         found: dict[str, Located] = {}
         native, virtual = {}, {}
         for uri in filter(_CHUNK.fullmatch, uris):
@@ -92,9 +98,10 @@ class IcechunkStore(UnlistedIcechunkStore):
                     virtual[uri] = self._target_of(place.value), place, manifest
             except (DamacyError, AgentError) as error:
                 found[uri] = error
-        blobs = self._files.stat([file for file, _ in native.values()], again)
-        for (uri, (file, place)), blob in zip(native.items(), blobs, strict=True):
-            found[uri] = _extent(uri, blob or _collected(uri, file), place)
+        files = locate_files([file for file, _ in native.values()])
+        for (uri, (name, place)), file in zip(native.items(), files, strict=True):
+            blob = file.blob if isinstance(file, Extent) else file or _collected(uri, name)
+            found[uri] = _extent(uri, blob, place)
         found |= self._locate_virtual(virtual, again)
         others = [uri for uri in uris if uri not in found]
         found.update(zip(others, super().locate(others), strict=True))
@@ -185,7 +192,7 @@ class IcechunkStore(UnlistedIcechunkStore):
         return found
 
 
-def _extent(uri: str, blob: Blob | TransferError, place: ChunkPlace) -> Extent | TransferError:
+def _extent(uri: str, blob: Blob | Exception, place: ChunkPlace) -> Extent | Exception:
     return Extent.within(uri, blob, place.offset, place.length) if isinstance(blob, Blob) else blob
 
 

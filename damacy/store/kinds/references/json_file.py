@@ -71,7 +71,7 @@ class JsonReferences:
                 self._add(name, value)
         stream.check_end()
         if settings.get("version", 1) != 1:
-            raise ValueError(f"it has version {quote(settings['version'])}, and 0 and 1 are known")
+            raise ValueError(f"its version is {quote(settings['version'])}, not the number 1")
         try:
             templates, rules = dict(settings.get("templates") or {}), settings.get("gen") or []
             if len(self._hashes) + count_generated(rules) > MAX_STORE_KEYS:

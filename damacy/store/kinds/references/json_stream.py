@@ -72,7 +72,7 @@ class JsonStream:
                 is_cut = len(self._text) - error.pos < _NEAR_THE_END or "Unterminated" in error.msg
                 where = self._dropped + error.pos
                 if not (is_cut and self._fill(2 * (len(self._text) - self._position))):
-                    raise ValueError(f"{error.msg} (character {where})") from None
+                    raise ValueError(f"invalid JSON: {error.msg} (character {where})") from None
 
     def check_end(self) -> None:
         if any(map(str.strip, itertools.chain([self._text[self._position :]], self._pieces))):
@@ -84,7 +84,7 @@ class JsonStream:
         while not (found := pattern.match(self._text, self._position)):
             if not self._fill(2 * (len(self._text) - self._position)):
                 where = self._dropped + self._position
-                raise ValueError(f"{expected} is expected at character {where}")
+                raise ValueError(f"invalid JSON: {expected} is expected (character {where})")
         self._position = found.end()
         return found
 
