@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from operator import itemgetter
 
 from damacy.agent import AgentClosed, Backend, Blob, MemoryKind, Region, Settings, TransferError
-from damacy.agent.backend import BLOB, Failures, Job, Ranges
+from damacy.agent.backend import BLOB, LENGTH, Failures, Job, Ranges
 from damacy.agent.workers import Workers
-from damacy.store.kinds.interface import Store, copied_uri
+from damacy.store.kinds.interface import Span, Store, copied_uri
 
 _THREADS = 32  # they mostly wait for storage, or inflate without the GIL
 
@@ -37,14 +38,23 @@ class Copying(Backend):
         return []
 
     def submit(self, blobs: Sequence[Blob], ranges: Ranges, region: Region) -> list[Job]:
-        jobs, first, doubted = [], 0, bytearray(len(blobs))
+        """A job for each blob, but one for a run of those whose bytes are at hand."""
+        jobs: list[Job] = []
+        first, doubted, at_hand = 0, bytearray(len(blobs)), None
         for number, group in itertools.groupby(ranges.tolist(), itemgetter(BLOB)):
             rows, blob = list(group), blobs[number]
             store = self._store_of(copied_uri(blob))
             # Parts are chosen by an index or a block table, which may be of another version.
-            doubted[number] |= blob.version.is_weak and sum(row[2] for row in rows) < blob.size
-            outcome = self._workers.submit(_copy, store, blob, rows, region)
-            jobs.append(Job(first, outcome, store.mover, doubted=doubted))
+            doubted[number] |= blob.version.is_weak and sum(row[LENGTH] for row in rows) < blob.size
+            if store.copy_waits:
+                outcome, at_hand = self._workers.submit(_copy, store, blob, rows, region), None
+                jobs.append(Job(first, outcome, store.mover, doubted=doubted))
+            else:
+                if at_hand is None:
+                    (at_hand := Future[Failures]()).set_result({})
+                    jobs.append(Job(first, at_hand, store.mover, doubted=doubted))
+                for row, error in _copy(store, blob, rows, region).items():
+                    at_hand.result()[first - jobs[-1].first_row + row] = error
             first += len(rows)
         return jobs
 
@@ -57,17 +67,16 @@ class Copying(Backend):
 
 def _copy(store: Store, blob: Blob, rows: list[list[int]], region: Region) -> Failures:
     """Rows that follow each other are read at once, so that a chunk is of one version."""
-    runs: list[list[list[int]]] = []
-    for row in rows:
-        if not runs or row[1] != runs[-1][-1][1] + runs[-1][-1][2]:
-            runs.append([])
-        runs[-1].append(row)
+    spans: list[Span] = []
+    places = []  # of each row: its span, and its start there
+    for _, offset, length, _ in rows:
+        start = spans.pop()[0] if spans and spans[-1][1] == offset else offset
+        spans.append((start, offset + length))
+        places.append((len(spans) - 1, offset - start))
     try:
-        for run in runs:
-            start, stop = run[0][1], run[-1][1] + run[-1][2]
-            content = memoryview(store.copy(blob, start, stop))
-            for _, offset, length, target in run:
-                region.bytes(target, target + length).data[:] = content[offset - start :][:length]
+        contents = list(map(memoryview, store.copy(blob, spans)))
+        for (span, start), (_, _, length, target) in zip(places, rows, strict=True):
+            region.bytes(target, target + length).data[:] = contents[span][start : start + length]
     except AgentClosed:
         raise
     except Exception as error:  # the job must end, whatever went wrong

@@ -169,4 +169,5 @@ def _is_page(uri: str, start: bytes) -> bool:
 
 def _is_unreadable_file(files: PlainStore, uri: str) -> bool:
     """An archive, say, that lacks the right to be read."""
-    return bool(_TELLING_NAME.search(uri[-9:])) and isinstance(files.stat([uri])[0], Blob)
+    is_named = uri.lower().endswith(_ZIP_NAMES + _JSON_NAMES)
+    return is_named and isinstance(files.stat([uri])[0], Blob)

@@ -55,6 +55,7 @@ class Extent(NamedTuple):
         return self.blob if self.blob.uri == uri else Blob(uri, self.length, self.blob.version)
 
 
+Span = tuple[int, int]  # a start and a stop
 Located = Extent | Exception | None  # None only for what is truly absent
 
 
@@ -63,6 +64,7 @@ class Store(ABC):
 
     root: str
     mover = ""  # what stats call `copy`
+    copy_waits = True  # for storage or a codec; else its bytes are at hand
     shared: object = None  # while anyone keeps this, opening the store again is quick
 
     @abstractmethod
@@ -100,13 +102,17 @@ class Store(ABC):
         key = uri[len(root or self.root) + 1 :]
         return unquote(key) if "%" in key and self.root.startswith("http") else key
 
-    def copy(self, blob: Blob, start: int, stop: int) -> bytes:
-        """A range of the blob of an `Extent.copied`."""
+    def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
+        """Ranges of the blob of an `Extent.copied`."""
         uri = copied_uri(blob)
-        found = self.read(uri, slice(start, stop))
+        found = self.read(uri, slice(None))
         if not found or blob.has_changed(found[0].length, found[0].blob.version):
             raise changed(uri)
-        return found[1]
+        return parts_of(found[1], spans)
+
+
+def parts_of(content: bytes, spans: Sequence[Span]) -> list[memoryview]:
+    return [memoryview(content)[start:stop] for start, stop in spans]
 
 
 def is_copied(blob: Blob) -> bool:

@@ -176,6 +176,37 @@ def test_a_session_brings_its_authorized_containers(tmp_path):
     assert np.array_equal(found, VALUES) and movers == fast("POSIX")
 
 
+def test_virtual_chunks_may_name_their_container(tmp_path):
+    if not lists_chunks():
+        pytest.skip("Icechunk 1 has no names for containers")
+    icechunk, config = icechunk_library(), icechunk_library().RepositoryConfig.default()
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.bin").write_bytes(VALUES.tobytes())
+    store = icechunk.local_filesystem_store(str(tmp_path))
+    config.set_virtual_chunk_container(
+        icechunk.VirtualChunkContainer(f"{tmp_path.as_uri()}/", store, name="own")
+    )
+    session = repository_at(tmp_path / "repo", config=config).writable_session("main")
+    zarr.create_array(session.store, shape=(32, 32), chunks=(32, 32), dtype="u2", compressors=None)
+    session.store.set_virtual_ref("c/0/0", "vcc://own/sub/a.bin", offset=0, length=2048)
+    session.commit("references")
+    for allowed in tmp_path, tmp_path / "sub":
+        found, _ = whole(tmp_path / "repo", storage_options={"allowed_targets": [allowed]})
+        assert np.array_equal(found, VALUES)
+
+
+def test_a_rewritten_virtual_file_is_an_error(tmp_path):
+    if not lists_chunks():
+        pytest.skip("Icechunk 1 reads it, and goes by recorded checksums alone")
+    virtual_file(tmp_path)
+    options = {"allowed_targets": [tmp_path]}
+    with pipeline_for(CPU, (8, 8), dtype="uint16", storage_options=options) as pipeline:
+        assert gives(CPU, pipeline, tmp_path / "repo", VALUES, TILES[:1])
+        (tmp_path / "files/a b.bin").write_bytes(VALUES.tobytes()[::-1])
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            gives(CPU, pipeline, tmp_path / "repo", VALUES, TILES[-1:])
+
+
 def test_each_virtual_chunk_keeps_to_its_recorded_time(tmp_path):
     times = [datetime.datetime.fromtimestamp(each, datetime.UTC) for each in (2000, 500)]
     virtual_file(tmp_path, checksums=times)

@@ -91,6 +91,12 @@ def test_batches_equal_those_of_the_plain_copy_and_resume(form, published, plain
 
 
 @pytest.mark.parametrize("form", KINDS)
+def test_a_view_finds_its_coordinates(form, published):
+    wind = damacy.open(published(form) / "wind").sel(time=slice(6, 18))
+    assert np.array_equal(wind.read(), weather().wind.sel(time=slice(6, 18)))
+
+
+@pytest.mark.parametrize("form", KINDS)
 def test_listed_samples_name_an_array_as_it_was_typed(form, published):
     samples = [damacy.Sample(published(form) / "wind", box) for box in BOXES[:2]]
     with loader_for(samples, 2) as loader:

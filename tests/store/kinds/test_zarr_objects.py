@@ -136,6 +136,16 @@ def test_chunks_are_read_concurrently_and_once():
     assert len(chunks) == len(set(chunks)) == 16 <= store.most_active
 
 
+def test_the_chunks_of_one_shard_are_read_concurrently():
+    values = volume((2048, 1024))
+    store = Watched(MemoryStore())
+    layout = {"chunks": (8, 1024), "shards": values.shape, "compressors": None}
+    array = damacy.open(zarr.create_array(store, name="b", data=values, **layout))
+    store.most_active = 0
+    check_crops(CPU, array.uri, values, [[(y, y + 8), (0, 1024)] for y in (0, 1000, 2000)])
+    assert store.most_active == 3
+
+
 def test_its_error_is_typed_and_never_fill():
     array = damacy.open(store := Watched(fill(MemoryStore())))["g/a"]
     store.error = ConnectionError("the line is down")

@@ -44,10 +44,10 @@ def open_session(files: PlainStore, repository: str, revision: str) -> Any:
                 if "not found" not in str(error):
                     raise
     except (icechunk.IcechunkError, ValueError, KeyError, OSError) as error:
-        raise StorageError(
-            f"Icechunk {icechunk.__version__} cannot open {repository}: {summary(error)}. A"
-            " repository of its second format needs Icechunk 2, and that Python 3.12"
-        ) from None
+        problem = f"Icechunk {icechunk.__version__} cannot open {repository}: {summary(error)}"
+        if icechunk.__version__.startswith("1."):
+            problem += "; one that Icechunk 2 wrote needs that, and Python 3.12"
+        raise StorageError(problem) from None
     raise NotFound(f"the Icechunk repository {repository} has no branch or tag {revision!r}")
 
 
@@ -151,16 +151,22 @@ def _authorize(icechunk: Any, files: PlainStore, config: Any) -> dict[str, Any]:
     Their addresses are replaced with ours: the repository's might lead the credentials elsewhere.
     """
     allowed, authorized = allowed_targets(files), {}
-    for prefix in list(config.virtual_chunk_containers or ()):
-        place = target_uri(prefix).rstrip("/")
+    containers = dict(config.virtual_chunk_containers or {})
+    for prefix, container in containers.items():
+        place = target_uri(container.url_prefix).rstrip("/")
         inside = [each for each in allowed if lies_under(each, [place])]
         for uri in [place] if lies_under(place, allowed) else inside:
-            if container := _container(icechunk, files.agent, uri):
-                url = prefix if uri == place else f"{_url_of(uri)}/"
-                config.set_virtual_chunk_container(
-                    icechunk.VirtualChunkContainer(url, container[0])
-                )
-                authorized[url] = container[1]
+            if prefix != container.url_prefix:  # so that ours would not replace it
+                raise ValueError(f"its container {prefix!r} is for {container.url_prefix!r}")
+            if not (ours := _container(icechunk, files.agent, uri)):
+                continue
+            url = prefix if uri == place else f"{_url_of(uri)}/"
+            name = getattr(containers.get(url), "name", None)  # which vcc:// locations use
+            named = {"name": name} if name else {}
+            config.set_virtual_chunk_container(
+                icechunk.VirtualChunkContainer(url, ours[0], **named)
+            )
+            authorized[url] = ours[1]
     return dict(icechunk.containers_credentials(authorized))
 
 

@@ -16,7 +16,7 @@ from damacy.formats import is_group, parse_array, parse_document
 from damacy.store.cache import LruCache
 from damacy.store.kinds.icechunk.library import open_session, target_uri
 from damacy.store.kinds.icechunk.manifest import INLINE, NATIVE, ChunkPlace, Manifest
-from damacy.store.kinds.interface import Extent, Located, Store, copied_uri
+from damacy.store.kinds.interface import Extent, Located, Span, Store, copied_uri, parts_of
 from damacy.store.kinds.plain import PlainStore
 from damacy.store.kinds.targets import (
     REMEMBERED_TARGETS,
@@ -65,6 +65,7 @@ class IcechunkStore(UnlistedIcechunkStore):
     """Icechunk reads the metadata and the manifests."""
 
     mover = "inline"
+    copy_waits = False
 
     def __init__(self, files: PlainStore, repository: str, session: Any) -> None:
         super().__init__(files, repository, session)
@@ -117,10 +118,10 @@ class IcechunkStore(UnlistedIcechunkStore):
             return extent, place.value[span]
         return extent and self._files.read_extent(extent, span)
 
-    def copy(self, blob: Blob, start: int, stop: int) -> bytes:
+    def copy(self, blob: Blob, spans: Sequence[Span]) -> list[memoryview]:
         place = self._find(copied_uri(blob))[1]
         assert place
-        return place.value[start:stop]
+        return parts_of(place.value, spans)
 
     def request_bytes(self, uri: str) -> int:
         return self._files.request_bytes(self._repository)

@@ -25,6 +25,7 @@ _PUBLIC_SCHEMES = "", "s3", "s3a", "gs", "gcs", "az", "http", "https"
 
 class ReferenceStore(Store):
     mover = "inline"
+    copy_waits = False
 
     def __init__(self, files: PlainStore, root: str, references: References) -> None:
         self.root = root

@@ -16,13 +16,12 @@ from damacy.agent.backend import NO_VERSION
 from damacy.agent.errors import TransferTimeout
 from damacy.errors import DamacyError
 from damacy.formats.limits import MAX_METADATA_BYTES
-from damacy.store.kinds.interface import Extent, Located, Store, changed, copied_uri
+from damacy.store.kinds.interface import Extent, Located, Span, Store, changed, copied_uri
 from damacy.store.kinds.tables import DOCUMENT_NAMES
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_AT_ONCE = 64  # lookups of one call
+_AT_ONCE = 64  # requests of one call
 _REQUEST_BYTES = 1 << 20  # its requests cost more than ours
 _KEPT_BYTES = 256 << 20
 
@@ -58,17 +57,21 @@ class ZarrPythonStore(Store):
         if (size := self.run(uri, self._size(uri))) is None:
             return None
         extent, (start, stop, _) = Extent.copied(uri, size, self.version), span.indices(size)
-        return extent, self.copy(extent.blob, start, stop) if start < stop else b""
+        return extent, bytes(self.copy(extent.blob, [(start, stop)])[0]) if start < stop else b""
 
-    def copy(self, blob: Blob, start: int, stop: int) -> bytes:
+    def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
         uri = copied_uri(blob)
-        if stop - start < blob.size:
-            content = self.run(uri, self.get(uri, start, stop))
+        found: Sequence[bytes | TransferError | None]
+        if spans == [(0, blob.size)]:  # with no range, so that a longer one is noticed
+            found = [self._take_kept(uri) or self.run(uri, self.get(uri))]
         else:
-            content = self._take_kept(uri) or self.run(uri, self.get(uri))
-        if content is None or len(content) != stop - start:
-            raise changed(uri)
-        return content
+            found = self.run_each(lambda _, span: self.get(uri, *span), [uri] * len(spans), spans)
+        contents = []
+        for (start, stop), content in zip(spans, found, strict=True):
+            if not isinstance(content, bytes) or len(content) != stop - start:
+                raise content if isinstance(content, TransferError) else changed(uri)
+            contents.append(content)
+        return contents
 
     def children(self, uri: str, limit: int) -> list[str]:
         """It lists files too, which then turn out to hold nothing."""
@@ -103,18 +106,20 @@ class ZarrPythonStore(Store):
             raise explained(uri, error) from error
 
     def run_each(
-        self, job: Callable[[str], Awaitable[Result]], uris: Sequence[str]
+        self, job: Callable[..., Awaitable[Result]], uris: Sequence[str], *columns: Sequence[Any]
     ) -> list[Result | TransferError]:
-        async def run_one(uri: str, turns: asyncio.Semaphore) -> Result | TransferError:
+        """`job(uri, ...)` for each row, all at once."""
+        turns = asyncio.Semaphore(_AT_ONCE)
+
+        async def run_one(uri: str, *rest: object) -> Result | TransferError:
             try:
                 async with turns:
-                    return await asyncio.wait_for(job(uri), self._timeout_s)
+                    return await job(uri, *rest)
             except Exception as error:
                 return explained(uri, error)
 
         async def run_all() -> list[Result | TransferError]:
-            turns = asyncio.Semaphore(_AT_ONCE)
-            return await asyncio.gather(*(run_one(uri, turns) for uri in uris))
+            return await asyncio.gather(*map(run_one, uris, *columns))
 
         return self.run(uris[0], run_all()) if uris else []
 
@@ -148,6 +153,8 @@ class ZarrPythonStore(Store):
 def explained(uri: str, error: BaseException) -> TransferError:
     if isinstance(error, TimeoutError):
         return TransferTimeout(f"cannot read {uri}: its store does not answer")
+    if isinstance(error, DamacyError):
+        return TransferError(str(error))
     return TransferError(f"cannot read {uri}: {summary(error)}")
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from damacy.agent import Blob
 from damacy.errors import BudgetExceeded, DecodeError
 from damacy.formats.codecs.deflate import inflate
-from damacy.formats.limits import MAX_INTERMEDIATE_BYTES
+from damacy.formats.limits import MAX_INTERMEDIATE_BYTES, MAX_METADATA_BYTES
 from damacy.formats.metadata import Compression
 from damacy.store.kinds.plain import PlainStore
+from damacy.store.kinds.tables import DOCUMENT_NAMES
 from damacy.store.kinds.zip.directory import ZipDirectory, ZipEntry, damaged, member_name
 
 STORED, DEFLATED = 0, 8
@@ -50,10 +51,11 @@ class ZipMembers:
         most = entry.stored_bytes * (_MAX_INFLATION if entry.method == DEFLATED else 1)
         if entry.nbytes > most or (entry.method == STORED and entry.nbytes < most):
             raise damaged(self.blob.uri, f"the two sizes of {name} do not fit each other")
-        if entry.method == DEFLATED and entry.nbytes > MAX_INTERMEDIATE_BYTES:
+        limit = MAX_METADATA_BYTES if name.endswith(DOCUMENT_NAMES) else MAX_INTERMEDIATE_BYTES
+        if entry.method == DEFLATED and entry.nbytes > limit:
             raise BudgetExceeded(
-                f"{member} inflates to {entry.nbytes} bytes, over the limit of"
-                f" {MAX_INTERMEDIATE_BYTES}; pack it again with `zip -0`"
+                f"{member} inflates to {entry.nbytes} bytes, over the limit of {limit}; pack it"
+                " again with `zip -0`"
             )
         return entry
 

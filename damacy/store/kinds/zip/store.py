@@ -11,11 +11,13 @@ from damacy.agent import Blob, TransferError
 from damacy.agent.errors import BlobChanged
 from damacy.errors import DamacyError, DecodeError
 from damacy.store.cache import LruCache
-from damacy.store.kinds.interface import Extent, Located, Store
+from damacy.store.kinds.interface import Extent, Located, Span, Store, copied_uri, parts_of
 from damacy.store.kinds.plain import PlainStore
 from damacy.store.kinds.tables import table_of
 from damacy.store.kinds.zip.directory import ZipEntry
 from damacy.store.kinds.zip.members import DEFLATED, ZipMembers, read_directory
+
+_SHARDS_AT_ONCE = 8  # that are inflated; each may take a gigabyte
 
 
 class Inflated:
@@ -37,6 +39,7 @@ class ZipStore(Store):
         self._files = files
         self._inflated = inflated
         self._members = self._open(blob)
+        self._inflating = threading.Semaphore(_SHARDS_AT_ONCE)
         self._refreshing = threading.Lock()
         self._refreshed_at = 0.0
 
@@ -74,11 +77,25 @@ class ZipStore(Store):
                 raise
         return self._read(self._members, uri, span)[0]
 
+    def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
+        members, uri = self._members, copied_uri(blob)
+        entry = members.find(self.key_of(uri))
+        if spans == [(0, blob.size)] or not entry or _extent(members, entry, uri).blob != blob:
+            return super().copy(blob, spans)
+        return parts_of(self._kept(members, entry), spans)
+
     def children(self, uri: str, limit: int) -> list[str]:
         return self._members.directory.folders.children(self.key_of(uri), limit)
 
     def request_bytes(self, uri: str) -> int:
         return self._files.request_bytes(self.root)
+
+    def _kept(self, members: ZipMembers, entry: ZipEntry) -> bytes:
+        def inflate(_: object) -> list[Inflated]:
+            with self._inflating:
+                return [Inflated(members.read_whole(entry))]
+
+        return self._inflated.get_all([(members.blob, entry)], inflate)[0][0].content
 
     def _open(self, blob: Blob) -> ZipMembers:
         self.shared = directory = table_of(blob, partial(read_directory, self._files, blob))
@@ -106,10 +123,7 @@ class ZipStore(Store):
         if stop - start == entry.nbytes:
             return (extent, members.read_whole(entry)), False
         if entry.method == DEFLATED:
-            (inflated,), _ = self._inflated.get_all(
-                [(members.blob, entry)], lambda _: [Inflated(members.read_whole(entry))]
-            )
-            return (extent, inflated.content[start:stop]), False
+            return (extent, self._kept(members, entry)[start:stop]), False
         seen, content = members.read_part(entry, start, stop)
         return (extent, content), members.blob.may_have_changed(seen.version)
 
