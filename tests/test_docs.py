@@ -90,7 +90,7 @@ def test_training_examples_run_and_resume(tmp_path):
 
     for name, value in ("0", 3), ("labels/nuclei/0", 1):
         write(tmp_path / name, np.full((1, 1, 32, 256, 260), value, np.uint8), (1, 1, 32, 128, 128))
-    loop, locality, resuming, _ = examples("docs/training.md")
+    loop, _, locality, resuming, _ = examples("docs/training.md")
 
     def step(image, label):
         assert (image.shape, image.max(), label.min()) == ((8, 1, 1, 32, 256, 256), 3, 1)
@@ -112,6 +112,20 @@ def test_training_examples_run_and_resume(tmp_path):
 
     exec(locality, names := names | {"shape": (1, 1, 8, 8, 8), "n": 16, "batch_size": 8})
     assert names["crops"].mix == 8
+
+
+def test_split_example_leaves_out_the_missing_date(tmp_path, monkeypatch):
+    import xarray
+
+    monkeypatch.chdir(tmp_path)
+    days = np.arange("2017-12-26", "2018-01-03", dtype="M8[D]").astype("M8[ns]")
+    labels = {"time": days, "level": [250, 500, 850]}
+    values = ("time", "level"), np.arange(24).reshape(8, 3)
+    xarray.Dataset({"t": values}, labels).to_zarr("weather.zarr", consolidated=False)
+    names = {"damacy": damacy, "missing_dates": days[2:3]}
+    exec(examples("docs/training.md")[1], names)
+    (batch,) = damacy.Loader(names["windows"], 8, fields={"t": damacy.Field()}, output="numpy")
+    assert sorted(batch["t"][:, 0, 0]) == [1, 10, 13] and names["validation"]["t"].shape == (2, 2)
 
 
 def test_distributed_example_gives_the_voxels(tmp_path, monkeypatch):

@@ -73,7 +73,17 @@ def test_the_docs_name_all_that_is_public():
 
 
 def test_import_loads_nothing_slow():
-    slow = ["botocore", "cupy", "obstore", "requests", "rich", "torch", "zarr"]
+    slow = [
+        "botocore",
+        "cupy",
+        "matplotlib",
+        "obstore",
+        "requests",
+        "rich",
+        "torch",
+        "xarray",
+        "zarr",
+    ]
     script = "import sys, damacy; print(*sorted(sys.modules.keys() & sys.argv))"
     finished = run_script(script, *slow)
     assert (finished.returncode, finished.stdout.strip()) == (0, ""), finished.stderr

@@ -15,6 +15,7 @@ from damacy.cli.doctor.command import doctor as doctor_command
 from damacy.cli.group.command import group as group_command
 from damacy.cli.inspect.command import inspect as inspect_command
 from damacy.cli.precompile import precompile
+from damacy.cli.preview import preview
 from damacy.cli.replay.command import replay as replay_command
 from damacy.cli.terminal import EXPECTED_ERRORS, print_error, printed_log
 from damacy.cli.verify.command import verify as verify_command
@@ -24,6 +25,7 @@ COMMANDS = (
     demo,
     doctor_command,
     inspect_command,
+    preview,
     verify_command,
     replay_command,
     group_command,

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import typer
 from numpy.random import default_rng  # now, since loading it swallows a Ctrl-C
 from numpy.typing import NDArray
 
 from damacy.cli.consumer import Consumer
 from damacy.cli.terminal import CommandError
+from damacy.config import MAX_RANK
 from damacy.sample import Box
 
 Shape = tuple[int, ...]
 Crop = tuple[str, Box]
 
 _CROP_ELEMENTS = 64**3
+_SIDE = re.compile(r"0*[1-9][0-9]{0,18}")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,15 @@ class CropStream:
 
     def __iter__(self) -> Iterator[Crop]:
         return itertools.chain.from_iterable(map(self.batch, itertools.count()))
+
+
+def parse_crop(text: str) -> Shape:
+    sides = re.split(r"\s*[,x]\s*|\s+", text.lower().strip("()[], "))
+    if len(sides) > MAX_RANK or not all(map(_SIDE.fullmatch, sides)):
+        raise typer.BadParameter(
+            f"{text!r} is not a list of positive sizes, such as 32,256,256", param_hint="--crop"
+        )
+    return tuple(int(side.lstrip("0")) for side in sides)
 
 
 def choose_crop(shape: Shape) -> Shape:

@@ -58,14 +58,7 @@ def read_boxes(
     boxes = [(number, *each) for number, array in enumerate(arrays) for each in _requests(array)]
     if not boxes:
         return
-    config = Config(
-        samples_per_batch=1,
-        sample_shape=(1,),
-        device="cpu",
-        storage_options=options,
-        pop_timeout_s=None,
-    )
-    reader = Reader(config, max(request.nbytes for _, _, request in boxes))
+    reader = host_reader(max(request.nbytes for _, _, request in boxes), options)
     waiting = deque(request for _, _, request in boxes)
     with contextlib.closing(reader), Progress(task) as progress:
         progress.total = len(boxes)
@@ -79,6 +72,18 @@ def read_boxes(
             yield number, box, voxels.reshape([side.stop - side.start for side in box])
             reader.slots.give_back(slot)
             progress.advance(1)
+
+
+def host_reader(batch_bytes: int, options: Mapping[str, object] | None) -> Reader:
+    """An engine on the CPU, with no caches, for a few reads beside the job's own."""
+    config = Config(
+        samples_per_batch=1,
+        sample_shape=(1,),
+        device="cpu",
+        storage_options=options,
+        pop_timeout_s=None,
+    )
+    return Reader(config, batch_bytes)
 
 
 def _boxes(array: StoredArray) -> Iterator[Box]:

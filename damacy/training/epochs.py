@@ -48,6 +48,11 @@ class Epochs:
         self._restarts = restarts  # else the samples come from an iterator, which only goes on
         self._loaded: EpochPosition | None = None  # until its epoch is over
 
+    @property
+    def coming(self) -> EpochPosition:
+        """The place after the latest batch, which may be the start of the next epoch."""
+        return self._after(self.latest.place)
+
     def load(self, place: EpochPosition) -> None:
         self._loaded = place
         self.latest = PassProgress(self._after(place), place, looks=0)

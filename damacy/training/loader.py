@@ -28,13 +28,19 @@ from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
 from damacy.training.lightning import find_prefetch, find_unloaded_state
+from damacy.training.preview.panels import choose_panels
+from damacy.training.preview.reading import read_samples
 from damacy.training.sampling.listed import ListedDraws
 from damacy.training.sampling.samplers import MAX_COUNT, Sampler
 from damacy.training.state import restored, saved
 from damacy.training.steps import Pass, steps_from
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from damacy.plugins.cluster.handles import GroupHandle
+
+MAX_PREVIEW_SAMPLES = 48
 
 _NOT_SETTINGS = {"samples_per_batch", "sample_shape", "dtype"}
 _ENDED = (
@@ -196,6 +202,36 @@ class Loader:
         self._epochs.load(place)
         if listed:
             listed.expect_order(order)
+
+    def preview(self, count: int = 6) -> Figure:
+        """Draw the next few samples as the loop will get them, with labels laid over the image.
+
+        They are read on the CPU. The loader's state and its present pass stay as they are.
+
+        Args:
+            count: How many; by default 6.
+
+        Returns:
+            A matplotlib Figure, which a notebook shows. `savefig("crops.png")` writes it.
+
+        Raises:
+            InvalidArgument: matplotlib is not installed.
+            DamacyError: A sample cannot be read.
+        """
+        count = checked_integer("count", count, 1, MAX_PREVIEW_SAMPLES)
+        self._check_open("preview")
+        try:
+            from damacy.training.preview.figure import draw_figure
+        except ImportError as error:
+            raise InvalidArgument(
+                f"a preview needs matplotlib ({error}): pip install 'damacy[preview]'", "preview"
+            ) from error
+        with self._lock:
+            epoch, position, _ = self._epochs.coming
+            drawn = self._draws.draw(epoch, self._draws.near(position, count))
+        layout = self._layout.with_batch_size(1)
+        samples = read_samples(layout, drawn, self._config.storage_options)
+        return draw_figure(choose_panels(layout, drawn, samples))
 
     def stats(self) -> Stats:
         """Return the counts and times so far. Printed, they name the bottleneck."""

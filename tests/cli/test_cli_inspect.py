@@ -10,8 +10,9 @@ from cli_support import call_damacy, error_of, run_damacy
 from format_helpers import CRC32C, GZIP, LITTLE, ZSTD, transpose
 from pipeline_helpers import CPU, EMULATED, blosc, pipeline_for, store, volume, write
 
+from damacy.cli.crops import parse_crop
 from damacy.cli.inspect.chunk_shape import amplification, chunks_touched, suited_chunk_shape
-from damacy.cli.inspect.command import fit_crop, inspect, parse_crop
+from damacy.cli.inspect.command import fit_crop, inspect
 from damacy.cli.inspect.cost import sample_crops
 from damacy.cli.terminal import CommandError
 from damacy.errors import DecodeError

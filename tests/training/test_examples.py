@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from cli_support import environment
 from pipeline_helpers import GPU, run_script
-from training_data import numbered, write_plate, write_weather
+from recipe_data import write_years
+from training_data import numbered, write_plate
 
 import damacy
 
@@ -130,11 +131,15 @@ def upload(s3_server, tmp_path, monkeypatch):
     return upload
 
 
-@pytest.mark.filterwarnings("ignore:Consolidated")
 def test_forecasting_example_learns_from_s3(tmp_path, upload):
-    write_weather(tmp_path / "weather.zarr")
+    data = write_years(tmp_path / "weather.zarr", 0, steps=(100, 12))
+    present = data["wind"].notnull().any(["level", "latitude", "longitude"]).values[:100]
+    samples = 2 * (present[:-2] & present[2:]).sum()
     uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
-    check_training(*torchrun(None, "forecasting.py", (2, uri), preloaded=SLOW_IMPORTS), 256)
+    check_training(
+        *torchrun(None, "forecasting.py", (2, uri), preloaded=[*SLOW_IMPORTS, "xarray", "zarr"]),
+        samples,
+    )
 
 
 def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -11,12 +10,11 @@ import typer
 
 from damacy.agent import AgentError
 from damacy.agent.uris import normalize
-from damacy.cli.crops import Shape, choose_crop
+from damacy.cli.crops import Shape, choose_crop, parse_crop
 from damacy.cli.inspect.cost import Estimator
 from damacy.cli.inspect.describe import cost_rows, layout_rows
 from damacy.cli.storage import StorageOption, parse_storage_options
 from damacy.cli.terminal import CommandError, print_line, shape_text, spinner
-from damacy.config import MAX_RANK
 from damacy.errors import DamacyError
 from damacy.store.connection import open_requests
 from damacy.store.lookup import read_root
@@ -25,8 +23,6 @@ from damacy.store.requests import Requests
 from damacy.store.walk import walk_listings
 
 MAX_FOLDERS = 10_000
-
-_SIDE = re.compile(r"0*[1-9][0-9]{0,18}")
 
 
 def inspect(
@@ -69,15 +65,6 @@ def inspect(
                     printer.show(path, node, depth)
             except (DamacyError, AgentError) as error:
                 _print(depth, f"{path or '.'}  not read: {error}")
-
-
-def parse_crop(text: str) -> Shape:
-    sides = re.split(r"\s*[,x]\s*|\s+", text.lower().strip("()[], "))
-    if len(sides) > MAX_RANK or not all(map(_SIDE.fullmatch, sides)):
-        raise typer.BadParameter(
-            f"{text!r} is not a list of positive sizes, such as 32,256,256", param_hint="--crop"
-        )
-    return tuple(int(side.lstrip("0")) for side in sides)
 
 
 def fit_crop(sides: Shape, shape: Shape) -> Shape:

@@ -5,6 +5,7 @@ Sources that are alike share their boxes, so a batch is made from a few tables i
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,7 +41,13 @@ class Output(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of a sample
     dtype: Dtype
-    start: int  # in the batch
+    axes: tuple[int, ...]  # of the frame; -1 for a new one, along which arrays are stacked
+    channel: int | None  # which of `axes` has the channels
+    start: int = 0  # in the batch
+
+    @property
+    def sample_bytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZES[self.dtype]
 
 
 class BatchLayout:
@@ -89,16 +96,14 @@ class BatchLayout:
         recipes = [self._recipes(self._kinds[0], dtypes, {})]
         recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
-        self.outputs: list[Output] = []
-        self.nbytes = 0
-        sample_bytes = []
-        for name, dtype in dtypes.items():
-            shape = self._shape(name, [each[name] for each in recipes])
-            start = -(-self.nbytes // _FIELD_ALIGNMENT) * _FIELD_ALIGNMENT
-            self.outputs.append(Output(name, shape, dtype, start))
-            sample_bytes.append(math.prod(shape) * ITEMSIZES[dtype])
-            self.nbytes = start + batch_size * sample_bytes[-1]
-        self._sample_bytes = sum(sample_bytes)
+        outputs = [
+            Output(
+                name, self._shape(name, [r[name] for r in recipes]), dtype, *recipes[0][name].axes
+            )
+            for name, dtype in dtypes.items()
+        ]
+        self.outputs, self.nbytes = _laid_out(outputs, batch_size)
+        self._sample_bytes = sum(output.sample_bytes for output in outputs)
 
         array_of = self._number_arrays()
         statistics = {
@@ -125,9 +130,19 @@ class BatchLayout:
             low,
             high,
             np.array([output.start for output in self.outputs]),
-            np.array(sample_bytes),
+            np.array([output.sample_bytes for output in self.outputs]),
         )
         self._crops_per_sample = int(np.diff(ends).max())
+
+    def with_batch_size(self, batch_size: int) -> BatchLayout:
+        """A copy, which another thread may use."""
+        other = copy.copy(self)
+        other.outputs, other.nbytes = _laid_out(self.outputs, batch_size)
+        starts = np.array([output.start for output in other.outputs])
+        other._tables = self._tables._replace(field_start=starts)
+        other._local, other._used = np.full_like(self._local, -1), np.empty_like(self._used)
+        other._channel_starts = {key: {} for key in self._channel_starts}
+        return other
 
     def request(self, drawn: Drawn) -> BatchRequest:
         self._check_channels(drawn)
@@ -287,6 +302,16 @@ class BatchLayout:
                     f" different places on {self.frame.label(axis)}; give a value for each channel"
                     " of the arrays"
                 )
+
+
+def _laid_out(outputs: Sequence[Output], batch_size: int) -> tuple[list[Output], int]:
+    """Give each its start. Also gives the bytes of a batch."""
+    placed, nbytes = [], 0
+    for output in outputs:
+        start = -(-nbytes // _FIELD_ALIGNMENT) * _FIELD_ALIGNMENT
+        placed.append(output._replace(start=start))
+        nbytes = start + batch_size * output.sample_bytes
+    return placed, nbytes
 
 
 def _check_unpacked(picker: Picker, sources: Sequence[Source]) -> None:

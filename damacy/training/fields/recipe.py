@@ -84,6 +84,12 @@ class FieldRecipe:
         }
 
     @property
+    def axes(self) -> tuple[tuple[int, ...], int | None]:
+        """The frame's axis for each of the output's, or -1; and which of those has the channels."""
+        has_channels = self._channel is not None and self._channel in self._axes
+        return tuple(self._axes), self._axes.index(self._channel or 0) if has_channels else None
+
+    @property
     def moving_channel_axis(self) -> int | None:
         """The channel axis, if the origin decides which channels are taken."""
         return self._channel if any(use.follows(self._channel) for use in self._uses) else None

@@ -36,6 +36,11 @@ class Draws(ABC):
     def left(self, position: int, most: int) -> int:
         return min((self.total or 0) - position, most)
 
+    def near(self, position: int, most: int) -> Ints:
+        """Indices that can be drawn outside a pass: from `position` on, or else the last ones."""
+        first = max(min(position, (self.total or 0) - most), 0)
+        return np.arange(first, first + self.left(first, most))
+
     @abstractmethod
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
         """Give the samples at `indices`. Later attempts give stand-ins for unreadable ones."""

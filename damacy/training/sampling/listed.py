@@ -154,6 +154,13 @@ class ListedDraws(Draws):
         self._pull(position + most + _NEIGHBOURS)
         return most if self._error else max(min(self._first + len(self._held) - position, most), 0)
 
+    def near(self, position: int, most: int) -> Ints:
+        """Among the samples that are held: an iterator cannot go back, nor skip any."""
+        self._pull(self._first + _NEIGHBOURS + most)
+        stop = self._first + len(self._held)
+        first = max(min(position, stop - most), self._first)
+        return np.arange(first, min(first + most, stop))
+
     def reported(self, error: Exception) -> None:
         """Forget the error, so that an iterator that can go on does so in the next pass."""
         if error is self._error:

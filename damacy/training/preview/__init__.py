@@ -1,0 +1,1 @@
+"""Pictures of samples: `reading.py` reads them, `panels.py` cuts planes, `figure.py` draws."""
