@@ -62,7 +62,7 @@ class GpuChoice:
         decoder = decoder_types()[codec]
         if load.longest_stream > decoder.max_stream_bytes:
             return load.chunks
-        batch = Load(*(size * total for total in load[:4]), *load[4:])
+        batch = Load._make([*(size * total for total in load[:4]), *load[4:]])
         taken = faster_on_host(codec, decoder, batch, batches, _USUAL_WAVE, core_share())
         self.chunks_on_host += taken / size
         return 0

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from damacy.devices.cuda import kernels
 from damacy.devices.cuda.decoder import Decoder
@@ -15,7 +16,7 @@ _QUIET_S = 2.0  # reading them from the cache takes less
 def compile_programs(sm: int, decoders: Iterable[type[Decoder]]) -> None:
     """Compile the kernels side by side, so that each `compile_for` then answers at once."""
     pool = ThreadPoolExecutor(thread_name_prefix="damacy-nvrtc")
-    jobs = [pool.submit(kernels.compile_for, sm)]
+    jobs: list[Future[Any]] = [pool.submit(kernels.compile_for, sm)]
     jobs += [pool.submit(decoder.compile, sm) for decoder in decoders]
     pool.shutdown(wait=False)
     if wait(jobs, _QUIET_S).not_done and sys.stderr and sys.stderr.isatty():
