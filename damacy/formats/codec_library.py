@@ -36,7 +36,8 @@ class CodecLibrary(NamedTuple):
     crc32c_extend: int
 
     def decodes(self, codec: Codec) -> bool:
-        return codec is Codec.COPY or bool(getattr(self, f"{codec.name.lower()}_decompress"))
+        """Whether compiled code can. A codec with no function here needs no library."""
+        return bool(getattr(self, f"{codec.name.lower()}_decompress", True))
 
 
 @functools.cache

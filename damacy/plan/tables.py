@@ -87,6 +87,7 @@ class Codec(IntEnum):
     GZIP = 3
     ZLIB = 4
     BLOSCLZ = 5
+    SNAPPY = 6
 
 
 CODECS = len(Codec)

@@ -77,7 +77,7 @@ def test_estimates_equal_a_pipelines_stats(tmp_path, shown, name):
         ([LITTLE, GZIP], (16, 16), "GPU\n", "CPU device"),
         ([LITTLE, ZSTD], (2049, 1024), "GPU, or the host stage where", "host stage, since chunks"),
         ([LITTLE, blosc("blosclz")], (16, 16), "host stage, since the GPU has no", "CPU device"),
-        ([LITTLE, blosc("snappy")], (16, 16), "host stage, with Python", "host stage, with Python"),
+        ([LITTLE, ZSTD, GZIP], (16, 16), "host stage, with Python", "host stage, with Python"),
     ],
 )
 @pytest.mark.usefixtures("emulator")

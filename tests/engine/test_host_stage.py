@@ -58,6 +58,7 @@ CHAINS = {
     "blosclz": [LITTLE, blosc("blosclz", clevel=9)],
     "blosc-stored": [LITTLE, blosc(clevel=0)],
     "snappy": [LITTLE, blosc("snappy")],
+    "in-python": [LITTLE, GZIP, ZSTD],
 }
 
 

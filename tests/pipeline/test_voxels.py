@@ -112,6 +112,12 @@ def test_v2_codec_is_decoded_on_the_device_where_it_can_be(
         assert (stats.chunks_host_decoded == 0) == on_gpu
 
 
+@pytest.mark.parametrize("order", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
+def test_transposed_rows_longer_than_a_tile_are_read(device, tmp_path, order):
+    values = write(tmp_path, camera((45, 70, 100)), (45, 70, 100), [transpose(*order), LITTLE])
+    check_crops(device, tmp_path, values, [[(2, 43), (1, 70), (5, 99)]])
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_geometry_gives_the_right_crops(device, tmp_path, seed):
     rng = np.random.default_rng(seed)

@@ -7,7 +7,7 @@ cdef extern from "vectors.h" nogil:
     bint has_avx2()
     uint64_t reversed_bytes(uint64_t bits)
     void unshuffle_16_bytes(int64_t target, int64_t first_row, int64_t pitch, int typesize)
-    void unshuffle_128_bits(int64_t target, int64_t first_row, int64_t pitch, int typesize)
+    void unshuffle_128_bits(int64_t target, int64_t first_row, int64_t pitch)
     void cast_one(int64_t target, int64_t source, int size, bint is_signed)
     void cast_lanes(int64_t target, int64_t source, int size, bint is_signed)
     float float_of(uint32_t bits)

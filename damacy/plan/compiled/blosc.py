@@ -22,6 +22,7 @@ from cython.cimports.damacy.plan.blosc import (
     NO_SPLIT,
     RESERVED,
     SHUFFLE,
+    SNAPPY_FORMAT,
     SPLITS,
     STORED,
     TYPESIZE,
@@ -96,7 +97,7 @@ def _codec_of(family: i64) -> i64:
         return Codec.ZSTD if family == ZSTD_FORMAT else Codec.ZLIB
     if family in (LZ4_FORMAT, BLOSCLZ_FORMAT):
         return Codec.LZ4 if family == LZ4_FORMAT else Codec.BLOSCLZ
-    return -1
+    return Codec.SNAPPY if family == SNAPPY_FORMAT else -1
 
 
 @cfunc

@@ -26,6 +26,7 @@ _BLOSC_CODECS = {
     "lz4hc": Codec.LZ4,
     "zlib": Codec.ZLIB,
     "blosclz": Codec.BLOSCLZ,
+    "snappy": Codec.SNAPPY,
 }
 
 

@@ -36,7 +36,7 @@ DIRECT = {
     "gzip": [LITTLE, GZIP],
     "blosc-zlib": [LITTLE, blosc("zlib", blocksize=8192)],
 }
-THROUGH_THE_HOST = {"crc32c": [LITTLE, ZSTD, CRC32C], "snappy": [LITTLE, blosc("snappy")]}
+THROUGH_THE_HOST = {"crc32c": [LITTLE, ZSTD, CRC32C], "twice": [LITTLE, ZSTD, ZSTD]}
 
 
 class IntoEmulatedGpu(Posix):
@@ -83,7 +83,7 @@ def test_each_codec_gives_the_same_voxels_through_gds(gpu, tmp_path, name, shard
         stats = pipeline.stats()
     (mover,) = stats.bytes_by_backend
     assert mover.startswith("GDS" if name in DIRECT else "POSIX")
-    assert (stats.chunks_host_decoded > 0) == (name == "snappy")
+    assert (stats.chunks_host_decoded > 0) == (name == "twice")
     assert stats.gpu_bytes_committed <= 32 * MiB
 
 

@@ -31,8 +31,10 @@ _RUN = declare(i64, 1024)  # voxels cast at a time
 _RUN_BYTES = declare(i64, 8 * _RUN)
 _ROWS = declare(i64, 256)  # listed at a time
 _LONG_ROW = declare(i64, 48)  # voxels that are worth a call of their own, to spare two copies
+_LINE_BYTES = declare(i64, 64)
+_TILE = declare(i64, 32)  # voxels on a side; a tile is a run
 _MAX_AXES = declare(i64, 32)
-PLACING_WORDS = declare(i64, 3 * _RUN + 2 * _ROWS + _MAX_AXES)  # of the `spare` of `place`
+PLACING_WORDS = declare(i64, 3 * _RUN + 2 * _ROWS + 4 * _MAX_AXES)  # of the `spare` of `place`
 
 
 @cfunc
@@ -54,20 +56,30 @@ def _gather_voxels(
     table: pointer[i64],
     space: i64,
 ) -> void:
-    block_bytes = source.block_bytes
+    block_bytes, sources, length = source.block_bytes, rows.sources, rows.length
     start: i64 = -block_bytes
     shift: i64 = 0
-    for row in range(rows.number):
-        offset = rows.sources[row]
-        for i in range(rows.length):
-            if not start <= offset < start + block_bytes:
-                start, shift = _block_at(table, block_bytes, offset)
-            memcpy(ref(out[i]), bytes_at(space + shift + offset), sizeof(out[i]))
-            offset += stride
-        if source.big_endian:
-            for i in range(rows.length):
-                out[i] = reversed_bytes(out[i]) >> 64 - 8 * sizeof(out[i])
-        out += rows.length
+    if stride == source.itemsize:
+        for row in range(rows.number):
+            start, shift = _block_at(table, block_bytes, sources[row])
+            memcpy(ref(out[row * length]), bytes_at(space + shift + sources[row]), length * stride)
+    elif stride > _LINE_BYTES:  # by columns, since the rows may then lie side by side
+        for i in range(length):
+            for row in range(rows.number):
+                offset = sources[row] + i * stride
+                if not start <= offset < start + block_bytes:
+                    start, shift = _block_at(table, block_bytes, offset)
+                memcpy(ref(out[row * length + i]), bytes_at(space + shift + offset), sizeof(out[0]))
+    else:
+        for row in range(rows.number):
+            for i in range(length):
+                offset = sources[row] + i * stride
+                if not start <= offset < start + block_bytes:
+                    start, shift = _block_at(table, block_bytes, offset)
+                memcpy(ref(out[row * length + i]), bytes_at(space + shift + offset), sizeof(out[0]))
+    if source.big_endian:
+        for i in range(rows.number * length):
+            out[i] = reversed_bytes(out[i]) >> 64 - 8 * sizeof(out[i])
 
 
 @cfunc
@@ -131,6 +143,22 @@ def _repeat_constant(
 
 @cfunc
 @nogil
+def _walk_in_tiles(walk: pointer[Axis], n_axes: i64) -> bint:
+    """If a row runs across the chunk's order, make the axis that runs along it the second."""
+    nearest: i64 = 0
+    for i in range(1, n_axes):
+        if 0 < walk[i].source_stride < walk[nearest].source_stride:
+            nearest = i
+    if not nearest or walk[0].source_stride <= _LINE_BYTES:
+        return False
+    second = walk[1]
+    walk[1] = walk[nearest]
+    walk[nearest] = second
+    return True
+
+
+@cfunc
+@nogil
 def place(
     work: pointer[Work],
     source: pointer[Source],
@@ -145,26 +173,28 @@ def place(
     packed, converted, listed = spare + _RUN_BYTES, spare + 2 * _RUN_BYTES, spare + 3 * _RUN_BYTES
     sources, targets = ints_at(listed), ints_at(listed + 8 * _ROWS)
     index = ints_at(listed + 16 * _ROWS)  # on each axis
-    axes, first_axis, n_axes = work.axes, part.first_axis, part.n_axes - part.n_more_missing
+    axes, n_axes = work.axes, part.n_axes - part.n_more_missing
     table = work.blocks + source.block_base
-    block_bytes = source.block_bytes
-    row, size, out_size = axes[first_axis], source.itemsize, itemsize_of(part.dtype)
-    outer = axes[first_axis + n_axes - 1]
+    block_bytes, size, out_size = source.block_bytes, source.itemsize, itemsize_of(part.dtype)
+    walk = cast(pointer[Axis], index + _MAX_AXES)
+    memcpy(walk, axes + part.first_axis, n_axes * sizeof(Axis))
+    outer = ref(walk[n_axes - 1])
     low, high = outer.extent * share // shares, outer.extent * (share + 1) // shares
     if low == high:
         return
-    if n_axes == 1:
-        row.extent = high - low
-    n_rows = part.size // outer.extent * (high - low) // row.extent
+    n_voxels = part.size // outer.extent * (high - low)
+    outer.extent = high - low
     first_source = part.source + low * outer.source_stride
     first_target = (0 if part.absolute else slot) + part.target + low * outer.target_stride
+    row = walk[0]
+    is_tiled = _walk_in_tiles(walk, n_axes)
 
     constant: bint = source.space == Space.FILL or part.adjust == Adjust.CONSTANT
     readable: bint = (row.source_stride == size or row.extent == 1) and source.big_endian == 0
     readable = readable and not constant
     direct: bint = readable and row.target_stride == out_size and part.adjust == Adjust.CAST
     direct = direct and casts_directly(source.dtype, part.dtype)
-    longest: i64 = row.extent if direct else min(row.extent, _RUN)
+    longest: i64 = row.extent if direct else min(row.extent, _TILE if is_tiled else _RUN)
     if constant:
         _repeat_constant(converted, longest, part, axes, source, spare)
 
@@ -179,7 +209,7 @@ def place(
         target: i64 = first_target + done * row.target_stride
         for i in range(n_axes):
             index[i] = 0
-        left = n_rows
+        left = n_voxels // row.extent
         while left:
             rows = Rows(sources, targets, min(left, most), length)
             left -= rows.number
@@ -188,7 +218,7 @@ def place(
                     start, shift = _block_at(table, block_bytes, offset)
                 sources[n], targets[n] = offset + (space + shift if readable else 0), target
                 for i in range(1, n_axes):  # step to the next row, like an odometer
-                    axis = ref(axes[first_axis + i])
+                    axis = ref(walk[i])
                     offset, target = offset + axis.source_stride, target + axis.target_stride
                     index[i] += 1
                     if index[i] < axis.extent:

@@ -16,6 +16,7 @@ from cython.cimports.damacy.plan.tables import (
 )
 
 if not cython.compiled:
+    from .snappy import decode_snappy
     from .unshuffle import unshuffle_bits, unshuffle_bytes
 
 
@@ -101,6 +102,8 @@ def _decode_stream(
         size = call_c_int(library.lz4_decompress, start, target, stored, expected)
     elif stream.codec == Codec.BLOSCLZ:
         size = call_c_int(library.blosclz_decompress, start, stored, target, expected) or -1
+    elif stream.codec == Codec.SNAPPY:
+        size = decode_snappy(start, stored, target, expected)
     else:
         copy_bytes(target, start, expected)
     if size == expected:

@@ -1,7 +1,8 @@
 """Undoes blosc's shuffles, sixteen bytes of each row at a time."""
 
-from cython import ccall, cfunc, declare, nogil, void
-from cython.cimports.damacy.agent.arrays import byte_at, bytes_at, i64
+from cython import address as ref
+from cython import cast, ccall, cfunc, declare, nogil, void
+from cython.cimports.damacy.agent.arrays import byte_at, bytes_at, i64, u8
 from cython.cimports.damacy.devices.cpu.vectors import unshuffle_16_bytes, unshuffle_128_bits
 
 # For transposing 8 by 8 bits: those that change places with the ones 7, 14 and 28 further on.
@@ -44,21 +45,38 @@ def _eight_bytes(first_row: i64, row_bytes: i64) -> i64:
     return x ^ t ^ t << 28
 
 
+@cfunc
+@nogil
+def _unshuffle_wide_bits(target: i64, rows: i64, typesize: i64, count: i64, whole: i64) -> void:
+    """The first `whole` bytes of each row, by way of a row for each byte of some elements.
+
+    Eight rows at a time: all of them at once would evict each other from the processor's cache.
+    """
+    room = declare(u8[32768])  # holds 128 of blosc's widest elements
+    planes = cast(i64, ref(room[0]))
+    most: i64 = 16 * max(64 // typesize, 1)
+    done: i64 = 0
+    while done < whole:
+        step = min(most, whole - done)
+        for plane in range(typesize):
+            out, first = planes + 8 * step * plane, rows + plane * count + done
+            for i in range(0, step, 16):
+                unshuffle_128_bits(out + 8 * i, first + i, count // 8)
+        unshuffle_bytes(target + 8 * typesize * done, planes, typesize, 8 * step)
+        done += step
+
+
 @ccall
 @nogil
 def unshuffle_bits(target: i64, rows: i64, typesize: i64, count: i64) -> void:
     """From one row for each bit. `count` is a multiple of 8."""
     row_bytes: i64 = count // 8
-    whole: i64 = row_bytes - row_bytes % 16 if typesize in (1, 2, 4) else 0
+    whole: i64 = row_bytes - row_bytes % 16
     if typesize == 1:
         for i in range(0, whole, 16):
-            unshuffle_128_bits(target + 8 * i, rows + i, row_bytes, 1)
-    elif typesize == 2:
-        for i in range(0, whole, 16):
-            unshuffle_128_bits(target + 16 * i, rows + i, row_bytes, 2)
+            unshuffle_128_bits(target + 8 * i, rows + i, row_bytes)
     else:
-        for i in range(0, whole, 16):
-            unshuffle_128_bits(target + 32 * i, rows + i, row_bytes, 4)
+        _unshuffle_wide_bits(target, rows, typesize, count, whole)
     for i in range(whole, row_bytes):
         for plane in range(typesize):
             eight = _eight_bytes(rows + plane * count + i, row_bytes)

@@ -41,7 +41,7 @@ STEP void transpose_bits(Words* rows) {
 // Stores the first byte of each row, then the second of each. Their number is a power of two.
 STEP void store_interleaved(int64_t target, Bytes* rows, const int count) {
   UNROLLED for (int pass = 0; pass < __builtin_ctz(count); pass++) {
-    Bytes zipped[32];
+    Bytes zipped[8];
     UNROLLED for (int i = 0; i < count / 2; i++) {
       const Bytes a = rows[i], b = rows[count / 2 + i];
       zipped[2 * i] = SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
@@ -59,18 +59,14 @@ STEP void unshuffle_16_bytes(int64_t target, int64_t first_row, int64_t pitch, c
   store_interleaved(target, rows, typesize);
 }
 
-// 128 elements of 1, 2 or 4 bytes, from a row for each of their bits.
-STEP void unshuffle_128_bits(int64_t target, int64_t first_row, int64_t pitch, const int typesize) {
-  Bytes by_element[32];
-  UNROLLED for (int plane = 0; plane < typesize; plane++) {
-    Words rows[8];
-    UNROLLED for (int i = 0; i < 8; i++) {
-      memcpy(&rows[i], (char*)first_row + (8 * plane + i) * pitch, 16);
-    }
-    transpose_bits(rows);
-    UNROLLED for (int i = 0; i < 8; i++) by_element[i * typesize + plane] = (Bytes)rows[i];
-  }
-  store_interleaved(target, by_element, 8 * typesize);
+// 128 bytes, from a row for each of their bits.
+STEP void unshuffle_128_bits(int64_t target, int64_t first_row, int64_t pitch) {
+  Words rows[8];
+  Bytes by_element[8];
+  UNROLLED for (int i = 0; i < 8; i++) memcpy(&rows[i], (char*)first_row + i * pitch, 16);
+  transpose_bits(rows);
+  UNROLLED for (int i = 0; i < 8; i++) by_element[i] = (Bytes)rows[i];
+  store_interleaved(target, by_element, 8);
 }
 
 // One integer of 1 or 2 bytes. Only one of 2 bytes may be signed.
