@@ -15,7 +15,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from damacy.agent.backend import Blob
-from damacy.agent.chunks.pieces import Collection, Content
+from damacy.agent.chunks.pieces import Collection, Content, Locate
 
 
 class Label(NamedTuple):

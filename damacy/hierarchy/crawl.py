@@ -43,13 +43,11 @@ def crawl(locations: Sequence[Location], given: StorageOptions) -> list[Array | 
     with _reading(options) as reader:
         mounts = reader.requests.mounts
         names = [node_uri(normalize(location.uri)) for location in locations]
-        roots = _each_of(reader, mounts.resolve, filter(may_name_a_store, names))
-        roots = {name: roots.get(name) or name for name in names}
+        resolved = _each_of(reader, mounts.resolve, filter(may_name_a_store, names))
+        roots = {name: resolved.get(name, name) for name in names}
         opened = _open(reader, roots, Lead.DECLARED, origin)
         missed = (name for name, node in opened.items() if may_lie_in_a_store(node))
-        found = {
-            name: root for name, root in _each_of(reader, mounts.search, missed).items() if root
-        }
+        found = _each_of(reader, mounts.search, missed)
         opened |= _open(reader, found, Lead.DECLARED, origin)
         nodes = []
         for name in names:
@@ -71,12 +69,14 @@ def look_up(uri: str, origin: Origin) -> Member | None:
 
 def _each_of(
     reader: TreeReader, find: Callable[[str], str | None], uris: Iterable[str]
-) -> dict[str, str | None]:
+) -> dict[str, str]:
+    """By URI, for those where it finds something."""
     found, wanted = {}, list(dict.fromkeys(uris))
     for uri, root in zip(wanted, reader.requests.each(find, wanted), strict=True):
         if isinstance(root, Exception):
             raise root
-        found[uri] = root
+        if root:
+            found[uri] = root
     return found
 
 

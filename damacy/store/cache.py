@@ -43,29 +43,19 @@ class LruCache(Generic[Key, Value]):
                 deque(map(self._entries.move_to_end, keys), maxlen=0)  # order matters only now
             return list(map(self._entries.__getitem__, keys)), 0
 
-        own: Future[dict[Key, Value | Exception]] = Future()
-        found: list[Value | Future[dict[Key, Value | Exception]]] = []
-        missing = []
-        with self._lock:
-            for key in keys:
-                if (entry := self._entries.get(key)) is not None:
-                    self._entries.move_to_end(key)
-                    found.append(entry)
-                    continue
-                if key not in self._loading:
-                    self._loading[key] = own
-                    missing.append(key)
-                found.append(self._loading[key])
-        if missing:
-            own.set_result(self._load(missing, load))
-
+        found, count = self._get(keys, load)
         values = []
-        for key, each in zip(keys, found, strict=True):
-            value = each.result()[key] if isinstance(each, Future) else each
+        for value in found:
             if isinstance(value, Exception):
                 raise value
             values.append(value)
-        return values, len(missing)
+        return values, count
+
+    def get_each(
+        self, keys: Sequence[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
+    ) -> list[Value | Exception]:
+        """As `get_all`, with an error in the place of its value."""
+        return self._get(keys, load)[0]
 
     def grow(self, key: Key, value: Value, nbytes: int) -> None:
         """Account for memory that a value has gained."""
@@ -94,6 +84,28 @@ class LruCache(Generic[Key, Value]):
                 self._entries[key] = new
                 self._nbytes += new.nbytes - old.nbytes
                 self._evict()
+
+    def _get(
+        self, keys: Sequence[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]
+    ) -> tuple[list[Value | Exception], int]:
+        own: Future[dict[Key, Value | Exception]] = Future()
+        found: list[Value | Future[dict[Key, Value | Exception]]] = []
+        missing = []
+        with self._lock:
+            for key in keys:
+                if (entry := self._entries.get(key)) is not None:
+                    self._entries.move_to_end(key)
+                    found.append(entry)
+                    continue
+                if key not in self._loading:
+                    self._loading[key] = own
+                    missing.append(key)
+                found.append(self._loading[key])
+        if missing:
+            own.set_result(self._load(missing, load))
+        pairs = zip(keys, found, strict=True)
+        values = [each.result()[key] if isinstance(each, Future) else each for key, each in pairs]
+        return values, len(missing)
 
     def _load(
         self, keys: list[Key], load: Callable[[list[Key]], Sequence[Value | Exception]]

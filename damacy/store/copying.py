@@ -74,7 +74,7 @@ def _copy(store: Store, blob: Blob, rows: list[list[int]], region: Region) -> Fa
         spans.append((start, offset + length))
         places.append((len(spans) - 1, offset - start))
     try:
-        contents = list(map(memoryview, store.copy(blob, spans)))
+        contents = [memoryview(each) for each in store.copy(blob, spans)]
         for (span, start), (_, _, length, target) in zip(places, rows, strict=True):
             region.bytes(target, target + length).data[:] = contents[span][start : start + length]
     except AgentClosed:

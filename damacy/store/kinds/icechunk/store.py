@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -75,7 +76,7 @@ class IcechunkStore(UnlistedIcechunkStore):
         snapshot = files.current(f"{repository}/snapshots/{session.snapshot_id}")
         self._targets = PinnedTargets(files, snapshot._replace(uri=self.root))
         self._target_of = lru_cache(REMEMBERED_TARGETS)(self._find_target)
-        self._manifests = LruCache[str, Manifest](_MAX_ARRAYS, 0)
+        self._manifests = LruCache[str, Manifest](_MAX_ARRAYS, 0)  # which count no bytes, and stay
 
     def locate(self, uris: Sequence[str], again: bool = False) -> list[Located]:
         return self._locate(uris, partial(self._files.locate, again=again), again)
@@ -87,18 +88,25 @@ class IcechunkStore(UnlistedIcechunkStore):
         self, uris: Sequence[str], locate_files: Callable[[list[str]], list[Located]], again: bool
     ) -> list[Located]:
         found: dict[str, Located] = {}
-        native, virtual = {}, {}
-        for uri in filter(_CHUNK.fullmatch, uris):
+        native, virtual, by_array = {}, {}, defaultdict(list)
+        for parts in filter(None, map(_CHUNK.fullmatch, uris)):
+            by_array[parts[1]].append(parts[0])
+        for chunks in by_array.values():
             try:
-                manifest, place = self._find(uri)
-                if place is None or place.kind == INLINE:
-                    found[uri] = place and Extent.copied(uri, len(place.value), self.version)
-                elif place.kind == NATIVE:
-                    native[uri] = self._file_of(place), place
-                else:
-                    virtual[uri] = self._target_of(place.value), place, manifest
+                places = list(map(self._find, chunks))
             except (DamacyError, AgentError) as error:
-                found[uri] = error
+                found |= dict.fromkeys(chunks, error)
+                continue
+            for uri, (manifest, place) in zip(chunks, places, strict=True):
+                try:
+                    if place is None or place.kind == INLINE:
+                        found[uri] = place and Extent.copied(uri, len(place.value), self.version)
+                    elif place.kind == NATIVE:
+                        native[uri] = self._file_of(place), place
+                    else:
+                        virtual[uri] = self._target_of(place.value), place, manifest
+                except (DamacyError, AgentError) as error:
+                    found[uri] = error
         files = locate_files([file for file, _ in native.values()])
         for (uri, (name, place)), file in zip(native.items(), files, strict=True):
             blob = file.blob if isinstance(file, Extent) else file or _collected(uri, name)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from damacy.agent import Blob, TransferError
+from damacy.agent import Blob
 from damacy.agent.uris import uri_below
 from damacy.errors import BudgetExceeded, DamacyError, InvalidArgument
 from damacy.formats import parse_document
@@ -83,15 +83,13 @@ class ParquetReferences:
         try:
             places = list(map(self._place_of, keys))
             wanted = list(dict.fromkeys(place[0] for place in places if place))
-            parts = dict(zip(wanted, self._parts.get_all(wanted, self._load)[0], strict=True))
+            parts = dict(zip(wanted, self._parts.get_each(wanted, self._load), strict=True))
             return [
-                parts[place[0]].find(place[1]) if place else self._document(key)
+                _row_of(parts[place[0]], place[1]) if place else self._document(key)
                 for key, place in zip(keys, places, strict=True)
             ]
-        except (DamacyError, TransferError) as error:
-            if len(keys) == 1 or (isinstance(error, TransferError) and error.is_outage):
-                return [error] * len(keys)
-        return [self.find([key])[0] for key in keys]  # so that a bad part fails only its own
+        except DamacyError as error:  # in the metadata
+            return [error] * len(keys)
 
     def _document(self, key: str) -> bytes | None:
         try:
@@ -137,6 +135,10 @@ class ParquetReferences:
         if blob.size > _MAX_PART_BYTES:
             raise _too_large(uri)
         return ParquetPart(uri, b"".join(self._files.pieces(blob, 0, blob.size)))
+
+
+def _row_of(part: ParquetPart | Exception, row: int) -> Reference | bytes | Exception | None:
+    return part if isinstance(part, Exception) else part.find(row)
 
 
 def _arrow(uri: str) -> Any:
