@@ -87,6 +87,12 @@ def test_deflate_goes_to_the_gpu_unless_that_is_refused(device, tmp_path, name, 
     assert (stats.chunks_host_decoded == 0) == (choice is not False or device is CPU)
 
 
+def test_gzip_chunks_that_a_gpu_cuts_into_pieces_give_the_right_crops(device, tmp_path):
+    values = write(tmp_path, camera((40, 128, 256)), (20, 128, 256), DEFLATE["gzip"])
+    stats = stats_of_checked_crops(device, tmp_path, values, (25, 70, 33), gpu_deflate=True)
+    assert device is CPU or stats.chunks_host_decoded == 0
+
+
 @pytest.mark.parametrize(
     ("filters", "compressor", "on_gpu"),
     [

@@ -15,7 +15,7 @@ _COMPILING = threading.Lock()  # gzip and zlib have one program, and are asked s
 
 # Fitted to tests/benchmarks/inflate_decoder.py. Seconds for each decoded and each stored byte:
 _ALONE = 1 / 0.9e9, 1 / 0.4e9  # of one thread block on an idle card
-_FULL_CARD = 1 / 280e9, 1 / 120e9
+_FULL_CARD = 1 / 280e9, 1 / 100e9
 _USUAL_BLOCK_BYTES = 32 << 10  # stored; no piece is shorter than a block
 _SEARCH_S, _LINK_S = 1e-3, 5e-6  # for a call, and for each piece of a stream
 
