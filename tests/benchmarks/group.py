@@ -59,9 +59,7 @@ def bench_group(
                         "max_requests": _REQUESTS_PER_RANK,
                     }
                     uri = f"s3://{_BUCKET}/{data.path.name}"
-                    epochs = run_ranks(
-                        GroupTrial(uri, data, ranks, cache_bytes, group, options)
-                    )
+                    epochs = run_ranks(GroupTrial(uri, data, ranks, cache_bytes, group, options))
                 sent = traffic.reply_bytes / data.stored_bytes
                 print_line(f"{title}, the store sent {sent:.2f} times the data")
                 console().print(epochs_table(epochs))

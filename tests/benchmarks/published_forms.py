@@ -23,7 +23,6 @@ from typing import Any
 
 import numpy as np
 import tensorstore
-import torch
 
 import damacy
 
@@ -65,7 +64,7 @@ def write_references(plain: Path) -> Path:
             references[key] = content.decode()
             continue
         with open(plain.with_name(f"{key.partition('/')[0]}.bin"), "ab") as file:
-            references[key] = [file.name, file.tell(), file.write(content)]
+            references[key] = [Path(file.name).name, file.tell(), file.write(content)]
     (path := plain.with_name("refs.json")).write_text(json.dumps(references))
     return path
 
@@ -90,6 +89,7 @@ class Timed:
         self.pipeline = damacy.Pipeline(
             damacy.Config(samples_per_batch=arguments.batch, sample_shape=CROP, device=device)
         )
+        self._arrays = importlib.import_module("numpy" if device == "cpu" else "cupy")
         self._batch, self._rng = arguments.batch, np.random.default_rng(1)
         self._uris = [f"{root}/{number}" for number in range(arguments.arrays)]
         corners = itertools.product(range(0, arguments.side, CROP[0]), repeat=3)
@@ -102,7 +102,7 @@ class Timed:
         self.pipeline.push(self._tiles)
         for batch in self.pipeline:
             with batch:
-                first = torch.from_dlpack(batch)[:4].clone() if first is None else first
+                first = self._arrays.from_dlpack(batch)[:4].copy() if first is None else first
         return len(self._tiles) / (time.perf_counter() - started), first
 
     def rate(self, batches: int) -> float:
@@ -140,7 +140,7 @@ def main() -> None:
         batches = max(int(forms["plain"].rate(8) * arguments.seconds / arguments.batch), 2)
         rounds = [{n: f.rate(batches) for n, f in forms.items()} for _ in range(arguments.rounds)]
         for name, (first, voxels) in firsts.items():
-            assert torch.equal(voxels, firsts["plain"][1]), name
+            assert (voxels == firsts["plain"][1]).all(), name
             rates = [each[name] for each in rounds]
             ratio = statistics.median(each[name] / each["plain"] for each in rounds)
             movers = ", ".join(forms[name].pipeline.stats().bytes_by_backend)
