@@ -83,6 +83,7 @@ class _Trial:
         size = self._expected.shape[1]
         total = streams * size
         packed = np.frombuffer(b"".join(frames), np.uint8)
+        self.stored = len(packed) // len(frames)
         copies = -(-streams // len(frames))
         lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
         needed = max(decoder.scratch_bytes(streams, size, total) for decoder in decoders)
@@ -150,7 +151,7 @@ def _report(
     wrong, call = trial.wrong_streams(ours), trial.call
     (taken,) = trial.milliseconds(partial(ours.decompress, call, trial.stream))
     line = f"{name:17} x {call.streams:5}: {call.total / taken / 1e6:4.0f} GB/s, {taken:5.2f} ms"
-    line += f" (estimated {1e3 * ours.seconds(call.streams, call.longest, call.longest):5.2f})"
+    line += f" (estimated {1e3 * ours.seconds(call.streams, trial.stored, call.longest):5.2f})"
     if wrong:
         line += f", {wrong} WRONG"
     if theirs:

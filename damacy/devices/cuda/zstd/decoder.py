@@ -9,9 +9,13 @@ from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches, scratch_bytes
 from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
 
-# Decoded bytes a second: of one thread block, of a full card, and of streams that are spread.
-_STREAM_RATE, _CARD_RATE, _SPREAD_RATE = 700e6, 120e9, 60e9
-_BLOCK_RATE, _BLOCK_BYTES = 125e6, 128 << 10  # the entropy stage takes a block serially
+# Fitted to the calls in docs/zstd.md. Each pair is in stored, and in decoded, bytes a second.
+_BLOCK_RATES = 65e6, 800e6  # of the entropy stage, which takes a block serially
+_STREAM_RATES = 0.7e9, 1.8e9  # of one thread block
+_CARD_RATES = 85e9, 400e9
+_SPREAD_RATES = 90e9, 160e9
+_PARSE_RATE = 100e9  # decoded, of a stream that is spread
+_BLOCK_BYTES = 128 << 10
 
 
 class ZstdDecoder(Decoder):
@@ -37,10 +41,13 @@ class ZstdDecoder(Decoder):
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
-        total, entropy = streams * decoded, min(decoded, _BLOCK_BYTES) / _BLOCK_RATE
-        if decoded >= DEFAULT_SPREADING.least_bytes_in(total):
-            return entropy + total / _SPREAD_RATE
-        return max(entropy + decoded / _STREAM_RATE, total / _CARD_RATE)
+        def for_a_stream(rates: tuple[float, float]) -> float:
+            return stored / rates[0] + decoded / rates[1]
+
+        entropy = for_a_stream(_BLOCK_RATES) / max(1, decoded / _BLOCK_BYTES)
+        if decoded >= DEFAULT_SPREADING.least_bytes_in(streams * decoded):
+            return decoded / _PARSE_RATE + entropy + streams * for_a_stream(_SPREAD_RATES)
+        return max(entropy + for_a_stream(_STREAM_RATES), streams * for_a_stream(_CARD_RATES))
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
         return scratch_bytes(streams, longest, total)

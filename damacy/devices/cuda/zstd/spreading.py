@@ -18,8 +18,8 @@ class Spreading(NamedTuple):
     """The rules. Tests lower them, so that small streams take the way of large ones."""
 
     least_bytes: int = 1 << 20
-    # Spreading takes three times the work, so it pays only for a stream that would keep its one
-    # thread block busy after the others have ended: one that is more than this share of the call.
+    # Spreading takes two to three times the work, so it pays only for a stream that would keep
+    # its one thread block busy after the others have ended: one of this share of the call.
     least_share: float = 1 / 100
     least_segment_log: int = 14
     most_segment_log: int = 17  # a full block: a smaller segment reads sequences that it skips

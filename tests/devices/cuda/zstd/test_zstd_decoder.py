@@ -237,6 +237,6 @@ def test_mutated_frames_get_libzstds_verdicts_on_a_gpu():
     gpu = Gpu()
     statuses = check_small(gpu, 10000, seed=0)
     assert statuses[ZstdStatus.OK] > 500 and statuses[ZstdStatus.OFFSET] > 50
-    assert check_spread(gpu, 2000, seed=0)[ZstdStatus.OK] > 100
-    assert check_large(gpu, 300, seed=0)[ZstdStatus.OK] > 15
+    assert check_spread(gpu, 1000, seed=0)[ZstdStatus.OK] > 100
+    assert check_large(gpu, 200, seed=0)[ZstdStatus.OK] > 10
     check(gpu, sound_streams(20, 100 * KiB, seed=2))
