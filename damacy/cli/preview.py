@@ -117,7 +117,8 @@ def _pictured_arrays(group: Group) -> Source:
 
 def _field(name: str, arrays: Sequence[Array]) -> Field:
     """The same array of each source. Channels that the picture has no room for are not read."""
-    first, select = arrays[0], {}
+    first = arrays[0]
+    select: dict[str | int, Any] = {}
     if (axis := first._channel_axis) is not None and first.dims:
         known = [each for each in first.channels or () if each]
         shared = [n for n in known if all((a.channels or ()).count(n) == 1 for a in arrays)]
@@ -138,5 +139,7 @@ def _crop_shape(sources: Sequence[Mapping[str, Array]], sides: Shape | None) -> 
         if len(sides) > len(lengths):
             raise CommandError(f"--crop has {len(sides)} axes, and {first.uri} has {len(lengths)}")
         return [1] * (len(lengths) - len(sides)) + list(sides)
-    shown = plane_among(lengths, first.dims or (), first._channel_axis) or [np.argmax(lengths)]
+    shown = plane_among(lengths, first.dims or (), first._channel_axis) or [
+        lengths.index(max(lengths))
+    ]
     return [min(n, _SIDE) if axis in shown else 1 for axis, n in enumerate(lengths)]

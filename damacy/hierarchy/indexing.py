@@ -15,6 +15,7 @@ from damacy.store.coordinates import Coordinate
 Axis = str | int
 
 _LABELS_IN_A_HINT = 12
+_FOR_LABELS = "; labels need sel, and a coordinate: an array of the axis's name in the same group"
 
 
 class LabelSearch(NamedTuple):
@@ -42,13 +43,15 @@ def joined(indexers: Mapping[Any, Any] | None, named: dict[str, Any]) -> dict[Ax
 def by_position(indexer: Any, length: int, axis: str) -> Indices:
     """`axis` names the axis and its array, for messages."""
 
-    def refusal(problem: str) -> InvalidArgument:
-        return InvalidArgument(f"{indexer!r:.80} {problem} {axis}, of length {length}", "select")
+    def refusal(problem: str, remedy: str = "") -> InvalidArgument:
+        return InvalidArgument(
+            f"{indexer!r:.80} {problem} {axis}, of length {length}{remedy}", "select"
+        )
 
     if isinstance(indexer, slice):
         parts = indexer.start, indexer.stop, indexer.step
         if not all(part is None or is_integer(part) for part in parts) or indexer.step == 0:
-            raise refusal("is no slice of positions, so it takes sel and a coordinate on")
+            raise refusal("is no slice of positions on", _FOR_LABELS)
         indexer_range = range(length)[indexer]
         if not indexer_range:
             raise refusal("selects nothing of")
@@ -61,7 +64,7 @@ def by_position(indexer: Any, length: int, axis: str) -> Indices:
     if not positions.size:
         raise refusal("selects nothing of")
     if positions.ndim > 1 or positions.dtype.kind not in "iu":
-        raise refusal("is no position or list of them, so it takes sel and a coordinate on")
+        raise refusal("is no position, or list of them, on", _FOR_LABELS)
     if int(positions.min()) < -length or int(positions.max()) >= length:
         raise refusal("lies outside")
     positions = positions.astype(np.int64) % length

@@ -40,6 +40,10 @@ class Subset(NamedTuple):
         rows = zip(self.shape, self.chunks, self.indices, strict=True)
         return [SubsetAxis(n, chunk, each) for n, chunk, each in rows if not isinstance(each, int)]
 
+    def listed(self) -> list[int | range | Ints]:
+        """The indices, with uneven ones as arrays, which are quick to digest."""
+        return [np.array(each) if isinstance(each, tuple) else each for each in self.indices]
+
     def narrowed(self, chosen: Mapping[int, Indices]) -> Subset:
         """Take some of what it shows. The axes and the indices count in the view."""
         indices = list(self.indices)

@@ -155,8 +155,8 @@ def test_labels_of_a_view_count_in_it_and_are_read_once(climate, monkeypatch):
         ("isel", {"level": [0, 5]}, "outside axis 'level'.* length 5"),
         ("isel", {"level": -6}, "outside axis 'level'"),
         ("isel", {"level": [True, False]}, "2 flags for axis 'level'"),
-        ("isel", {"time": slice("2017", None)}, "sel and a coordinate on axis 'time'"),
-        ("isel", {"lat": 1.5}, "sel and a coordinate on axis 'lat'"),
+        ("isel", {"time": slice("2017", None)}, "on axis 'time'.* labels need sel"),
+        ("isel", {"lat": 1.5}, "on axis 'lat'.* labels need sel"),
         ("isel", {7: 0}, "axis 7"),
         ("isel", dict.fromkeys(["lat", "level"], xarray.DataArray([0, 1], dims="p")), "points"),
     ],
@@ -263,6 +263,14 @@ def test_many_episodes_share_their_arrays(device, tmp_path):
         episodes[0]["ends"]
 
 
+def test_an_episode_as_long_as_its_frames_are_wide_is_cropped_in_time(tmp_path):
+    frames, actions = np.zeros((20, 6, 8, 3), "u1"), np.arange(60).reshape(20, 3)
+    arrays = {"frames": save(tmp_path / "f", frames), "actions": save(tmp_path / "a", actions)}
+    episode = {name: damacy.open(uri).isel({0: slice(4, 12)}) for name, uri in arrays.items()}
+    (batch,) = loader_for(Tiles(episode, {0: 1}), 8)
+    np.testing.assert_array_equal(batch["actions"][:, 0], actions[4:12])
+
+
 def test_a_listed_sample_counts_in_its_view_and_stays_in_it(tmp_path):
     uri, values = numbered(tmp_path)
     view = damacy.open(uri).isel({0: slice(5, 10)})
@@ -362,6 +370,9 @@ def test_coordinates_that_disagree_are_refused_until_they_are_aligned(tmp_path):
 
     with pytest.raises(InvalidArgument, match=r"'latitude' .* from 60.0 to 3.0, .* from 3.0"):
         batch(other)
+    bare = save(tmp_path / "d/bare", np.zeros(first.shape), dims=first.dims)
+    with pytest.raises(InvalidArgument, match="other labels"):
+        loader_for(Tiles({"bare": bare, "a": first, "b": other}, {"time": 2}))
     aligned = other.sel(latitude=first.coordinate("latitude"), method="nearest")
     for each in batch(aligned), batch(other, select={"latitude": slice(None, None, -1)}):
         np.testing.assert_array_equal(each["a"], each["b"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,21 +36,21 @@ def check_coordinates(
     sources: Iterable[tuple[Source, SourceKind]], frame: Frame, window: Sequence[int | None]
 ) -> None:
     """Nothing is read for arrays that share their coordinates, as those of one group do."""
-    pairs = [pair for source, kind in sources for pair in _pairs(source, kind, frame, window)]
-    _load(first for first, _ in pairs)
-    pairs = [(first, other) for first, other in pairs if _coordinate(first)]
-    _load(other for _, other in pairs)
-    for first, other in pairs:
-        coordinates = _coordinate(first), _coordinate(other)
-        if coordinates[0] and coordinates[1]:
-            _compare(first, other, coordinates[0], coordinates[1])
+    doubtful = [axes for each in sources for axes in _doubtful(*each, frame, window)]
+    _load(axis for axes in doubtful for axis in axes[:-1])
+    doubtful = [axes for axes in doubtful if any(map(_coordinate, axes[:-1]))]
+    _load(axes[-1] for axes in doubtful)
+    for axes in doubtful:
+        found = [(axis, coordinate) for axis in axes if (coordinate := _coordinate(axis))]
+        for other in found[1:]:
+            _compare([found[0], other])
 
 
-def _pairs(
+def _doubtful(
     source: Source, kind: SourceKind, frame: Frame, window: Sequence[int | None]
-) -> Iterator[tuple[_LabelledAxis, _LabelledAxis]]:
-    """The axes that are lined up by index, and may have different labels."""
-    firsts: dict[int, _LabelledAxis] = {}
+) -> list[list[_LabelledAxis]]:
+    """Lists of axes that are lined up by index, and whose labels may differ."""
+    distinct: dict[int, dict[object, _LabelledAxis]] = defaultdict(dict)
     for name, array in source.items():
         if len(source) < 2 or array._axes.is_by_index or array.placement:
             continue
@@ -60,11 +60,10 @@ def _pairs(
             if is_selected or array.shape[own] < 2 or not (stored := array._stored_axis(own)):
                 continue
             labelled = _LabelledAxis(array, own, stored)
-            first = firsts.setdefault(axis, labelled)
+            # On other axes each array may have its own part of a coordinate, such as its levels.
             is_place = window[axis] or frame.is_time_or_space(axis)
-            # Of one coordinate, each array may have its own part, such as its own levels.
-            if stored != first.stored or (is_place and labelled.indices != first.indices):
-                yield first, labelled
+            distinct[axis].setdefault((stored, labelled.indices if is_place else None), labelled)
+    return [list(axes.values()) for axes in distinct.values() if len(axes) > 1]
 
 
 def _load(axes: Iterable[_LabelledAxis]) -> None:
@@ -85,8 +84,8 @@ def _coordinate(axis: _LabelledAxis) -> Coordinate | None:
         return None
 
 
-def _compare(first: _LabelledAxis, other: _LabelledAxis, *coordinates: Coordinate) -> None:
-    pairs = list(zip((first, other), coordinates, strict=True))
+def _compare(pairs: Sequence[tuple[_LabelledAxis, Coordinate]]) -> None:
+    (first, other), coordinates = zip(*pairs, strict=True)
     ours, theirs = (take_labels(coordinate.stored, axis.indices) for axis, coordinate in pairs)
     is_same_encoding = coordinates[0].encoding == coordinates[1].encoding
     is_time = any("since" in str(each.encoding.get("units")) for each in coordinates)

@@ -51,7 +51,12 @@ class Frame:
             pairs = [(source[name], source[reference]) for source in sources]
             pairs = [(array, base) for array, base in pairs if not (array.dims and self.names)]
             shapes = {(array.shape, base.shape) for array, base in pairs}
-            if axes := _axes_from_the_first(shapes, name not in self.members):
+            # A short view may by chance be as long as another axis; what is stored hardly is.
+            stored = {(_stored_shape(array), _stored_shape(base)) for array, base in pairs}
+            is_mask = name not in self.members
+            if axes := _axes_from_the_first(stored, is_mask) or _axes_from_the_first(
+                shapes, is_mask
+            ):
                 self._axes |= {array: axes for array, _ in pairs}
                 if name in self.members and not _fits(shapes, axes):
                     self._only_first |= {array for array, _ in pairs}
@@ -190,6 +195,10 @@ class Frame:
                         " axis a name of its own",
                         "create",
                     )
+
+
+def _stored_shape(array: Array) -> Shape:
+    return tuple(axis.stored_length for axis in array._view.axes) if array._view else array.shape
 
 
 def _fits(

@@ -190,7 +190,9 @@ class BatchLayout:
     @property
     def subsets(self) -> tuple[Any, ...]:
         """What the sources' views take of their arrays, for a state's digest. Empty if none do."""
-        taken = tuple([a._view and a._view.indices for a in each.values()] for each in self.sources)
+        taken = tuple(
+            [a._view and a._view.listed() for a in each.values()] for each in self.sources
+        )
         return taken if any(map(any, taken)) else ()
 
     def kind_of(self, source: int) -> SourceKind:

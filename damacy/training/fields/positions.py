@@ -155,8 +155,8 @@ def _axes_of(array: Array, frame: Frame) -> dict[int, _Axis]:
     finest = placement.finest_scale or placement.scale
     columns = array._subset.axes, placement.scale, placement.translation, placement.units, finest
     axes = [
-        _Axis(array, axis.indices, axis.stored_length, *row, placement.has_translation)
-        for axis, *row in zip(*columns, strict=True)
+        _Axis(array, a.indices, a.stored_length, scale, at, unit, size, placement.has_translation)
+        for a, scale, at, unit, size in zip(*columns, strict=True)
     ]
     return {
         axis: each

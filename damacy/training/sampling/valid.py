@@ -33,7 +33,7 @@ def valid_origins(layout: BatchLayout, source: int, axis: int, origins: Ints, fl
         in_source = np.arange(pick.length) + shift
         has_flag = (in_source >= 0) & (in_source < len(flags))
         is_lost |= _touches(pick, origins, has_flag & ~flags.take(in_source, mode="clip"))
-    return origins[~is_lost]
+    return origins.compress(~is_lost)
 
 
 def _touches(pick: Pick, origins: Ints, marked: Flags) -> Flags:

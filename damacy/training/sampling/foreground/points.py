@@ -60,7 +60,7 @@ class Points(ABC):
                 "their sources get no foreground crops; give weights to draw from them"
                 if weights is None
                 else "the crops of their sources fall anywhere",
-                some_of(masks[number].array.uri for number in empty),
+                some_of(masks[number].array.uri for number in empty.tolist()),
             )
 
     def choose(self, fractions: Floats, within: Floats) -> tuple[Ints, Ints2, Any]:
@@ -140,7 +140,9 @@ class _GroupPoints(Points):
         self._voxel = np.concatenate([groups.voxels, np.zeros_like(empty)])
         of_empty = np.zeros(len(empty)) if weights is None else weights[empty]
         self._rows = Weighted(np.concatenate([chances, of_empty]))
-        self.settings = foreground.classes, *groups
+        # The last bits of a sum depend on the pieces that it was added up in.
+        totals = groups.totals.astype(np.float32)
+        self.settings = foreground.classes, groups.classes, totals, groups.group, groups.voxels
 
     def _voxels(self, fractions: Floats) -> tuple[Ints, Ints]:
         row = self._rows.choose(fractions[:, 0])

@@ -11,6 +11,8 @@ from damacy.agent.arrays import Ints
 from damacy.training.sampling.random import Floats, uniforms
 
 _LEAST_OF_A_CLASS = 32  # voxels that are kept on average; that none is has a chance of 1e-14
+_SLACK = 1.5  # times as many as are kept may be held, so that they are not thinned at every step
+_LOTS_AT_A_TIME = 1 << 15  # whose steps stay in the processor's cache
 
 
 class VoxelSample:
@@ -18,15 +20,29 @@ class VoxelSample:
 
     def __init__(self, most: int) -> None:
         self.count = 0
-        self.voxels: Ints = np.empty(0, np.int64)
-        self._most = most
+        self._most, self._held = most, 0
+        self._parts: list[Ints] = [np.empty(0, np.int64)]
+        self._highest_lot = 1.0  # that may still be among the lowest
 
     def add(self, voxels: Ints) -> None:
         self.count += len(voxels)
-        self.voxels = np.concatenate([self.voxels, voxels])
-        if len(voxels) and len(self.voxels) > self._most:
-            lots = _lots(self.voxels)
-            self.voxels = self.voxels[lots <= np.partition(lots, self._most - 1)[self._most - 1]]
+        self._parts.append(voxels[_lots(voxels) <= self._highest_lot])
+        self._held += len(self._parts[-1])
+        if self._held > _SLACK * self._most:
+            self._thin()
+
+    def kept(self) -> Ints:
+        """The voxels, in order."""
+        return np.sort(self._thin())
+
+    def _thin(self) -> Ints:
+        voxels = np.concatenate(self._parts)
+        if len(voxels) > self._most:
+            lots = _lots(voxels)
+            self._highest_lot = np.partition(lots, self._most - 1)[self._most - 1]
+            voxels = voxels[lots <= self._highest_lot]
+        self._parts, self._held = [voxels], len(voxels)
+        return voxels
 
 
 class ClassSample:
@@ -40,7 +56,7 @@ class ClassSample:
     def __init__(self, most: int) -> None:
         self.classes: Ints = np.empty(0, np.int64)  # rising
         self.totals: Floats = np.empty(0)
-        self._most = most
+        self._most, self._held = most, 0
         self._parts: list[tuple[Ints, Ints, Floats]] = []  # voxels, their classes and weights
 
     def add(self, voxels: Ints, classes: Ints, weights: Floats) -> None:
@@ -52,12 +68,13 @@ class ClassSample:
         rows = self.classes.searchsorted(classes[starts]).repeat(
             np.diff(starts, append=len(voxels))
         )
-        totals = np.bincount(rows, weights, len(self.classes))
+        totals = np.bincount(rows, weights, len(self.classes)).astype(np.float64)
         totals[self.classes.searchsorted(known)] += self.totals
         self.totals = totals
         kept = _lots(voxels) * self._units()[rows] < weights
         self._parts.append((voxels[kept], classes[kept], weights[kept]))
-        if sum(len(part[0]) for part in self._parts) > 2 * self._of_a_class() * len(self.classes):
+        self._held += len(self._parts[-1][0])
+        if self._held > _SLACK * self._of_a_class() * len(self.classes):
             self._thin()
 
     def kept(self) -> tuple[Ints, Ints, Floats]:
@@ -77,9 +94,13 @@ class ClassSample:
         none = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
         voxels, classes, weights = map(np.concatenate, zip(none, *self._parts, strict=True))
         kept = _lots(voxels) * self._units()[self.classes.searchsorted(classes)] < weights
-        self._parts = [(voxels[kept], classes[kept], weights[kept])]
+        self._parts, self._held = [(voxels[kept], classes[kept], weights[kept])], int(kept.sum())
         return self._parts[0]
 
 
 def _lots(voxels: Ints) -> Floats:
-    return uniforms(("foreground",), voxels, 1)[:, 0]
+    lots = np.empty(len(voxels))
+    for first in range(0, len(voxels), _LOTS_AT_A_TIME):
+        some = slice(first, first + _LOTS_AT_A_TIME)
+        lots[some] = uniforms(("foreground",), voxels[some], 1)[:, 0]
+    return lots

@@ -20,7 +20,7 @@ from damacy.training.sampling.random import Floats
 
 _VOXELS = 1 << 22  # kept of all masks together; of more, a random part is
 _LEAST_VOXELS = 1024  # kept of one mask
-_PIECE = 1 << 22  # voxels looked through at a time
+_PIECE = 1 << 19  # voxels looked through at a time
 _MAX_GROUPS = 1 << 20
 
 
@@ -96,11 +96,9 @@ def scan_groups(
 
 
 def _joined(samples: Sequence[VoxelSample]) -> KeptVoxels:
-    return KeptVoxels(
-        np.array([each.count for each in samples], np.float64),
-        np.array([len(each.voxels) for each in samples]),
-        np.concatenate([np.sort(each.voxels) for each in samples]),
-    )
+    counts = np.array([each.count for each in samples], np.float64)
+    voxels = [each.kept() for each in samples]
+    return KeptVoxels(counts, np.array([len(each) for each in voxels]), np.concatenate(voxels))
 
 
 def _found(
@@ -112,9 +110,9 @@ def _found(
         mask, flat = masks[number], stored.reshape(-1)
         for first in range(0, len(flat), _PIECE):
             values = mask.decoded(flat[first : first + _PIECE])
-            found = np.flatnonzero(is_wanted(values))
-            voxels = _in_array(found + first, box, mask.scanned.shape)
-            yield number, mask.from_scanned(voxels), values[found]
+            if len(found := np.flatnonzero(is_wanted(values))):
+                voxels = _in_array(found + first, box, mask.scanned.shape)
+                yield number, mask.from_scanned(voxels), values[found]
 
 
 def _in_array(in_box: Ints, box: Box, shape: tuple[int, ...]) -> Ints:
