@@ -20,7 +20,7 @@ from damacy.agent.transfer import Transfer
 
 # What one `acquire` takes of the ring. Its memory comes back all at once, so small shares keep more
 # reads in flight. But each costs some Python: so all pieces, or all that are left, may take more.
-_USUAL_SHARE, _SHARE_OF_REST, _SHARE_OF_ALL = 12, 8, 4
+_USUAL_SHARE, _SHARE_OF_REST, _SHARE_OF_ALL = 18, 12, 6
 _NOT_HELD: Ints = np.empty(0, np.int64)
 
 

@@ -25,6 +25,9 @@ from damacy.store.catalog.files import ChunkFile, FileKey
 if TYPE_CHECKING:
     from damacy.engine.sharing import Sharing
 
+# A run of reads comes back only with its last wave, and gaps stay between runs. Without room for
+# that, the readers of files idled a sixth of the time on an H200 with 16 cores.
+_RING_SLACK = 1.5
 _LEAST_RING_BYTES = 16 << 20
 _MOST_RING_BYTES = 4 << 30  # 100 Gbit/s for a third of a second
 _SHARES_OF_MEMORY = 8  # of which the ring may take one, since it cannot be swapped out
@@ -39,6 +42,7 @@ def open_chunk_store(
         first_block, twin = direct.host, direct.region
     else:
         nbytes = (config.host_buffer_waves or RING_WAVES) * device.limits.input_bytes
+        nbytes = int(nbytes * _RING_SLACK)
         first_block, twin = allocate(device, min(nbytes, most), "max_read_ahead_bytes"), None
 
     memory: MemoryTier | None = None

@@ -12,6 +12,7 @@ from damacy.engine.slots import Slots
 MAX_DEPTH = 64  # unless `lookahead_samples` asks for more
 WHOLE_ARRAY_DEPTH = 32  # fixed, since every piece of such an array is sure to be wanted
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
+_WAVES_OUTSIDE_RING = 3  # one that is planned, and two on the device
 _WINDOWS = 3  # of the ring: one in flight, one queued behind it, and one that has landed
 _LEAST_RING_BYTES = 128 << 20  # keeps all readers of files busy, however small the waves are
 
@@ -45,6 +46,6 @@ class ReadAhead:
         self.ring_bytes = max(ahead_bytes, _LEAST_RING_BYTES)
         for_ring = min(ahead_bytes, self._most_ring_bytes) * batches
         to_fill = math.ceil(
-            max((self._waves + 2) * per_wave, for_ring / max(planned.fetched_bytes, 1))
+            max((self._waves + _WAVES_OUTSIDE_RING) * per_wave, for_ring / max(planned.fetched_bytes, 1))
         )
         self._useful = min(to_fill + slots.count * self.bundle_size, affordable, MAX_DEPTH)
