@@ -13,6 +13,7 @@ from damacy.formats.document import is_group
 from damacy.formats.encoding import file_layout
 from damacy.formats.fields import (
     may_be_ignored,
+    optional,
     parse_choice,
     parse_chunk_shape,
     parse_extension,
@@ -55,17 +56,17 @@ def _parse_v2(document: dict[str, Any]) -> ArrayMetadata:
     dtype, big_endian = parse_typestr(required(document, "dtype"))
     file = ChunkSpec.of(
         parse_chunk_shape(required(document, "chunks"), "chunks", shape),
-        parse_fill_value(document.get("fill_value"), dtype),
+        parse_fill_value(optional(document, "fill_value"), dtype),
     )
     separator = parse_choice(
-        document.get("dimension_separator") or ".", "dimension_separator", _SEPARATORS
+        optional(document, "dimension_separator") or ".", "dimension_separator", _SEPARATORS
     )
     codecs = resolve_v2(
         file,
         order=parse_choice(required(document, "order"), "order", ("C", "F")),
         big_endian=big_endian,
-        filters=document.get("filters"),
-        compressor=document.get("compressor"),
+        filters=optional(document, "filters"),
+        compressor=optional(document, "compressor"),
     )
     return _describe(2, shape, file, KeyEncoding("", separator), codecs)
 
@@ -77,7 +78,7 @@ def _parse_v3(document: dict[str, Any]) -> ArrayMetadata:
     dtype = parse_data_type(required(document, "data_type"))
     file = ChunkSpec.of(
         _parse_chunk_grid(required(document, "chunk_grid"), shape),
-        parse_fill_value(document.get("fill_value"), dtype),
+        parse_fill_value(optional(document, "fill_value"), dtype),
     )
     key_encoding = _parse_key_encoding(required(document, "chunk_key_encoding"))
     return _describe(3, shape, file, key_encoding, resolve_v3(required(document, "codecs"), file))

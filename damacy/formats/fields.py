@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,13 @@ def shorten(text: str, limit: int = 200) -> str:
 def quote(value: object) -> str:
     """A stored value for a message: on one line, and short however large the value is."""
     return shorten(_BRIEF.repr(value), 100)
+
+
+def optional(fields: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """Refuses a misspelt field, whose default would give other voxels."""
+    if name not in fields and (close := difflib.get_close_matches(name, fields, 1, cutoff=0.8)):
+        raise DecodeError(f"the metadata has {quote(close[0])}, but no {quote(name)}; correct it")
+    return fields.get(name, default)
 
 
 def required(fields: dict[str, Any], name: str, owner: str = "the metadata") -> Any:

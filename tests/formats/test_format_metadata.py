@@ -272,3 +272,16 @@ assert "zarr" not in sys.modules
         capture_output=True,
     )
     assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("fields", "meant"),
+    [
+        ({"filters": [{"id": "shuffle", "elemgntsize": 2}]}, "elementsize"),
+        ({"filterz": [{"id": "shuffle", "elementsize": 2}]}, "filters"),
+    ],
+)
+def test_a_misspelt_field_is_not_read_as_its_default(fields, meant):
+    document = {"zarr_format": 2, "shape": [4], "chunks": [4], "dtype": "<u2", "order": "C"}
+    with pytest.raises(DecodeError, match=f"but no .{meant}"):
+        parse_array(document | fields)

@@ -12,7 +12,7 @@ import numpy as np
 from damacy.errors import DecodeError
 from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec, as_bytes
 from damacy.formats.codecs.foreign import build_numcodec
-from damacy.formats.fields import quote, required
+from damacy.formats.fields import optional, quote, required
 from damacy.formats.metadata import Bytes
 
 # The fields that name each filter's decoded and encoded type.
@@ -43,7 +43,7 @@ class ElementFilter(Filter):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         decoded_field, encoded_field = TYPE_FIELDS[name]
         source = parse_filter_type(required(configuration, decoded_field, f"codec '{name}'"), name)
-        target = parse_filter_type(configuration.get(encoded_field) or source.str, name)
+        target = parse_filter_type(optional(configuration, encoded_field) or source.str, name)
         count, remainder = divmod(decoded.nbytes, source.itemsize)
         if remainder and decoded.exact:
             raise DecodeError(f"a chunk is not a whole number of the {source} of codec '{name}'")

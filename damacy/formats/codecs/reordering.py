@@ -8,7 +8,7 @@ import numpy as np
 
 from damacy.errors import DecodeError
 from damacy.formats.codecs.base import ChunkSpec, CodecKind, HostCodec
-from damacy.formats.fields import parse_choice, parse_integer, quote, required
+from damacy.formats.fields import optional, parse_choice, parse_integer, quote, required
 from damacy.formats.metadata import Bytes
 
 _MAX_PLANES = 16  # up to here, a copy per byte plane beats NumPy's transposing copy
@@ -51,7 +51,7 @@ class Endian(HostCodec):
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__("big-endian", configuration, decoded)
         endian = parse_choice(
-            configuration.get("endian") or "little",
+            optional(configuration, "endian") or "little",
             f"the endian of codec '{name}'",
             ("little", "big"),
         )
@@ -69,7 +69,7 @@ class ShuffleCodec(HostCodec):
 
     def __init__(self, name: str, configuration: dict[str, Any], decoded: ChunkSpec) -> None:
         super().__init__(name, configuration, decoded)
-        size = configuration.get("elementsize", 4)
+        size = optional(configuration, "elementsize", 4)
         # netCDF writes the number as a string. Its 0 is settled in store/netcdf.py.
         if size in ("1", "2", "4", "8"):
             size = int(size)

@@ -83,9 +83,9 @@ class Store(ABC):
     def children(self, uri: str, limit: int) -> list[str]:
         """Up to `limit` folders directly under `uri`; at least those that lead to metadata."""
 
-    @abstractmethod
     def request_bytes(self, uri: str) -> int:
-        """As `Backend.request_bytes`, for the chunks of the array at `uri`."""
+        """As `Backend.request_bytes`. It decides which chunks go to `locate_to_read`."""
+        return 0
 
     def has_listings(self, uri: str) -> bool:
         return True

@@ -68,14 +68,6 @@ class ReferenceStore(Store):
     def children(self, uri: str, limit: int) -> list[str]:
         return self._references.folders.children(self.key_of(uri), limit)
 
-    def request_bytes(self, uri: str) -> int:
-        """Those of the place where its first chunk lies."""
-        keys = [f"{self.key_of(uri)}/{'.'.join('0' * rank)}" for rank in range(1, 7)]
-        for each in map(self._resolved, self._references.find(keys)):
-            if isinstance(each, Reference):
-                return self._files.request_bytes(each.url)
-        return self._files.request_bytes(self.root)
-
     def _is_current(self) -> bool:
         """Once the references are written anew, their files may be new too."""
         source = self._references.blob

@@ -22,7 +22,6 @@ from damacy.store.kinds.tables import DOCUMENT_NAMES
 Result = TypeVar("Result")
 
 _AT_ONCE = 64  # requests of one call
-_REQUEST_BYTES = 1 << 20  # its requests cost more than ours
 _KEPT_BYTES = 256 << 20
 
 
@@ -88,9 +87,6 @@ class ZarrPythonStore(Store):
 
     def has_listings(self, uri: str) -> bool:
         return bool(self._store.supports_listing)
-
-    def request_bytes(self, uri: str) -> int:
-        return _REQUEST_BYTES
 
     async def get(self, uri: str, start: int = 0, stop: int | None = None) -> bytes | None:
         span = None if stop is None else zarr.abc.store.RangeByteRequest(start, stop)

@@ -87,9 +87,6 @@ class ZipStore(Store):
     def children(self, uri: str, limit: int) -> list[str]:
         return self._members.directory.folders.children(self.key_of(uri), limit)
 
-    def request_bytes(self, uri: str) -> int:
-        return self._files.request_bytes(self.root)
-
     def _kept(self, members: ZipMembers, entry: ZipEntry) -> bytes:
         def inflate(_: object) -> list[Inflated]:
             with self._inflating:
