@@ -204,6 +204,8 @@ def test_a_rank_of_compose_and_one_of_kubernetes_form_a_group(
         each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
         for each in pod["env"]
     }
+    # Ranks of one network are one node, unless they name other endpoints.
+    pod_variables["NIXL_ETCD_ENDPOINTS"] += "/"
     program, *options = map(here, services["etcd"]["command"])
     assert [program, *options] == list(map(here, container_of(manifests["Deployment"])["command"]))
 
@@ -224,18 +226,25 @@ SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $!
 """
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path, nodes):
+def test_slurm_script_starts_no_etcd_for_one_node(tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "[$NIXL_ETCD_ENDPOINTS]"\n')
+    (tmp_path / "srun").chmod(0o755)
+    variables = {"SLURM_JOB_NUM_NODES": "1", "SLURM_CPUS_PER_TASK": "1"}
+    variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    assert output_of([DEPLOY / "slurm.sh"], variables) == "[]\n"
+
+
+def test_slurm_script_runs_its_ranks_and_cleans_up(tmp_path):
     values = np.random.default_rng(0).integers(0, 1001, (2, 1, 16, 128, 128), np.uint16)
     write(tmp_path / "array", values, (1, 1, 16, 64, 64))
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
-    (tmp_path / "etcd").symlink_to(tool("etcd") if nodes > 1 else "/bin/false")
+    (tmp_path / "etcd").symlink_to(tool("etcd"))
     (scratch := tmp_path / "scratch").mkdir()
     job, port = free_job()
     variables = {
         "SLURM_JOB_ID": str(job),
-        "SLURM_JOB_NUM_NODES": str(nodes),
+        "SLURM_JOB_NUM_NODES": "2",
         "SLURM_CPUS_PER_TASK": "1",
         "SLURMD_NODENAME": "127.0.0.2",
         "LISTEN_ADDRESS": "127.0.0.1",
