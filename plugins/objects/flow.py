@@ -7,7 +7,8 @@ the store, the network or this host has slowed down.
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 FIRST_REQUESTS = 64
@@ -15,9 +16,11 @@ FIRST_REQUESTS = 64
 USUAL_GAP_BYTES = 256 << 10
 _SMALLEST_GAP_BYTES, _LARGEST_GAP_BYTES = 16 << 10, 4 << 20
 _GAP_STEP = 2**0.25  # a round
+_GAP_SHARE_OF_LATENCY = 0.1  # that reading it may always take
+_LONGEST_TURN_S = 4e-3  # a server takes 250 requests a second at least
 _FEWEST_REQUESTS = 2
 _FEWEST_IN_A_ROUND = 16  # fewer say more about chance than about the store
-_KEEPS_UP_BELOW, _HAS_SPARE_BANDWIDTH_BELOW = 2.0, 1.25  # slowdowns
+_HAS_SPARE_BANDWIDTH_BELOW, _KEEPS_UP_BELOW, _QUEUES_ABOVE = 1.25, 2.0, 4.0  # slowdowns
 _ROUNDS_HELD = 3  # after the limit has fallen
 _GROWTH_STEP = 1 / 16  # and one more such step in each further round, up to a doubling
 # Until the lengths of requests differ by more than this, a connection is taken to be like S3's.
@@ -53,7 +56,13 @@ class Tally:
         self.byte_seconds += nbytes * seconds
 
     def plus(self, other: Tally, weight: float = 1) -> Tally:
-        return Tally(*(a + weight * b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(
+            self.requests + weight * other.requests,
+            self.seconds + weight * other.seconds,
+            self.nbytes + weight * other.nbytes,
+            self.bytes_squared + weight * other.bytes_squared,
+            self.byte_seconds + weight * other.byte_seconds,
+        )
 
     def fit(self) -> Speed:
         length, seconds = self.nbytes / self.requests, self.seconds / self.requests
@@ -73,6 +82,7 @@ class Flow:
         speed: The present one.
         gap_bytes: So many unwanted bytes are worth reading, to save a request.
         round: The requests that have ended since the last adjustment.
+        fastest_s: Of any request that Python has timed. Small ones precede all reads.
     """
 
     def __init__(self, first: int, most: int) -> None:
@@ -80,6 +90,7 @@ class Flow:
         self.speed = self._unloaded = Speed()
         self.gap_bytes = USUAL_GAP_BYTES
         self.round = Tally()
+        self.fastest_s = math.inf
         self.is_measured = False
         self._most = most
         self._earlier = Tally()  # each round counts half as much as the next
@@ -97,6 +108,11 @@ class Flow:
     def window_bytes(self) -> int:
         """What is in flight at the limit."""
         return int(self.limit * self._mean_bytes)
+
+    def note_duration(self, seconds: float) -> None:
+        """Any thread may call this."""
+        if seconds < self.fastest_s:
+            self.fastest_s = seconds
 
     def tick(self, now: float, throttled: int, has_backlog: bool) -> None:
         """`throttled` counts refusals since the last tick. A backlog waits for the limit."""
@@ -127,7 +143,7 @@ class Flow:
         elif self._ticks_with_backlog:
             self._grow()
         if self.is_measured:
-            self._adjust_gap(slowdown)
+            self._approach_gap(self._gap_worth_merging(slowdown))
         self._earlier, self.round = Tally().plus(self.round.plus(self._earlier), 0.5), Tally()
         self._throttled = self._ticks = self._ticks_with_backlog = 0
 
@@ -156,16 +172,25 @@ class Flow:
             self.limit = min(self.limit + more, self._most)
             self._was_throttled &= steps * _GROWTH_STEP < 1
 
-    def _adjust_gap(self, slowdown: float) -> None:
-        """A connection moves `latency x bandwidth` bytes in the time of a request.
+    def _gap_worth_merging(self, slowdown: float) -> float:
+        """At most what a connection moves in the time of a request: latency times bandwidth.
 
-        Where only the number of requests holds the rate down, that much is worth merging. Elsewhere
-        bytes cost more than their connection's time. On a full network its bandwidth is small.
+        A fit takes a queue for latency. So only the fastest request can justify a wider gap.
         """
-        worth = self._unloaded.latency_s / self.speed.s_per_byte
+        fastest_s = min(self.fastest_s, self._unloaded.latency_s)
         cannot_grow = self.limit == self._most or self._was_throttled
         always_waits = self._ticks_with_backlog == self._ticks
-        if not (cannot_grow and always_waits and slowdown < _HAS_SPARE_BANDWIDTH_BELOW):
-            worth = min(worth, USUAL_GAP_BYTES)
+        worth: float = USUAL_GAP_BYTES
+        if cannot_grow and always_waits and slowdown < _HAS_SPARE_BANDWIDTH_BELOW:
+            # The number of requests may be all that holds the rate down.
+            moving_s = max(self.usual_s - fastest_s, self._mean_bytes / _FASTEST_BYTES_PER_S, 1e-9)
+            worth = max(worth, fastest_s * self._mean_bytes / moving_s)
+        if self.speed.latency_s < _KEEPS_UP_BELOW * fastest_s:
+            worth = max(worth, _GAP_SHARE_OF_LATENCY * fastest_s * _ASSUMED_BYTES_PER_S)
+        if self.usual_s > _QUEUES_ABOVE * fastest_s:  # the network may be full
+            worth = min(worth, _LONGEST_TURN_S * self.window_bytes / self.usual_s)
+        return min(worth, self._unloaded.latency_s / self.speed.s_per_byte)
+
+    def _approach_gap(self, worth: float) -> None:
         near = min(max(worth, self.gap_bytes / _GAP_STEP), self.gap_bytes * _GAP_STEP)
         self.gap_bytes = int(min(max(near, _SMALLEST_GAP_BYTES), _LARGEST_GAP_BYTES))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -75,8 +76,10 @@ class OpenBucket:
         self._has_chosen = False
 
     def fetch(self, key: str, span: slice) -> tuple[Entry, bytes]:
-        request = partial(self.bucket.fetch, key, span)
-        return self._traffic.hedging.run(self._resources.lookers, [request])[0].result()
+        request, started = partial(self.bucket.fetch, key, span), time.monotonic()
+        found = self._traffic.hedging.run(self._resources.lookers, [request])[0].result()
+        self.flow.note_duration(time.monotonic() - started)
+        return found
 
     def check_for_redirect(self, key: str) -> None:
         if self.bucket.is_due_for_redirect_check():

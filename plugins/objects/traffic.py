@@ -218,7 +218,9 @@ class Traffic:
                 self.route.hand_back_waiting()
             return
         if request.may_be_hedged and not request.has_failed_once:
-            self._flow.round.count(request.nbytes, time.monotonic() - request.sent_at)
+            seconds = time.monotonic() - request.sent_at
+            self._flow.round.count(request.nbytes, seconds)
+            self._flow.note_duration(seconds)
             if self.route and isinstance(request, RangeRead) and request.refusal:
                 self.route.note_needless_refusal(request.refusal)
         request.finish()

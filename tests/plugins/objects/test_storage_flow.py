@@ -24,6 +24,7 @@ class ModelStore:
     def run(self, flow, seconds, demand=10**9):
         """The reader wants `demand` requests in flight. Gives the limit at each tick."""
         limits = []
+        flow.note_duration(0.7 * self.latency_s)  # of the metadata
         for _ in range(round(seconds / TICK_S)):
             refused = 0
             self.backing_off = [until for until in self.backing_off if until > self.now]
@@ -111,12 +112,21 @@ def test_requests_of_one_length_give_their_duration():
 @pytest.mark.parametrize(
     ("store", "most", "demand", "lowest", "highest"),
     [
-        (ModelStore(), 32, 10**9, 1.5e6, 4.2e6),  # 30 ms at 90 MB/s are 2.7 MB
+        (ModelStore(), 32, 10**9, 0.6e6, 2.7e6),  # 30 ms at 90 MB/s are 2.7 MB
         (ModelStore(), 512, 40, USUAL_GAP_BYTES, USUAL_GAP_BYTES),
         (ModelStore(latency_s=0.02, bytes_per_s=2e6), 512, 40, 25e3, 60e3),
         (ModelStore(network=1e9), 512, 10**9, 16e3, USUAL_GAP_BYTES),
+        (ModelStore(latency_s=0.001, network=10e6), 8, 10**9, 16e3, 60e3),
+        (ModelStore(latency_s=0.2), 512, 40, 1e6, 2e6),
     ],
-    ids=["few requests allowed", "requests to spare", "slow connections", "full network"],
+    ids=[
+        "few requests allowed",
+        "requests to spare",
+        "slow connections",
+        "full network",
+        "few requests fill the network",
+        "distant store",
+    ],
 )
 def test_gap_follows_what_holds_the_rate_down(store, most, demand, lowest, highest):
     flow = Flow(FIRST_REQUESTS, most)
