@@ -36,6 +36,10 @@ class TierChain:
         transfer = self._from_tiers(reads)
         return transfer.then(partial(self._show_landed, reads, weakref.proxy(transfer)))
 
+    def request_bytes(self) -> int | None:
+        """What a request costs while a tier spares storage nearly all of them."""
+        return next((tier.request_bytes for tier in self._tiers if tier.request_bytes), None)
+
     def discard(self, source: Blobs, pieces: Ints2, rows: Ints) -> None:
         """Never give these pieces again."""
         wholes = whole_reads(pieces, rows, np.zeros(len(pieces), np.int64), 0)
@@ -53,9 +57,12 @@ class TierChain:
     def _show_landed(self, reads: Reads, transfer: Transfer, failures: Failures) -> Failures:
         if any(isinstance(error, TransferTimeout) for error in failures.values()):
             return failures  # other rows may not have ended either
+        movers = transfer.bytes_by_backend.keys()
+        if not (others := [tier for tier in self._tiers if movers - {tier.mover}]):
+            return failures
         weak = [number for number, blob in enumerate(reads.source.blobs) if blob.version.is_weak]
         if len((sound := _without(reads, failures, [*weak, *transfer.doubted])).table):
-            for tier in self._tiers:
+            for tier in others:
                 tier.keep(sound)
         return failures
 

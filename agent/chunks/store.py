@@ -89,6 +89,7 @@ class ChunkStore:
         self._memory = memory
         self._gpu_twin = gpu_twin and agent.register(gpu_twin)
         self._chain = TierChain(agent, tiers)
+        self.request_bytes = self._chain.request_bytes
 
     def acquire(self, pieces: Pieces, first: int = 0, stop: int | None = None) -> Acquired:
         """Start to fetch as many of `pieces[first:stop]` as suit the ring; wait for room in it.

@@ -27,6 +27,10 @@ class TierGaveUp(TransferError):
 class Tier(ABC):
     """Copies bytes that it has to their targets, and leaves the rest to the tiers below it."""
 
+    mover = ""  # as a transfer names the bytes that came from it
+    # While it has nearly all that is asked for: what a request costs, in place of storage's cost.
+    request_bytes: int | None = None
+
     @abstractmethod
     def read(self, reads: Reads, below: Read) -> Transfer:
         """Start to read, without blocking. Failures count the rows of `reads`."""
@@ -35,7 +39,7 @@ class Tier(ABC):
         """Take note of a block of the ring, before any read into it."""
 
     def keep(self, reads: Reads) -> None:  # noqa: B027
-        """See rows that have landed, from any tier, and are for certain of their blob's version."""
+        """See rows that have landed and are surely of their version, unless it gave them all."""
 
     def discard(self, reads: Reads) -> None:  # noqa: B027
         """Never give these bytes again: they are whole pieces that did not decode."""

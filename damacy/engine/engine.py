@@ -150,6 +150,7 @@ class Engine:
             config.max_chunk_uncompressed_bytes,
             self._gpu_cache,
             sharing.collections if sharing else None,
+            self._store.request_bytes if self._store.has_tiers else None,
         )
         self._with_record = partial(with_record, config, device.label, planner.pinned_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)

@@ -114,12 +114,14 @@ class Planner:
         max_chunk_bytes: int | None = None,
         gpu_cache: ChunkCache | None = None,
         collections: _Collections | None = None,
+        cached_request_bytes: Callable[[], int | None] | None = None,
     ) -> None:
         self._catalog = catalog
         self._limits, self._decoding, self._cores = limits, decoding, cores
         self._agent = agent
         self._gpu_cache = gpu_cache
         self._collections = collections
+        self._cached_request_bytes = cached_request_bytes
         self._max_chunk_bytes = max_chunk_bytes
         self._recorder = recorder
         cwd = _cwd()
@@ -204,10 +206,10 @@ class Planner:
 
     def _ask_backends(self, blobs: list[Blob], owners: list[int], table: Arrays) -> int:
         """Note what a request costs now, and return the bytes that should be in flight."""
-        window_bytes = 0
+        window_bytes, cached = 0, self._cached_request_bytes and self._cached_request_bytes()
         for backend, chosen in self._agent.backends_of(blobs):
             arrays = slice(None) if chosen is None else np.compress(chosen, owners)
-            table["request_bytes"][arrays] = backend.request_bytes
+            table["request_bytes"][arrays] = cached or backend.request_bytes
             window_bytes += backend.window_bytes
         return window_bytes
 

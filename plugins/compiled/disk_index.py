@@ -3,10 +3,10 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import cclass, cfunc, declare, final, void
+from cython import bint, cclass, cfunc, declare, final, pointer, void
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
-from cython.cimports.damacy.agent.chunks.pieces import PIECE_OFFSET
+from cython.cimports.damacy.agent.chunks.pieces import GAP, PIECE_OFFSET
 from cython.cimports.damacy.plugins.disk.tables import (
     CELL_BYTES,
     KEY,
@@ -26,6 +26,30 @@ if not cython.compiled:
 
 _CELL_FACTOR = declare(i64, 0x5851F42D4C957F2D)
 _FARTHEST = declare(i64, 1 << 60)
+
+
+def unsound_checks(checks: DiskCheck[::1]):
+    """A copy of those that have not passed. NumPy would give up the GIL to find them."""
+    unsound: DiskCheck[::1] = np.empty(len(checks), DISK_CHECK)
+    count: i64 = 0
+    for row in range(len(checks)):
+        if not checks[row].is_sound:
+            unsound[count] = checks[row]
+            count += 1
+    return unsound.base[:count]
+
+
+@cfunc
+def _goes_on(first: pointer[DiskSpan], second: pointer[DiskSpan], reads: Ints2) -> bint:
+    """Whether one read can fill both, and only the second's gap besides."""
+    gap = second.offset - first.offset - first.length
+    shift = reads[first.row, TARGET] - reads[first.row, OFFSET]
+    return (
+        second.entry == first.entry
+        and second.row == first.last_row + 1
+        and 0 <= gap <= reads[second.row, GAP]
+        and reads[second.row, TARGET] - reads[second.row, OFFSET] == shift
+    )
 
 
 @final
@@ -67,7 +91,7 @@ class DiskIndex:
             if number < self.count and self.entries[number].position == checks[row].position:
                 self.entries[number].length = 0
 
-    def find(self, keys: Ints2, reads: Ints2, in_part: cython.bint = False):
+    def find(self, keys: Ints2, reads: Ints2, in_part: bint = False):
         """Where the rows lie that are here whole, or if `in_part`, all that is here of any row.
 
         Returns ranges by segment, their checks, the segments that the ranges count, and the rows
@@ -78,13 +102,19 @@ class DiskIndex:
         for number in range(len(spans)):
             lacks[spans[number].row] |= spans[number].entry == NO_ENTRY
         starts: Ints = new_ints(self.segments + 1)  # of each segment's ranges
+        latest = ref(spans[0])
         for number in range(len(spans)):
             span = ref(spans[number])
             if lacks[span.row] and not in_part:
                 span.entry = NO_ENTRY
-            if span.entry != NO_ENTRY:
+            if span.entry != NO_ENTRY and _goes_on(latest, span, reads):
+                latest.length = span.offset + span.length - latest.offset
+                latest.last_row, span.entry = span.row, NO_ENTRY
+            elif span.entry != NO_ENTRY:
                 starts[self.entries[span.entry].segment + 1] += 1
-        used, blob_numbers = [], declare(Ints, new_ints(self.segments))
+                latest = span
+        used = []
+        blob_numbers: Ints = new_ints(self.segments)
         for segment in range(self.segments):
             blob_numbers[segment] = len(used)
             if starts[segment + 1]:
@@ -104,7 +134,9 @@ class DiskIndex:
             ranges[at, OFFSET] = entry.position + span.offset - entry.offset
             ranges[at, TARGET] = reads[span.row, TARGET] + span.offset - reads[span.row, OFFSET]
             mask = mask_of(keys[reads[span.row, BLOB], SALT], entry.offset)
-            checks[at] = DiskCheck(entry.position, entry.length, mask, 0, span.row, span.entry)
+            checks[at] = DiskCheck(
+                entry.position, entry.length, mask, 0, span.row, span.last_row, span.entry
+            )
         lacking: i64 = 0
         for row in range(len(reads)):
             if lacks[row]:
@@ -130,14 +162,15 @@ class DiskIndex:
         spans: DiskSpan[::1] = np.empty(2 * len(reads), DISK_SPAN)
         count: i64 = 0
         for row in range(len(reads)):
-            key, offset = keys[reads[row, BLOB], KEY], reads[row, OFFSET]
+            key = keys[reads[row, BLOB], KEY]
+            offset: i64 = reads[row, OFFSET]
             stop = offset + reads[row, LENGTH]
             while offset < stop:
                 if count == len(spans):
                     spans = np.resize(spans.base, 2 * count)
                 cell = offset - (offset - reads[row, PIECE_OFFSET]) % CELL_BYTES
                 length = min(stop, cell + CELL_BYTES) - offset
-                spans[count] = DiskSpan(row, cell, offset, length, NO_ENTRY)
+                spans[count] = DiskSpan(row, row, cell, offset, length, NO_ENTRY)
                 if key:
                     self._shorten(key, ref(spans[count]))
                 offset += spans[count].length
@@ -145,10 +178,10 @@ class DiskIndex:
         return spans.base[:count]
 
     @cfunc
-    def _shorten(self, key: i64, span: cython.pointer[DiskSpan]) -> void:
+    def _shorten(self, key: i64, span: pointer[DiskSpan]) -> void:
         """End a span with the entry that has its first byte, or else before the next entry."""
-        gap = span.length
-        number = self.buckets[self._bucket(key, span.cell)] - 1
+        gap: i64 = span.length
+        number: i64 = self.buckets[self._bucket(key, span.cell)] - 1
         while number >= 0:
             entry = ref(self.entries[number])
             if entry.key == key and entry.cell == span.cell and entry.length:
@@ -165,7 +198,8 @@ class DiskIndex:
     def _make_room(self, more: i64) -> object:
         """Leave out what is forgotten, and grow if that is not enough."""
         old, count = self.entries, self.count
-        wanted, size = more, declare(i64, 1024)
+        wanted: i64 = more
+        size: i64 = 1024
         for number in range(count):
             wanted += old[number].length > 0
         while size < wanted + wanted // 4:

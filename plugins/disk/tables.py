@@ -28,12 +28,12 @@ DISK_ENTRY = record("key", "cell", "offset", "length", "position", "segment", "n
 # Columns of a table with a row for each blob. A blob that is never cached has zeros.
 KEY, SALT = range(2)
 
-# A part of a wanted row that lies in one entry, or else in one cell.
-DISK_SPAN = record("row", "cell", "offset", "length", "entry")
+# A part of a wanted row, or of a few that follow it, that lies in one entry, or else in one cell.
+DISK_SPAN = record("row", "last_row", "cell", "offset", "length", "entry")
 NO_ENTRY = -1
 
 # A span that is to be stored.
 DISK_WRITE = record("key", "cell", "offset", "length", "address", "salt")
 
 # How to check a range that is read from a data file. The reader sets `is_sound`.
-DISK_CHECK = record("position", "length", "mask", "is_sound", "row", "entry")
+DISK_CHECK = record("position", "length", "mask", "is_sound", "row", "last_row", "entry")

@@ -18,15 +18,19 @@ from damacy.agent.chunks.pieces import Reads
 from damacy.agent.chunks.tiers import Read, Tier
 from damacy.agent.compiled import total_length
 from damacy.agent.transfer import Transfer, TransferPart
+from damacy.plugins.compiled import unsound_checks
 from damacy.plugins.disk.contents import DiskContents
 from damacy.plugins.disk.folder import CacheFolder
 from damacy.plugins.disk.space import DiskSpace
 from damacy.plugins.disk.tables import MOVER
 from damacy.plugins.disk.writer import DiskWriter, Landed
+from damacy.plugins.files.jobs import REQUEST_BYTES
 from damacy.plugins.files.posix import posix_readers
 
 _NEVER_CACHED = bytes(16)
 _REMEMBERED_KEYS = 1 << 16
+_FADING = 0.9  # of a count, at each read
+_RARE = 0.02
 
 
 class DiskTier(Tier):
@@ -41,6 +45,8 @@ class DiskTier(Tier):
         OSError: The folder cannot be made or written to.
     """
 
+    mover = MOVER
+
     def __init__(self, parent: str, nbytes: int | None, agent: Agent) -> None:
         folder, settings = CacheFolder(parent), agent.settings
         folder.create()
@@ -53,6 +59,7 @@ class DiskTier(Tier):
         crc32c()  # so that its absence is an error now
         self._timeout_s = settings.timeout_s
         self._key_of = functools.lru_cache(_REMEMBERED_KEYS)(functools.partial(_key, agent))
+        self._recent_rows = self._recent_misses = 0.0
         self._writer.shrink()
 
     def read(self, reads: Reads, below: Read) -> Transfer:
@@ -60,6 +67,7 @@ class DiskTier(Tier):
         ranges, checks, segments, lacking = contents.index.find(keys, reads.table)
         if len(lacking) and keys.any() and contents.catch_up():
             ranges, checks, segments, lacking = contents.index.find(keys, reads.table)
+        self._note_misses(len(reads.table), len(lacking))
         if not len(ranges):
             return below(reads)
         paths = [contents.data_paths[segment] for segment in segments]
@@ -75,7 +83,7 @@ class DiskTier(Tier):
         read.moved[MOVER] = total_length(ranges)
         # Each byte counts for its true mover, so none is left for the job's own.
         job = Job(0, read, "the disk cache", read.moved, read.doubted, from_disk.progress)
-        part = TransferPart(job, np.arange(len(reads.table)), paths[0], 0)
+        part = TransferPart(job, _row_numbers(len(reads.table).bit_length()), paths[0], 0)
         return Transfer([part], requests, self._timeout_s)
 
     def keep(self, reads: Reads) -> None:
@@ -99,6 +107,13 @@ class DiskTier(Tier):
     def join(self, deadline: float) -> bool:
         return all([self._writer.finish(deadline), self._readers.join(deadline)])
 
+    def _note_misses(self, rows: int, misses: int) -> None:
+        """While they are rare, parts of chunks are planned as finely as for a local file."""
+        self._recent_rows = _FADING * self._recent_rows + rows
+        self._recent_misses = _FADING * self._recent_misses + misses
+        is_warm = self._recent_misses < _RARE * self._recent_rows
+        self.request_bytes = REQUEST_BYTES if is_warm else None
+
     def _keys(self, reads: Reads) -> Ints2:
         blobs, contents = reads.source.blobs, reads.source.contents
         keys = bytearray().join(map(self._key_of, blobs, contents)) or bytearray(16 * len(blobs))
@@ -110,6 +125,12 @@ def _key(agent: Agent, blob: Blob, content: Hashable) -> bytes:
     if blob.version.is_weak or not (server := agent.backend(blob.uri).server_of(blob.uri)):
         return _NEVER_CACHED
     return hashlib.blake2b(ascii((server, content)).encode(), digest_size=16).digest()
+
+
+@functools.cache
+def _row_numbers(bits: int) -> Ints:
+    """Made once, since `arange` gives up the GIL."""
+    return np.arange(1 << bits)
 
 
 class _CheckedRead:
@@ -138,10 +159,10 @@ class _CheckedRead:
     def result(self, timeout: float | None = None) -> Failures:
         if self._failures is None:
             self._from_disk.result(timeout)
-            if 0 in (is_sound := self._checks["is_sound"]):
-                unsound = self._checks[is_sound == 0]
+            if len(unsound := unsound_checks(self._checks)):
                 self._contents.index.forget(unsound)  # so that `keep` stores them again
-                self.pass_down(np.unique(unsound["row"]))
+                runs = map(np.arange, unsound["row"], unsound["last_row"] + 1)
+                self.pass_down(np.unique(np.concatenate(list(runs))))
             failures: Failures = {}
             for rows, transfer in self._passed_down:
                 failures |= {int(rows[row]): error for row, error in transfer.failures().items()}

@@ -105,6 +105,19 @@ def test_every_device_reads_from_it(device, server, cache):
     assert job(cache, uri, values, GRID[:8], device).bytes_from_storage == 0
 
 
+def test_warm_cache_gives_only_the_blocks_that_crops_need(server, cache):
+    codecs = [LITTLE, blosc(blocksize=1 << 14)]
+    uri, values = serve(server, codecs=codecs, chunk=(128, 1024), shards=None)
+    boxes = random_boxes(np.random.default_rng(0), SHAPE, 3, (4, 1024))
+    job(cache, uri, values, [[(y, y + 128), (0, 1024)] for y in range(0, 1024, 128)])
+    with pipeline_for(CPU, (4, 1024), dtype="uint16", disk_cache=cache) as pipeline:
+        for box in boxes:
+            pipeline.stats_reset()
+            pipeline.push([damacy.Sample(uri, box)])
+            assert np.array_equal(drain(CPU, pipeline), crops_of(values, [box]))
+        assert 0 < pipeline.stats().bytes_from_disk < (server.folder / "a/c/0/0").stat().st_size / 2
+
+
 def test_only_the_ranges_that_were_read_are_kept(server, cache):
     uri, values = serve(server, chunk=SHAPE, shards=None)
     read = job(cache, uri, values, [[(100, 110), (0, 1024)]]).bytes_from_storage
@@ -173,6 +186,15 @@ def test_damaged_cache_gives_right_voxels_and_heals(server, cache, damage, patte
     for _ in range(2):  # the first may only fill the gaps around a damaged record
         job(cache, uri, values)
     assert job(cache, uri, values).bytes_from_storage == 0
+
+
+def test_damage_in_a_read_of_several_blocks_costs_none_of_them(server, cache):
+    uri, values = serve(server, codecs=[LITTLE, blosc(blocksize=1 << 14)], chunk=SHAPE, shards=None)
+    rng = np.random.default_rng(0)
+    job(cache, uri, values, [[(y, y + 256), (0, 1024)] for y in range(0, 1024, 256)])
+    for _ in range(3):
+        flip_bytes(*files_in(cache, "*.data"), rng)
+        job(cache, uri, values, random_boxes(rng, SHAPE, 8, (200, 1024)))
 
 
 def test_chunk_that_was_damaged_on_its_way_does_not_stay(server, cache):
