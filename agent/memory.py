@@ -17,6 +17,7 @@ from damacy.agent.errors import AgentClosed
 from damacy.agent.fair_share import core_share
 
 ALIGNMENT = 4096
+_ANY_LENGTH = ctypes.c_char * (1 << 48)  # since each other length would make a class
 _BYTES_PER_TOUCHER = 128 << 20
 
 
@@ -70,7 +71,7 @@ def allocate_host(nbytes: int) -> Region:
 
 def host_bytes(address: int, nbytes: int) -> NDArray[np.uint8]:
     """A view of host memory that something else keeps allocated."""
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+    return np.frombuffer(memoryview(_ANY_LENGTH.from_address(address)), np.uint8, nbytes)
 
 
 def touch_pages(region: Region) -> None:
