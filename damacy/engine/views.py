@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from damacy.agent.arrays import Ints, ints
 from damacy.engine.planner import MAX_PLACEMENTS
 from damacy.errors import BudgetExceeded, InvalidArgument
-from damacy.plan.compiled import count_stored_crops, stored_crops
+from damacy.plan.compiled import count_stored_crops, number_stored_arrays, stored_crops
 from damacy.plan.subsets import Subset, subset_tables
 from damacy.plan.tables import Crops
 
@@ -17,7 +19,9 @@ class ViewCrops:
 
     def __init__(self, views: Sequence[tuple[str, Subset]], rank: int) -> None:
         self._views = views
-        self._uris = [uri for uri, _ in views]
+        numbers: dict[str, int] = {}
+        self._array_of = ints(numbers.setdefault(uri, len(numbers)) for uri, _ in views)
+        self._uris, self._local = list(numbers), np.full(len(numbers), -1)
         self._tables = subset_tables([subset for _, subset in views], rank)
 
     def stored(self, views: Ints, crops: Crops) -> tuple[list[str], Crops]:
@@ -36,8 +40,6 @@ class ViewCrops:
                 f"the index lists of views cut one batch into more than {MAX_PLACEMENTS} pieces;"
                 " use smaller batches, or slices in place of lists"
             )
-        spelled = list(map(self._uris.__getitem__, views.tolist()))
-        uris = list(dict.fromkeys(spelled))
-        numbers = dict(zip(uris, range(len(uris)), strict=True))
-        renumbered = ints(map(numbers.__getitem__, spelled))
-        return uris, stored_crops(crops, views, self._tables, renumbered, int(count))
+        arrays, numbers = number_stored_arrays(views, self._array_of, self._local)
+        uris = list(map(self._uris.__getitem__, arrays.tolist()))
+        return uris, stored_crops(crops, views, self._tables, numbers, int(count))

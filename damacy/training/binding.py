@@ -15,7 +15,7 @@ from damacy.store.locations import lasting_uri, snapshots_of
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.fields.recipe import Moves
+from damacy.training.fields.recipe import FlipsAndTurns
 from damacy.training.fields.sources import as_list, open_sources, storage_options_of
 from damacy.training.sampling.draws import Draws, RandomDraws
 from damacy.training.sampling.foreground.kept import MaskStorage
@@ -127,11 +127,11 @@ def _are_fields(fields: Mapping[Any, Any]) -> bool:
     return all(isinstance(name, str) and isinstance(each, Field) for name, each in fields.items())
 
 
-def _moves(sampler: object, frame: Frame) -> Moves:
+def _moves(sampler: object, frame: Frame) -> FlipsAndTurns:
     if not isinstance(sampler, RandomCrops):
-        return Moves()
+        return FlipsAndTurns()
     flip = sorted({frame.axis(key, "flip") for key in sampler.flip})
     turn = [frame.axis(key, "turn") for key in sampler.turn]
     if len(set(turn)) < len(turn):
         raise InvalidArgument(f"turn names one axis twice: {sampler.turn}", "create")
-    return Moves(tuple(flip), tuple(turn))
+    return FlipsAndTurns(tuple(flip), tuple(turn))

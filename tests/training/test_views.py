@@ -1,5 +1,6 @@
 """`sel`, `isel` and `with_dims`, against xarray and NumPy."""
 
+import importlib.util
 import pickle
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from pipeline_helpers import unavailable
 from training_data import loader_for, numbered, ome_image, places, save, write_plate, write_weather
 
 import damacy
@@ -69,7 +71,7 @@ def test_padded_and_flipped_crops_of_views_equal_numpys(device, tmp_path, seed):
     shape = [int(rng.integers(1, length + 1)) for length in view.shape]
     pad = [-1, "edge", "reflect", "wrap"][seed % 4]
     around = {axis: range(-3, extent + 3, 1 + seed % 3) for axis, extent in enumerate(shape)}
-    fields = {"plain": Field("image"), "padded": Field("image", offsets=around, pad=pad)}
+    fields = {"plain": Field("image", mean=2), "padded": Field("image", offsets=around, pad=pad)}
     crops = RandomCrops(view, shape, 12, seed=seed, flip=[0])
     (batch,) = loader_for(crops, 12, device, fields=fields)
     padded = np.pad(expected, 3, **{"constant_values": -1} if pad == -1 else {"mode": pad})
@@ -77,13 +79,15 @@ def test_padded_and_flipped_crops_of_views_equal_numpys(device, tmp_path, seed):
         way = -1 if batch.flips[row, 0] else 1
         inside = expected[tuple(map(slice, origin, origin + shape))]
         wider = padded[np.ix_(*(origin[a] + 3 + np.array(each) for a, each in around.items()))]
-        np.testing.assert_array_equal(batch["plain"][row], inside[::way])
+        np.testing.assert_array_equal(batch["plain"][row], inside[::way] - 2)
         np.testing.assert_array_equal(batch["padded"][row], wider[::way])
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def climate(request, tmp_path_factory):
     """A store, and what xarray opens of it."""
+    if not importlib.util.find_spec("cftime"):
+        unavailable("calendars need cftime")
     days = xarray.date_range("1999-12-20", periods=30, calendar="360_day", use_cftime=True)
     labels = {
         "time": np.datetime64("2017-12-29", "ns") + np.arange(30) * np.timedelta64(6, "h"),

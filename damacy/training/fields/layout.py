@@ -29,7 +29,7 @@ from damacy.training.fields.field import Field, is_scaled
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.kinds import SourceKind, free_axes
 from damacy.training.fields.positions import positions_in
-from damacy.training.fields.recipe import Box, FieldRecipe, Moves
+from damacy.training.fields.recipe import Box, FieldRecipe, FlipsAndTurns
 from damacy.training.fields.selection import Picker, Use
 from damacy.training.fields.sources import Source
 from damacy.training.fields.statistics import Statistics, statistics_of
@@ -62,7 +62,7 @@ class BatchLayout:
         fields: Mapping[str, Field],
         frame: Frame,
         window: list[int | None],
-        moves: Moves,
+        moves: FlipsAndTurns,
         batch_size: int,
         origins_are_given: bool,
     ) -> None:

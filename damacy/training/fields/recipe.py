@@ -24,7 +24,7 @@ _MAX_VOXELS = 2**31 - 1  # of one sample of a field: the kernel counts them in 3
 _MAX_BOXES = 1 << 16
 
 
-class Moves(NamedTuple):
+class FlipsAndTurns(NamedTuple):
     """The axes that samples may be flipped along, and the two that they may be turned in."""
 
     flip: tuple[int, ...] = ()
@@ -95,7 +95,7 @@ class FieldRecipe:
         return self._channel if any(use.follows(self._channel) for use in self._uses) else None
 
     def boxes(
-        self, number: int, column: int, columns: StatisticsColumns, moves: Moves
+        self, number: int, column: int, columns: StatisticsColumns, moves: FlipsAndTurns
     ) -> list[Box]:
         """Cut the field into boxes. Its columns of `mean` and `std` start at `column`."""
         field, channel = self._field, self._channel
@@ -182,7 +182,7 @@ class FieldRecipe:
             )
         return extents.pop()
 
-    def _turned_strides(self, moves: Moves) -> dict[int, int]:
+    def _turned_strides(self, moves: FlipsAndTurns) -> dict[int, int]:
         if len(self.arrays) > 1 and self._channel in (*moves.flip, *moves.turn):
             raise self._picker.refusal("is stacked along an axis that is flipped or turned")
         if not moves.turn:
