@@ -21,7 +21,7 @@ class MemoryCache(MemoryTier):
         cache, table = self._cache, pieces.table[rows.start : rows.stop]
         look_up = cache.look_up if pieces.use is CacheUse.FILL else cache.peek
         found = look_up(pieces.source.contents, table)
-        held = _Found(cache, found, rows.start)
+        held = _HeldInCache(cache, found, rows.start)
         held.addresses, held.is_hit, claimed = sort_found(found.state, found.address)
         if len(claimed):
             reads = whole_reads(table, claimed, found.address, cache.region.address)
@@ -29,7 +29,7 @@ class MemoryCache(MemoryTier):
         return held
 
 
-class _Found(Held):
+class _HeldInCache(Held):
     def __init__(self, cache: ChunkCache, found: CacheLookup, first: int) -> None:
         self.transfers = []
         self._cache, self._found, self._first = cache, found, first

@@ -32,14 +32,14 @@ class Acquired:
         self.held = held
         self.transfers: Transfers = [*held.transfers] if held else []
         self.cached_bytes = 0  # of its parts, found in the memory tier
-        self.loan = _Loan()
+        self.loan = _LeaseUsers()
 
     def release(self) -> None:
         """Give the memory back, once every transfer is `done` and nothing reads it any more."""
         self.loan.release()
 
 
-class _Loan:
+class _LeaseUsers:
     """Counts the users of some leases. It is apart from the transfers, which may be among them."""
 
     def __init__(self) -> None:

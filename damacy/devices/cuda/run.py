@@ -22,7 +22,7 @@ from damacy.devices.cuda.driver import Context, Event, Stream
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.pinning import PinnedRegions
 from damacy.devices.cuda.slot import CudaSlot
-from damacy.devices.cuda.upload import Moves, gather_rows
+from damacy.devices.cuda.upload import WaveUpload, gather_rows
 from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -110,7 +110,7 @@ class CudaRun(WaveRun):
         )
         stops[:], verdicts[:] = [step.sources.stop for step in wave.steps], _NO_FAULT
         self._longest_copy = 0
-        self._moves = Moves(wave, queues.pinned.table, gathers.reshape(-1, 3))
+        self._moves = WaveUpload(wave, queues.pinned.table, gathers.reshape(-1, 3))
         self._calls = self._plan_calls(table.reshape(DEVICE_COLUMNS, -1))
         self._read_back = queues.verdicts.lease(verdicts.nbytes)
         self._read_back.bytes.view(np.int64)[:] = _NO_FAULT

@@ -18,7 +18,7 @@ def gather_rows(wave: StagedWave) -> int:
     return sum(map(len, wave.moves)) + moved // LONGEST_MOVE
 
 
-class Moves:
+class WaveUpload:
     """A few moves are copies. Many are the rows of a kernel's `table`, which this fills."""
 
     def __init__(self, wave: StagedWave, pinned: Ints2, table: Ints2) -> None:
