@@ -50,6 +50,20 @@ def test_crops_from_s3_equal_those_of_its_own_reader(
         check_crops(real_device, f"{uri}/{name}", theirs[name][...], BOXES, storage_options=options)
 
 
+@pytest.mark.parametrize("form", ["zarr-zip", "json", "icechunk"])
+def test_the_disk_cache_serves_a_later_job(form, s3_server, tmp_path):
+    if form == "icechunk" and not lists_chunks():
+        pytest.skip("Icechunk 1 reads chunks itself")
+    path = publish(form, tmp_path / "data", weather(), ".")
+    uri = f"{upload(s3_server, path.parent, uuid.uuid4().hex)}/{path.name}/wind"
+    options = {"storage_options": s3_options(s3_server), "disk_cache": tmp_path / "cache"}
+    for from_disk in 0, weather().wind.nbytes:
+        with loader_for(damacy.Tiles(uri, SHAPE), 1, **options) as loader:
+            (batch,) = loader
+            assert np.array_equal(batch["image"][0], weather().wind)
+            assert loader.stats().bytes_from_disk == from_disk
+
+
 @pytest.mark.parametrize("form", ["zarr-zip-shards", "zip-deflated", "json", "parquet", "icechunk"])
 def test_a_web_server_needs_no_listings(form, published, s3_server, tmp_path):
     if form == "icechunk" and not lists_chunks():

@@ -262,3 +262,22 @@ def test_a_loader_goes_on_with_the_new_archive(tmp_path):
         with pytest.raises(damacy.StorageError, match="changed while in use"):
             list(loader)
         assert np.array_equal(next(iter(loader))["image"][0], values)
+
+
+def test_a_deflated_shard_is_not_read_by_its_old_index_once_the_directory_is_new(tmp_path):
+    path = tmp_path / "a.zip"
+
+    def rewrite(version):
+        values = write_moved(tmp_path / str(version), version)
+        files = files_of(tmp_path / str(version))
+        content = archive_of(under("a/", files) | under("b/", files), zipfile.ZIP_DEFLATED)
+        os.utime(saved(path, content.ljust(20000, b"\0")), (1, 1))
+        return values
+
+    values = rewrite(0)
+    with pipeline_for(CPU, (8, 8), dtype="uint16") as pipeline:
+        assert gives(CPU, pipeline, path / "a", values, TILES[5:6])
+        values = rewrite(1)
+        assert gives(CPU, pipeline, path / "b", values, TILES[5:6])
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            read(CPU, pipeline, path / "a", TILES[5:6])

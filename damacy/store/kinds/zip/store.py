@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from damacy.agent import Blob, TransferError
+from damacy.agent.backend import Version
 from damacy.agent.errors import BlobChanged
 from damacy.errors import DamacyError, DecodeError
 from damacy.store.cache import LruCache
@@ -127,5 +128,7 @@ class ZipStore(Store):
 
 def _extent(members: ZipMembers, entry: ZipEntry, uri: str) -> Extent:
     if entry.method == DEFLATED:
-        return Extent.copied(uri, entry.nbytes, members.blob.version)
+        # Each read checks its checksum, so that tells versions apart where times cannot.
+        version = Version(f"{members.blob.version.tag} {entry.crc32}")
+        return Extent.copied(uri, entry.nbytes, version)
     return Extent(members.blob, members.start_of(entry), entry.nbytes, entry.crc32)
