@@ -41,12 +41,11 @@ def steps_from(
     taken = schedule.take(left)
     if left and not (taken or schedule.drop_last):
         log.warning(
-            "leaving out the epoch's last %d samples: there are more ranks; pad_last=True keeps"
-            " them",
+            "leaving out the epoch's last %d samples: there are more ranks; see pad_last",
             left,
         )
     while taken:
-        block: list[tuple[range, int, int, bool]] = []
+        block: list[tuple[range, int, int, bool]] = []  # by step: share, rows, end, is_last
         while taken and len(block) * schedule.batch_size < draws.samples_ahead:
             if taken < schedule.world_size and not schedule.pad_last:
                 _warn_of_unequal_steps(taken, schedule.world_size)

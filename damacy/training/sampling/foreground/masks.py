@@ -21,9 +21,8 @@ _ROUNDING = 1e-6  # of a mask's voxel
 def _ends(axis: SubsetAxis) -> tuple[float, float]:
     """Where a view starts and stops, as shares of the stored axis."""
     first, last = axis.indices[0], axis.indices[-1]
-    return (first + (first > last)) / axis.stored_length, (
-        last + (first <= last)
-    ) / axis.stored_length
+    start, stop = (first, last + 1) if first <= last else (first + 1, last)
+    return start / axis.stored_length, stop / axis.stored_length
 
 
 class Mask:
@@ -41,13 +40,12 @@ class Mask:
         self.starts, self.steps = [0.0] * rank, [float(length) for length in lengths]
         self.tells_places = [False] * rank
         self._reach: dict[int, tuple[Ints, Ints]] = {}  # stretches of voxels, as starts and stops
-        placed = [each for each in range(len(part.scanned.shape)) if each not in part.dropped]
         for own, axis in enumerate(layout.frame.axes_of(self.array)):
             length = self.shape[axis] = max(self.array.shape[own], 1)
             self.strides[axis] = max(math.prod(self.array.shape[own + 1 :]), 1)
             self.steps[axis] /= length  # with no position, it is stretched over the data
             is_place = layout.window[axis] and own != self.array._channel_axis
-            if placed[own] in part.selected and not is_place:
+            if part.placed_axes[own] in part.selected and not is_place:
                 continue
             if position := self._position(axis):
                 if any(use.follows(axis) for use in self._kind.uses):
@@ -59,30 +57,13 @@ class Mask:
                 self._check_views(own, axis)
             self.tells_places[axis] = True
             self._limit(axis, own == self.array._channel_axis, position)
-        # For each axis of `scanned`, what its indices add to a flat index of the mask.
-        self._offsets: list[Ints] = []
-        strides = dict(
-            zip(
-                placed, map(self.strides.__getitem__, layout.frame.axes_of(self.array)), strict=True
-            )
-        )
-        for own, length in enumerate(part.scanned.shape if part.selected else ()):
-            self._offsets.append(
-                np.array(part.selected.get(own, range(length))) * strides.get(own, 0)
-            )
+        self._offsets = part.offsets()
 
     @property
     def settings(self) -> tuple[object, ...]:
         """All that a scan of it depends on, but for what is stored."""
-        scanned = self.scanned.uri, str(self.scanned.dtype), self.scanned._subset
-        return (
-            scanned,
-            self._packing,
-            self.shape,
-            self.strides,
-            self._offsets,
-            [*self._reach.items()],
-        )
+        scanned = self.scanned.uri, str(self.scanned.dtype), self.scanned._subset, self._packing
+        return scanned, self.shape, self.strides, self._offsets, list(self._reach.items())
 
     @property
     def is_limited(self) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from damacy.agent.arrays import Ints
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import Array
 from damacy.hierarchy.group import some_of
 from damacy.hierarchy.indexing import by_position
-from damacy.plan.subsets import Indices
 from damacy.training.fields.sources import Source
 from damacy.training.sampling.foreground.options import Foreground
 
@@ -19,6 +22,22 @@ class MaskPart(NamedTuple):
     selected: dict[int, Sequence[int]]  # by axis of the mask
     dropped: list[int]  # those of them that the data lacks, such as the classes of a one-hot mask
     placed: Array  # the mask without these, which is lined up with the data
+
+    @property
+    def placed_axes(self) -> list[int]:
+        return [axis for axis in range(len(self.scanned.shape)) if axis not in self.dropped]
+
+    def offsets(self) -> list[Ints]:
+        """For each axis of `scanned`, what its indices add to a flat index in `placed`.
+
+        Empty if the two are the same.
+        """
+        shape = self.placed.shape
+        strides = {axis: math.prod(shape[own + 1 :]) for own, axis in enumerate(self.placed_axes)}
+        return [
+            np.array(self.selected.get(axis, range(length))) * strides.get(axis, 0)
+            for axis, length in enumerate(self.scanned.shape if self.selected else ())
+        ]
 
 
 def part_of(source: Source, foreground: Foreground, members: Collection[str]) -> MaskPart:
@@ -45,12 +64,11 @@ def _indices(mask: Array, own: int, chosen: Any) -> Any:
     names = mask.channels if mask.channels and own == mask._channel_axis else ()
     chosen = [chosen] if isinstance(chosen, int | str) else chosen
     if isinstance(chosen, list):
-        for name in (each for each in chosen if isinstance(each, str) and names.count(each) != 1):
+        if unknown := [each for each in chosen if isinstance(each, str) and names.count(each) != 1]:
             raise InvalidArgument(
-                f"the foreground selects {name!r}, but {mask._describe(own)} names"
+                f"the foreground selects {unknown[0]!r}, but {mask._describe(own)} names"
                 f" {some_of(names)}; select by index, or by a name that occurs once",
                 "create",
             )
         chosen = [names.index(each) if isinstance(each, str) else each for each in chosen]
-    indices: Indices = by_position(chosen, mask.shape[own], mask._describe(own))
-    return indices
+    return by_position(chosen, mask.shape[own], mask._describe(own))
