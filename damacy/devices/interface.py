@@ -17,6 +17,7 @@ from damacy.plan.tables import Fault, Limits, Work
 
 # At first, the read-ahead ring holds so many waves: one in upload, one ready, and two in flight.
 RING_WAVES = 4
+WAVES_AHEAD = 3  # that are packed, and still need their host memory
 
 
 class AssemblyStep(NamedTuple):

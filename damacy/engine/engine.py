@@ -121,7 +121,8 @@ class Engine:
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
         self._gpu_cache = ChunkCache(device.gpu_cache) if device.gpu_cache else None
-        self.slots = Slots(device.slots, device.budget)  # after what may fail, which frees them
+        # After what may fail, which frees them.
+        self.slots = Slots(device.slots, device.budget, device.label == "cpu")
         self.read_ahead = ReadAhead(config, self.slots, self._store.ring.most_bytes)
         concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
         recorder.setup = Setup(

@@ -20,7 +20,7 @@ from damacy.agent.fair_share import memory_share
 from damacy.agent.memory import host_bytes
 from damacy.agent.workers import Workers
 from damacy.devices.cpu.threads import ChunkJob, ChunkThreads, RunningJob
-from damacy.devices.interface import RING_WAVES, Device
+from damacy.devices.interface import Device
 from damacy.diagnostics.log import log
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.chunk_store import another_block
@@ -35,6 +35,8 @@ from damacy.plan.tables import USAGE, Fault
 from damacy.plan.waves import Filling, empty_work
 
 _SHARES_OF_MEMORY = 8  # of which the pool may take one, and the threads' scratch another
+# A run's packed voxels, at most. Each run costs some Python, and the pool's pages cost time too.
+_RUN_BYTES, _RUNS_IN_POOL = 64 << 20, 4
 _NO_ADDRESSES = np.empty(0, np.int64)
 _HOST_CODECS = host_decoding().codecs
 
@@ -112,14 +114,14 @@ class HostStage:
         self._threads = ChunkThreads("host_decode", device.cpus, most_bytes)
         self._starter = Workers("host", 1, device.cpus)  # waits for reads, and writes tables
         self._pool = Ring(Region.of(bytearray()), partial(another_block, device), most_bytes)
-        self._wave_bytes = device.limits.input_bytes
+        self._run_bytes = min(device.limits.input_bytes, _RUN_BYTES)
         self._direct = device.direct
         self._recorder = recorder
         self._announced: set[str] = set()
 
     def run_end(self, batch: PlannedBatch, first: int) -> int:
         """Return how far a run of chunks may go, so that several runs fit the pool."""
-        return host_run_end(batch.plan.chunks, first, self._wave_bytes // 2)
+        return host_run_end(batch.plan.chunks, first, self._run_bytes)
 
     def start(self, fetched: Fetched) -> HostJob | None:
         """Wait for room in the pool, and queue the host's chunks among these, if there are any."""
@@ -127,7 +129,7 @@ class HostStage:
         if not len(job.rows):
             return None
         for_threads = 2 * self._threads.workers.count * job.largest_bytes
-        self._pool.wanted_bytes = max(for_threads, RING_WAVES * self._wave_bytes)
+        self._pool.wanted_bytes = max(for_threads, _RUNS_IN_POOL * self._run_bytes)
         lease = self._pool.lease(job.packed_bytes)
         fetched.acquired.loan.leases.append(lease)
         self._announce(fetched.batch, int(job.rows[0]))

@@ -10,14 +10,13 @@ import time
 from collections.abc import Callable
 
 from damacy.agent.memory import Pool
-from damacy.devices.interface import Device
+from damacy.devices.interface import WAVES_AHEAD, Device
 from damacy.engine.chunk_store import allocate
 from damacy.engine.fetch import Fetched
 from damacy.engine.host_stage import HostJob
 from damacy.engine.wave import Wave
 from damacy.plan.waves import WaveRules
 
-_WAVES_AHEAD = 3  # that are packed, and still need their host memory
 _WAVES_FOR_A_BUSY_GPU = 2  # one is decoded while the next is uploaded
 _MAX_TABLE_BYTES = 16 << 20  # of a wave: about 30,000 chunks
 _NEARLY_FULL = 0.75  # the rest is not worth cutting a batch in two, which costs each stage a step
@@ -29,8 +28,8 @@ class Packer:
 
     def __init__(self, device: Device) -> None:
         table_bytes = min(device.limits.input_bytes, _MAX_TABLE_BYTES)
-        tables = allocate(device, _WAVES_AHEAD * table_bytes, "max_gpu_memory_bytes")
-        self.tables = Pool(tables, _WAVES_AHEAD)
+        tables = allocate(device, WAVES_AHEAD * table_bytes, "max_gpu_memory_bytes")
+        self.tables = Pool(tables, WAVES_AHEAD)
         self._limits = device.limits
         self._rules = WaveRules(table_bytes, lists_moves=device.label != "cpu")
         self._wave: Wave | None = None

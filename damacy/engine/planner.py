@@ -53,6 +53,7 @@ from damacy.store.catalog.files import ChunkFile, FileKey
 from damacy.store.nodes import node_uri
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
+_SPARSEST_HOST_SHARE = 4  # one chunk in so many; fewer do not keep the cores busy anyway
 _SPELLINGS = 65536  # of URIs, kept with their normal form
 _ROW, _GEOMETRY, _RANK = attrgetter("row"), attrgetter("geometry"), attrgetter("rank")
 _DIRECT, _IS_BLOSC, _DTYPE = attrgetter("direct"), attrgetter("is_blosc"), attrgetter("dtype")
@@ -180,8 +181,11 @@ class Planner:
             needs.work_bytes / limits.work_bytes,
             len(chunks) / limits.chunks,
         )
-        # The ring holds three windows, and so a chunk and a half for each of the host's cores.
-        window_bytes = max(window_bytes, self._cores * needs.largest_for_host // 2)
+        if needs.host_chunks:
+            # The ring holds three windows, and so a chunk and a half for each of the host's cores,
+            # with the device's chunks that lie between them.
+            each = min(fetched // needs.host_chunks, _SPARSEST_HOST_SHARE * needs.largest_for_host)
+            window_bytes = max(window_bytes, self._cores * max(each, needs.largest_for_host) // 2)
         batch = PlannedBatch(
             request,
             plan,
@@ -194,7 +198,7 @@ class Planner:
             waves,
             fetched,
             window_bytes,
-            bool(needs.packed_bytes),
+            bool(needs.host_chunks),
         )
         if needs.too_large >= 0:
             return self._plan_with_less(batch, needs.too_large)

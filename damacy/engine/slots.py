@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -38,7 +39,7 @@ class _SlotPart(Slot):
 class Slots:
     """Lends the device's output slots, and takes each back when its batches are gone."""
 
-    def __init__(self, slots: Sequence[Slot], budget: Budget) -> None:
+    def __init__(self, slots: Sequence[Slot], budget: Budget, in_host_memory: bool) -> None:
         self.count = len(slots)
         self.batches_each = budget.slot_bytes // budget.batch_bytes
         self.batch_bytes = budget.batch_bytes
@@ -46,15 +47,19 @@ class Slots:
         # These hold addresses, so that after `close` a batch keeps only its own slot allocated.
         self._out: set[int] = set()
         self._free: SimpleQueue[int] = SimpleQueue()  # its put is safe in a finalizer
-        for address in self._slots:
-            self._free.put(address)
+        # A GPU's slots take turns, since the readers of the latest may still be at work. In host
+        # memory the latest is best: the pages of a slot that is never needed are never touched.
+        self._idle = deque(self._slots)
+        self._next_idle = self._idle.pop if in_host_memory else self._idle.popleft
 
     @property
     def are_all_out(self) -> bool:
         return len(self._out) == self.count
 
     def take(self) -> Slot:
-        slot = self._slots.get(self._free.get()) if self._slots else None
+        while self._slots and not (self._idle and self._free.empty()):
+            self._idle.append(self._free.get())
+        slot = self._slots.get(self._next_idle()) if self._slots else None
         if slot is None:
             raise AgentClosed("the slots are closed")
         return slot

@@ -28,6 +28,7 @@ class Needs(NamedTuple):
     chunks_to_load: int
     fetched_bytes: int
     work_bytes: int  # on the device: decoded bytes and scratch
+    host_chunks: int
     packed_bytes: int  # by the host stage
     largest_for_host: int  # as fetched
     too_large: int  # the first chunk that the device cannot take even when it is packed, or -1

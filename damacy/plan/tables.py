@@ -120,9 +120,8 @@ class Limits(NamedTuple):
     lone_input_bytes: int  # a chunk too large for a wave runs alone, within these three
     lone_decoded_bytes: int
     lone_total_bytes: int
-    safe_codecs: int = (
-        0  # bit mask of the Codecs whose streams it takes unchecked, whatever they hold
-    )
+    small_chunk_bytes: int = 1 << 62  # the host may take a chunk that decodes to more
+    safe_codecs: int = 0  # bit mask of the Codecs whose streams it takes unchecked
 
 
 # Rows of an array's geometry, each with a column per axis.

@@ -106,7 +106,7 @@ def tiny_cells(monkeypatch):
     monkeypatch.setattr(cells, "_PLANE", (32, 32))
     monkeypatch.setattr(cells, "_LEAST_ARRAY_BYTES", 256 << 10)
     monkeypatch.setattr(cells, "_CROPS", {"patches": ((4, 8, 8), 4)})
-    monkeypatch.setattr(cells, "_ARRAYS", 2)
+    monkeypatch.setattr(cells, "_MOST_ARRAYS", 2)
 
 
 @pytest.mark.usefixtures("tiny_cells")

@@ -268,6 +268,26 @@ def test_threads_share_the_copying_of_a_large_chunk(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.parametrize(("batch", "on_host"), [(1, True), (8, False)])
+def test_cpu_keeps_large_chunks_only_if_they_fill_its_cores(tmp_path, monkeypatch, batch, on_host):
+    monkeypatch.setattr(threads, "core_share", lambda cpus: 4)
+    monkeypatch.setattr("damacy.devices.cpu.device.SMALL_CHUNK_BYTES", 1000)
+    values = write(tmp_path, camera((8, 1000)), (1, 1000), [LITTLE, blosc()])
+    boxes = [[(row, row + 1), (0, 9)] for row in range(batch)]
+    assert bool(stats_of(CPU, tmp_path, values, boxes, batch).chunks_host_decoded) == on_host
+
+
+def test_cpu_touches_no_more_slots_than_it_needs(tmp_path):
+    write(tmp_path, volume(), (32, 48))
+    with pipeline_for(CPU, (4, 4)) as pipeline:
+        addresses = set()
+        for _ in range(12):
+            pipeline.push([damacy.Sample(tmp_path, [(0, 4), (0, 4)])])
+            with pipeline.pop() as batch:
+                addresses.add(batch.info.device_ptr)
+        assert len(addresses) < pipeline._reader._engine.slots.count
+
+
 def host_takes(codec, chunks, decoded, ratio, cores=16):
     stored = int(decoded / ratio)
     load = Load(chunks, chunks, chunks * stored, chunks * decoded, decoded, stored + decoded)

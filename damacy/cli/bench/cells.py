@@ -42,7 +42,8 @@ _PLANE = (512, 512)
 _LEAST_ARRAY_BYTES = 128 << 20
 _SHARDED_BELOW_BYTES, _SHARD_DEPTH = 1 << 20, 32
 _BATCH_CHUNK_BYTES = 1200 << 20  # one chunk for each crop, so 8 of the largest
-_ARRAYS = 64  # so that the crops of a batch seldom share a chunk
+# The crops of a batch should seldom share a chunk, and the warm-up should meet most of the files.
+_MOST_ARRAYS, _MOST_FILES = 64, 2048
 
 
 class Cell(NamedTuple):
@@ -104,7 +105,9 @@ def write_arrays(folder: Path, volume: NDArray[Any], layout: StorageLayout) -> l
         codecs = [{"name": "sharding_indexed", "configuration": sharding}]
     grid = {"name": "regular", "configuration": {"chunk_shape": layout.shard or layout.chunk}}
     metadata = {"shape": layout.shape, "chunk_grid": grid, "codecs": codecs}
-    paths = [folder / f"{number:02}.zarr" for number in range(_ARRAYS)]
+    files = math.prod(layout.shape) // math.prod(layout.shard or layout.chunk)
+    count = min(_MOST_ARRAYS, _MOST_FILES // files)
+    paths = [folder / f"{number:02}.zarr" for number in range(count)]
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(paths[0])}}
     array = ts.open(
         spec | {"metadata": metadata, "context": {"file_io_sync": False}},

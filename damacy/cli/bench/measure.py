@@ -76,7 +76,7 @@ def measure(
     # tensorstore's cache holds too few chunks to spare it the decoding.
     memory = workload.budget_bytes, workload.decoded_bytes // 64
     with start(loader, stream, VOXEL, device, consumer, *memory) as running:
-        timing = time_batches(running, check, seconds, _WARM_UP_BATCHES)
+        timing = time_batches(running, check, seconds, (_WARM_UP_BATCHES, _WARM_UP_SHARE * seconds))
         peak_host = _peak_resident_bytes()
         # Every loader's GPU memory is pooled, and only grows: its last size is its peak.
         peak_gpu = None if device == "cpu" else consumer.gpu_bytes_in_use() - gpu_before
@@ -97,8 +97,10 @@ def measure(
     )
 
 
-def time_batches(running: Running, check: SpotCheck, seconds: float, warm_up: int) -> Timing:
-    """Take batches as fast as they come: `warm_up` or more, and then those that are timed."""
+def time_batches(
+    running: Running, check: SpotCheck, seconds: float, warm_up: tuple[int, float]
+) -> Timing:
+    """Take batches as fast as they come. `warm_up` has the least batches and seconds untimed."""
     numbered = enumerate(running.batches)
 
     def consume(at_least: int, duration: float) -> int:
@@ -110,7 +112,7 @@ def time_batches(running: Running, check: SpotCheck, seconds: float, warm_up: in
         return count
 
     consume(1, 0)  # opens the arrays, which may take any time
-    consume(warm_up, _WARM_UP_SHARE * seconds)
+    consume(*warm_up)
     if running.pipeline:
         running.pipeline.stats_reset()
     cpu_start, wall_start = time.process_time(), time.perf_counter()

@@ -61,7 +61,7 @@ def time_cell(
     for loader in TimedLoader.DAMACY, TimedLoader.TENSORSTORE:
         check = SpotCheck(stream, consumer, lambda _: volume)
         with start(loader, stream, volume.dtype, device, consumer, None, _INDEX_CACHE_BYTES) as run:
-            timings[loader] = time_batches(run, check, seconds, _WARM_UP_BATCHES)
+            timings[loader] = time_batches(run, check, seconds, (_WARM_UP_BATCHES, seconds))
         checked += check.verify()
     rates = {name: each.batches * cell.batch_size / each.seconds for name, each in timings.items()}
     ours = timings[TimedLoader.DAMACY]

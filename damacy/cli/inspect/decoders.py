@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from damacy.agent.fair_share import core_share
 from damacy.cli.terminal import bytes_text
-from damacy.devices.cpu.device import MAX_DECODED_BYTES
+from damacy.devices.cpu.device import SMALL_CHUNK_BYTES
 from damacy.devices.cuda.decoders import decoder_types
 from damacy.devices.cuda.host_share import SMALL_STREAM_BYTES, faster_on_host
 from damacy.formats.metadata import ArrayMetadata, Compression
@@ -34,12 +34,12 @@ def decoder_beside_gpu(metadata: ArrayMetadata) -> str:
 def decoder_on_cpu(metadata: ArrayMetadata) -> str:
     if stream_codec(metadata) is None:
         return _IN_PYTHON
-    compression, limit = metadata.encoding.compression, bytes_text(MAX_DECODED_BYTES)
-    if compression is Compression.NONE or chunk_bytes(metadata) <= MAX_DECODED_BYTES:
+    if (
+        metadata.encoding.compression is Compression.NONE
+        or chunk_bytes(metadata) <= SMALL_CHUNK_BYTES
+    ):
         return "the CPU device"
-    if compression is Compression.BLOSC:
-        return f"the CPU device, or the host stage where crops need over {limit} of a chunk"
-    return f"the host stage, since chunks exceed {limit}"
+    return "the CPU device, or the host stage where a batch has too few chunks for the cores"
 
 
 class GpuChoice:

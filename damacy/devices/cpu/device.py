@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from damacy.agent import Region
 from damacy.agent.memory import allocate_host
 from damacy.config import Config
 from damacy.devices.budget import Budget
 from damacy.devices.cpu.threads import ChunkJob, ChunkThreads
 from damacy.devices.dlpack import CPU
-from damacy.devices.interface import Device, Mark, Outcome, Slot, StagedWave, WaveRun
+from damacy.devices.interface import WAVES_AHEAD, Device, Mark, Outcome, Slot, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus
 from damacy.diagnostics.stats import Recorder
 from damacy.formats.limits import MAX_CHUNK_BYTES
-from damacy.plan.decoding import host_decoding
+from damacy.plan.decoding import Load, host_decoding
 from damacy.plan.tables import Fault, Limits
 
 _WAVES_IN_A_THIRD = 4
 _WAVE_INPUT_BYTES = 64 << 20  # larger waves gain nothing here
 _WAVE_DECODED_BYTES = 256 << 20
-# Too few larger chunks fit the waves and the slots to keep all cores busy. The host stage needs
-# neither, and so works further ahead.
-MAX_DECODED_BYTES = 4 << 20
+SMALL_CHUNK_BYTES = 4 << 20  # decoded; enough of these always fit the waves and the slots
 _ANY_SIZE = 1 << 62
 _PAGE = 4096
 
@@ -35,7 +35,6 @@ class CpuDevice(Device):
         # A third of the working memory is for the read-ahead ring, and the rest for scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
         self.threads = ChunkThreads("assemble", self.cpus, 2 * third)
-        self.decoding = host_decoding()
         if budget.cache_bytes:
             self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
@@ -47,9 +46,12 @@ class CpuDevice(Device):
             work_bytes=min(third, _WAVE_DECODED_BYTES),
             chunks=config.max_chunks_per_wave or 1 << 20,
             lone_input_bytes=_ANY_SIZE,
-            lone_decoded_bytes=min(third, MAX_DECODED_BYTES),
+            lone_decoded_bytes=third,
             lone_total_bytes=_ANY_SIZE,
+            small_chunk_bytes=SMALL_CHUNK_BYTES,
         )
+        choose = partial(_chunks_for_host, self.limits, self.threads.workers.count)
+        self.decoding = host_decoding()._replace(chunks_for_host=choose)
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
         return _CpuRun(self, wave)
@@ -59,6 +61,16 @@ class CpuDevice(Device):
 
     def close(self, deadline: float) -> None:
         self.threads.join(deadline)
+
+
+def _chunks_for_host(limits: Limits, cores: int, codec: int, load: Load, batches: int) -> int:
+    """Leave large chunks to the host stage, unless enough are in flight to keep all cores busy.
+
+    That stage needs neither a wave nor a slot, and so works further ahead. But it copies once more.
+    """
+    waves = max(load.stored_bytes / limits.input_bytes, load.decoded_bytes / limits.work_bytes)
+    in_flight = WAVES_AHEAD * load.chunks / waves
+    return 0 if load.chunks >= cores and in_flight >= 2 * cores else load.chunks
 
 
 class HostSlot(Slot):

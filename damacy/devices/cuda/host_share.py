@@ -11,9 +11,10 @@ from damacy.plan.tables import Codec
 
 SMALL_STREAM_BYTES = 256 << 10  # a GPU ends these within milliseconds, however few they are
 
-# A core takes a time for each stored byte, and one for each decoded byte. In bytes a second:
-_CORE_RATES = {Codec.ZSTD: (0.6e9, 6e9), Codec.GZIP: (0.27e9, 4e9), Codec.ZLIB: (0.27e9, 4e9)}
-_LIGHT_CODEC_RATES = 4e9, 4e9  # such as LZ4's
+# A core takes a time for each stored byte, and one for each decoded byte. These are bytes a second
+# with 16 cores at work on large chunks, when memory bounds the latter.
+_CORE_RATES = {Codec.ZSTD: (0.6e9, 2.7e9), Codec.GZIP: (0.27e9, 1.6e9), Codec.ZLIB: (0.27e9, 1.6e9)}
+_LIGHT_CODEC_RATES = 4e9, 2.5e9  # such as LZ4's
 _READ_RATE = 3e9  # of a core that copies from the page cache, as it must for the GPU too
 _BATCHES_IN_A_WAVE = 8  # at most, with the usual read-ahead
 _SHARES = 4  # the host takes some quarters of the chunks

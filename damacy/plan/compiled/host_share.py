@@ -2,7 +2,7 @@
 
 import cython
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, pointer, sizeof, void
+from cython import bint, cast, cfunc, declare, exceptval, nogil, pointer, sizeof, void
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, round_up
 from cython.cimports.damacy.formats.metadata import Compression
 from cython.cimports.damacy.plan.blosc import BLOCK_BYTES, CODEC, SPLITS
@@ -69,9 +69,16 @@ def _streams_of(plan: PlanView, chunk: pointer[Chunk]) -> tuple[i64, i64, i64]:
 
 @cfunc
 @nogil
-def _load_of(codecs: pointer[CodecLimits], codec: i64, longest: i64) -> i64:
-    """-1 for streams that the device always takes."""
-    if longest <= codecs[codec].small_stream_bytes:
+def _load_of(
+    chunk: pointer[Chunk],
+    limits: pointer[Limits],
+    codecs: pointer[CodecLimits],
+    codec: i64,
+    longest: i64,
+) -> i64:
+    """-1 for a chunk that the device always takes."""
+    is_small: bint = chunk.decoded_bytes <= limits.small_chunk_bytes
+    if is_small and longest <= codecs[codec].small_stream_bytes:
         return -1
     return 2 * codec + (1 if longest > codecs[codec].stream_bytes else 0)
 
@@ -94,7 +101,7 @@ def weigh_chunk(
     if chunk.n_ranges and (lacks_decoder or is_too_large(chunk, limits)):
         send_to_host(plan, chunk)
         return
-    number = _load_of(codecs, codec, longest)
+    number = _load_of(chunk, limits, codecs, codec, longest)
     if number >= 0:
         load = ref(loads[number])
         load.chunks += 1
@@ -105,10 +112,14 @@ def weigh_chunk(
         load.largest_chunk = max(load.largest_chunk, input_bytes(chunk) + chunk.decoded_bytes)
 
 
-def share_loads(plan: PlanView, decoding, table: Ints2, batches: i64):
+@cfunc
+@exceptval(-1)
+def share_loads(
+    plan: PlanView, limits: pointer[Limits], decoding, table: Ints2, batches: i64
+) -> i64:
     """Ask how many chunks of each load go to the host, and pick those evenly.
 
-    So each wave has work for both.
+    So each wave has work for both. Returns their number.
     """
     loads = cast(pointer[Load], ref(table[0, 0]))
     codecs: CodecLimits[::1] = decoding.codecs
@@ -123,9 +134,10 @@ def share_loads(plan: PlanView, decoding, table: Ints2, batches: i64):
     for row in range(plan.n_chunks if total else 0):
         chunk = ref(plan.chunks[row])
         codec, _, longest = _streams_of(plan, chunk)
-        number = _load_of(ref(codecs[0]), codec, longest)
+        number = _load_of(chunk, limits, ref(codecs[0]), codec, longest)
         if number >= 0 and not chunk.host_bytes:
             owed[number] += taken[number]
             if owed[number] >= loads[number].chunks:
                 owed[number] -= loads[number].chunks
                 send_to_host(plan, chunk)
+    return total

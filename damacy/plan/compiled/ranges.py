@@ -357,18 +357,19 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
         memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))
     finally:
         free(plan.ranges)
-    share_loads(plan, decoding, table, batches)
+    share_loads(plan, ref(limits), decoding, table, batches)
     return ranges.base, described.Needs(**_sum_needs(plan, ref(limits)))
 
 
 @cfunc
 def _sum_needs(plan: PlanView, limits: pointer[Limits]) -> Needs:
-    needs = Needs(0, 0, 0, 0, 0, -1)
+    needs = Needs(0, 0, 0, 0, 0, 0, -1)
     for row in range(plan.n_chunks):
         chunk = ref(plan.chunks[row])
         needs.fetched_bytes += chunk.fetched_bytes
         needs.chunks_to_load += chunk.n_ranges > 0
         if chunk.host_bytes:
+            needs.host_chunks += 1
             needs.packed_bytes += chunk.host_bytes
             needs.largest_for_host = max(needs.largest_for_host, chunk.fetched_bytes)
             if needs.too_large < 0 and is_too_large(chunk, limits):
