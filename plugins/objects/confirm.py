@@ -22,7 +22,7 @@ Answers = Mapping[str, Entry | RequestFault | None]
 
 # The lookups that a read pays for. Those by obstore pay a little, so that NIXL is tried again.
 _CREDIT_BY_NIXL, _CREDIT_BY_OBSTORE = 1 / 4, 1 / 128
-_MOST_CREDIT = 1024.0
+_FIRST_CREDIT, _MOST_CREDIT = 64.0, 1024.0
 # While NIXL reads on, a round waits for more jobs: the longer, the more the last one cost.
 _WAIT_S_A_LOOKUP, _LONGEST_WAIT_S, _LOOK_PERIOD_S = 1e-3, 0.25, 5e-3
 
@@ -37,17 +37,25 @@ class Confirmer:
         self._workers = workers
         self._is_reading = is_reading
         self._waiting: list[ObjectJob] = []
-        self._credit = _MOST_CREDIT
+        self._credit = _FIRST_CREDIT
+        self._lookups_an_object: float | None = None  # of a job, in the last round
         self._next_round_at = 0.0
         self._lock = threading.Lock()
 
-    def is_worth_it(self, reads: int) -> bool:
-        """Whether NIXL should make these reads, for what its lookups have cost so far."""
+    def prepay(self, reads: int, objects: int) -> float | None:
+        """None if these reads are not worth their lookups. Else the job's `prepaid_lookups`.
+
+        Many jobs start before the first is confirmed, so each pays what it is likely to lack.
+        """
         with self._lock:
             if self._credit < 0:
                 self._credit += _CREDIT_BY_OBSTORE * reads
-                return False
-            return True
+                return None
+            if (lookups_an_object := self._lookups_an_object) is None:
+                lookups_an_object = 0 if self._sizes.may_list else 1
+            lacking = max(lookups_an_object * objects - _CREDIT_BY_NIXL * reads, 0)
+            self._credit -= lacking
+            return lacking
 
     def put(self, job: ObjectJob) -> None:
         """All its reads have ended."""
@@ -93,8 +101,9 @@ class Confirmer:
         # Some servers spell a version one way in a listing, and another way for the object.
         if differing := list({key for key, blob in read if _has_changed(blob, found[key])}):
             found.update(zip(differing, self._sizes.one_by_one(differing), strict=True))
-        earned = _CREDIT_BY_NIXL * sum(len(job.ranges) for job in jobs)
+        earned = sum(_CREDIT_BY_NIXL * len(job.ranges) + job.prepaid_lookups for job in jobs)
         with self._lock:
+            self._lookups_an_object = cost / sum(len(job.keys) for job in jobs)
             self._credit = min(self._credit + earned - cost - len(differing), _MOST_CREDIT)
         self._next_round_at = started + min(_WAIT_S_A_LOOKUP * cost, _LONGEST_WAIT_S)
         return found

@@ -47,6 +47,7 @@ class ObjectJob:
         self.outcome: Future[Failures] = Future()
         self.rerouted = Counter[str]()  # bytes that obstore moved in NIXL's place
         self.outage: TransferError | None = None  # why the ranges that are left need no try
+        self.prepaid_lookups = 0.0  # for confirm.py
         self._region: Region | None = region
         self._doubted = doubted
         self._confirm = confirm

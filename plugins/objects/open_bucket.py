@@ -116,9 +116,10 @@ class OpenBucket:
         region: Region,
         doubted: bytearray,
     ) -> ObjectJob:
-        route = self._route_for(len(ranges))
+        route, prepaid = self._choose_route(len(ranges), len(keys))
         mover = route.name if route else OBSTORE
         job = ObjectJob(blobs, keys, ranges, region, mover, doubted, self._confirmer.put)
+        job.prepaid_lookups = prepaid
         self._track(job)
         job.fail_rows_past_end()
         self._early_reads.serve(job)
@@ -151,12 +152,15 @@ class OpenBucket:
         if route := self._traffic.route:
             join_threads(route.threads.copy(), deadline)
 
-    def _route_for(self, reads: int) -> NixlRoute | None:
+    def _choose_route(self, reads: int, objects: int) -> tuple[NixlRoute | None, float]:
+        """None for obstore. Also gives the job's `prepaid_lookups`."""
         route = self._traffic.route
         if not (route and route.is_usable):
-            return None
-        is_demanded = self.bucket.connector.options.nixl
-        return route if is_demanded or self._confirmer.is_worth_it(reads) else None
+            return None, 0
+        if self.bucket.connector.options.nixl:
+            return route, 0
+        prepaid = self._confirmer.prepay(reads, objects)
+        return (None, 0) if prepaid is None else (route, prepaid)
 
     def _read_with_heads(
         self, route: NixlRoute, job: ObjectJob, heads: Mapping[int, bytes] | None
@@ -205,7 +209,7 @@ class OpenBucket:
 
     def _nixl_reads_on(self) -> bool:
         route = self._traffic.route
-        return bool(route and route.waiting and not self._resources.stopped.is_set())
+        return bool(route and (route.waiting or route.in_flight))
 
     def _report_speed(self) -> None:
         """A job's bytes also wait for the lookup after them, so more must be asked for."""

@@ -49,7 +49,7 @@ class Sizes:
         self._listed: dict[str, Entry] = {}
         self._too_large: set[str] = set()  # folders
         self._lock = threading.Lock()
-        self._may_list = bucket.connector.has_listings
+        self.may_list = bucket.connector.has_listings
 
     def of(self, keys: Sequence[str], look_up: LookUp | None = None) -> list[Answer]:
         """`look_up` takes the place of the usual HEADs."""
@@ -88,7 +88,7 @@ class Sizes:
         """Lists the folder that holds all keys; if that is too large, the ones below it."""
         fewest, known, found = search.fewest_for_a_listing, search.known, search.found
         groups = [keys]
-        while self._may_list and obstore_runs():
+        while self.may_list and obstore_runs():
             folders: dict[str, list[str]] = {}
             while groups:
                 group = groups.pop()
@@ -105,7 +105,7 @@ class Sizes:
             listings = self._all([partial(self._list, *each) for each in folders.items()])
             for (folder, group), listing in zip(folders.items(), listings, strict=True):
                 if isinstance(listing, RequestFault):  # say, the right to read but not to list
-                    self._may_list = False
+                    self.may_list = False
                     continue
                 entries, ended = listing
                 search.cost += _KEYS_WORTH_A_LISTING * (1 + len(entries) // PAGE_KEYS)

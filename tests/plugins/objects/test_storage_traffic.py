@@ -159,7 +159,7 @@ def test_obstore_takes_over_where_each_read_would_need_a_lookup(
     obj_plugin, tmp_path, monkeypatch, nixl
 ):
     """The server has no listings."""
-    monkeypatch.setattr(confirm, "_MOST_CREDIT", 12)
+    monkeypatch.setattr(confirm, "_FIRST_CREDIT", 12)
     store(tmp_path, {f"bucket/{n}": bytes([n, 0]) for n in range(10)})
     with RangeServer(tmp_path) as server:
         options = {"endpoint_url": server.url, "access_key_id": "a", "secret_access_key": "b"}
@@ -175,6 +175,20 @@ def test_obstore_takes_over_where_each_read_would_need_a_lookup(
     assert movers == (["OBJ"] * 6 if nixl else ["OBJ"] * 2 + ["obstore"] * 4)
     if not nixl:
         assert ["if-match" in request.headers for request in server.requests] == [True] * 10
+
+
+def test_jobs_that_start_together_do_not_overspend_on_lookups(obj_plugin, tmp_path):
+    store(tmp_path, {f"bucket/{n}": bytes([n, 0]) for n in range(10)})
+    with RangeServer(tmp_path) as server:
+        options = {"endpoint_url": server.url, "access_key_id": "a", "secret_access_key": "b"}
+        with Agent(select_backend, Settings(storage_options=options)) as agent:
+            blobs = agent.backend("s3://").stat([f"s3://bucket/{n}" for n in range(10)])
+            region, ranges = agent.register(bytearray(20)), [(n, 0, 2, 2 * n) for n in range(10)]
+            server.alter = lambda request, reply: server.resume.wait() and None
+            transfers = [agent.gather(blobs, ranges, region) for _ in range(20)]
+            server.resume.set()
+            assert not any(transfer.failures() for transfer in transfers)
+    assert ["OBJ" in each.bytes_by_backend for each in transfers] == [True] * 9 + [False] * 11
 
 
 @pytest.mark.parametrize("kind", ["s3-nixl", "azure", "http", "gcs"])
