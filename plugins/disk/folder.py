@@ -8,12 +8,12 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from damacy.plugins.disk.tables import DISK_RECORD, FORMAT_VERSION
 
-_LOCK_WAIT_S = 3.0
+_LOCK_WAIT_S = 3.0  # for a holder that writes nothing
 _SEGMENT_FILE = re.compile(r"([0-9a-f]{16})\.(?:data|index)")
 
 
@@ -101,18 +101,29 @@ class CacheFolder:
             for name in self.names():
                 self.remove(name)
 
+    def _progress(self) -> object:
+        news = self.news()
+        return news, self.size_of(news.newest).nbytes
+
     def _announce(self, newest: str) -> None:
         with opened(self._lock_path) as file:
             os.pwrite(file, bytes.fromhex(newest) + os.urandom(8), 0)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """A killed holder lets go of the lock. For a frozen one, this raises TimeoutError."""
-        deadline = time.monotonic() + _LOCK_WAIT_S
+    def locked(self, check_wanted: Callable[[], object] = tuple) -> Iterator[None]:
+        """Wait for as long as others write, unless `check_wanted` raises.
+
+        A killed holder lets go of the lock. For a frozen one, this raises TimeoutError.
+        """
+        progress, look_at = None, 0.0
         with opened(self._lock_path) as file:
             while not _try_lock(file):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process keeps {self._lock_path} locked")
+                check_wanted()
+                if time.monotonic() > look_at:
+                    before, progress = progress, self._progress()
+                    if progress == before:
+                        raise TimeoutError(f"another process keeps {self._lock_path} locked")
+                    look_at = time.monotonic() + _LOCK_WAIT_S
                 time.sleep(0.001)
             try:
                 yield

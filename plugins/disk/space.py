@@ -74,6 +74,10 @@ class DiskSpace:
             return False
         return self._remove(self._folder.sizes(), down_to, self._keeps_since)
 
+    def is_too_large(self) -> bool:
+        """This one needs no lock."""
+        return sum(map(self._cost, self._folder.sizes())) > self._usable
+
     def shrink(self) -> None:
         self._remove(self._folder.sizes(), self._usable, before=math.inf)
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import hashlib
 import threading
-from collections import Counter
 from collections.abc import Hashable
 
 import numpy as np
 
 from damacy.agent import Agent, Blob, Region
-from damacy.agent.arrays import Ints, Ints2, Records
-from damacy.agent.backend import LENGTH, NO_VERSION, TARGET, Failures, Job
+from damacy.agent.arrays import Ints2
+from damacy.agent.backend import LENGTH, NO_VERSION, TARGET
 from damacy.agent.checksums import crc32c
 from damacy.agent.chunks.pieces import Reads
 from damacy.agent.chunks.tiers import Read, Tier
-from damacy.agent.compiled import total_length
-from damacy.agent.transfer import Transfer, TransferPart
-from damacy.plugins.compiled import unsound_checks
+from damacy.agent.transfer import Transfer
+from damacy.plugins.disk.checked_read import CheckedRead
 from damacy.plugins.disk.contents import DiskContents
 from damacy.plugins.disk.folder import CacheFolder
 from damacy.plugins.disk.space import DiskSpace
@@ -31,6 +29,7 @@ _NEVER_CACHED = bytes(16)
 _REMEMBERED_KEYS = 1 << 16
 _FADING = 0.9  # of a count, at each read
 _RARE = 0.02
+_NEAR_BYTES = 8 << 10
 
 
 class DiskTier(Tier):
@@ -64,48 +63,43 @@ class DiskTier(Tier):
 
     def read(self, reads: Reads, below: Read) -> Transfer:
         contents, keys = self._contents, self._keys(reads)
-        ranges, checks, segments, lacking = contents.index.find(keys, reads.table)
-        if len(lacking) and keys.any() and contents.catch_up():
-            ranges, checks, segments, lacking = contents.index.find(keys, reads.table)
-        self._note_misses(len(reads.table), len(lacking))
-        if not len(ranges):
+        found = contents.find(keys, reads.table)
+        if len(found.lacking) and keys.any() and contents.catch_up():
+            found = contents.find(keys, reads.table)
+        self._note_misses(len(reads.table), len(found.lacking))
+        if not len(found.ranges):
             return below(reads)
-        paths = [contents.data_paths[segment] for segment in segments]
-        contents.mark_used(paths)
+        contents.mark_used(found.data_paths)
         with self._registering:
             if reads.region not in self._regions:
                 self._regions.add(reads.region)
                 self._readers.register(reads.region)
-        files = [Blob(path, 0, NO_VERSION) for path in paths]
-        from_disk = self._readers.submit(files, ranges, reads.region, MOVER, checks)
-        read = _CheckedRead(from_disk, checks, contents, reads, below)
-        requests = len(ranges) + read.pass_down(lacking)
-        read.moved[MOVER] = total_length(ranges)
-        # Each byte counts for its true mover, so none is left for the job's own.
-        job = Job(0, read, "the disk cache", read.moved, read.doubted, from_disk.progress)
-        part = TransferPart(job, _row_numbers(len(reads.table).bit_length()), paths[0], 0)
-        return Transfer([part], requests, self._timeout_s)
+        files = [Blob(path, 0, NO_VERSION) for path in found.data_paths]
+        job = self._readers.submit(files, found.ranges, reads.region, MOVER, found.checks)
+        return CheckedRead(job, found, contents, reads, below, self._timeout_s).as_transfer()
 
     def keep(self, reads: Reads) -> None:
         keys, table, region = self._keys(reads), reads.table, reads.region
-        writes = self._contents.index.writes(keys, table, region.address)
+        writes = self._contents.writes(keys, table, region.address)
         if not (len(writes) and self._writer.wants(int(writes["length"].sum()))):
             return
         if reads.hold:
             self._writer.add(Landed(keys, table, region.address, reads.hold()))
-        else:
-            start, stop = table[:, TARGET].min(), (table[:, TARGET] + table[:, LENGTH]).max()
+            return
+        for rows in _near_rows(table):
+            start, stop = int(rows[0, TARGET]), int(rows[-1, TARGET] + rows[-1, LENGTH])
             copy = Region.of(region.bytes(start, stop).copy())
-            self._writer.add(Landed(keys, table.copy(), copy.address - int(start), lambda: copy))
+            self._writer.add(Landed(keys, rows, copy.address - start, [copy].clear, copy.nbytes))
 
     def discard(self, reads: Reads) -> None:
         self._writer.spoil(self._keys(reads), reads.table)
 
     def stop(self) -> None:
         self._readers.stop()
+        self._writer.stop()
 
     def join(self, deadline: float) -> bool:
-        return all([self._writer.finish(deadline), self._readers.join(deadline)])
+        return all([self._writer.join(deadline), self._readers.join(deadline)])
 
     def _note_misses(self, rows: int, misses: int) -> None:
         """While they are rare, parts of chunks are planned as finely as for a local file."""
@@ -127,47 +121,7 @@ def _key(agent: Agent, blob: Blob, content: Hashable) -> bytes:
     return hashlib.blake2b(ascii((server, content)).encode(), digest_size=16).digest()
 
 
-@functools.cache
-def _row_numbers(bits: int) -> Ints:
-    """Made once, since `arange` gives up the GIL."""
-    return np.arange(1 << bits)
-
-
-class _CheckedRead:
-    """The outcome of a read from the disk. Rows that fail their check come from `below`."""
-
-    def __init__(
-        self, from_disk: Job, checks: Records, contents: DiskContents, reads: Reads, below: Read
-    ) -> None:
-        self.moved = Counter[str]()
-        self.doubted = bytearray(len(reads.source.blobs))
-        self._from_disk, self._checks, self._contents = from_disk.outcome, checks, contents
-        self._reads, self._below = reads, below
-        self._passed_down: list[tuple[Ints, Transfer]] = []
-        self._failures: Failures | None = None
-
-    def pass_down(self, rows: Ints) -> int:
-        """Returns the number of requests."""
-        if not len(rows):
-            return 0
-        self._passed_down.append((rows, transfer := self._below(self._reads.take(rows))))
-        return transfer.requests
-
-    def done(self) -> bool:
-        return self._from_disk.done() and all(each.done for _, each in self._passed_down)
-
-    def result(self, timeout: float | None = None) -> Failures:
-        if self._failures is None:
-            self._from_disk.result(timeout)
-            if len(unsound := unsound_checks(self._checks)):
-                self._contents.index.forget(unsound)  # so that `keep` stores them again
-                runs = map(np.arange, unsound["row"], unsound["last_row"] + 1)
-                self.pass_down(np.unique(np.concatenate(list(runs))))
-            failures: Failures = {}
-            for rows, transfer in self._passed_down:
-                failures |= {int(rows[row]): error for row, error in transfer.failures().items()}
-                self.moved.update(transfer.bytes_by_backend)
-                for number in transfer.doubted:
-                    self.doubted[number] = 1
-            self._failures = failures
-        return self._failures
+def _near_rows(table: Ints2) -> list[Ints2]:
+    """Runs of a copy of the rows. A host cache may have room for some at either of its ends."""
+    gaps = table[1:, TARGET] - table[:-1, TARGET] - table[:-1, LENGTH]
+    return np.split(table.copy(), np.flatnonzero((gaps < 0) | (gaps > _NEAR_BYTES)) + 1)

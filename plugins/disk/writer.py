@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import logging
+import math
 import os
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.arrays import Ints2, Records
 from damacy.agent.backend import BLOB, LENGTH, OFFSET
 from damacy.agent.checksums import crc32c
@@ -28,6 +30,9 @@ _log = logging.getLogger("damacy")
 
 _PAUSE_S = 30.0  # after the cache or the disk was found full, or failed
 _SPOIL_WAIT_S = 10.0
+_LAST_WRITES_S = CLOSE_TIMEOUT_S / 2  # after `stop`
+_MOST_BYTES_A_CALL = 32 << 20  # so that a slow drive ends the last of them in time
+_MOST_COPIED_BYTES = 256 << 20  # that wait
 
 
 class Landed(NamedTuple):
@@ -37,6 +42,7 @@ class Landed(NamedTuple):
     table: Ints2
     base: int  # the address that their targets count from
     release: Callable[[], object]
+    copied_bytes: int = 0  # the memory that it takes, unless it is lent
 
 
 class DiskWriter:
@@ -47,12 +53,14 @@ class DiskWriter:
         self._thread = Workers("disk-cache", 1, cpus)
         self._waiting: deque[Landed] = deque()
         self._paused_until = 0.0
+        self._ends_at = math.inf
         self._has_warned = False
 
     def shrink(self) -> None:
         """An earlier job may have had a larger size."""
-        with contextlib.suppress(TimeoutError), self._folder.locked():
-            self._space.shrink()
+        if self._space.is_too_large():
+            with contextlib.suppress(TimeoutError), self._folder.locked():
+                self._space.shrink()
 
     def wants(self, missed_bytes: int) -> bool:
         """Whether there may be room for what the cache lacked."""
@@ -63,26 +71,39 @@ class DiskWriter:
         return time.monotonic() > self._paused_until
 
     def add(self, landed: Landed) -> None:
+        """A slow drive holds the reads back: by the memory that it borrows, or else here."""
         self._waiting.append(landed)
         with contextlib.suppress(AgentClosed):
-            self._thread.submit(self._write_waiting)
+            written = self._thread.submit(self._write_waiting)
+            if landed.copied_bytes and self._copied_bytes() > _MOST_COPIED_BYTES:
+                written.result()
 
     def spoil(self, keys: Ints2, table: Ints2) -> None:
         """Overwrite what is here of these rows, so that it fails its check in every process."""
         with contextlib.suppress(AgentClosed, OSError):  # a TimeoutError is one
             self._thread.submit(self._spoil, keys, table).result(_SPOIL_WAIT_S)
 
-    def finish(self, deadline: float) -> bool:
-        """Write what is waiting, since the next job would else fetch it again."""
+    def stop(self) -> None:
+        """It still writes for a moment, since the next job would else fetch that again."""
+        self._ends_at = min(self._ends_at, time.monotonic() + _LAST_WRITES_S)
+
+    def join(self, deadline: float) -> bool:
         if self._waiting:
             with contextlib.suppress(AgentClosed, TimeoutError):
                 self._thread.submit(self._write_waiting).result(deadline - time.monotonic())
         self._thread.stop()
         return self._thread.join(deadline)
 
+    def _copied_bytes(self) -> int:
+        return sum(each.copied_bytes for each in self._waiting.copy())
+
+    def _check_open(self) -> None:
+        if time.monotonic() > self._ends_at:
+            raise AgentClosed("the disk cache is closed")
+
     def _write_waiting(self) -> None:
         """All under one lock: each system call gives up the GIL, which is slow to come back."""
-        batch = [self._waiting[number] for number in range(len(self._waiting))]
+        batch = list(self._waiting.copy())
         try:
             if batch and time.monotonic() > self._paused_until:
                 self._write(batch)
@@ -103,11 +124,12 @@ class DiskWriter:
     def _write(self, batch: list[Landed]) -> None:
         if not os.path.isdir(self._folder.path):  # someone has removed it
             self._folder.create()
-        with self._folder.locked():
+        with self._folder.locked(self._check_open):
             self._contents.catch_up()  # another rank may just have written the same
             for landed in batch:
-                writes = self._contents.index.writes(landed.keys, landed.table, landed.base)
+                writes = self._contents.writes(landed.keys, landed.table, landed.base)
                 while len(writes):
+                    self._check_open()
                     if not (room := self._space.find_room()):
                         self._paused_until = time.monotonic() + _PAUSE_S
                         return
@@ -124,7 +146,7 @@ class DiskWriter:
         with opened(data_path) as data, opened(index_path) as index:
             position = os.fstat(data).st_size
             count, finished, problem = append_ranges(
-                data, position, room.nbytes, writes, records, crc32c()
+                data, position, min(room.nbytes, _MOST_BYTES_A_CALL), writes, records, crc32c()
             )
             size = os.fstat(index).st_size  # a killed writer may have left half a record
             os.pwrite(index, records[:count].tobytes(), size - size % DISK_RECORD.itemsize)
@@ -134,9 +156,9 @@ class DiskWriter:
 
     def _spoil(self, keys: Ints2, table: Ints2) -> None:
         self._contents.catch_up()
-        ranges, checks, segments, _ = self._contents.index.find(keys, table, in_part=True)
-        self._contents.index.forget(checks)
+        ranges, checks, paths, _ = self._contents.find(keys, table, in_part=True)
+        self._contents.forget(checks)
         for row in ranges.tolist():
-            with open(self._contents.data_paths[segments[row[BLOB]]], "r+b") as data:
+            with contextlib.suppress(FileNotFoundError), open(paths[row[BLOB]], "r+b") as data:
                 data.seek(row[OFFSET])
                 data.write(os.urandom(row[LENGTH]))
