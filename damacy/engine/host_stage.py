@@ -142,8 +142,9 @@ class HostStage:
         The pool may be full of later chunks, so they get memory of their own.
         """
         job, plan = HostJob(fetched, rows, self._recorder), fetched.batch.plan
-        for span in plan.ranges[plan.chunks["first_range"][job.rows]] if self._direct else ():
-            if self._direct and span["gpu_address"]:
+        if self._direct:
+            spans = plan.ranges[plan.chunks["first_range"][job.rows]]
+            for span in spans[spans["gpu_address"] != 0]:
                 self._direct.reveal(int(span["address"]), int(span["nbytes"]))
         packed = np.empty(job.packed_bytes, np.uint8)
         self._announce(fetched.batch, int(job.rows[0]))

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import threading
+from unittest.mock import Mock
 
 import numcodecs
 import numpy as np
@@ -190,6 +191,35 @@ def test_pool_is_used_again_within_its_bound(safe_device, tmp_path, monkeypatch)
         pipeline.push(damacy.Sample(uri, box) for box in boxes)
         assert_same_bits(drain(safe_device, pipeline), crops_of(values, boxes))
         assert 0 < pipeline._reader._engine._host_stage._pool.nbytes <= 64 * 1024
+
+
+def test_pool_that_cannot_be_allocated_is_out_of_memory(tmp_path, monkeypatch):
+    uri, _ = write_bz2(tmp_path, 1)
+    with pipeline_for(CPU, (1, 9)) as pipeline:
+        monkeypatch.setattr("damacy.devices.interface.allocate_host", Mock(side_effect=OSError))
+        pipeline.push([damacy.Sample(uri, [(0, 1), (0, 9)])])
+        with pytest.raises(damacy.OutOfMemory):
+            pipeline.pop()
+
+
+def test_closing_does_not_wait_for_queued_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "core_share", lambda cpus: 1)
+    began, closing, decode, calls = threading.Event(), threading.Event(), Bz2.decode, []
+
+    def held_up(*arguments):
+        calls.append(began.set())
+        assert closing.wait(60)
+        return decode(*arguments)
+
+    monkeypatch.setattr(Bz2, "decode", held_up)
+    uri, _ = write_bz2(tmp_path, 8)
+    with pipeline_for(CPU, (8, 9)) as pipeline:
+        stage = pipeline._reader._engine._host_stage
+        stop = stage.stop
+        monkeypatch.setattr(stage, "stop", lambda: [stop(), closing.set()])
+        pipeline.push([damacy.Sample(uri, [(0, 8), (0, 9)])])
+        assert began.wait(60)
+    assert len(calls) == 1
 
 
 def test_scratch_lends_one_buffer_past_its_bound_and_makes_the_next_wait():

@@ -20,6 +20,7 @@ LAYOUTS = {
     "checked": {"compressors": [ZstdCodec(), Crc32cCodec()], "shards": SHARD},
     "blosc": {"compressors": [BloscCodec(cname="lz4", shuffle="shuffle")]},
     "gzip": {"compressors": [GzipCodec(level=1)], "shards": SHARD},
+    "twice": {"compressors": [GzipCodec(level=1), ZstdCodec()], "shards": SHARD},  # the host stage
     "raw": {"compressors": None, "shards": SHARD},
 }
 

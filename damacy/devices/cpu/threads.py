@@ -34,6 +34,7 @@ class JobAddresses(NamedTuple):
     stop: int
     shares: int  # that each is taken in, unless it must be decoded
     cursor: int  # counts the shares that threads have taken
+    stopped: int  # a flag
     slot: int
 
 
@@ -81,6 +82,7 @@ class ChunkThreads:
     def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int) -> None:
         self.workers = Workers(name, core_share(cpus), cpus)
         self._scratch = _Scratch(scratch_bytes)
+        self._stopped = np.zeros(1, np.int64)
         self._run = traced(name)(compiled.run_chunks)
 
     def start(self, job: ChunkJob) -> RunningJob:
@@ -93,7 +95,13 @@ class ChunkThreads:
         cursor = np.zeros(1, np.int64)
 
         def run() -> tuple[int, int, float]:
-            taken = sources.start, sources.stop, shares, cursor.ctypes.data
+            taken = (
+                sources.start,
+                sources.stop,
+                shares,
+                cursor.ctypes.data,
+                self._stopped.ctypes.data,
+            )
             addresses = JobAddresses(*taken, job.slot)
             with self._scratch.borrowed(scratch_bytes) as scratch:
                 started = time.perf_counter()
@@ -106,7 +114,9 @@ class ChunkThreads:
         return RunningJob(runs, stored, decoded)
 
     def stop(self) -> None:
+        """Fail all jobs. A thread still ends the chunk that it has."""
         self.workers.stop()
+        self._stopped[0] = 1  # only now, when no job can pass for complete
         self._scratch.close()
 
     def join(self, deadline: float) -> bool:

@@ -118,7 +118,7 @@ def run_chunks(tables, addresses, scratch: i64, codec_library, crc32c_spans: Int
         close_codecs(ref(codecs))
         raise MemoryError
     with nogil:
-        while not fault:
+        while not fault and not fetch_and_add(ints_at(at.stopped), 0):
             number = fetch_and_add(ints_at(at.cursor), 1)
             row, share = at.first + number // at.shares, number % at.shares
             if row >= at.stop:
