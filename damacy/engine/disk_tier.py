@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from damacy.agent import Agent
+from damacy.agent import Agent, BackendUnavailable
 from damacy.agent.chunks.tiers import Tier
 from damacy.config import Config
 from damacy.diagnostics.log import log
@@ -19,6 +19,8 @@ def disk_tier(config: Config, agent: Agent) -> list[Tier]:
     folder = os.fspath(config.disk_cache)
     try:
         return [DiskTier(folder, config.disk_cache_bytes, agent)]
+    except BackendUnavailable as error:
+        raise InvalidArgument(str(error), "create") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             log.warning("going on without the disk cache in %r: %s", folder, error.strerror)

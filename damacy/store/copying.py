@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from operator import itemgetter
 
 from damacy.agent import AgentClosed, Backend, Blob, MemoryKind, Region, Settings, TransferError
-from damacy.agent.backend import BLOB, LENGTH, Failures, Job, Ranges
+from damacy.agent.backend import BLOB, LENGTH, NO_VERSION, Failures, Job, Ranges
 from damacy.agent.workers import Workers
 from damacy.store.kinds.interface import Span, Store, copied_uri
 
@@ -30,6 +30,9 @@ class Copying(Backend):
 
     def stat(self, uris: Sequence[str]) -> list[Blob | TransferError | None]:
         return [None] * len(uris)  # only its store can name such a blob
+
+    def server_of(self, uri: str) -> str:
+        return self._store_of(copied_uri(Blob(uri, 0, NO_VERSION))).server_of_copies()
 
     def fetch(self, uri: str, span: slice) -> None:
         return None

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from pipeline_helpers import (
 )
 
 import damacy
+from damacy.agent import BackendUnavailable
 from damacy.plugins.disk import folder as disk_folder
 from damacy.plugins.disk import space
 from damacy.plugins.disk.results import KeptResults
@@ -97,6 +99,21 @@ def test_other_crops_are_served_from_what_tiles_left(server, cache, codecs, chun
     stored = sum(path.stat().st_size for path in files_in(server.folder))
     assert stats.bytes_from_storage == 0 < stats.bytes_from_disk
     assert size_of(cache) < 1.02 * stored + 16384  # so nothing is there twice
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_members_of_a_remote_archive_are_kept_by_its_version(server, cache, tmp_path, method):
+    server.folder.mkdir()
+    for version in 0, 1:
+        values = write_in_place(tmp_path / "a", version, shards=None)
+        with zipfile.ZipFile(server.folder / "a.zip", "w", method) as archive:
+            for path in files_in(tmp_path / "a"):
+                archive.write(path, path.relative_to(tmp_path / "a"))
+        assert job(cache, f"{server.url}/a.zip", values, TILES).bytes_from_disk == 0
+        assert job(cache, f"{server.url}/a.zip", values, TILES).bytes_from_storage == 0
+    before = size_of(cache)
+    job(cache, str(server.folder / "a.zip"), values, TILES)
+    assert size_of(cache) == before
 
 
 def test_every_device_reads_from_it(device, server, cache):
@@ -360,6 +377,15 @@ def test_files_are_private_and_name_no_server_or_key(server, cache):
     content = b"".join(path.read_bytes() for path in files_in(cache))
     assert b"hunter2" not in content
     assert b"127.0.0.1" not in content
+
+
+def test_missing_library_is_a_typed_error(cache, monkeypatch):
+    def crc32c():
+        raise BackendUnavailable("no C part")
+
+    monkeypatch.setattr("damacy.plugins.disk.tier.crc32c", crc32c)
+    with pytest.raises(damacy.InvalidArgument, match="no C part"):
+        pipeline_for(CPU, CHUNK, disk_cache=cache)
 
 
 def test_folder_that_cannot_be_used_is_refused(tmp_path):

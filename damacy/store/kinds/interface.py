@@ -102,6 +102,10 @@ class Store(ABC):
         key = uri[len(root or self.root) + 1 :]
         return unquote(key) if "%" in key and self.root.startswith("http") else key
 
+    def server_of_copies(self) -> str:
+        """As `Backend.server_of`, for what `copy` gives."""
+        return ""
+
     def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
         """Ranges of the blob of an `Extent.copied`."""
         uri = copied_uri(blob)

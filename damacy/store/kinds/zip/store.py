@@ -78,6 +78,9 @@ class ZipStore(Store):
                 raise
         return self._read(self._members, uri, span)[0]
 
+    def server_of_copies(self) -> str:
+        return self._files.agent.backend(self.root).server_of(self.root)
+
     def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
         members, uri = self._members, copied_uri(blob)
         entry = members.find(self.key_of(uri))
