@@ -84,3 +84,7 @@ spec:
           resources:
             requests: {cpu: "8", memory: 16Gi}
             limits: {memory: 16Gi, nvidia.com/gpu: 1}
+      # For a disk cache that later jobs find, add "/cache" to the command, and these lines. The
+      # machine's folder must be writable by user 1000.
+      #     volumeMounts: [{name: cache, mountPath: /cache}]
+      # volumes: [{name: cache, hostPath: {path: /mnt/nvme/damacy, type: Directory}}]

@@ -1,4 +1,4 @@
-"""python rank.py URI: one rank of a group. Put your training step in its loop."""
+"""python rank.py URI [DISK_CACHE]: one rank of a group. Put your training step in its loop."""
 
 import sys
 
@@ -13,7 +13,8 @@ if isinstance(array, damacy.Group):
 largest = (*[1] * len(array.shape), 16, 64, 64)[-len(array.shape) :]
 crops = damacy.RandomCrops([{"image": array}], tuple(map(min, largest, array.shape)), n=64)
 group = damacy.RankGroup("example")  # its rank, its size and any etcd come from the environment
-with damacy.Loader(crops, batch_size=4, group=group, host_cache_bytes=256 << 20) as loader:
+caches = {"host_cache_bytes": 256 << 20, "disk_cache": sys.argv[2] if sys.argv[2:] else None}
+with damacy.Loader(crops, batch_size=4, group=group, **caches) as loader:
     for epoch in range(3):
         loader.set_epoch(epoch)
         means = [batch["image"].float().mean().item() for batch in loader]
@@ -21,5 +22,5 @@ with damacy.Loader(crops, batch_size=4, group=group, host_cache_bytes=256 << 20)
     stats = loader.stats()
     print(
         f"{stats.bytes_from_storage} bytes from storage, {stats.bytes_from_cache} from this node's"
-        f" cache, {stats.bytes_from_peers} from other nodes"
+        f" cache, {stats.bytes_from_peers} from other nodes, {stats.bytes_from_disk} from disk"
     )

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # sbatch deploy/slurm.sh python deploy/rank.py /data/image.zarr/0
+# sbatch deploy/slurm.sh python deploy/rank.py s3://bucket/image.zarr/0 "/local/$USER/damacy"
 #
 # Runs the command once for each GPU. A job on several nodes needs etcd: unless NIXL_ETCD_ENDPOINTS
 # names the site's, one runs on the first node for as long as the job does. Whoever can reach it can

@@ -214,8 +214,9 @@ def test_a_rank_of_compose_and_one_of_kubernetes_form_a_group(
 
     with running([tool(program), *options], tmp_path, probe), ThreadPoolExecutor() as pool:
         run(writer["command"], writer["environment"])
-        commands = first["command"], pod["command"]
+        commands = first["command"], [*pod["command"], str(tmp_path / "cache")]
         check_ranks("".join(pool.map(run, commands, [first["environment"], pod_variables])), 2)
+    assert list((tmp_path / "cache").rglob("*.data"))
 
 
 SRUN = """#!/bin/sh

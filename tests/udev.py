@@ -3,7 +3,8 @@
 import ctypes
 import os
 
-from damacy.cli.doctor.gpu import UDEV, filesystem_of
+from damacy.cli.doctor.gpu import UDEV
+from damacy.cli.doctor.machine import filesystem_of
 
 CLONE_NEWNS = 0x20000
 MS_REC, MS_SLAVE = 0x4000, 0x80000

@@ -16,7 +16,7 @@ from pipeline_helpers import store as store_files
 from pipeline_helpers import volume, write
 from stores import program
 
-from damacy.cli.doctor import framework, gpu, machine, store, transfer
+from damacy.cli.doctor import disk_cache, framework, gpu, machine, node, store, transfer
 from damacy.cli.doctor.check import Case, Probe, Severity
 from damacy.cli.doctor.runner import run_probes
 from damacy.cli.group.etcd_server import local_etcd
@@ -68,8 +68,10 @@ def in_this_process(monkeypatch, *probes):
 def test_sound_machine_passes_despite_a_broken_ucx(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "nonsense")
     write(tmp_path / "plate/well/0", volume(), (16, 16))
-    ok, checks = report(tmp_path / "plate", "--device", "cpu")
+    ok, checks = report(tmp_path / "plate", "--device", "cpu", "--disk-cache", "../cache")
     assert ok
+    assert checks["disk cache"]["level"] in ("ok", "warning")
+    assert (tmp_path / "cache").is_dir()
     assert checks["data"]["detail"] == "chunks are read by POSIX"
     assert checks["NIXL UCX"]["level"] == "unused"
     assert "'nonsense' is not available" in checks["NIXL UCX"]["detail"]
@@ -303,3 +305,44 @@ def test_first_array_that_damacy_can_read_is_tried(tmp_path, monkeypatch):
     ok, checks = report(tmp_path / "set")
     assert (ok, "set/values: 32 x 48" in checks["metadata"]["detail"]) == (True, True)
     assert not report(tmp_path / "set/names")[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "free", "level", "detail"),
+    [
+        ("ext4", 8 << 30, "ok", "up to 4.0 GiB"),
+        ("ext4", 1 << 20, "warning", "only 1 MiB free"),
+        ("tmpfs", 8 << 30, "warning", "is memory"),
+        ("nfs4", 8 << 30, "warning", "may be remote"),
+    ],
+)
+def test_place_of_a_disk_cache_is_judged(tmp_path, monkeypatch, kind, free, level, detail):
+    mount = SimpleNamespace(mountpoint=str(tmp_path), fstype=kind)
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free))
+    (check,) = found_by(disk_cache.folder, disk_cache=str(tmp_path)).values()
+    assert check.level == level
+    assert detail in check.detail
+
+
+def test_disk_cache_that_a_job_would_refuse_fails(tmp_path):
+    (file := tmp_path / "file").touch()
+    assert found_by(disk_cache.folder)["disk cache"].level == "unused"
+    assert found_by(disk_cache.folder, disk_cache=str(file))["disk cache"].level == "failed"
+    assert "not a URL" in call_damacy("doctor", "--disk-cache", "s3://bucket").stderr
+
+
+@pytest.mark.parametrize(("ranks", "level"), [({}, "warning"), ({"LOCAL_WORLD_SIZE": "2"}, "ok")])
+def test_unknown_number_of_ranks_on_the_node_is_a_warning(monkeypatch, ranks, level):
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "4", **ranks})
+    assert found_by(node.fair_share)["fair share"].level == level
+
+
+def test_sandbox_without_shared_memory_is_named(monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError("Operation not permitted")
+
+    assert found_by(node.shared_cache)["node cache"].level == "ok"
+    monkeypatch.setattr("socket.socket.bind", refuse)
+    check = found_by(node.shared_cache)["node cache"]
+    assert (check.level, "not permitted" in check.detail) == ("warning", True)

@@ -35,6 +35,7 @@ class Case(NamedTuple):
     gds: bool  # it is demanded
     storage_options: Mapping[str, Any]
     timeout_s: float
+    disk_cache: str | None = None
 
 
 class Probe(NamedTuple):

@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from damacy.cli.doctor import framework, gpu, machine, node, store, transfer
+from damacy.agent.uris import normalize, scheme_of
+from damacy.cli.doctor import disk_cache, framework, gpu, machine, node, store, transfer
 from damacy.cli.doctor.check import Case, Check, Probe, Severity
 from damacy.cli.doctor.runner import run_probes
 from damacy.cli.options import check_seconds, parse_device
 from damacy.cli.storage import StorageOption, parse_storage_options
-from damacy.cli.terminal import console, counted, plain, print_line
+from damacy.cli.terminal import CommandError, console, counted, plain, print_line
 from damacy.config import wants_gds
 from damacy.diagnostics.replay.secrets import scrubbed
 
@@ -53,6 +54,7 @@ PROBES = (
     Probe("locked memory", machine.locked_memory),
     Probe("fair share", node.fair_share),
     Probe("node cache", node.shared_cache, "check the sandbox's rules", lambda case: False),
+    Probe(disk_cache.NAME, disk_cache.folder, _STORAGE_STUCK),
     Probe("etcd", transfer.etcd, f"check that etcd runs, and {transfer.ETCD_VARIABLE}"),
     Probe("credentials", store.credentials, "check the profile or helper that provides them"),
     Probe("data", store.data, _STORAGE_STUCK, after="credentials"),
@@ -73,6 +75,10 @@ def doctor(
     gds: Annotated[
         bool, typer.Option("--gds", help="Demand GPUDirect Storage, as DAMACY_GDS_ENABLE=1 does.")
     ] = False,
+    folder: Annotated[
+        str | None,
+        typer.Option("--disk-cache", metavar="PATH", help="A folder to check as disk_cache."),
+    ] = None,
     storage_options: StorageOption = None,
     timeout: Annotated[
         float, typer.Option(callback=check_seconds, help="Seconds that one probe may take.")
@@ -84,7 +90,10 @@ def doctor(
     Exits with 1 if something that is needed has failed, and else with 0, warnings or not.
     """
     gds = gds or wants_gds(None)
-    case = Case(uri, parse_device(device), gds, parse_storage_options(storage_options), timeout)
+    if folder and scheme_of(folder):
+        raise CommandError("--disk-cache must be the path of a folder, not a URL")
+    options = parse_storage_options(storage_options)
+    case = Case(uri, parse_device(device), gds, options, timeout, folder and normalize(folder))
     checks, stderr = [], console(stderr=True)
     status = stderr.status("", refresh_per_second=5)
 

@@ -7,11 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from damacy.agent import Agent, AgentError, MemoryKind, Region, Settings
 from damacy.agent.uris import normalize, scheme_of
 from damacy.cli.doctor.check import Case, Check, Severity
+from damacy.cli.doctor.machine import filesystem_of
 from damacy.cli.doctor.runner import last_logged
 from damacy.cli.terminal import bytes_text
 from damacy.devices.cuda import context, driver
@@ -194,17 +193,6 @@ def _file_at(uri: str | None) -> str | None:
     names = "", "/zarr.json", "/.zarray", "/.zgroup"
     files = (path + name for name in names if not scheme_of(path))
     return next((each for each in files if os.path.isfile(each) and os.path.getsize(each)), None)
-
-
-def filesystem_of(path: str) -> str:
-    folder = f"{os.path.realpath(path)}/"
-    mounts = [
-        each
-        for each in reversed(psutil.disk_partitions(all=True))  # a later one covers an earlier
-        if folder.startswith(f"{each.mountpoint.rstrip('/')}/")
-    ]
-    mount = max(mounts, key=lambda each: len(each.mountpoint), default=None)
-    return f"{mount.fstype} at {mount.mountpoint}" if mount else "an unknown filesystem"
 
 
 def _fix_for(file: str) -> str:

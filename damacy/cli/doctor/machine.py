@@ -8,6 +8,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from damacy.agent.uris import scheme_of
 from damacy.agent.workers import usable_cores
 from damacy.cli.doctor.check import Case, Check, Severity
@@ -79,3 +81,14 @@ def rdma(case: Case) -> Iterator[Check]:
         yield Check("RDMA", Severity.WARNING, detail, fix)
     else:
         yield Check("RDMA", Severity.OK, ", ".join(active))
+
+
+def filesystem_of(path: str) -> str:
+    folder = f"{os.path.realpath(path)}/"
+    mounts = [
+        each
+        for each in reversed(psutil.disk_partitions(all=True))  # a later one covers an earlier
+        if folder.startswith(f"{each.mountpoint.rstrip('/')}/")
+    ]
+    mount = max(mounts, key=lambda each: len(each.mountpoint), default=None)
+    return f"{mount.fstype} at {mount.mountpoint}" if mount else "an unknown filesystem"
