@@ -39,6 +39,20 @@ def unsound_checks(checks: DiskCheck[::1]):
     return unsound.base[:count]
 
 
+def take_in_gaps(keys: Ints2, reads: Ints2, lacking: Ints):
+    """Make the gap between two lacking rows of a piece a part of the second.
+
+    Storage sends it anyway. As a part of a row it is sure to land, and so can be kept.
+    """
+    for number in range(1, len(lacking)):
+        read = ref(reads[lacking[number], 0])
+        gap: i64 = read[GAP]
+        follows: bint = lacking[number] == lacking[number - 1] + 1
+        if follows and keys[read[BLOB], KEY] and read[OFFSET] - gap >= read[PIECE_OFFSET]:
+            read[OFFSET], read[TARGET] = read[OFFSET] - gap, read[TARGET] - gap
+            read[LENGTH], read[GAP] = read[LENGTH] + gap, 0
+
+
 @cfunc
 def _goes_on(first: pointer[DiskSpan], second: pointer[DiskSpan], reads: Ints2) -> bint:
     """Whether one read can fill both, and only the second's gap besides."""

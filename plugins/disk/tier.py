@@ -16,6 +16,7 @@ from damacy.agent.checksums import crc32c
 from damacy.agent.chunks.pieces import Reads
 from damacy.agent.chunks.tiers import Read, Tier
 from damacy.agent.transfer import Transfer
+from damacy.plugins.compiled import take_in_gaps
 from damacy.plugins.disk.checked_read import CheckedRead
 from damacy.plugins.disk.contents import DiskContents
 from damacy.plugins.disk.folder import CacheFolder
@@ -67,6 +68,8 @@ class DiskTier(Tier):
         if len(found.lacking) and keys.any() and contents.catch_up():
             found = contents.find(keys, reads.table)
         self._note_misses(len(reads.table), len(found.lacking))
+        if self._writer.is_taking:
+            take_in_gaps(keys, reads.table, found.lacking)
         if not len(found.ranges):
             return below(reads)
         contents.mark_used(found.data_paths)

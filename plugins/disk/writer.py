@@ -56,6 +56,10 @@ class DiskWriter:
         self._ends_at = math.inf
         self._has_warned = False
 
+    @property
+    def is_taking(self) -> bool:
+        return time.monotonic() > self._paused_until
+
     def shrink(self) -> None:
         """An earlier job may have had a larger size."""
         if self._space.is_too_large():
@@ -68,7 +72,7 @@ class DiskWriter:
             if self._space.note_missed(missed_bytes):
                 self._contents.mark_again()
                 self._paused_until = 0.0
-        return time.monotonic() > self._paused_until
+        return self.is_taking
 
     def add(self, landed: Landed) -> None:
         """A slow drive holds the reads back: by the memory that it borrows, or else here."""
@@ -105,7 +109,7 @@ class DiskWriter:
         """All under one lock: each system call gives up the GIL, which is slow to come back."""
         batch = list(self._waiting.copy())
         try:
-            if batch and time.monotonic() > self._paused_until:
+            if batch and self.is_taking:
                 self._write(batch)
         except OSError as error:
             self._paused_until = time.monotonic() + _PAUSE_S

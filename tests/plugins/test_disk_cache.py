@@ -141,6 +141,14 @@ def test_only_the_ranges_that_were_read_are_kept(server, cache):
     assert sum(path.stat().st_size for path in files_in(cache)) < 1.01 * read < 32 << 10
 
 
+def test_gaps_that_the_store_sent_between_ranges_are_not_fetched_again(server, cache):
+    values = write(server.folder / "a", camera((16, 16, 1024)), (8, 16, 1024), [LITTLE])
+    uri, rest = f"{server.url}/a", [[(z, z + 7), (4, 16), (0, 1024)] for z in (0, 8)]
+    read = job(cache, uri, values, [[(0, 16), (0, 4), (0, 1024)]]).bytes_from_storage
+    assert job(cache, uri, values, rest).bytes_from_storage == 0
+    assert sum(path.stat().st_size for path in files_in(cache)) < 1.01 * read
+
+
 def test_files_that_are_named_by_a_path_are_not_copied(tmp_path, cache):
     values = write(tmp_path / "a", camera(SHAPE), CHUNK)
     assert job(cache, str(tmp_path / "a"), values).bytes_from_disk == 0
