@@ -33,7 +33,10 @@ class Tier(ABC):
 
     @abstractmethod
     def read(self, reads: Reads, below: Read) -> Transfer:
-        """Start to read, without blocking. Failures count the rows of `reads`."""
+        """Start to read, without blocking. Failures count the rows of `reads`.
+
+        It may lengthen a row in place by its gap, within its piece. `keep` then sees that too.
+        """
 
     def register(self, region: Region) -> None:  # noqa: B027
         """Take note of a block of the ring, before any read into it."""
