@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +22,32 @@ from damacy.engine.reader import Reader
 from damacy.engine.views import ViewCrops
 from damacy.errors import DamacyError
 from damacy.plan.request import BatchRequest
-from damacy.plan.subsets import Subset, SubsetAxis
+from damacy.plan.subsets import Indices, Subset, SubsetAxis
 from damacy.plan.tables import Crops
 
 _SLAB_BYTES = 128 << 20
 _SLAB_CHUNKS = 1 << 18
+_BATCH_CHUNKS = 1 << 19  # one that several views share counts for each
 
 Box = tuple[slice, ...]
+
+
+class _Side(NamedTuple):
+    """The positions on an axis of a view that lie in one slab."""
+
+    slab: int
+    positions: slice
+    chunks: int
+
+
+class _ArrayBox(NamedTuple):
+    array: int
+    box: Box
+    chunks: int
+
+    @property
+    def extent(self) -> list[int]:
+        return [side.stop - side.start for side in self.box]
 
 
 class StoredArray(Protocol):
@@ -55,21 +74,23 @@ def read_boxes(
     arrays: Sequence[StoredArray], options: Mapping[str, object] | None, task: str = "Reading"
 ) -> Iterator[tuple[int, Box, NDArray[Any]]]:
     """Yields an array's number, a box in it, and the box's voxels, which last until the next."""
-    boxes = [(number, *each) for number, array in enumerate(arrays) for each in _requests(array)]
-    if not boxes:
+    batches = [(boxes, _request(arrays, boxes)) for boxes in _batches(arrays)]
+    if not batches:
         return
-    reader = host_reader(max(request.nbytes for _, _, request in boxes), options)
-    waiting = deque(request for _, _, request in boxes)
+    reader = host_reader(max(request.nbytes for _, request in batches), options)
+    waiting = deque(request for _, request in batches)
     with contextlib.closing(reader), Progress(task) as progress:
-        progress.total = len(boxes)
-        for number, box, request in boxes:
+        progress.total = len(batches)
+        for boxes, request in batches:
             while waiting and reader.in_flight < WHOLE_ARRAY_DEPTH:
                 reader.submit(waiting.popleft())
             slot = reader.take()
             if isinstance(slot, DamacyError):
                 raise slot
-            voxels = host_view(slot.address, request.shape, arrays[number].dtype, slot)
-            yield number, box, voxels.reshape([side.stop - side.start for side in box])
+            voxels = host_view(slot.address, request.shape, arrays[boxes[0].array].dtype, slot)
+            for each in boxes:
+                own, voxels = np.split(voxels, [math.prod(each.extent)])
+                yield each.array, each.box, own.reshape(each.extent)
             reader.slots.give_back(slot)
             progress.advance(1)
 
@@ -86,21 +107,76 @@ def host_reader(batch_bytes: int, options: Mapping[str, object] | None) -> Reade
     return Reader(config, batch_bytes)
 
 
-def _boxes(array: StoredArray) -> Iterator[Box]:
-    """Cover the array with boxes of whole chunks, so that none is read twice."""
-    if not math.prod(array.shape):
-        return iter(())
-    axes = array._subset.axes
-    chunk_voxels = math.prod(min(axis.chunk, len(axis.indices)) for axis in axes)
-    most_chunks = min(_SLAB_BYTES // (chunk_voxels * array.dtype.itemsize), _SLAB_CHUNKS)
-    sides: list[list[slice]] = []
-    for axis in reversed(axes):
-        starts = _chunk_starts(axis)
-        chunks = max(min(most_chunks, len(starts)), 1)
+def _batches(arrays: Sequence[StoredArray]) -> Iterator[list[_ArrayBox]]:
+    """A batch decodes each chunk once, so it has what all views of an array take of one slab."""
+    by_uri: dict[object, list[int]] = defaultdict(list)
+    for number, array in enumerate(arrays):
+        if math.prod(array.shape):
+            by_uri[array.uri, array.dtype, array._subset.shape].append(number)
+    for numbers in by_uri.values():
+        itemsize = arrays[numbers[0]].dtype.itemsize
+        for boxes in _slabs({number: arrays[number]._subset for number in numbers}, itemsize):
+            first = nbytes = chunks = 0
+            for row, each in enumerate(boxes):  # views that overlap may hold many slabs' worth
+                own = math.prod(each.extent) * itemsize
+                nbytes, chunks = nbytes + own, chunks + each.chunks
+                if row and (nbytes > _SLAB_BYTES or chunks > _BATCH_CHUNKS):
+                    yield boxes[first:row]
+                    first, nbytes, chunks = row, own, each.chunks
+            yield boxes[first:]
+
+
+def _slabs(views: Mapping[int, Subset], itemsize: int) -> Iterable[list[_ArrayBox]]:
+    """Cut the chunks that views of one array touch into slabs, and give the boxes in each."""
+    some = next(iter(views.values()))
+    axes = [  # by stored axis, then by view
+        [SubsetAxis(length, chunk, _kept(view.indices[axis])) for view in views.values()]
+        for axis, (length, chunk) in enumerate(zip(some.shape, some.chunks, strict=True))
+    ]
+    voxels = (min(each[0].chunk, sum(len(axis.indices) for axis in set(each))) for each in axes)
+    most_chunks = min(_SLAB_BYTES // (math.prod(voxels) * itemsize), _SLAB_CHUNKS)
+    sides: list[dict[SubsetAxis, list[_Side]]] = []
+    for each in reversed(axes):
+        found, chunks = _sides(set(each), most_chunks)
         most_chunks //= chunks
-        edges = [*starts[::chunks].tolist(), len(axis.indices)]
-        sides.insert(0, list(itertools.starmap(slice, itertools.pairwise(edges))))
-    return itertools.product(*sides)
+        sides.insert(0, found)
+    slabs: dict[tuple[int, ...], list[_ArrayBox]] = defaultdict(list)
+    for row, (number, view) in enumerate(views.items()):
+        kept = [axis for axis, each in enumerate(view.indices) if not isinstance(each, int)]
+        for cut in itertools.product(*(by[a[row]] for by, a in zip(sides, axes, strict=True))):
+            box, chunks = tuple(cut[a].positions for a in kept), math.prod(s.chunks for s in cut)
+            slabs[tuple(side.slab for side in cut)].append(_ArrayBox(number, box, chunks))
+    return slabs.values()
+
+
+def _kept(indices: Indices) -> range | tuple[int, ...]:
+    return range(indices, indices + 1) if isinstance(indices, int) else indices
+
+
+def _sides(axes: set[SubsetAxis], most_chunks: int) -> tuple[dict[SubsetAxis, list[_Side]], int]:
+    """Cut what views take of one stored axis. Also gives a slab's length in chunks."""
+    starts = {axis: _chunk_starts(axis) for axis in axes}
+    entered = {axis: _stored_indices(axis, at) // axis.chunk for axis, at in starts.items()}
+    touched = np.unique(np.concatenate(list(entered.values())))
+    chunks = max(min(most_chunks, len(touched)), 1)
+    sides = {}
+    for axis, at in starts.items():
+        slab = touched.searchsorted(entered[axis]) // chunks
+        positions = np.append(at, len(axis.indices))
+        changes = [*np.flatnonzero(np.diff(slab, prepend=-1)).tolist(), len(at)]
+        # A list may enter the same chunks again and again.
+        cuts = [cut for pair in itertools.pairwise(changes) for cut in range(*pair, chunks)]
+        sides[axis] = [
+            _Side(int(slab[a]), slice(int(positions[a]), int(positions[b])), b - a)
+            for a, b in itertools.pairwise([*cuts, len(at)])
+        ]
+    return sides, chunks
+
+
+def _stored_indices(axis: SubsetAxis, positions: Ints) -> Ints:
+    if isinstance(axis.indices, range):
+        return axis.indices.start + positions * axis.indices.step
+    return np.array(axis.indices, np.int64)[positions]
 
 
 def _chunk_starts(axis: SubsetAxis) -> Ints:
@@ -116,24 +192,26 @@ def _chunk_starts(axis: SubsetAxis) -> Ints:
     return np.concatenate([[0], -(-borders // step)])
 
 
-def _requests(array: StoredArray) -> Iterator[tuple[Box, BatchRequest]]:
-    view, size = (
-        ViewCrops([(array.uri, array._subset)], len(array.shape) or 1),
-        array.dtype.itemsize,
+def _request(arrays: Sequence[StoredArray], boxes: Sequence[_ArrayBox]) -> BatchRequest:
+    """For boxes of one stored array, which come end to end."""
+    views, numbers = np.unique([each.array for each in boxes], return_inverse=True)
+    dtype = arrays[views[0]].dtype
+    rank = max(1, *(len(each.box) for each in boxes))  # no axes count as one of a single voxel
+    sides = [(slice(0, 1),) * (rank - len(each.box)) + each.box for each in boxes]
+    start = np.array([[side.start for side in box] for box in sides])
+    extent = np.array([[side.stop for side in box] for box in sides]) - start
+    voxels = extent[:, ::-1].cumprod(axis=1)[:, ::-1]  # of each axis and those after it
+    crops = Crops(
+        array=numbers,
+        start=start,
+        extent=extent,
+        target=(voxels[:, 0].cumsum() - voxels[:, 0]) * dtype.itemsize,
+        stride=np.ascontiguousarray(voxels // extent * dtype.itemsize),
+        dtype=np.full(len(boxes), Dtype.coerce(dtype), np.int64),
+        taken=extent,
+        step=np.ones_like(extent),
     )
-    for box in _boxes(array):
-        sides = box or (slice(0, 1),)  # an array of no axes is read as one of a single voxel
-        extent = np.array([[side.stop - side.start for side in sides]])
-        crops = Crops(
-            array=np.zeros(1, np.int64),
-            start=np.array([[side.start for side in sides]]),
-            extent=extent,
-            target=np.zeros(1, np.int64),
-            stride=np.array([np.cumprod((size, *extent[0, :0:-1]))[::-1]]),
-            dtype=np.array([Dtype.coerce(array.dtype)], np.int64),
-            taken=extent,
-            step=np.ones_like(extent),
-        )
-        uris, stored = view.stored(np.zeros(1, np.int64), crops)
-        voxels = int(extent.prod())
-        yield box, BatchRequest(uris, stored, (voxels,), voxels * size, mixed_ranks=True)
+    mapper = ViewCrops([(arrays[number].uri, arrays[number]._subset) for number in views], rank)
+    uris, stored = mapper.stored(np.arange(len(views)), crops)
+    total = int(voxels[:, 0].sum())
+    return BatchRequest(uris, stored, (total,), total * dtype.itemsize, mixed_ranks=True)

@@ -63,6 +63,40 @@ def test_a_view_is_read_in_boxes_that_share_no_chunk(tmp_path, monkeypatch, part
     assert chunks == [{chunk} for chunk in dict.fromkeys((values[part] // 5).tolist())]
 
 
+def test_views_of_one_array_are_read_together(tmp_path, monkeypatch):
+    uri, values = numbered(tmp_path, (11, 9, 14), chunks=(3, 4, 5), dims=list("tyx"))
+    array, rng = damacy.open(uri), np.random.default_rng(1)
+    for chunks, nbytes in (1, 1 << 20), (5, 1 << 20), (100, 700), (100, 1 << 20):
+        monkeypatch.setattr(whole_arrays, "_SLAB_CHUNKS", chunks)
+        monkeypatch.setattr(whole_arrays, "_SLAB_BYTES", nbytes)
+        cases = [random_view(rng, array, values) for _ in range(8)]
+        cases.append((array.isel(t=1, y=2, x=3), values[1, 2, 3]))
+        found = [np.full(view.shape, -1) for view, _ in cases]
+        for number, box, voxels in whole_arrays.read_boxes([view for view, _ in cases], None):
+            assert (found[number][box] == -1).all()
+            found[number][box] = voxels
+        for each, (_, expected) in zip(found, cases, strict=True):
+            np.testing.assert_array_equal(each, expected)
+
+
+@pytest.mark.parametrize("slab_chunks", [1, 100])
+def test_views_of_one_mask_read_each_chunk_once(monkeypatch, slab_chunks):
+    class Counting(zarr.storage.MemoryStore):
+        async def get(self, key, *arguments, **options):
+            asked.append(key)
+            return await super().get(key, *arguments, **options)
+
+    monkeypatch.setattr(whole_arrays, "_SLAB_CHUNKS", slab_chunks)
+    asked, store = [], Counting()
+    zarr.create_array(store, data=np.ones((60, 4), "u1"), chunks=(20, 4))
+    mask = damacy.open(store)
+    sources = [{"mask": mask.isel({0: slice(t, t + 6)})} for t in range(0, 60, 6)]
+    sources.append({"mask": mask.isel({0: [50, 3, 25, 4]})})
+    asked.clear()
+    loader_for(RandomCrops(sources, (2, 2), 8, foreground="mask"))
+    assert sorted(key for key in asked if key.startswith("c/")) == ["c/0/0", "c/1/0", "c/2/0"]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_padded_and_flipped_crops_of_views_equal_numpys(device, tmp_path, seed):
     uri, values = numbered(tmp_path, (11, 9, 14), chunks=(3, 4, 5), dims=list("tyx"))
