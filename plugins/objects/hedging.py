@@ -17,8 +17,8 @@ _TIMES_THE_USUAL = 4
 _SOONEST_S, _SOONEST_UNMEASURED_S = 0.25, 1.0  # a busy host alone makes shorter delays
 _SHARE = 0.03  # of the requests that end
 _FIRST_CREDIT, _MOST_CREDIT = 2.0, 64.0
-# A stalled batch ends no more requests, and so earns no credit. Its last few go on time instead.
-_LAST_FEW, _LAST_FEW_PERIOD_S = 2, 1.0
+# A stalled batch ends no more requests, and so earns no credit. It gets hedges by the clock.
+_PERIOD_WITHOUT_CREDIT_S = 1.0
 
 
 class Hedging:
@@ -41,12 +41,11 @@ class Hedging:
     def earn(self, requests: float) -> None:
         self._credit = min(self._credit + _SHARE * requests, _MOST_CREDIT)
 
-    def spend(self, now: float, late: int) -> bool:
-        """Whether one of so many late requests may be hedged now."""
+    def spend(self, now: float) -> bool:
+        """Whether a late request may be hedged now."""
         if self._bucket.connector.options.retries == 0 or self._bucket.session.retry_after.holds:
             return False
-        is_due = late <= _LAST_FEW and now - self._latest_at >= _LAST_FEW_PERIOD_S
-        if self._credit < 1 and not is_due:
+        if self._credit < 1 and now < self._latest_at + _PERIOD_WITHOUT_CREDIT_S:
             return False
         self._credit, self._latest_at = max(self._credit - 1, 0), now
         return True
@@ -63,7 +62,7 @@ class Hedging:
     ) -> futures.Future[Result]:
         attempts, wait_s = [first], max(self.patience.latency_s, _SOONEST_UNMEASURED_S)
         while not (ended := futures.wait(attempts, wait_s, futures.FIRST_COMPLETED).done):
-            if self.spend(time.monotonic(), _LAST_FEW):
+            if self.spend(time.monotonic()):
                 attempts.append(workers.submit(request))
                 wait_s *= 2
         self.earn(1)

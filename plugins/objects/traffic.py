@@ -118,9 +118,8 @@ class Traffic:
 
     def _hedge_late(self, now: float) -> None:
         patience = self.hedging.patience
-        late = self._late_in_nixl = [
-            each for each in self._late_in_nixl if each.may_be_hedged and not each.is_settled
-        ]
+        late = [each for each in self._late_in_nixl if each.may_be_hedged and not each.is_settled]
+        self._late_in_nixl[:] = late  # in place: steps that append to it may be on their way
         lost = []
         for request in self._in_flight:
             age = now - request.sent_at
@@ -133,14 +132,14 @@ class Traffic:
                 and not request.has_failed_once
                 and age > patience.seconds(request.nbytes) * 2**request.earlier_hedges
             ):
-                late = [*late, request]
+                late.append(request)
         for request in lost:
             if request.call:
                 request.call.cancel()
             else:  # its thread goes on, but it gives up its place
                 self._forget(request)
         for request in late:
-            if not self.hedging.spend(now, len(late)):
+            if not self.hedging.spend(now):
                 break
             request.may_be_hedged = False
             self._start(request.hedge())

@@ -44,7 +44,7 @@ def once(fault, is_chosen):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(hedging, "_SOONEST_UNMEASURED_S", 0.1)
-    monkeypatch.setattr(hedging, "_LAST_FEW_PERIOD_S", 0.2)
+    monkeypatch.setattr(hedging, "_PERIOD_WITHOUT_CREDIT_S", 0.2)
 
 
 @pytest.mark.parametrize("fault", ["stall", "late"])
@@ -54,7 +54,8 @@ def test_straggler_is_hedged_and_then_writes_nowhere(remote, fault):
     with remote.agent(max_requests=8, **LONGER_THAN_ANY_TEST) as agent:
         blob = agent.stat(remote.put("blob", CONTENT))
         remote.proxy.choose = once(fault, lambda r: "bytes=4000-4199" in r.headers.values())
-        _, content = read_in_parts(remote, agent, blob, 200)
+        transfer, content = read_in_parts(remote, agent, blob, 200)
+        assert transfer.bytes_by_backend["obstore"]  # Azure's client would give up after a minute
         assert remote.proxy.injected[fault] == 1
         assert len(remote.proxy.requests) < 1.1 * 200  # with lookups, and NIXL's doubtful ranges
         content[:] = UNTOUCHED
@@ -83,7 +84,8 @@ def test_straggling_lookup_is_hedged(open_store, tmp_path, straggler):
 
 
 @pytest.mark.parametrize("kind", ["s3-nixl", "s3-obstore"])
-def test_store_that_stalls_altogether_gets_few_hedges(open_store, kind):
+def test_store_that_stalls_altogether_gets_few_hedges(open_store, monkeypatch, kind):
+    monkeypatch.setattr(hedging, "_PERIOD_WITHOUT_CREDIT_S", 1000)
     place, answered = open_store(kind), threading.Event()
     with place.agent(max_requests=20) as agent:
         blob = agent.stat(place.put("blob", CONTENT))
