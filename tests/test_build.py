@@ -47,7 +47,7 @@ def test_an_edited_constant_reaches_compiled_code_at_the_next_import(checkout):
     messages.write_text(messages.read_text().replace("NOBODY = -1", "NOBODY = -7"))
     script = (
         "import numpy as np; from damacy.agent.group.compiled import owners_of;"
-        "row = np.zeros((1, 4), np.int64); print(*owners_of(row, row, np.array([-1]), row))"
+        "row = np.zeros((1, 4), np.int64); print(*owners_of(row, 1, np.array([-1]), row))"
     )
     finished = python_in(checkout, script, CFLAGS="-O0")
     assert finished.stdout == "-7\n", finished.stderr

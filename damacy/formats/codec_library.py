@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib.util
+import importlib
+from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 from damacy.plan.tables import Codec
@@ -64,8 +65,10 @@ def _find(names: list[str], modules: list[str], *system_libraries: str) -> list[
 
 
 def _file_of(module: str) -> str | None:
+    """Not from `sys.modules`, where another thread's import may have left it half made."""
     try:
-        spec = importlib.util.find_spec(module)
-    except ImportError:  # of its package
+        package = importlib.import_module(module.partition(".")[0])
+    except ImportError:
         return None
+    spec = PathFinder.find_spec(module, package.__path__)
     return spec.origin if spec else None

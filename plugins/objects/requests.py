@@ -163,7 +163,7 @@ class Lookups:
             self.outcome.set_exception(error or AgentClosed("the agent is closed"))
 
 
-class Lookup(ObjectRequest):
+class ObjectLookup(ObjectRequest):
     is_lookup = True
     _found: Found
 

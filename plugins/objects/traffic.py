@@ -20,7 +20,7 @@ from damacy.plugins.objects.flow import Flow
 from damacy.plugins.objects.hedging import Hedging
 from damacy.plugins.objects.job import ObjectJob
 from damacy.plugins.objects.nixl_route import NixlRoute
-from damacy.plugins.objects.requests import Lookup, Lookups, ObjectRequest, RangeRead
+from damacy.plugins.objects.requests import Lookups, ObjectLookup, ObjectRequest, RangeRead
 
 
 class _Line:
@@ -67,7 +67,7 @@ class Traffic:
 
     def look_up(self, lookups: Lookups) -> None:
         self._bucket.session.client()  # which may block, to renew the credentials
-        requests = map(partial(Lookup, lookups), range(len(lookups.keys)))
+        requests = map(partial(ObjectLookup, lookups), range(len(lookups.keys)))
         self.post(partial(self._lookups.waiting.append, requests))
 
     def read_again(self, job: ObjectJob, row: int, refusal: Refusal | None) -> None:

@@ -97,6 +97,8 @@ def test_fetch_gives_what_slicing_would(place):
         backend = agent.backend(place.root)
         for content in bytes(range(50)), b"":
             uri = place.put(f"length-{len(content)}", content)
+            while uri.startswith("/") and agent.stat(uri).version.is_weak:  # for a clock's tick
+                time.sleep(0.01)
             for span in spans:
                 assert backend.fetch(uri, span) == (agent.stat(uri), content[span])
         assert [backend.fetch(place.uri("absent"), span) for span in spans] == [None] * len(spans)
