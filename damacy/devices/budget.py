@@ -11,6 +11,7 @@ _BUNDLE_SLOTS, _MAX_BUNDLE, _MAX_BUNDLE_BYTES = 4, 8, 512 << 20  # see engine/bu
 _MIN_WAVE_MEMORY = 256 << 10
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512
+_MAX_DEFAULT_BOX_BYTES = 16 << 30
 
 
 class Budget(NamedTuple):
@@ -22,6 +23,7 @@ class Budget(NamedTuple):
     batch_bytes: int  # a slot holds one or more
     cache_bytes: int
     wave_memory: int  # for fetched and decoded chunks, tables and scratch
+    box_bytes: int = 0  # for the boxes that one batch is resampled from
 
 
 def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -> Budget:
@@ -43,6 +45,27 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
     slots, slot_bytes = _slot_count(rest, batch_bytes, bundle), bundle * batch_bytes
     wave_memory = rest - slots * slot_bytes
     return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)
+
+
+def divide_budget_with_boxes(
+    batch_bytes: int, box_bytes: int, cache_bytes: int, total_bytes: int | None
+) -> Budget:
+    """For batches that are resampled. There is one batch's boxes' room, and so no bundles."""
+    plain = divide_budget(batch_bytes, cache_bytes, total_bytes)
+    batch_bytes = plain.batch_bytes
+    needed = cache_bytes + _MIN_SLOTS * batch_bytes + _MIN_WAVE_MEMORY + box_bytes
+    if needed > total_bytes if total_bytes else box_bytes > _MAX_DEFAULT_BOX_BYTES:
+        raise BudgetExceeded(
+            f"a batch of {batch_bytes} bytes is resampled from boxes of up to {box_bytes} bytes, so"
+            f" more than {needed} bytes are needed, and max_gpu_memory_bytes is {total_bytes}; raise"
+            " it, or use smaller batches, a larger least zoom, a finer spacing, or a pyramid",
+            "create",
+        )
+    total_bytes = total_bytes or plain.total_bytes + box_bytes
+    rest = total_bytes - cache_bytes - box_bytes
+    slots = _slot_count(rest, batch_bytes, 1)
+    wave_memory = rest - slots * batch_bytes
+    return Budget(total_bytes, slots, batch_bytes, batch_bytes, cache_bytes, wave_memory, box_bytes)
 
 
 def _batches_in_a_slot(memory: int, batch_bytes: int) -> int:

@@ -8,7 +8,7 @@ import warnings
 
 from damacy.agent.workers import ThreadRefused
 from damacy.config import Config, wants_gds
-from damacy.devices.budget import Budget, divide_budget
+from damacy.devices.budget import Budget, divide_budget, divide_budget_with_boxes
 from damacy.devices.cuda import context
 from damacy.devices.cuda.debug_sync import SynchronousContext
 from damacy.devices.interface import Device
@@ -26,8 +26,15 @@ _LAUNCHERS_LOCAL_RANKS = (
 )
 
 
-def open_device(config: Config, batch_bytes: int, recorder: Recorder) -> Device:
-    budget = divide_budget(batch_bytes, config.gpu_cache_bytes, config.max_gpu_memory_bytes)
+def budget_of(config: Config, batch_bytes: int, box_bytes: int) -> Budget:
+    sizes = config.gpu_cache_bytes, config.max_gpu_memory_bytes
+    if box_bytes:
+        return divide_budget_with_boxes(batch_bytes, box_bytes, *sizes)
+    return divide_budget(batch_bytes, *sizes)
+
+
+def open_device(config: Config, batch_bytes: int, recorder: Recorder, box_bytes: int = 0) -> Device:
+    budget = budget_of(config, batch_bytes, box_bytes)
     if config.max_gpu_memory_bytes is None:
         log.info("max_gpu_memory_bytes is not set; using %d", budget.total_bytes)
     choice = _automatic_choice() if config.device == "auto" else config.device

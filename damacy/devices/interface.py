@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from damacy.agent import Region
-from damacy.agent.arrays import Ints2
+from damacy.agent.arrays import Ints2, Records
 from damacy.agent.memory import allocate_host
 from damacy.devices.budget import Budget
 from damacy.errors import DamacyError
@@ -113,6 +113,7 @@ class Device(ABC):
     direct: DirectStaging | None = None
     gpu_cache: Region | None = None  # for decoded chunks, in the device's own memory
     slots: list[Slot]
+    box_scratch: Slot | None = None  # a batch that is resampled is assembled here first
     cpus: frozenset[int]  # near the device; empty for any
     committed_bytes: int
 
@@ -126,6 +127,13 @@ class Device(ABC):
     @abstractmethod
     def plan_run(self, wave: StagedWave) -> WaveRun:
         """Do the host's part of a wave. Runs start in the order in which they were planned."""
+
+    @abstractmethod
+    def resample(self, table: Records, slot: Slot, assembled: Outcome) -> Outcome:
+        """Fill the slot from `box_scratch`, as plan/resampling.py says.
+
+        It runs after the batch's last step, whose outcome is `assembled`, and before later steps.
+        """
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """Return an error if the device has died, which spoils finished batches too.

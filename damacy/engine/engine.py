@@ -300,7 +300,7 @@ class Engine:
         self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
-        slot = None
+        slot, scratch = None, self.device.box_scratch
         for item in self._items(self._prepared):
             if isinstance(item, Failed):
                 self._assembling.put(item)
@@ -313,7 +313,11 @@ class Engine:
                 outcome = None
                 if run and segment.step:
                     slot = slot or self._take_slot()
-                    outcome = run.assemble(next(steps), slot)
+                    outcome = run.assemble(next(steps), scratch or slot)
+                    if scratch and segment.ends_batch:
+                        table = segment.batch.request.resampling
+                        assert table is not None
+                        outcome = self.device.resample(table, slot, outcome)
                     self._recorder.count(chunks_dispatched=len(segment.rows))
                 ends_wave = segment is item.segments[-1]
                 self._assembling.put(_Assembling(segment, slot, outcome, ends_wave))

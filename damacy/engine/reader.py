@@ -50,7 +50,9 @@ class Reader:
     `take`: `peek`, `advance` and `new_bell`. Any thread may close it.
     """
 
-    def __init__(self, config: Config, batch_bytes: int, name: str = "loader") -> None:
+    def __init__(
+        self, config: Config, batch_bytes: int, name: str = "loader", box_bytes: int = 0
+    ) -> None:
         self.recorder = Recorder()
         self.pid = os.getpid()
         self.lock = threading.RLock()
@@ -58,7 +60,7 @@ class Reader:
         self._mailbox = _Mailbox()
         self.ring = self._mailbox.ring  # wakes the threads in `wait`
         self._submitted = self.taken = self._unwanted = self._emitted = 0
-        device = open_device(config, batch_bytes, self.recorder)
+        device = open_device(config, batch_bytes, self.recorder, box_bytes)
         with stopped_on_failure(device):
             engine = Engine(config, device, self.recorder, self._mailbox.put)
             self._close_engine = closer(self, engine)

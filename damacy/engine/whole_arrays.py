@@ -95,7 +95,9 @@ def read_boxes(
             progress.advance(1)
 
 
-def host_reader(batch_bytes: int, options: Mapping[str, object] | None) -> Reader:
+def host_reader(
+    batch_bytes: int, options: Mapping[str, object] | None, box_bytes: int = 0
+) -> Reader:
     """An engine on the CPU, with no caches, for a few reads beside the job's own."""
     config = Config(
         samples_per_batch=1,
@@ -104,7 +106,7 @@ def host_reader(batch_bytes: int, options: Mapping[str, object] | None) -> Reade
         storage_options=options,
         pop_timeout_s=None,
     )
-    return Reader(config, batch_bytes)
+    return Reader(config, batch_bytes, box_bytes=box_bytes)
 
 
 def _batches(arrays: Sequence[StoredArray]) -> Iterator[list[_ArrayBox]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from damacy.agent.arrays import Records
 from damacy.plan.tables import Crops
 
 
@@ -21,3 +22,4 @@ class BatchRequest:
     alone: bool = False  # neither bundled nor cached, so only what its crops need can fail it
     uncached: bool = False  # takes nothing from the caches either
     packings: Mapping[str, str] | None = None  # by URI, the CF packing that the crops undo
+    resampling: Records | None = None  # with this table, the crops go to the device's `box_scratch`

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from damacy.agent.arrays import Ints2
+from damacy.agent.arrays import Ints2, Records
 from damacy.devices.cpu.threads import JobAddresses
 from damacy.formats.codec_library import CodecLibrary
 from damacy.plan.tables import Work
@@ -16,6 +16,9 @@ def run_chunks(
 ) -> tuple[int, int]: ...
 def job_sizes(tables: Work, first: int, stop: int) -> tuple[int, int, int]: ...
 def processor_has_avx2() -> bool: ...
+
+# compiled/resample.py
+def resample_share(table: Records, scratch: int, slot: int, share: int, shares: int) -> None: ...
 
 # compiled/snappy.py
 def decode_snappy(at: int, stored: int, target: int, room: int) -> int: ...

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+import time
 
 from damacy.agent import Region
+from damacy.agent.arrays import Records
 from damacy.agent.memory import allocate_host
 from damacy.config import Config
 from damacy.devices.budget import Budget
+from damacy.devices.cpu.resample import resample_on
 from damacy.devices.cpu.threads import ChunkJob, ChunkThreads
 from damacy.devices.dlpack import CPU
 from damacy.devices.interface import WAVES_AHEAD, Device, Mark, Outcome, Slot, StagedWave, WaveRun
@@ -39,6 +42,9 @@ class CpuDevice(Device):
             self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = 3 * third + budget.cache_bytes + budget.slots * budget.slot_bytes
+        if budget.box_bytes:
+            self.box_scratch = HostSlot(budget.box_bytes)
+            self.committed_bytes += budget.box_bytes
 
         wave_bytes = min(third // _WAVES_IN_A_THIRD // _PAGE * _PAGE, _WAVE_INPUT_BYTES)
         self.limits = Limits(
@@ -55,6 +61,13 @@ class CpuDevice(Device):
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
         return _CpuRun(self, wave)
+
+    def resample(self, table: Records, slot: Slot, assembled: Outcome) -> Outcome:
+        assert self.box_scratch
+        started = time.perf_counter()
+        resample_on(self.threads.workers, table, self.box_scratch, slot)
+        self.recorder.stage("resample", time.perf_counter() - started)
+        return assembled
 
     def stop(self) -> None:
         self.threads.stop()
@@ -116,6 +129,8 @@ class _CpuRun(WaveRun):
             splits_chunks=True,
         )
         running = device.threads.start(job)
+        if slot is device.box_scratch:  # all batches share it, so their jobs must not overlap
+            running.result()
 
         def outcome() -> tuple[int, Fault] | None:
             damage, seconds, stored, decoded = running.result()

@@ -7,6 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from damacy.agent import MemoryKind, Region
+from damacy.agent.arrays import Records
 from damacy.agent.fair_share import core_share
 from damacy.agent.memory import Pool, allocate_host, touch_pages
 from damacy.agent.workers import join_threads, start_thread
@@ -21,10 +22,11 @@ from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.pinning import PinnedRegions
 from damacy.devices.cuda.programs import compile_programs
 from damacy.devices.cuda.readers import StreamReaders
+from damacy.devices.cuda.resample import queue_resampling
 from damacy.devices.cuda.run import CudaRun, Queues, input_bytes
 from damacy.devices.cuda.sizing import size_waves, usable_bytes
 from damacy.devices.cuda.slot import CudaSlot
-from damacy.devices.interface import RING_WAVES, Device, StagedWave, WaveRun
+from damacy.devices.interface import RING_WAVES, Device, Outcome, Slot, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus, running_on
 from damacy.diagnostics.stats import Recorder
 from damacy.errors import NativeCudaError
@@ -57,6 +59,9 @@ class CudaDevice(Device):
         readers = StreamReaders(context)
         self.slots = [CudaSlot(context, readers, budget.slot_bytes) for _ in range(budget.slots)]
         self.committed_bytes = self._memory.nbytes + budget.slots * budget.slot_bytes
+        if budget.box_bytes:
+            self.box_scratch = CudaSlot(context, readers, budget.box_bytes)
+            self.committed_bytes += budget.box_bytes
         self._pinned = PinnedRegions(context)
         verdicts = self.allocate_pinned(_WAVES_IN_FLIGHT * _PAGE)
         if gds:
@@ -103,6 +108,10 @@ class CudaDevice(Device):
         self._waves += 1
         return CudaRun(self._queues, wave, layout)
 
+    def resample(self, table: Records, slot: Slot, assembled: Outcome) -> Outcome:
+        assert self.box_scratch and isinstance(slot, CudaSlot)
+        return queue_resampling(self._queues, table, self.box_scratch.address, slot, assembled)
+
     def fatal_error(self, in_flight: range, suspect: bool) -> NativeCudaError | None:
         return self._queues.compute.fatal_error(in_flight, suspect)
 
@@ -120,6 +129,7 @@ class CudaDevice(Device):
         while not queues.uploads.empty():  # they refer to the queues
             queues.uploads.get()
         self.slots.clear()
+        self.box_scratch = None
         self.direct = None  # freed when the last read into it has ended
         self._pinned.clear()
         self._memory.free()

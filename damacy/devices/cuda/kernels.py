@@ -13,15 +13,19 @@ from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.driver import Context, result_of
 from damacy.dtype import Dtype
 from damacy.errors import InvalidArgument, NativeCudaError
-from damacy.plan import tables
+from damacy.plan import resampling, tables
 
-KERNELS = ("assemble", "read_sizes", "check_streams", "gather", "reveal_framing")
-_FILES = ("convert.cu", "assemble.cu", "checksums.cu", "check.cu", "gather.cu", "framing.cu")
+KERNELS = ("assemble", "read_sizes", "check_streams", "gather", "reveal_framing", "resample")
+_FILES = (
+    *("convert.cu", "assemble.cu", "resample.cu"),
+    *("checksums.cu", "check.cu", "gather.cu", "framing.cu"),
+)
 _STRUCTS = {
     "Source": tables.SOURCE,
     "Placement": tables.PLACEMENT,
     "Axis": tables.AXIS,
     "Stream": tables.STREAM,
+    "Resampling": resampling.RESAMPLING,
 }
 _ENUMS: tuple[type[IntEnum], ...] = (
     Dtype,
@@ -41,15 +45,19 @@ class Kernels:
     def __init__(self, context: Context) -> None:
         module = result_of("cuModuleLoadData", compile_for(architecture(context)), waits=True)
         self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        self.assemble, self.read_sizes, self.check_streams, self.gather, self.reveal_framing = (
+        functions = [
             result_of("cuModuleGetFunction", module, name.encode(), waits=True) for name in KERNELS
-        )
+        ]
+        self.assemble, self.read_sizes, self.check_streams = functions[:3]
+        self.gather, self.reveal_framing, self.resample = functions[3:]
 
 
 def source() -> str:
     lines = [
         "typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32;",
         "typedef unsigned long long u64; typedef long long i64;",
+        f"constexpr int PLACE_BITS = {resampling.PLACE_BITS};",
+        f"constexpr int WEIGHT_BITS = {resampling.WEIGHT_BITS};",
     ]
     for name, dtype in _STRUCTS.items():
         lines.append(f"struct {name} {{ i64 {', '.join(dtype.names or ())}; }};")
