@@ -57,8 +57,8 @@ def divide_budget_with_boxes(
     if needed > total_bytes if total_bytes else box_bytes > _MAX_DEFAULT_BOX_BYTES:
         raise BudgetExceeded(
             f"a batch of {batch_bytes} bytes is resampled from boxes of up to {box_bytes} bytes, so"
-            f" more than {needed} bytes are needed, and max_gpu_memory_bytes is {total_bytes}; raise"
-            " it, or use smaller batches, a larger least zoom, a finer spacing, or a pyramid",
+            f" more than {needed} bytes are needed, and max_gpu_memory_bytes is {total_bytes};"
+            " raise it, or use smaller batches, a larger least zoom, a finer spacing, or a pyramid",
             "create",
         )
     total_bytes = total_bytes or plain.total_bytes + box_bytes

@@ -77,7 +77,7 @@ def _rows(stats: Counts, window: Window) -> list[_Row]:
     on_gpu = window.setup.on_gpu
     metadata = min(share("metadata_backend_read"), share("plan_wait"))
     # On the CPU, one pass decodes and assembles, and its time stands under both names.
-    device = share("decode", "post_decode", "assemble") if on_gpu else share("assemble")
+    device = share("assemble", "resample", *("decode", "post_decode") * on_gpu)
     where = "on the GPU" if on_gpu else "on the CPU"
     rows = [
         _Row("samples", share("sampling"), 0, "your iterable, or the sampler"),

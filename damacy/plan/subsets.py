@@ -59,6 +59,14 @@ class SubsetAxis(NamedTuple):
     chunk: int
     indices: range | tuple[int, ...]
 
+    def cells(self) -> tuple[int, int]:
+        """The indices in a chunk, and how many of the first chunk's lie before the view."""
+        indices = self.indices
+        if not isinstance(indices, range) or self.chunk % indices.step:
+            return 1, 0
+        before = indices.start if indices.step > 0 else -1 - indices.start
+        return self.chunk // abs(indices.step), before % self.chunk // abs(indices.step)
+
     @property
     def is_whole(self) -> bool:
         return self.indices == range(self.stored_length)

@@ -17,6 +17,10 @@ from damacy.training.fields.frame import Frame
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.recipe import FlipsAndTurns
 from damacy.training.fields.sources import as_list, open_sources, storage_options_of
+from damacy.training.fields.world.grid import GridOptions, lay_grids, stored_grids
+from damacy.training.fields.world.warps import Warps
+from damacy.training.resampling.checks import resampled_axes
+from damacy.training.resampling.resampler import Resampler
 from damacy.training.sampling.draws import Draws, RandomDraws
 from damacy.training.sampling.foreground.kept import MaskStorage
 from damacy.training.sampling.foreground.masks import Mask
@@ -26,6 +30,7 @@ from damacy.training.sampling.foreground.points import Points, points_on
 from damacy.training.sampling.grids import TileDraws, WindowDraws
 from damacy.training.sampling.listed import ListedDraws
 from damacy.training.sampling.samplers import RandomCrops, Sampler, Tiles, Windows
+from damacy.training.sampling.warped import WarpedDraws
 from damacy.training.state import SamplerIdentity, digest
 
 
@@ -60,7 +65,9 @@ def bind(
         if not (isinstance(fields, Mapping) and fields and _are_fields(fields)):
             raise TypeError(f"fields must be a dict of Field by name, not {fields!r:.200}")
         names = _arrays_in(fields)
-    sources = open_sources(listed, names, mask, options)
+    within = stated.within if isinstance(stated, Sampler) else None
+    masks = [name for name in (mask, within) if name is not None]
+    sources, levels = open_sources(listed, names, masks, options)
     fields = dict(fields or {name: Field() for name in sources[0]})
     options = storage_options_of(sources, options)
     parts = []
@@ -71,7 +78,18 @@ def bind(
     frame = Frame(sources, _arrays_in(fields))
     window = frame.per_axis(stated.shape, "shape")
     moves, is_listed = _moves(stated, frame), isinstance(stated, ListedDraws)
-    layout = BatchLayout(sources, fields, frame, window, moves, batch_size, is_listed)
+    rotate, zoom = (stated.rotate, stated.zoom) if isinstance(stated, RandomCrops) else ({}, None)
+    warps = Warps(rotate, zoom, sources, fields, frame, window)
+    if isinstance(stated, ListedDraws):
+        grids = stored_grids(sources, frame)
+    else:
+        sizes = enumerate(frame.per_axis(stated.spacing or {}, "spacing"))
+        spacing = {axis: size for axis, size in sizes if size}
+        asked = GridOptions(spacing, within, mask, warps.planes, warps.axes, moves.turn)
+        grids = lay_grids(sources, levels, fields, frame, window, asked)
+    layout = BatchLayout(grids, fields, frame, window, moves, batch_size, is_listed)
+    if resampled := resampled_axes(layout, warps):
+        layout.resampler = Resampler(layout, resampled, warps)
     if not is_listed:
         _check_samples_fit(layout)
     draws: Draws
@@ -84,8 +102,12 @@ def bind(
         draws = WindowDraws(stated, layout)
     else:
         points = _foreground_points(stated, layout, parts, MaskStorage(options, results))
-        draws = RandomDraws(stated, layout, points)
-    sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets))
+        if warps:
+            draws = WarpedDraws(stated, layout, points, warps)
+        else:
+            draws = RandomDraws(stated, layout, points)
+    placed = [grid.settings for grid in grids if grid.axes]
+    sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets, *placed))
     uris = [sorted(array.uri for array in source.values()) for source in sources]
     locations = digest([list(map(lasting_uri, each)) for each in uris])
     snapshots = snapshots_of(uri for each in uris for uri in each)

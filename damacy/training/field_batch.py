@@ -7,7 +7,7 @@ import copy
 import functools
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -53,6 +53,16 @@ class FieldBatch(UserDict[str, Any]):
     turns: NDArray[np.int64] = _UNKNOWN
     valid: NDArray[np.bool_] = _UNKNOWN
     skipped: tuple[Skipped, ...] = _UNKNOWN
+    _transform: Callable[[], NDArray[np.float64]] = _UNKNOWN  # few loops ask, so it waits for that
+
+    @property
+    def transform(self) -> NDArray[np.float64]:
+        """Each sample's matrix, of shape (samples, axes + 1, axes + 1).
+
+        It takes an index of the window to one of the finest level of the array that origins count
+        on, as `scipy.ndimage.affine_transform` does. Flips and turns are part of it.
+        """
+        return _UNKNOWN if self._transform is None else self._transform()
 
     def __post_init__(self) -> None:
         self.data = dict(self.data)

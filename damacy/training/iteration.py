@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from damacy.config import Config
 from damacy.diagnostics.replay.record import keep_record
@@ -71,6 +72,7 @@ class Iteration:
             turns=drawn.turns.copy(),
             valid=step.valid,
             skipped=skipped,
+            _transform=partial(self.layout.transforms.to_finest, drawn),
         )
         before, self.end = self.end, EpochPosition(self.end.epoch, step.end, step.is_last)
         self.progress.place = before if self.is_one_ahead else self.end

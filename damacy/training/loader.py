@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.agent.arguments import checked_integer
 from damacy.config import Config
+from damacy.devices.choice import budget_of
 from damacy.devices.cuda.context import gpu_count
 from damacy.diagnostics.log import log
 from damacy.diagnostics.stats import Stats
@@ -124,6 +125,8 @@ class Loader:
                 sampler, sources, fields, size, options, self._kept_results()
             )
             outputs.check_dtypes(output, self._layout.outputs)
+            if box_bytes := self._layout.box_bytes(size):
+                budget_of(self._config, self._layout.nbytes, box_bytes)  # refuses what cannot fit
         except BaseException:
             self.close()
             raise
@@ -377,7 +380,9 @@ class Loader:
                     " of it for this driver's CUDA version",
                     self._output,
                 )
-        reader = Reader(config, self._layout.nbytes)
+        reader = Reader(
+            config, self._layout.nbytes, box_bytes=self._layout.box_bytes(self.batch_size)
+        )
         try:
             reader.recorder.setup = reader.recorder.setup._replace(
                 samples="iterable" if self._listed else "sampler"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
 import time
+from functools import partial
 
 from damacy.agent import Region
 from damacy.agent.arrays import Records

@@ -20,7 +20,7 @@ from damacy.training.fields.sources import Source
 _ROUNDING = 0.02  # of the step between two labels: one store may hold them in float32
 
 
-class _LabelledAxis(NamedTuple):
+class LabelledAxis(NamedTuple):
     """An axis of an array, which may have a coordinate."""
 
     array: Array
@@ -33,24 +33,29 @@ class _LabelledAxis(NamedTuple):
 
 
 def check_coordinates(
-    sources: Iterable[tuple[Source, SourceKind]], frame: Frame, window: Sequence[int | None]
+    sources: Iterable[tuple[Source, SourceKind, set[int]]],
+    frame: Frame,
+    window: Sequence[int | None],
 ) -> None:
-    """Nothing is read for arrays that share their coordinates, as those of one group do."""
+    """Nothing is read for arrays that share their coordinates, as those of one group do.
+
+    Each source comes with the axes on which its coordinates have placed its arrays.
+    """
     doubtful = [axes for each in sources for axes in _doubtful(*each, frame, window)]
-    _load(axis for axes in doubtful for axis in axes[:-1])
-    doubtful = [axes for axes in doubtful if any(map(_coordinate, axes[:-1]))]
-    _load(axes[-1] for axes in doubtful)
+    load_coordinates(axis for axes in doubtful for axis in axes[:-1])
+    doubtful = [axes for axes in doubtful if any(map(coordinate_of, axes[:-1]))]
+    load_coordinates(axes[-1] for axes in doubtful)
     for axes in doubtful:
-        found = [(axis, coordinate) for axis in axes if (coordinate := _coordinate(axis))]
+        found = [(axis, coordinate) for axis in axes if (coordinate := coordinate_of(axis))]
         for other in found[1:]:
             _compare([found[0], other])
 
 
 def _doubtful(
-    source: Source, kind: SourceKind, frame: Frame, window: Sequence[int | None]
-) -> list[list[_LabelledAxis]]:
+    source: Source, kind: SourceKind, placed: set[int], frame: Frame, window: Sequence[int | None]
+) -> list[list[LabelledAxis]]:
     """Lists of axes that are lined up by index, and whose labels may differ."""
-    distinct: dict[int, dict[object, _LabelledAxis]] = defaultdict(dict)
+    distinct: dict[int, dict[object, LabelledAxis]] = defaultdict(dict)
     for name, array in source.items():
         if len(source) < 2 or array._axes.is_by_index or array.placement:
             continue
@@ -59,14 +64,16 @@ def _doubtful(
             is_selected = bool(uses) and not any(use.follows(axis) for use in uses)
             if is_selected or array.shape[own] < 2 or not (stored := array._stored_axis(own)):
                 continue
-            labelled = _LabelledAxis(array, own, stored)
+            labelled = LabelledAxis(array, own, stored)
             # On other axes each array may have its own part of a coordinate, such as its levels.
             is_place = window[axis] or frame.is_time_or_space(axis)
             distinct[axis].setdefault((stored, labelled.indices if is_place else None), labelled)
-    return [list(axes.values()) for axes in distinct.values() if len(axes) > 1]
+    return [
+        list(axes.values()) for a, axes in distinct.items() if len(axes) > 1 and a not in placed
+    ]
 
 
-def _load(axes: Iterable[_LabelledAxis]) -> None:
+def load_coordinates(axes: Iterable[LabelledAxis]) -> None:
     by_cache: dict[CoordinateCache, list[StoredAxis]] = defaultdict(list)
     for axis in axes:
         by_cache[axis.array._coordinates].append(axis.stored)
@@ -74,7 +81,7 @@ def _load(axes: Iterable[_LabelledAxis]) -> None:
         cache.load(stored)
 
 
-def _coordinate(axis: _LabelledAxis) -> Coordinate | None:
+def coordinate_of(axis: LabelledAxis) -> Coordinate | None:
     try:
         return axis.array._coordinates.get(axis.stored)
     except DamacyError as error:
@@ -84,7 +91,7 @@ def _coordinate(axis: _LabelledAxis) -> Coordinate | None:
         return None
 
 
-def _compare(pairs: Sequence[tuple[_LabelledAxis, Coordinate]]) -> None:
+def _compare(pairs: Sequence[tuple[LabelledAxis, Coordinate]]) -> None:
     (first, other), coordinates = zip(*pairs, strict=True)
     ours, theirs = (take_labels(coordinate.stored, axis.indices) for axis, coordinate in pairs)
     is_same_encoding = coordinates[0].encoding == coordinates[1].encoding

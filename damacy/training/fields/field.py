@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,6 +47,8 @@ class Field:
         decode_cf: Whether to apply the CF attributes first, as xarray does. Default: no; but an
             array that has them needs True or False beside `clip`, `mean`, `std` or `missing`.
         missing: What a missing value or a NaN becomes. Default: NaN.
+        interpolate: "nearest" or "linear", where samples are resampled. Default: "linear" for a
+            float dtype, and else "nearest".
 
     Raises:
         ValueError: An option is malformed. `Loader()` raises for one that does not fit the data.
@@ -64,6 +66,7 @@ class Field:
     channel_axis: Axis | None = None
     decode_cf: bool | None = None
     missing: float | None = None
+    interpolate: Literal["nearest", "linear"] | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -79,6 +82,8 @@ class Field:
         set_fields(self, **checked)
         if self.missing is not None and not isinstance(self.missing, Real):
             raise ValueError(f"missing must be a number, not {self.missing!r}")
+        if self.interpolate not in (None, "nearest", "linear"):
+            raise ValueError(f'interpolate must be "nearest" or "linear", not {self.interpolate!r}')
         if is_scaled(self) and self.dtype not in (None, *FLOATS):
             raise ValueError("clip, mean, std, decode_cf and missing need a float dtype")
 

@@ -17,7 +17,8 @@ from damacy.hierarchy.indexing import Axis
 Extents = Sequence[int | None] | Mapping[Axis, int | None]
 Shape = tuple[int, ...]
 
-_TIME_OR_SPACE = {"t", "time", "z", "y", "x", "lat", "latitude", "lon", "longitude"}
+_SPACE = {"z", "y", "x", "lat", "latitude", "lon", "longitude"}
+_TIME_OR_SPACE = {"t", "time", *_SPACE}
 
 
 class Frame:
@@ -80,6 +81,9 @@ class Frame:
     def is_time_or_space(self, axis: int) -> bool:
         return bool(self.names) and self.names[axis].lower() in _TIME_OR_SPACE
 
+    def is_space(self, axis: int) -> bool:
+        return bool(self.names) and self.names[axis].lower() in _SPACE
+
     def is_of_reference(self, axis: int) -> bool:
         return axis < self._own_rank
 
@@ -92,7 +96,7 @@ class Frame:
             raise InvalidArgument(f"{option} names an axis twice; keep one", "create")
         return found
 
-    def per_axis(self, values: Extents, option: str) -> list[int | None]:
+    def per_axis(self, values: Sequence[Any] | Mapping[Axis, Any], option: str) -> list[Any]:
         """List the values by axis, with None for one that is left out."""
         if isinstance(values, Mapping):
             given = self.by_axis(values, option)
@@ -111,6 +115,12 @@ class Frame:
         if array not in self._axes:
             self._axes[array] = self._find_axes(array)
         return self._axes[array]
+
+    def treat_like(self, array: Array, other: Array) -> None:
+        """Give an array the axes of another, for which it stands."""
+        self._axes[array] = self.axes_of(other)
+        if other in self._only_first:
+            self._only_first.add(array)
 
     def shares(self, array: Array, own: int) -> bool:
         """Whether an axis of the array is that of the frame, or only borrows its number."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,11 +28,12 @@ from damacy.training.fields.expand import BOX, SIDE, Tables
 from damacy.training.fields.field import Field, is_scaled
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.kinds import SourceKind, free_axes
-from damacy.training.fields.positions import positions_in
 from damacy.training.fields.recipe import Box, FieldRecipe, FlipsAndTurns
 from damacy.training.fields.selection import Picker, Use
 from damacy.training.fields.sources import Source
 from damacy.training.fields.statistics import Statistics, statistics_of
+from damacy.training.fields.world.grid import SourceGrid
+from damacy.training.fields.world.transforms import Transforms
 
 _FIELD_ALIGNMENT = 256  # JAX copies what is less aligned
 
@@ -50,6 +51,14 @@ class Output(NamedTuple):
         return math.prod(self.shape) * ITEMSIZES[self.dtype]
 
 
+class Resampling(Protocol):
+    """Makes the requests instead, if samples are resampled. See resampling/resampler.py."""
+
+    def request(self, layout: BatchLayout, drawn: Drawn) -> BatchRequest: ...
+
+    def box_bytes(self, batch_size: int) -> int: ...
+
+
 class BatchLayout:
     """Lays the fields out in a batch, and turns drawn samples into requests for the engine.
 
@@ -58,7 +67,7 @@ class BatchLayout:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        grids: Sequence[SourceGrid],
         fields: Mapping[str, Field],
         frame: Frame,
         window: list[int | None],
@@ -66,16 +75,18 @@ class BatchLayout:
         batch_size: int,
         origins_are_given: bool,
     ) -> None:
-        self.sources, self.frame, self.moves = sources, frame, moves
-        self._pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
-        for picker in self._pickers.values():
+        self.grids, self.frame, self.moves = grids, frame, moves
+        self.sources = sources = [grid.stand_ins for grid in grids]
+        self.resampler: Resampling | None = None
+        self.pickers = {name: Picker(name, each, frame, window) for name, each in fields.items()}
+        for picker in self.pickers.values():
             _check_unpacked(picker, sources)
-        self.positions = positions_in(sources, frame)
-        pickers = self._pickers.values()
+        self.positions = [grid.positions for grid in grids]
+        pickers = self.pickers.values()
         decoded = {name for each in pickers if each.field.decode_cf for name in each.arrays}
         self._packings = {s[n].uri: s[n]._stated_packing for s in sources for n in decoded}
         self._kinds, self._kind_numbers = self._sort_into_kinds(decoded)
-        dtypes = {name: self._dtype(picker) for name, picker in self._pickers.items()}
+        dtypes = {name: self._dtype(picker) for name, picker in self.pickers.items()}
 
         self.free_axes = free = free_axes(self._kinds, frame, window)
         self.window = [1 if axis in free else extent for axis, extent in enumerate(window)]
@@ -91,8 +102,14 @@ class BatchLayout:
         self.bounds = OriginBounds(
             *(np.array(column)[kinds] for column in zip(*bounds, strict=True))
         )
-        with_kinds = zip(sources, (self._kinds[number] for number in kinds), strict=True)
-        check_coordinates(with_kinds, frame, self.window)
+        self._keep_within()
+        labelled = ((g.stored, self.kind_of(n), g.by_coordinates) for n, g in enumerate(grids))
+        check_coordinates(labelled, frame, self.window)
+        extents = [
+            [extent or kind.lengths.get(axis, 1) for axis, extent in enumerate(its_window)]
+            for kind, its_window in zip(self._kinds, self._windows, strict=True)
+        ]
+        self.transforms = Transforms(np.array(extents, float)[kinds], moves.turn, grids)
         recipes = [self._recipes(self._kinds[0], dtypes, {})]
         recipes += [self._recipes(kind, dtypes, recipes[0]) for kind in self._kinds[1:]]
 
@@ -110,7 +127,7 @@ class BatchLayout:
             name: statistics_of(
                 picker, [r[name] for r in recipes], frame, self.bounds, origins_are_given
             )
-            for name, picker in self._pickers.items()
+            for name, picker in self.pickers.items()
         }
         self._channel_starts: dict[tuple[str, int], dict[int, int]] = {
             (name, each.fixed_axis): {}
@@ -119,7 +136,7 @@ class BatchLayout:
         }
         boxes, ends = self._boxes(recipes, list(statistics.values()))
         mean, std, low, high = np.concatenate([s.values for s in statistics.values()], axis=2)
-        self._tables = Tables(
+        self.tables = Tables(
             np.array([box.row for box in boxes], BOX),
             np.array([side for box in boxes for side in box.sides], SIDE),
             _missing_values(boxes),
@@ -139,23 +156,33 @@ class BatchLayout:
         other = copy.copy(self)
         other.outputs, other.nbytes = _laid_out(self.outputs, batch_size)
         starts = np.array([output.start for output in other.outputs])
-        other._tables = self._tables._replace(field_start=starts)
+        other.tables = self.tables._replace(field_start=starts)
         other._local, other._used = np.full_like(self._local, -1), np.empty_like(self._used)
         other._channel_starts = {key: {} for key in self._channel_starts}
         return other
 
     def request(self, drawn: Drawn) -> BatchRequest:
         self._check_channels(drawn)
+        if self.resampler:
+            return self.resampler.request(self, drawn)
+        return self.expanded(self.tables, drawn)
+
+    def box_bytes(self, batch_size: int) -> int:
+        """The scratch that a batch is resampled from; 0 if it is not."""
+        return self.resampler.box_bytes(batch_size) if self.resampler else 0
+
+    def expanded(self, tables: Tables, drawn: Drawn) -> BatchRequest:
+        """The crops of these samples, whose boxes are in `tables`."""
         count, rank = drawn.origin.shape
         samples = drawn.source, drawn.origin, drawn.mirrored, drawn.exchanged
-        more_missing = self._tables.missing.shape[1] - 1
+        more_missing = tables.missing.shape[1] - 1
         while True:
             capacity = min(count * self._crops_per_sample, MAX_PLACEMENTS)
             array, target, dtype = np.empty((3, capacity), np.int64)
             start, extent, stride, taken, step = np.empty((5, capacity, rank), np.int64)
             adjustment = np.empty((capacity, len(ADJUSTMENT) + more_missing), np.int64)
             crops = Crops(array, start, extent, target, stride, dtype, taken, step, adjustment)
-            rows, arrays = expand(self._tables, *samples, crops, self._local, self._used)
+            rows, arrays = expand(tables, *samples, crops, self._local, self._used)
             if rows <= capacity:
                 break
             if capacity == MAX_PLACEMENTS:
@@ -191,7 +218,7 @@ class BatchLayout:
     def subsets(self) -> tuple[Any, ...]:
         """What the sources' views take of their arrays, for a state's digest. Empty if none do."""
         taken = tuple(
-            [a._view and a._view.listed() for a in each.values()] for each in self.sources
+            [a._view and a._view.listed() for a in each.stored.values()] for each in self.grids
         )
         return taken if any(map(any, taken)) else ()
 
@@ -206,9 +233,21 @@ class BatchLayout:
             return 0, self.kind_of(source).lengths[axis]
         return low, length if wraps else min(high + extent, length)
 
+    def _keep_within(self) -> None:
+        """Narrow the bounds to the array that `within` names. A longer window starts with it."""
+        low, high, length, wraps = self.bounds
+        for source, grid in enumerate(self.grids):
+            for axis, voxels in grid.within.items():
+                at = source, axis
+                if (extent := self.window[axis]) and voxels != range(length[at]):
+                    longer = max(extent - len(voxels), 0)
+                    low[at] = max(low[at], min(voxels.start, max(high[at], voxels.start - longer)))
+                    high[at] = min(high[at], voxels.stop - extent + longer)
+                    wraps[at] = False
+
     def _number_arrays(self) -> list[list[int]]:
         """Number the distinct arrays and views. Gives the numbers by source and member."""
-        members = [[source[name] for name in self.frame.members] for source in self.sources]
+        members = [[grid.stored[name] for name in self.frame.members] for grid in self.grids]
         arrays = {array._voxels: array for of_source in members for array in of_source}
         numbers = {voxels: number for number, voxels in enumerate(arrays)}
         self._uris = [array.uri for array in arrays.values()]
@@ -220,7 +259,7 @@ class BatchLayout:
 
     def _sort_into_kinds(self, decoded: set[str]) -> tuple[list[SourceKind], list[int]]:
         """Group the sources that are alike. Gives the kinds, and the number of each source's."""
-        pickers = self._pickers.values()
+        pickers = self.pickers.values()
         known: dict[Hashable, int] = {}
         kinds: list[SourceKind] = []
         numbers = []
@@ -274,7 +313,7 @@ class BatchLayout:
         first = recipes[0]
         for other in recipes:
             if other.shape != first.shape:
-                raise self._pickers[name].refusal(
+                raise self.pickers[name].refusal(
                     f"has the shape {first.shape} for {first.arrays[0].uri}, and {other.shape} for"
                     f" {other.arrays[0].uri}; give each axis that differs an extent in `shape`"
                 )
@@ -299,7 +338,7 @@ class BatchLayout:
         for (name, axis), firsts in self._channel_starts.items():
             starts = zip(drawn.source.tolist(), drawn.origin[:, axis].tolist(), strict=True)
             if any(firsts.setdefault(source, start) != start for source, start in starts):
-                raise self._pickers[name].refusal(
+                raise self.pickers[name].refusal(
                     "has a mean, std or clip for each channel of a sample, but the samples start at"
                     f" different places on {self.frame.label(axis)}; give a value for each channel"
                     " of the arrays"

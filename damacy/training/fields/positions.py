@@ -29,6 +29,7 @@ class Position(NamedTuple):
     start: float = 0.0
     step: float = 1.0
     is_stated: bool = False  # by a translation, so the array may well cover only a part
+    rounding: float = 0.0  # what `start` lacks of its stated value, if the voxels differ in size
 
     @property
     def shift(self) -> int | None:
@@ -234,7 +235,7 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
         return Position(math.inf)
     if abs(step - 1) < min(_SCALE_ROUNDING, 1 / max(own.length, 1)):
         step = 1.0
-    start = centre + (1 - step) / 2
+    start = stated = centre + (1 - step) / 2
     # Writers disagree on whether a coarse level's first voxel has its centre moved.
     is_coarse = step != 1 or any(each.scale != each.finest_scale for each in (own, anchor))
     if is_coarse and abs(start) < max(step, 1) / 2 - 1e-6:
@@ -243,7 +244,7 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
         each.has_translation and (each.finest_scale != 1 or not each.is_at_zero)
         for each in (own, anchor)
     )
-    return Position(_whole(start), step, is_stated)
+    return Position(_whole(start), step, is_stated, (stated - _whole(start)) * (step != 1))
 
 
 def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Position:
@@ -263,7 +264,9 @@ def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Po
     is_known = stored.is_stated or stored.covers(own.length, anchor.length)
     step = stored.step * ours.step / theirs.step
     centre = (stored.start + stored.step * (ours.start + 0.5) - theirs.start - 0.5) / theirs.step
-    return Position(_whole(centre + (1 - step) / 2), step, is_known)
+    start = centre + (1 - step) / 2
+    rounding = start + stored.rounding / theirs.step - _whole(start)
+    return Position(_whole(start), step, is_known, rounding * (step != 1))
 
 
 def _factor(own: _Axis, to: _Axis) -> float:

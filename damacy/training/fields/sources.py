@@ -13,6 +13,7 @@ from damacy.hierarchy.group import Group, some_of
 from damacy.store.locations import is_location, merged_options, with_given_options
 
 Source = dict[str, Array]
+Levels = dict[str, Sequence[Array]]  # of those of a source's members that are pyramids
 
 _DEFAULT_NAME = "image"
 
@@ -30,10 +31,12 @@ def as_list(sources: Any) -> list[Any]:
 
 
 def open_sources(
-    sources: Sequence[Any], names: Sequence[str] | None, mask: str | None, options: StorageOptions
-) -> list[Source]:
-    """Open the named arrays of each source; with no `names`, those that the first one has."""
-    masks = [] if mask is None else [mask]
+    sources: Sequence[Any], names: Sequence[str] | None, masks: list[str], options: StorageOptions
+) -> tuple[list[Source], list[Levels]]:
+    """Open the named arrays of each source; with no `names`, those that the first one has.
+
+    `masks` names further ones, which only say where samples lie.
+    """
     needed = names and [*names, *masks]
     members = (member for source in sources for member in _members(source, needed))
     given = {id(each): each for each in members if is_location(each)}  # not all can be hashed
@@ -50,10 +53,12 @@ def open_sources(
                 f"source {number} has no array named {absent[0]!r}; it has {some_of(source)}",
                 "create",
             )
-    arrays = [{name: _array(node(source[name])) for name in wanted} for source in named]
+    nodes = [{name: node(source[name]) for name in wanted} for source in named]
+    arrays = [{name: _array(each) for name, each in source.items()} for source in nodes]
+    levels = [{n: g.levels for n, g in each.items() if isinstance(g, Group)} for each in nodes]
     if len({array.uri for source in arrays for array in source.values()}) == 1:
-        return [{name: a._without_group_names() for name, a in each.items()} for each in arrays]
-    return arrays
+        arrays = [{name: a._without_group_names() for name, a in each.items()} for each in arrays]
+    return arrays, levels
 
 
 def storage_options_of(sources: Sequence[Source], own: StorageOptions) -> StorageOptions:

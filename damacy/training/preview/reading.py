@@ -21,7 +21,7 @@ def read_samples(
 ) -> list[dict[str, NDArray[Any]]]:
     """Each sample's fields, by name. `layout` is for batches of one."""
     samples = []
-    with contextlib.closing(host_reader(layout.nbytes, options)) as reader:
+    with contextlib.closing(host_reader(layout.nbytes, options, layout.box_bytes(1))) as reader:
         for row in range(len(drawn.source)):
             reader.submit(layout.request(drawn.rows(row, row + 1)))
         for _ in drawn.source:

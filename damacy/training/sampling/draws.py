@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
 from damacy.agent.arrays import Ints, Ints2
-from damacy.plan.subsets import SubsetAxis
 from damacy.training.fields.drawn import Drawn
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.foreground.points import Points
@@ -46,15 +46,6 @@ class Draws(ABC):
         """Give the samples at `indices`. Later attempts give stand-ins for unreadable ones."""
 
 
-def _region_of(axis: SubsetAxis) -> tuple[int, int]:
-    """The origins in a chunk, and how many of the first chunk's lie before the view."""
-    indices = axis.indices
-    if not isinstance(indices, range) or axis.chunk % indices.step:
-        return 1, 0
-    before = indices.start if indices.step > 0 else -1 - indices.start
-    return axis.chunk // abs(indices.step), before % axis.chunk // abs(indices.step)
-
-
 class RandomDraws(Draws):
     equal_steps = True
 
@@ -72,7 +63,7 @@ class RandomDraws(Draws):
         for number, source in enumerate(layout.sources if crops.crops_per_region > 1 else ()):
             reference = source[frame.members[0]]
             for axis, own in zip(frame.axes_of(reference), reference._subset.axes, strict=True):
-                self._regions[number, axis], self._region_shifts[number, axis] = _region_of(own)
+                self._regions[number, axis], self._region_shifts[number, axis] = own.cells()
         self._foreground = foreground
         self.settings = (
             ("random", crops.n, crops.seed, given, *layout.moves, *["fixed"] * crops.fixed),
@@ -81,6 +72,16 @@ class RandomDraws(Draws):
         )
 
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:
+        rank, (shared, own) = self._rank, self._fractions(epoch, indices, attempt)
+        source = self._sources.choose(shared[:, 0])
+        origin = self._anywhere(source, shared[:, 3 : 3 + rank], own[:, :rank])
+        if self._foreground:
+            rows = np.flatnonzero(shared[:, 1] < self._crops.foreground_share)
+            source[rows], origin[rows] = self._on_foreground(shared[rows], own[rows, :rank])
+        return self._moved(Drawn.unmoved(indices, source, origin), own[:, rank:])
+
+    def _fractions(self, epoch: int, indices: Ints, attempt: int) -> tuple[Floats, Floats]:
+        """The random numbers that each sample shares with its region, and its own."""
         crops, rank = self._crops, self._rank
         epoch = 0 if crops.fixed else epoch
         # Each stretch of `mix` samples takes turns among its own regions.
@@ -88,29 +89,25 @@ class RandomDraws(Draws):
         regions = mix // crops.crops_per_region
         region = indices // mix * regions + indices % regions
         shared = uniforms((crops.seed, epoch, attempt, "region"), region, 2 * rank + 5)
-        own = uniforms((crops.seed, epoch, attempt, "crop"), indices, 2 * rank + 1)
-
-        source = self._sources.choose(shared[:, 0])
-        origin = self._anywhere(source, shared[:, 3 : 3 + rank], own[:, :rank])
-        if self._foreground:
-            rows = np.flatnonzero(shared[:, 1] < crops.foreground_share)
-            source[rows], origin[rows] = self._on_foreground(shared[rows], own[rows, :rank])
-        return self._moved(Drawn.unmoved(indices, source, origin), own[:, rank:])
+        return shared, uniforms((crops.seed, epoch, attempt, "crop"), indices, 2 * rank + 1)
 
     def _anywhere(self, source: Ints, shared: Floats, own: Floats) -> Ints2:
+        return self._between(self._low[source], self._stop[source], source, shared, own)
+
+    def _between(self, low: Ints2, stop: Ints2, source: Ints, shared: Floats, own: Floats) -> Ints2:
         """Draw uniform origins, through regions that are chosen by their size."""
-        low, stop, size = self._low[source], self._stop[source], self._regions[source]
-        shift = self._region_shifts[source]
+        size, shift = self._regions[source], self._region_shifts[source]
         corner = (low + below(shared, stop - low) + shift) // size * size - shift
         low, stop = np.maximum(low, corner), np.minimum(stop, corner + size)
         origin: Ints2 = low + below(own, stop - low)
         return origin
 
-    def _on_foreground(self, shared: Floats, own: Floats) -> tuple[Ints, Ints2]:
+    def _foreground_points(self, shared: Floats) -> tuple[Ints, Ints2, Any]:
         assert self._foreground
-        source, point, known = self._foreground.choose(
-            shared[:, [0, 2, -2, -1]], shared[:, 3 + self._rank : -2]
-        )
+        return self._foreground.choose(shared[:, [0, 2, -2, -1]], shared[:, 3 + self._rank : -2])
+
+    def _on_foreground(self, shared: Floats, own: Floats) -> tuple[Ints, Ints2]:
+        source, point, known = self._foreground_points(shared)
         around = np.clip(
             point - below(own, self._window), self._low[source], self._stop[source] - 1
         )

@@ -104,6 +104,17 @@ class WindowDraws(Draws):
         self, layout: BatchLayout, axis: int, flags: Sequence[Flags]
     ) -> tuple[Ints, Ints, Ints]:
         """The valid origins, and each source's first among them and its count."""
+        if any(
+            not line.is_whole_shift
+            for g in layout.grids
+            for (_, a), line in g.lines.items()
+            if a == axis
+        ):
+            raise InvalidArgument(
+                f"valid has flags for {layout.frame.label(axis)}, which is resampled; use isel() on"
+                " the sources instead",
+                "create",
+            )
         lows, stops = layout.bounds.low[:, axis], layout.bounds.stop[:, axis]
         found: list[Ints] = []
         known: dict[object, int] = {}  # sources that are alike, with the same flags, share theirs

@@ -15,6 +15,14 @@ from damacy.agent.arrays import Flags
 from damacy.hierarchy.indexing import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
+from damacy.training.fields.world.options import (
+    Rotate,
+    Spacing,
+    Zoom,
+    checked_rotate,
+    checked_world,
+    checked_zoom,
+)
 from damacy.training.sampling.foreground.options import Foreground
 
 MAX_COUNT = 2**53
@@ -37,6 +45,14 @@ class RandomCrops:
         foreground_share: The share of crops that are placed so. Default: 1.
         flip: Axes, each mirrored in half of the samples. Default: none.
         turn: Two axes, in whose plane a sample gets 0 to 3 quarter turns. Default: none.
+        spacing: The output's voxel size by axis, like `shape`, in the units of the first source's
+            metadata. Default: that of the first field's array.
+        within: The name of an array in each source, inside which windows lie. Default: they lie
+            where all arrays without a `pad` overlap.
+        rotate: `{(axis, axis): degrees}`: for each plane the largest angle either way, or a
+            `(low, high)`. Default: none.
+        zoom: A `(low, high)` or one factor, above 1 to enlarge. It acts on the cropped axes of
+            space, or on those of `{axes: (low, high)}`. Default: 1.
         crops_per_region: Crops whose origins share a chunk, to save decoding. Default: 1.
         mix: The run of samples over which those are spread. Default: `crops_per_region`.
 
@@ -56,6 +72,10 @@ class RandomCrops:
     foreground_share: float = 1.0
     flip: Sequence[Axis] = ()
     turn: Sequence[Axis] = ()
+    spacing: Spacing | None = None
+    within: str | None = None
+    rotate: Rotate | None = None
+    zoom: Zoom | None = None
     crops_per_region: int = 1
     mix: int | None = None
 
@@ -82,6 +102,9 @@ class RandomCrops:
             turn=_axes(self.turn),
             crops_per_region=per_region,
             mix=mix,
+            rotate=checked_rotate(self.rotate),
+            zoom=checked_zoom(self.zoom),
+            **checked_world(self.spacing, self.within),
         )
         if len(self.turn) not in (0, 2):
             raise ValueError(f"turn must name the two axes of a plane, not {self.turn!r}")
@@ -95,6 +118,8 @@ class Tiles:
         sources: As for `RandomCrops`.
         shape: A tile's extent on each axis, or a dict of some. The others are taken whole.
         overlap: Voxels that neighbours share: one number, or one by axis like `shape`. Default: 0.
+        spacing: As for `RandomCrops`.
+        within: As for `RandomCrops`.
 
     Raises:
         ValueError: An option is malformed, or there are no sources.
@@ -104,6 +129,9 @@ class Tiles:
     sources: Any = field(repr=False)
     shape: Extents
     overlap: int | Extents = 0
+    _: KW_ONLY
+    spacing: Spacing | None = None
+    within: str | None = None
 
     def __post_init__(self) -> None:
         set_fields(
@@ -111,6 +139,7 @@ class Tiles:
             sources=as_list(self.sources),
             shape=checked_extents("shape", self.shape, 1),
             overlap=_one_or_each("overlap", self.overlap, 0),
+            **checked_world(self.spacing, self.within),
         )
 
 
@@ -128,6 +157,8 @@ class Windows:
         shuffle: Whether the order is random, and another in each epoch. Default: True.
         seed: The same on all ranks. Default: 0.
         fixed: Whether every epoch has the same order. Default: False.
+        spacing: As for `RandomCrops`.
+        within: As for `RandomCrops`.
 
     Raises:
         ValueError: An option is malformed, or there are no sources.
@@ -142,6 +173,8 @@ class Windows:
     shuffle: bool = True
     seed: int = 0
     fixed: bool = False
+    spacing: Spacing | None = None
+    within: str | None = None
 
     def __post_init__(self) -> None:
         sources = as_list(self.sources)
@@ -157,6 +190,7 @@ class Windows:
             shuffle=bool(self.shuffle),
             seed=checked_integer("seed", self.seed, 0, 2**64 - 1),
             fixed=bool(self.fixed),
+            **checked_world(self.spacing, self.within),
         )
 
 

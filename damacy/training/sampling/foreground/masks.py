@@ -29,9 +29,10 @@ class Mask:
     """Places one source's mask. The lists have an entry for each axis of the frame."""
 
     def __init__(self, layout: BatchLayout, source: int, name: str, part: MaskPart) -> None:
-        self.array, self.scanned = layout.sources[source][name], part.scanned
+        self.array, self.scanned = part.placed, part.scanned
         self._layout, self._source, self._name = layout, source, name
-        self._kind, self._positions = layout.kind_of(source), layout.positions[source]
+        self._kind = layout.kind_of(source)
+        self._positions = layout.positions[source] | layout.grids[source].mask_positions
         readers = [use.picker.field for use in self._kind.uses if use.name == name]
         is_decoded = is_packed(self.array) and all(each.decode_cf is not False for each in readers)
         self._packing = packing_of(self.array) if is_decoded else None

@@ -1,0 +1,244 @@
+"""Lays one grid of output voxels over each source.
+
+Origins count on the grid. Fields see each array as if it were stored on it, by a stand-in of that
+shape, so windows, offsets, bounds and draws need not know of voxel sizes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from damacy.errors import InvalidArgument
+from damacy.formats.units import conversion
+from damacy.hierarchy.array import Array
+from damacy.training.fields.field import Field, arrays_of
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.positions import Position, Positions, positions_in
+from damacy.training.fields.sources import Levels, Source
+from damacy.training.fields.world.levels import coarsest_level
+from damacy.training.fields.world.lines import Line, SourceLines, rulers_from_coordinates
+
+_ROUNDING = 1e-6  # of a voxel
+
+
+@dataclass
+class SourceGrid:
+    """One source on its grid. The dicts lack the axes on which origins count stored voxels."""
+
+    stored: Source  # the levels that are read
+    stand_ins: Source
+    positions: Positions  # of the stand-ins
+    axes: dict[int, Line] = field(default_factory=dict)  # on the finest array that origins count on
+    lines: dict[tuple[str, int], Line] = field(default_factory=dict)  # of `stored`, on the grid
+    mask_positions: Positions = field(default_factory=dict)  # of its finest level
+    sizes: dict[int, float] = field(default_factory=dict)  # of a voxel, in the rotated planes
+    within: dict[int, range] = field(default_factory=dict)  # where windows may lie
+    by_coordinates: set[int] = field(default_factory=set)  # axes on which labels may differ
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What samples depend on, for a state's digest."""
+        axes = [(axis, *map("{:.9g}".format, line)) for axis, line in self.axes.items()]
+        return axes, [(axis, f"{size:.9g}") for axis, size in self.sizes.items()]
+
+
+@dataclass(frozen=True)
+class GridOptions:
+    """What the sampler asks for, by the frame's axes."""
+
+    spacing: Mapping[int, float]
+    within: str | None
+    mask: str | None
+    planes: Sequence[tuple[int, int]]  # that are rotated
+    warped: Collection[int]  # axes that are rotated or zoomed
+    turned: Collection[int]
+
+
+def stored_grids(sources: Sequence[Source], frame: Frame) -> list[SourceGrid]:
+    """The arrays as they are."""
+    pairs = zip(sources, positions_in(sources, frame), strict=True)
+    return [SourceGrid(source, source, positions) for source, positions in pairs]
+
+
+def lay_grids(
+    sources: Sequence[Source],
+    levels: Sequence[Levels],
+    fields: Mapping[str, Field],
+    frame: Frame,
+    window: Sequence[int | None],
+    options: GridOptions,
+) -> list[SourceGrid]:
+    plain = stored_grids(sources, frame)
+    sized = {*options.spacing, *(axis for plane in options.planes for axis in plane)}
+    followed = _followed_axes(fields, frame, options)
+    rulers = rulers_from_coordinates(sources, frame, followed, sized)
+    axes = {*sized, *options.warped}
+    if not (axes or options.within or any(rulers) or any(each.positions for each in plain)):
+        return plain
+    placed = [
+        SourceLines(each.stored, frame, each.positions, its_rulers)
+        for each, its_rulers in zip(plain, rulers, strict=True)
+    ]
+    for lines in placed:
+        for name in {*frame.members, *filter(None, [options.within])}:
+            on = followed[name] & lines.bases.keys()
+            axes |= {axis for axis in on if lines.misfits(name, axis, bool(window[axis]))}
+        if options.within:
+            array = lines.source[options.within]
+            own = [a for i, a in enumerate(frame.axes_of(array)) if i != array._channel_axis]
+            axes |= {axis for axis in own if window[axis]}
+    if not axes:
+        return plain
+    in_order = sorted({*axes, *options.turned})
+    units = {axis: _voxel_size(placed[0], frame, axis)[1] for axis in options.spacing}
+    return [
+        _grid_of(lines, its_levels, frame, in_order, options, units)
+        for lines, its_levels in zip(placed, levels, strict=True)
+    ]
+
+
+def _followed_axes(
+    fields: Mapping[str, Field], frame: Frame, options: GridOptions
+) -> dict[str, set[int]]:
+    """By array, the axes on which it moves with the origin."""
+    every = set(range(frame.rank))
+    followed = {name: set(every) for name in (options.within, options.mask) if name}
+    for name, each in fields.items():
+        selected = frame.by_axis(each.select, f"select of the field {name!r}").keys()
+        if clash := selected & {*options.spacing, *options.warped}:
+            raise InvalidArgument(
+                f"the field {name!r} selects stored indices on {frame.label(min(clash))}, which"
+                " spacing, rotate or zoom resamples; give the source an isel(), or use offsets",
+                "create",
+            )
+        for array in arrays_of(name, each):
+            followed.setdefault(array, set()).update(every - selected)
+    return followed
+
+
+def _grid_of(
+    placed: SourceLines,
+    levels: Levels,
+    frame: Frame,
+    axes: Sequence[int],
+    options: GridOptions,
+    units: Mapping[int, str | None],
+) -> SourceGrid:
+    source = placed.source
+    steps = dict.fromkeys(axes, 1.0)
+    for axis, spacing in options.spacing.items():
+        size, unit = _voxel_size(placed, frame, axis)
+        steps[axis] = spacing * _factor(units[axis], unit, placed, axis) / size
+    finest: dict[str, dict[int, Line]] = {}
+    for name in source:
+        is_mask = name not in (*frame.members, options.within)
+        found = {axis: placed.line(name, axis, is_mask) for axis in axes}
+        finest[name] = {axis: line for axis, line in found.items() if line}
+    stored, lines = dict(source), dict(finest)
+    for name in (name for name in frame.members if name in levels):
+        own = frame.axes_of(source[name])
+        stored[name], chosen = coarsest_level(
+            source[name],
+            levels[name],
+            {own.index(axis): line for axis, line in finest[name].items()},
+            {own.index(axis): steps[axis] for axis in finest[name]},
+        )
+        lines[name] = {own[i]: line for i, line in chosen.items()}
+        frame.treat_like(stored[name], source[name])
+
+    grid = SourceGrid(stored, {}, {k: v for k, v in placed.positions.items() if k[1] not in axes})
+    grid.by_coordinates = placed.axes_with_coordinates & set(axes)
+    for axis in axes:
+        edges = {
+            name: on[axis].edges(frame.lengths_of(stored[name])[axis])
+            for name, on in lines.items()
+            if axis in on
+        }
+        grid.axes[axis] = Line()
+        if axis in options.spacing:
+            start = edges[placed.bases[axis][0]][0]
+            corner = edges[options.within][0] if options.within in edges else start
+            grid.axes[axis] = _through(corner, start, steps[axis])
+    for name, on in lines.items():
+        _add_stand_in(grid, name, on, frame)
+    for axis, line in finest.get(options.mask or "", {}).items():
+        grid.mask_positions[options.mask or "", axis] = line.on(grid.axes[axis]).position
+    for axis in lines.get(options.within or "", ()):
+        first = int(grid.positions[options.within or "", axis].start)
+        length = frame.lengths_of(grid.stand_ins[options.within or ""])[axis]
+        grid.within[axis] = range(first, first + length)
+    grid.sizes = _sizes_in_planes(placed, frame, options.planes, steps)
+    return grid
+
+
+def _through(corner: float, start: float, step: float) -> Line:
+    """The grid that has a voxel's edge at `corner`, from its first centre after `start` on."""
+    centre = corner + step / 2
+    return Line(centre + step * math.ceil((start - centre) / step - _ROUNDING), step)
+
+
+def _add_stand_in(grid: SourceGrid, name: str, lines: Mapping[int, Line], frame: Frame) -> None:
+    """A stand-in has the voxels of the grid whose centres lie in the array."""
+    array = grid.stored[name]
+    shape, chunks = list(array.shape), list(array.chunks)
+    for axis, on_base in lines.items():
+        own = frame.axes_of(array).index(axis)
+        line = grid.lines[name, axis] = on_base.on(grid.axes[axis]).rounded(shape[own])
+        first, stop = (math.ceil(edge - _ROUNDING) for edge in line.edges(shape[own]))
+        if name in frame.members and not 0 < stop - first < 2**53:
+            raise InvalidArgument(
+                f"{array._describe(own)} is {abs(line.step) * shape[own]:.3g} output voxels long;"
+                " check the spacing, and its units",
+                "create",
+            )
+        shape[own], chunks[own] = stop - first, max(1, round(chunks[own] * abs(line.step)))
+        grid.positions[name, axis] = Position(float(first), is_stated=True)
+    grid.stand_ins[name] = array
+    if tuple(shape) != array.shape:
+        grid.stand_ins[name] = replace(array, shape=tuple(shape), chunks=tuple(chunks), _view=None)
+        frame.treat_like(grid.stand_ins[name], array)
+
+
+def _sizes_in_planes(
+    placed: SourceLines, frame: Frame, planes: Sequence[tuple[int, int]], steps: Mapping[int, float]
+) -> dict[int, float]:
+    """In one unit. Voxels of which the metadata says nothing are cubes."""
+    axes = sorted({axis for plane in planes for axis in plane})
+    if not any(placed.voxel_size(axis) for axis in axes):
+        return dict.fromkeys(axes, 1.0)
+    stated = {axis: _voxel_size(placed, frame, axis) for axis in axes}
+    common = stated[axes[0]][1]
+    return {
+        axis: size * steps[axis] * _factor(unit, common, placed, axis)
+        for axis, (size, unit) in stated.items()
+    }
+
+
+def _voxel_size(placed: SourceLines, frame: Frame, axis: int) -> tuple[float, str | None]:
+    if not (size := placed.voxel_size(axis)):
+        raise InvalidArgument(
+            f"{_base(placed, axis)._label} does not say how large its voxels are on"
+            f" {frame.label(axis)}, which spacing or rotate needs; give it an OME-Zarr scale, or"
+            " an evenly spaced coordinate",
+            "create",
+        )
+    return size
+
+
+def _factor(unit: str | None, to: str | None, placed: SourceLines, axis: int) -> float:
+    if all(each and each.startswith("degree") for each in (unit, to)):
+        return 1.0
+    if (factor := conversion(unit, to)) is None:
+        raise InvalidArgument(
+            f"spacing or rotate would have to convert {unit!r:.40} to {to!r:.40} for"
+            f" {_base(placed, axis)._label}; use axes and sources whose units can be compared",
+            "create",
+        )
+    return factor
+
+
+def _base(placed: SourceLines, axis: int) -> Array:
+    return placed.source[placed.bases[axis][0]]

@@ -1,0 +1,64 @@
+"""Chooses the level of a pyramid that a field reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from damacy.errors import DamacyError, StorageError
+from damacy.hierarchy.array import Array
+from damacy.training.fields.world.lines import Line
+
+_SCALE_ROUNDING = 1.01  # some writers give a level the ratio of two shapes, such as 2.004
+
+
+def coarsest_level(
+    finest: Array, levels: Sequence[Array], lines: Mapping[int, Line], steps: Mapping[int, float]
+) -> tuple[Array, dict[int, Line]]:
+    """The coarsest whose voxels are no larger than `steps`, or else than the finest's.
+
+    `lines` and `steps` are by the array's own axes; on its other axes a level must be the same.
+    """
+    best, best_lines = finest, dict(lines)
+    if all(abs(line.step) * _SCALE_ROUNDING > steps[own] for own, line in lines.items()):
+        return best, best_lines
+    for level in _readable(levels):
+        if not (on_finest := _lines_on(level, finest)):
+            continue
+        others = [own for own in range(len(finest.shape)) if own not in lines]
+        if any(level.shape[own] != finest.shape[own] for own in others):
+            continue
+        found = {own: line.after(on_finest[own]) for own, line in lines.items()}
+        is_fine = all(
+            abs(found[own].step) <= max(steps[own], abs(line.step)) * _SCALE_ROUNDING
+            for own, line in lines.items()
+        )
+        if is_fine and _volume(found) > _volume(best_lines):
+            best, best_lines = level, found
+    return best, best_lines
+
+
+def _readable(levels: Sequence[Array]) -> Iterator[Array]:
+    """Those after the first. Copies of a pyramid often lack some."""
+    for number in range(1, len(levels)):
+        try:
+            yield levels[number]
+        except DamacyError as error:
+            if isinstance(error, StorageError):
+                raise
+
+
+def _lines_on(level: Array, finest: Array) -> list[Line] | None:
+    ours, theirs = level.placement, finest.placement
+    if not (ours and theirs and all(ours.scale) and all(theirs.scale)):
+        return None
+    if (level.dtype, len(level.shape)) != (finest.dtype, len(finest.shape)):
+        return None
+    if ours.unknown_steps != theirs.unknown_steps:
+        return None
+    columns = zip(ours.translation, ours.scale, theirs.translation, theirs.scale, strict=True)
+    return [Line(at, size).on(Line(*base)) for at, size, *base in columns]
+
+
+def _volume(lines: Mapping[int, Line]) -> float:
+    return math.prod(abs(line.step) for line in lines.values())

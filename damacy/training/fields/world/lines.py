@@ -1,0 +1,210 @@
+"""Where the voxels of a source's arrays lie on one axis, by OME-Zarr metadata or by coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from damacy.errors import InvalidArgument
+from damacy.formats.units import conversion
+from damacy.hierarchy.array import Array
+from damacy.hierarchy.indexing import take_labels
+from damacy.training.fields.coordinates import LabelledAxis, coordinate_of, load_coordinates
+from damacy.training.fields.frame import Frame
+from damacy.training.fields.positions import REMEDY, Position, Positions, bases_of
+from damacy.training.fields.sources import Source
+
+_ROUNDING = 0.02  # of a voxel: translations are printed with few digits, or kept in float32
+
+
+class Line(NamedTuple):
+    """Index i has its centre at `offset + step * i`."""
+
+    offset: float = 0.0
+    step: float = 1.0
+
+    @classmethod
+    def of(cls, position: Position) -> Line:
+        return cls(position.start + position.rounding + (position.step - 1) / 2, position.step)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.offset + (1 - self.step) / 2, self.step, is_stated=True)
+
+    @property
+    def is_whole_shift(self) -> bool:
+        return self.step == 1 and float(self.offset).is_integer()
+
+    def after(self, inner: Line) -> Line:
+        """For the indices that `inner` places on those of this line."""
+        return Line(self.offset + self.step * inner.offset, self.step * inner.step)
+
+    def on(self, other: Line) -> Line:
+        """The same places, in the indices of another line."""
+        return Line((self.offset - other.offset) / other.step, self.step / other.step)
+
+    def edges(self, length: int) -> tuple[float, float]:
+        ends = self.offset - self.step / 2, self.offset + self.step * (length - 0.5)
+        return min(ends), max(ends)
+
+    def rounded(self, length: int) -> Line:
+        """A whole shift, if it differs from one by rounding alone."""
+        shift = round(self.offset)
+        if max(abs(self.step - 1) * length, abs(self.offset - shift)) < _ROUNDING:
+            return Line(float(shift), 1.0)
+        return self
+
+
+class Ruler(NamedTuple):
+    """A line in the world."""
+
+    line: Line
+    unit: str | None
+
+
+# By axis and by the name of an array.
+Rulers = dict[int, dict[str, Ruler]]
+
+
+def rulers_from_coordinates(
+    sources: Sequence[Source], frame: Frame, compared: dict[str, set[int]], sized: Collection[int]
+) -> list[Rulers]:
+    """Read the evenly spaced coordinates of each source.
+
+    Those of the axes in `sized` are wanted; those that are `compared` only where they may differ.
+    """
+    found: list[tuple[Rulers, int, dict[str, LabelledAxis]]] = []
+    rulers: list[Rulers] = [{} for _ in sources]
+    for source, its_rulers in zip(sources, rulers, strict=True):
+        for axis, named in _labelled_axes(source, frame, compared, sized).items():
+            if axis in sized or len({(a.stored, a.indices) for a in named.values()}) > 1:
+                found.append((its_rulers, axis, named))
+    # An array's coordinate says nothing unless another has one, so the last need not be looked for.
+    firsts = [list(named.values())[: None if axis in sized else -1] for _, axis, named in found]
+    load_coordinates(each for axes in firsts for each in axes)
+    found = [f for f, axes in zip(found, firsts, strict=True) if any(map(coordinate_of, axes))]
+    load_coordinates(each for _, _, named in found for each in named.values())
+    for its_rulers, axis, named in found:
+        on_axis = {name: _ruler(each) for name, each in named.items() if coordinate_of(each)}
+        even = {name: ruler for name, ruler in on_axis.items() if ruler}
+        units = [ruler.unit for ruler in even.values()]
+        if len(even) == len(on_axis) and all(conversion(unit, units[0]) for unit in units):
+            its_rulers[axis] = even
+    return rulers
+
+
+def _labelled_axes(
+    source: Source, frame: Frame, compared: dict[str, set[int]], sized: Collection[int]
+) -> dict[int, dict[str, LabelledAxis]]:
+    found: dict[int, dict[str, LabelledAxis]] = {}
+    for name, array in source.items() if sized or len(source) > 1 else ():
+        if array._axes.is_by_index or array.placement:
+            continue
+        for own, axis in enumerate(frame.axes_of(array)):
+            is_wanted = axis in sized or (axis in compared[name] and frame.is_space(axis))
+            if is_wanted and array.shape[own] > 1 and (stored := array._stored_axis(own)):
+                found.setdefault(axis, {})[name] = LabelledAxis(array, own, stored)
+    return found
+
+
+def _ruler(axis: LabelledAxis) -> Ruler | None:
+    coordinate = coordinate_of(axis)
+    assert coordinate
+    unit = coordinate.encoding.get("units")
+    if coordinate.stored.dtype.kind not in "iuf" or coordinate.encoding.keys() - {"units"}:
+        return None
+    labels = take_labels(coordinate.stored, axis.indices).astype(np.float64)
+    step = float(labels[-1] - labels[0]) / (len(labels) - 1)
+    misfit = np.abs(labels - np.linspace(labels[0], labels[-1], len(labels))).max()
+    if "since" in str(unit) or not misfit < _ROUNDING * abs(step):
+        return None
+    return Ruler(Line(float(labels[0]), step), unit if isinstance(unit, str) else None)
+
+
+class SourceLines:
+    """Places a source's arrays on the indices of the array that origins count on."""
+
+    def __init__(self, source: Source, frame: Frame, positions: Positions, rulers: Rulers) -> None:
+        self.source, self.positions, self._frame = source, positions, frame
+        self.bases = bases_of(source, frame)
+        self._rulers = {a: r for a, r in rulers.items() if self.bases.get(a, ("",))[0] in r}
+
+    @property
+    def axes_with_coordinates(self) -> set[int]:
+        return set(self._rulers)
+
+    def misfits(self, name: str, axis: int, is_cropped: bool) -> bool:
+        """Whether the array needs a grid. On an axis that is taken whole it may be coarser."""
+        by_coordinates = name in self._rulers.get(axis, {})
+        position = self._position(name, axis)
+        if not position or not math.isfinite(position.start):
+            return False
+        length, base_length = self._length(name, axis), self.bases[axis][1]
+        if position.shift is not None:
+            return by_coordinates and (position.shift, length) != (0, base_length)
+        return is_cropped or position.step == 1 or not position.covers(length, base_length)
+
+    def line(self, name: str, axis: int, is_mask: bool) -> Line | None:
+        """None if the array lacks the axis, or if one voxel stands for all of it."""
+        array, frame = self.source[name], self._frame
+        axes, position = frame.axes_of(array), self._position(name, axis)
+        if axis not in axes or not frame.shares(array, axes.index(axis)):
+            return None
+        length, (base_name, base_length) = self._length(name, axis), self.bases[axis]
+        if length == 1 < base_length and not (position and position.start):
+            return None
+        if not position and length == base_length:
+            return Line()
+        base = self.source[base_name]
+        if not position and is_mask and not (array.placement or array._view or base._view):
+            return Line.of(Position(0.0, base_length / length))
+        is_known = position and (position.is_stated or position.covers(length, base_length))
+        if not (position and is_known and math.isfinite(position.start)):
+            raise InvalidArgument(
+                f"{array._label} has shape {array.shape} and {base._label} has {base.shape}, and"
+                f" their metadata does not say how they line up on {frame.label(axis)}, so their"
+                " crops would not be aligned; give both an OME-Zarr scale and translation, or"
+                f" evenly spaced coordinates; {REMEDY}",
+                "create",
+            )
+        return Line.of(position)
+
+    def voxel_size(self, axis: int) -> tuple[float, str | None] | None:
+        """That of the array that origins count on, with its unit, if the metadata tells."""
+        base = self.bases[axis][0]
+        if rulers := self._rulers.get(axis):
+            return abs(rulers[base].line.step), rulers[base].unit
+        for name in dict.fromkeys([base, *self.source]):
+            array, position = self.source[name], self.positions.get((name, axis))
+            if (placement := array.placement) and (name == base or position):
+                _check_understood(array)
+                own = self._frame.axes_of(array).index(axis)
+                if size := abs(placement.scale[own] / (position.step if position else 1)):
+                    return size, placement.units[own]
+        return None
+
+    def _length(self, name: str, axis: int) -> int:
+        return self._frame.lengths_of(self.source[name])[axis]
+
+    def _position(self, name: str, axis: int) -> Position | None:
+        if name not in (rulers := self._rulers.get(axis, {})):
+            return self.positions.get((name, axis))
+        own, base, length = rulers[name], rulers[self.bases[axis][0]], self._length(name, axis)
+        line = Line(0.0, conversion(own.unit, base.unit) or 1.0).after(own.line).on(base.line)
+        ratio = float(Fraction(line.step).limit_denominator(64))
+        if abs(ratio - line.step) * length < _ROUNDING:
+            line = line._replace(step=ratio)
+        return line.rounded(length).position
+
+
+def _check_understood(array: Array) -> None:
+    if array.placement and array.placement.unknown:
+        raise InvalidArgument(
+            f"{array.uri} has a coordinate transformation ({array.placement.unknown[0]!r:.80}) that"
+            f" is no scale or translation, so the size of its voxels is not known; {REMEDY}",
+            "create",
+        )

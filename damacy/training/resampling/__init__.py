@@ -1,0 +1,1 @@
+"""Makes the requests of samples that are resampled: crops of boxes, and a table for the device."""
