@@ -15,6 +15,7 @@ from damacy.cli.bench import datasets, report
 from damacy.cli.bench.cells import Cell, matching_cells
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
+from damacy.cli.bench.rotation import Method, measure_rotation
 from damacy.cli.bench.sweep import time_cells
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
@@ -75,10 +76,23 @@ def bench(
             help="Sweep only these cells, such as gzip or '*/150M/labels'. May be repeated.",
         ),
     ] = None,
+    rotate: Annotated[
+        bool,
+        typer.Option(
+            "--rotate",
+            help="In place of the workloads, time rotated and zoomed crops of camera-blosc-zstd"
+            " beside margins that go through torch's grid_sample.",
+        ),
+    ] = False,
 ) -> None:
     """Time damacy beside tensorstore and zarr-python, on the same crops of the same arrays."""
     choice = parse_device(device)
     seconds = seconds or _SECONDS[size]
+    if rotate:
+        if workload_names or loaders or sweep or cells:
+            raise CommandError("--rotate takes no --workload, --loader, --sweep or --cell")
+        _rotate(size, choice, seconds, data, as_json)
+        return
     if sweep or cells:
         if workload_names or loaders:
             raise CommandError("a sweep takes no --workload or --loader; narrow it with --cell")
@@ -125,6 +139,27 @@ def _sweep(
         report.print_json(run)
     else:
         report.print_sweep(run)
+
+
+def _rotate(
+    size: Size, choice: DeviceChoice, seconds: float, data: Path | None, as_json: bool
+) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise CommandError("--rotate compares with torch, which is not installed")
+    workload = workload_of(WorkloadName.CAMERA_BLOSC_ZSTD, size)
+    data = data and data.expanduser().absolute()
+    if not data or datasets.is_missing(data, workload):
+        datasets.check_room(data or Path(tempfile.gettempdir()), [workload])
+    with spinner(STARTING):
+        device, device_name = call_isolated(probe_device, choice)
+    with _written(workload, data) as uris, spinner("Timing rotated crops"):
+        timed = workload, uris, device, seconds
+        results = [call_isolated(measure_rotation, method, *timed) for method in Method]
+    run = report.RotationRun(seconds, device, device_name, workload, results)
+    if as_json:
+        report.print_json(run)
+    else:
+        report.print_rotation(run)
 
 
 def _installed(asked: list[TimedLoader] | None) -> list[TimedLoader]:

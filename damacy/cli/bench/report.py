@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from damacy.agent.workers import usable_cores
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result
+from damacy.cli.bench.rotation import ZOOM, RotationResult
 from damacy.cli.bench.sweep import CellResult
 from damacy.cli.bench.workloads import Size, Workload
 from damacy.cli.consumer import Device
@@ -41,7 +42,16 @@ class SweepRun:
     cells: list[CellResult]
 
 
-def print_json(run: BenchRun | SweepRun) -> None:
+@dataclass(frozen=True)
+class RotationRun:
+    seconds: float
+    device: Device
+    device_name: str
+    workload: Workload
+    results: list[RotationResult]  # damacy's own first
+
+
+def print_json(run: BenchRun | SweepRun | RotationRun) -> None:
     versions = {"python": platform.python_version(), "damacy": __version__}
     versions |= installed(TimedLoader.TENSORSTORE, TimedLoader.ZARR)
     print(json.dumps({"versions": versions, "cores": usable_cores(), **asdict(run)}, indent=2))
@@ -68,6 +78,21 @@ def print_sweep(run: SweepRun) -> None:
     print_line(f"Worst: {worst.cell}, {worst.ratio:.2f}. Best: {best.cell}, {best.ratio:.2f}.")
     checked = sum(each.crops_checked for each in run.cells)
     print_line(f"Behind these rates, {checked} crops were checked: all equal what was written.")
+
+
+def print_rotation(run: RotationRun) -> None:
+    ours, theirs = run.results
+    print_line(
+        f"Crops of {run.workload.crop_shape} in batches of {ours.batch_size}, rotated in one plane"
+        f" and zoomed by {ZOOM[0]} to {ZOOM[1]}, on {run.device_name}"
+    )
+    table = _table(["method"], ["samples/s", *["peak GPU"] * (run.device != "cpu")])
+    for each in run.results:
+        peak = [] if each.peak_gpu_bytes is None else [bytes_text(each.peak_gpu_bytes)]
+        table.add_row(each.method, f"{each.samples_per_s:,.0f}", *peak)
+    _print(table)
+    ratio = ours.samples_per_s / theirs.samples_per_s
+    print_line(f"Ratio: {ratio:.2f}. One of damacy's crops was checked: it matches grid_sample's.")
 
 
 def _rates(run: BenchRun) -> Table:
