@@ -169,6 +169,18 @@ def test_store_recipes_give_the_voxels(tmp_path, monkeypatch):
     assert "wind" in names["data"]
 
 
+def test_world_example_gives_crops_at_its_spacing(tmp_path):
+    from training_data import ome_image
+
+    em = ome_image(tmp_path / "em", volume((70, 80, 80)), scale=[16] * 3)
+    box = ome_image(tmp_path / "box", volume((60, 60, 60)), scale=[18] * 3, translation=[9] * 3)
+    names = run_only_example("docs/alignment.md", damacy=damacy, em=em, box=box, n=1)
+    with names["loader"] as loader:
+        (batch,) = loader
+    assert batch["label"].shape == (1, 64, 128, 128)
+    assert 0.5 / 1.4 <= batch.transform[0, 0, 0] <= 0.5 / 0.7
+
+
 def test_fields_in_tables_are_valid():
     names = {"Field": damacy.Field, "means": np.ones(2), "stds": np.ones(2)}
     fields = re.findall(r"`(Field\(.*\))`", (ROOT / "docs/training.md").read_text())

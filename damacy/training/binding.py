@@ -106,7 +106,7 @@ def bind(
             draws = WarpedDraws(stated, layout, points, warps)
         else:
             draws = RandomDraws(stated, layout, points)
-    placed = [grid.settings for grid in grids if grid.axes]
+    placed = [(number, grid.settings) for number, grid in enumerate(grids) if grid.settings]
     sampling = digest((draws.settings, window, *layout.bounds, *layout.subsets, *placed))
     uris = [sorted(array.uri for array in source.values()) for source in sources]
     locations = digest([list(map(lasting_uri, each)) for each in uris])

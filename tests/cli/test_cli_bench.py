@@ -142,6 +142,19 @@ def test_sweep_spans_the_stated_sizes_and_its_crops_fit():
     assert (min(sizes), max(sizes) // 10**6, len(sizes)) == (32 << 10, 150, 4)
 
 
+def test_rotation_times_both_methods_and_checks_a_crop(data, monkeypatch):
+    workload = dataclasses.replace(shrunk(WorkloadName.CAMERA_BLOSC_ZSTD), crop_shape=(4, 8, 8))
+    monkeypatch.setattr(sys.modules[bench.__module__], "workload_of", lambda *_: workload)
+    finished = call_damacy("bench", "--rotate", "--seconds", 0.01, "--data", data)
+    assert finished.returncode == 0, finished.stderr
+    ours, theirs = (
+        float(re.search(rf"{method} +([\d,]+)", finished.stdout)[1].replace(",", ""))
+        for method in ("rotate and zoom", "margin and grid_sample")
+    )
+    ratio = float(re.search(r"Ratio: (\d+\.\d+)", finished.stdout)[1])
+    assert ratio == pytest.approx(ours / theirs, rel=0.1, abs=0.01)
+
+
 def test_sweep_refuses_a_pattern_that_matches_nothing():
     assert "{raw,zstd," in error_of(call_damacy("bench", "--cell", "brotli"))
 

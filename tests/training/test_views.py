@@ -393,7 +393,7 @@ def test_a_coarse_mask_lies_on_a_view_or_is_refused(tmp_path, is_placed):
             origins(coarse)
 
 
-def test_coordinates_that_disagree_are_refused_until_they_are_aligned(tmp_path):
+def test_coordinates_that_disagree_are_aligned_or_refused(tmp_path):
     data = write_weather(tmp_path / "a").drop_encoding()
     data = data.assign_coords(latitude=np.linspace(60, 3, 20))[["wind"]]
     data.to_zarr(tmp_path / "b")
@@ -406,13 +406,15 @@ def test_coordinates_that_disagree_are_refused_until_they_are_aligned(tmp_path):
         fields = {"a": Field(), "b": Field(**options)}
         return next(iter(loader_for(Tiles({"a": first, "b": other}, {"time": 2}), fields=fields)))
 
-    with pytest.raises(InvalidArgument, match=r"'latitude' .* from 60.0 to 3.0, .* from 3.0"):
-        batch(other)
     bare = save(tmp_path / "d/bare", np.zeros(first.shape), dims=first.dims)
-    with pytest.raises(InvalidArgument, match="other labels"):
+    with pytest.raises(InvalidArgument, match=r"'latitude' .* from 60.0 to 3.0, .* from 3.0"):
         loader_for(Tiles({"bare": bare, "a": first, "b": other}, {"time": 2}))
     aligned = other.sel(latitude=first.coordinate("latitude"), method="nearest")
-    for each in batch(aligned), batch(other, select={"latitude": slice(None, None, -1)}):
+    for each in (
+        batch(other),
+        batch(aligned),
+        batch(other, select={"latitude": slice(None, None, -1)}),
+    ):
         np.testing.assert_array_equal(each["a"], each["b"])
     by_index = batch(other.without_placement())
     np.testing.assert_array_equal(by_index["a"], by_index["b"][:, :, :, ::-1])

@@ -15,7 +15,7 @@ from damacy.cli.bench import datasets, report
 from damacy.cli.bench.cells import Cell, matching_cells
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
-from damacy.cli.bench.rotation import Method, measure_rotation
+from damacy.cli.bench.rotation import RotationMethod, measure_rotation
 from damacy.cli.bench.sweep import time_cells
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
@@ -154,7 +154,7 @@ def _rotate(
         device, device_name = call_isolated(probe_device, choice)
     with _written(workload, data) as uris, spinner("Timing rotated crops"):
         timed = workload, uris, device, seconds
-        results = [call_isolated(measure_rotation, method, *timed) for method in Method]
+        results = [call_isolated(measure_rotation, method, *timed) for method in RotationMethod]
     run = report.RotationRun(seconds, device, device_name, workload, results)
     if as_json:
         report.print_json(run)

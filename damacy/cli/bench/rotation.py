@@ -25,21 +25,21 @@ _SHARE_OF_BATCH = 4  # margins have six times the voxels, and torch's copies of 
 _TOLERANCE = 1e-4  # of the range
 
 
-class Method(StrEnum):
+class RotationMethod(StrEnum):
     RESAMPLE = "rotate and zoom"
     GRID_SAMPLE = "margin and grid_sample"
 
 
 @dataclass(frozen=True)
 class RotationResult:
-    method: Method
+    method: RotationMethod
     batch_size: int
     samples_per_s: float
     peak_gpu_bytes: int | None
 
 
 def measure_rotation(
-    method: Method, workload: Workload, uris: list[str], device: Device, seconds: float
+    method: RotationMethod, workload: Workload, uris: list[str], device: Device, seconds: float
 ) -> RotationResult:
     """Each call needs a process of its own, for the peak."""
     import torch
@@ -48,13 +48,15 @@ def measure_rotation(
     size = max(workload.batch_size // _SHARE_OF_BATCH, 1)
     torch.zeros(1, device=device)  # its context is no part of the peak
     before = consumer.gpu_bytes_in_use()
-    if method is Method.RESAMPLE:
+    if method is RotationMethod.RESAMPLE:
         crops = damacy.RandomCrops(uris, shape, _ENDLESS, rotate={(1, 2): 180}, zoom=ZOOM)
         fields = {"image": damacy.Field(dtype="f32")}
     else:
         crops, fields = damacy.RandomCrops(uris, _with_margin(shape), _ENDLESS), None
     with damacy.Loader(crops, size, fields=fields, device=device, world_size=1) as loader:
-        batches = iter(loader) if method is Method.RESAMPLE else _grid_sampled(loader, shape)
+        batches = (
+            iter(loader) if method is RotationMethod.RESAMPLE else _grid_sampled(loader, shape)
+        )
         for duration in 0, _WARM_UP_SHARE * seconds, seconds:
             count, started = 0, time.perf_counter()
             while count < _LEAST_BATCHES or time.perf_counter() < started + duration:
@@ -63,7 +65,7 @@ def measure_rotation(
                 count += 1
             rate = count * size / (time.perf_counter() - started)
         peak = None if device == "cpu" else consumer.gpu_bytes_in_use() - before
-        if method is Method.RESAMPLE:
+        if method is RotationMethod.RESAMPLE:
             _check_first_sample(next(batches), uris)
     return RotationResult(method, size, rate, peak)
 

@@ -16,7 +16,7 @@ from damacy.dtype import FLOATS, ITEMSIZES, NUMPY_DTYPES, Dtype
 from damacy.plan.tables import Adjust
 from damacy.training.fields.expand import BOX, SIDE, Pad
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.fields.world.lines import Line
+from damacy.training.fields.world.lines import AxisLine
 from damacy.training.fields.world.warps import Warps
 
 PART_AXES = 3
@@ -116,7 +116,7 @@ def _resampled_axis(
     side["length"] = array.shape[own]
     found = PartAxis(
         *(number, axis, True, int(side["voxels"]), int(side["first"]) + start, int(side["step"])),
-        *Line().on(line or Line()),
+        *AxisLine().on(line or AxisLine()),
         length=array.shape[own],
         is_padded=side["pad"] != Pad.NONE,
     )

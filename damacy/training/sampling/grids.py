@@ -104,12 +104,7 @@ class WindowDraws(Draws):
         self, layout: BatchLayout, axis: int, flags: Sequence[Flags]
     ) -> tuple[Ints, Ints, Ints]:
         """The valid origins, and each source's first among them and its count."""
-        if any(
-            not line.is_whole_shift
-            for g in layout.grids
-            for (_, a), line in g.lines.items()
-            if a == axis
-        ):
+        if any(grid.is_resampled(axis) for grid in layout.grids):
             raise InvalidArgument(
                 f"valid has flags for {layout.frame.label(axis)}, which is resampled; use isel() on"
                 " the sources instead",

@@ -121,20 +121,18 @@ AFFINE = {"type": "affine", "affine": [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]]
 @pytest.mark.parametrize(
     ("label", "shape", "message"),
     [
-        ({"scale": [2, 2, 4]}, (2, 2, 2), "voxels 2 times as large"),
-        ({"scale": [2, 2, 4]}, {"y": 2}, "voxels 2 times as large"),
-        ({"scale": [2, 2, -2]}, (2, 2, 2), "voxels -1 times as large"),
-        ({"unit": "nanometer"}, (2, 2, 2), "voxels 0.001 times as large"),
+        ({"scale": [2, 2, 4]}, (2, 2, 2), "how they line up on axis 'x'"),
+        ({"scale": [2, 2, 4]}, {"y": 2}, "how they line up on axis 'x'"),
+        ({"scale": [2, 2, -2]}, (2, 2, 2), "how they line up on axis 'x'"),
+        ({"unit": "nanometer"}, (2, 2, 2), "how they line up on axis 'z'"),
         ({"unit": "furlong"}, (2, 2, 2), "cannot be compared"),
-        ({"translation": [0, 0, 1]}, (2, 2, 2), "starts 0.5 voxels further in"),
-        ({"translation": [0, 0, 8.5]}, {"y": 2}, "starts 4.25 voxels further in"),
         ({"translation": [0, 0, 48]}, (2, 2, 2), "starts at its voxel 24, outside"),
         ({"translation": [0, 0, 1e308], "unit": "meter"}, (2, 2, 2), "would not be aligned"),
         ({"shared": [AFFINE]}, (2, 2, 2), r"transformation \('affine'\)"),
     ],
     ids=str,
 )
-def test_what_needs_resampling_is_refused(tmp_path, label, shape, message):
+def test_what_the_metadata_does_not_place_is_refused(tmp_path, label, shape, message):
     usual = {"scale": [2, 2, 2], "unit": "micrometer"}
     image = ome_image(tmp_path / "image", WORLD, **usual)
     label = ome_image(tmp_path / "label", WORLD, **usual | label)

@@ -8,7 +8,7 @@ MODES = {None: "nearest", "edge": "nearest", "reflect": "mirror", "wrap": "grid-
 
 
 def pyramid(path, levels, dims, scale, translation=None, unit="nanometer", chunks=8, factor=2):
-    """Each of `levels` has voxels `factor` times as large as the one before, and the same corner."""
+    """Each level has voxels `factor` times as large as the one before, and the same corner."""
     scale, datasets = np.array(scale, float), []
     group = zarr.create_group(str(path), zarr_format=2)
     for number, values in enumerate(levels):

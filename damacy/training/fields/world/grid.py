@@ -19,7 +19,7 @@ from damacy.training.fields.frame import Frame
 from damacy.training.fields.positions import Position, Positions, positions_in
 from damacy.training.fields.sources import Levels, Source
 from damacy.training.fields.world.levels import coarsest_level
-from damacy.training.fields.world.lines import Line, SourceLines, rulers_from_coordinates
+from damacy.training.fields.world.lines import AxisLine, SourceLines, rulers_from_coordinates
 
 _ROUNDING = 1e-6  # of a voxel
 
@@ -31,18 +31,23 @@ class SourceGrid:
     stored: Source  # the levels that are read
     stand_ins: Source
     positions: Positions  # of the stand-ins
-    axes: dict[int, Line] = field(default_factory=dict)  # on the finest array that origins count on
-    lines: dict[tuple[str, int], Line] = field(default_factory=dict)  # of `stored`, on the grid
+    axes: dict[int, AxisLine] = field(
+        default_factory=dict
+    )  # on the finest array that origins count on
+    lines: dict[tuple[str, int], AxisLine] = field(default_factory=dict)  # of `stored`, on the grid
     mask_positions: Positions = field(default_factory=dict)  # of its finest level
     sizes: dict[int, float] = field(default_factory=dict)  # of a voxel, in the rotated planes
     within: dict[int, range] = field(default_factory=dict)  # where windows may lie
     by_coordinates: set[int] = field(default_factory=set)  # axes on which labels may differ
 
+    def is_resampled(self, axis: int) -> bool:
+        return any(a == axis and not line.is_whole_shift for (_, a), line in self.lines.items())
+
     @property
     def settings(self) -> tuple[Any, ...]:
-        """What samples depend on, for a state's digest."""
-        axes = [(axis, *map("{:.9g}".format, line)) for axis, line in self.axes.items()]
-        return axes, [(axis, f"{size:.9g}") for axis, size in self.sizes.items()]
+        """What samples depend on, for a state's digest. Empty if origins count stored voxels."""
+        rows = [(axis, *line) for axis, line in self.axes.items() if line != AxisLine()]
+        return tuple(f"{number:.9g}" for row in [*rows, *self.sizes.items()] for number in row)
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ def _grid_of(
     for axis, spacing in options.spacing.items():
         size, unit = _voxel_size(placed, frame, axis)
         steps[axis] = spacing * _factor(units[axis], unit, placed, axis) / size
-    finest: dict[str, dict[int, Line]] = {}
+    finest: dict[str, dict[int, AxisLine]] = {}
     for name in source:
         is_mask = name not in (*frame.members, options.within)
         found = {axis: placed.line(name, axis, is_mask) for axis in axes}
@@ -157,7 +162,7 @@ def _grid_of(
             for name, on in lines.items()
             if axis in on
         }
-        grid.axes[axis] = Line()
+        grid.axes[axis] = AxisLine()
         if axis in options.spacing:
             start = edges[placed.bases[axis][0]][0]
             corner = edges[options.within][0] if options.within in edges else start
@@ -174,13 +179,13 @@ def _grid_of(
     return grid
 
 
-def _through(corner: float, start: float, step: float) -> Line:
+def _through(corner: float, start: float, step: float) -> AxisLine:
     """The grid that has a voxel's edge at `corner`, from its first centre after `start` on."""
     centre = corner + step / 2
-    return Line(centre + step * math.ceil((start - centre) / step - _ROUNDING), step)
+    return AxisLine(centre + step * math.ceil((start - centre) / step - _ROUNDING), step)
 
 
-def _add_stand_in(grid: SourceGrid, name: str, lines: Mapping[int, Line], frame: Frame) -> None:
+def _add_stand_in(grid: SourceGrid, name: str, lines: Mapping[int, AxisLine], frame: Frame) -> None:
     """A stand-in has the voxels of the grid whose centres lie in the array."""
     array = grid.stored[name]
     shape, chunks = list(array.shape), list(array.chunks)

@@ -7,14 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from damacy.errors import DamacyError, StorageError
 from damacy.hierarchy.array import Array
-from damacy.training.fields.world.lines import Line
+from damacy.training.fields.world.lines import AxisLine
 
 _SCALE_ROUNDING = 1.01  # some writers give a level the ratio of two shapes, such as 2.004
 
 
 def coarsest_level(
-    finest: Array, levels: Sequence[Array], lines: Mapping[int, Line], steps: Mapping[int, float]
-) -> tuple[Array, dict[int, Line]]:
+    finest: Array,
+    levels: Sequence[Array],
+    lines: Mapping[int, AxisLine],
+    steps: Mapping[int, float],
+) -> tuple[Array, dict[int, AxisLine]]:
     """The coarsest whose voxels are no larger than `steps`, or else than the finest's.
 
     `lines` and `steps` are by the array's own axes; on its other axes a level must be the same.
@@ -48,7 +51,7 @@ def _readable(levels: Sequence[Array]) -> Iterator[Array]:
                 raise
 
 
-def _lines_on(level: Array, finest: Array) -> list[Line] | None:
+def _lines_on(level: Array, finest: Array) -> list[AxisLine] | None:
     ours, theirs = level.placement, finest.placement
     if not (ours and theirs and all(ours.scale) and all(theirs.scale)):
         return None
@@ -57,8 +60,8 @@ def _lines_on(level: Array, finest: Array) -> list[Line] | None:
     if ours.unknown_steps != theirs.unknown_steps:
         return None
     columns = zip(ours.translation, ours.scale, theirs.translation, theirs.scale, strict=True)
-    return [Line(at, size).on(Line(*base)) for at, size, *base in columns]
+    return [AxisLine(at, size).on(AxisLine(*base)) for at, size, *base in columns]
 
 
-def _volume(lines: Mapping[int, Line]) -> float:
+def _volume(lines: Mapping[int, AxisLine]) -> float:
     return math.prod(abs(line.step) for line in lines.values())

@@ -21,14 +21,14 @@ from damacy.training.fields.sources import Source
 _ROUNDING = 0.02  # of a voxel: translations are printed with few digits, or kept in float32
 
 
-class Line(NamedTuple):
+class AxisLine(NamedTuple):
     """Index i has its centre at `offset + step * i`."""
 
     offset: float = 0.0
     step: float = 1.0
 
     @classmethod
-    def of(cls, position: Position) -> Line:
+    def of(cls, position: Position) -> AxisLine:
         return cls(position.start + position.rounding + (position.step - 1) / 2, position.step)
 
     @property
@@ -39,31 +39,36 @@ class Line(NamedTuple):
     def is_whole_shift(self) -> bool:
         return self.step == 1 and float(self.offset).is_integer()
 
-    def after(self, inner: Line) -> Line:
+    def after(self, inner: AxisLine) -> AxisLine:
         """For the indices that `inner` places on those of this line."""
-        return Line(self.offset + self.step * inner.offset, self.step * inner.step)
+        return AxisLine(self.offset + self.step * inner.offset, self.step * inner.step)
 
-    def on(self, other: Line) -> Line:
+    def on(self, other: AxisLine) -> AxisLine:
         """The same places, in the indices of another line."""
-        return Line((self.offset - other.offset) / other.step, self.step / other.step)
+        return AxisLine((self.offset - other.offset) / other.step, self.step / other.step)
 
     def edges(self, length: int) -> tuple[float, float]:
         ends = self.offset - self.step / 2, self.offset + self.step * (length - 0.5)
         return min(ends), max(ends)
 
-    def rounded(self, length: int) -> Line:
-        """A whole shift, if it differs from one by rounding alone."""
-        shift = round(self.offset)
-        if max(abs(self.step - 1) * length, abs(self.offset - shift)) < _ROUNDING:
-            return Line(float(shift), 1.0)
+    def rounded(self, length: int) -> AxisLine:
+        """A whole shift or its mirror image, if it differs from one by rounding alone."""
+        shift, step = round(self.offset), math.copysign(1, self.step)
+        if max(abs(self.step - step) * length, abs(self.offset - shift)) < _ROUNDING:
+            return AxisLine(float(shift), step)
         return self
 
 
 class Ruler(NamedTuple):
     """A line in the world."""
 
-    line: Line
+    line: AxisLine
     unit: str | None
+
+    def on(self, other: Ruler) -> AxisLine:
+        return (
+            AxisLine(0.0, conversion(self.unit, other.unit) or 1.0).after(self.line).on(other.line)
+        )
 
 
 # By axis and by the name of an array.
@@ -91,10 +96,20 @@ def rulers_from_coordinates(
     for its_rulers, axis, named in found:
         on_axis = {name: _ruler(each) for name, each in named.items() if coordinate_of(each)}
         even = {name: ruler for name, ruler in on_axis.items() if ruler}
-        units = [ruler.unit for ruler in even.values()]
-        if len(even) == len(on_axis) and all(conversion(unit, units[0]) for unit in units):
+        if len(even) == len(on_axis) and _can_place(even, named):
             its_rulers[axis] = even
     return rulers
+
+
+def _can_place(rulers: dict[str, Ruler], axes: dict[str, LabelledAxis]) -> bool:
+    """Where coordinates differ, an array without one could go with either."""
+    first = next(iter(rulers.values()))
+    if not all(conversion(each.unit, first.unit) for each in rulers.values()):
+        return False
+    return len(rulers) == len(axes) or all(
+        each.on(first).rounded(len(axes[name].indices)) == AxisLine()
+        for name, each in rulers.items()
+    )
 
 
 def _labelled_axes(
@@ -122,7 +137,7 @@ def _ruler(axis: LabelledAxis) -> Ruler | None:
     misfit = np.abs(labels - np.linspace(labels[0], labels[-1], len(labels))).max()
     if "since" in str(unit) or not misfit < _ROUNDING * abs(step):
         return None
-    return Ruler(Line(float(labels[0]), step), unit if isinstance(unit, str) else None)
+    return Ruler(AxisLine(float(labels[0]), step), unit if isinstance(unit, str) else None)
 
 
 class SourceLines:
@@ -148,7 +163,7 @@ class SourceLines:
             return by_coordinates and (position.shift, length) != (0, base_length)
         return is_cropped or position.step == 1 or not position.covers(length, base_length)
 
-    def line(self, name: str, axis: int, is_mask: bool) -> Line | None:
+    def line(self, name: str, axis: int, is_mask: bool) -> AxisLine | None:
         """None if the array lacks the axis, or if one voxel stands for all of it."""
         array, frame = self.source[name], self._frame
         axes, position = frame.axes_of(array), self._position(name, axis)
@@ -158,10 +173,10 @@ class SourceLines:
         if length == 1 < base_length and not (position and position.start):
             return None
         if not position and length == base_length:
-            return Line()
+            return AxisLine()
         base = self.source[base_name]
         if not position and is_mask and not (array.placement or array._view or base._view):
-            return Line.of(Position(0.0, base_length / length))
+            return AxisLine.of(Position(0.0, base_length / length))
         is_known = position and (position.is_stated or position.covers(length, base_length))
         if not (position and is_known and math.isfinite(position.start)):
             raise InvalidArgument(
@@ -171,7 +186,7 @@ class SourceLines:
                 f" evenly spaced coordinates; {REMEDY}",
                 "create",
             )
-        return Line.of(position)
+        return AxisLine.of(position)
 
     def voxel_size(self, axis: int) -> tuple[float, str | None] | None:
         """That of the array that origins count on, with its unit, if the metadata tells."""
@@ -193,8 +208,7 @@ class SourceLines:
     def _position(self, name: str, axis: int) -> Position | None:
         if name not in (rulers := self._rulers.get(axis, {})):
             return self.positions.get((name, axis))
-        own, base, length = rulers[name], rulers[self.bases[axis][0]], self._length(name, axis)
-        line = Line(0.0, conversion(own.unit, base.unit) or 1.0).after(own.line).on(base.line)
+        line, length = rulers[name].on(rulers[self.bases[axis][0]]), self._length(name, axis)
         ratio = float(Fraction(line.step).limit_denominator(64))
         if abs(ratio - line.step) * length < _ROUNDING:
             line = line._replace(step=ratio)
