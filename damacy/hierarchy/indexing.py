@@ -56,7 +56,10 @@ def by_position(indexer: Any, length: int, axis: str) -> Indices:
         if not indexer_range:
             raise refusal("selects nothing of")
         return as_indices(indexer_range)
-    positions = np.asarray(indexer)
+    try:
+        positions = np.asarray(indexer)
+    except ValueError:
+        raise refusal("is no position, or list of them, on") from None
     if positions.dtype == bool and positions.ndim == 1:
         if len(positions) != length:
             raise refusal(f"has {len(positions)} flags for")
@@ -76,7 +79,7 @@ def by_label(label: Any, labels: Any, search: LabelSearch, axis: str) -> Indices
     numbered = _xarray().DataArray(np.arange(labels.size), labels.coords, labels.dims)
     try:
         found = numbered.sel({labels.name: label}, **search._asdict())
-    except (LookupError, ValueError, TypeError, NotImplementedError) as error:
+    except Exception as error:  # pandas and cftime raise many kinds
         raise InvalidArgument(
             f"{label!r:.80} is not found on {axis}, which has {_described(labels)} (xarray says:"
             f" {error!s:.200})",

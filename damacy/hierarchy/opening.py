@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from damacy.hierarchy.array import StorageOptions
@@ -40,7 +40,7 @@ def open(uri: Openable | Iterable[Openable], *, storage_options: StorageOptions 
     """
     if is_location(uri):
         return crawl([location_of(uri)], storage_options)[0]
-    if not isinstance(uri, Iterable):
+    if not isinstance(uri, Iterable) or isinstance(uri, Mapping):  # whose keys are no paths
         raise TypeError(f"open takes a URI, a path or a list of them, not {type(uri).__name__}")
     given = list(uri)  # keeps zarr-python's stores alive
     return crawl(list(map(location_of, given)), storage_options)

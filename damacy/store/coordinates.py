@@ -5,17 +5,20 @@ zarr-python reads the values, since they may be text or dates, which the engine 
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent import AgentError
 from damacy.agent.uris import uri_below
 from damacy.errors import DamacyError, DecodeError, raised_again
+from damacy.formats.cf import parse_packing
 from damacy.formats.codecs.unsafe import refuse_unsafe
 from damacy.formats.fields import Extension
 from damacy.store.connection import open_requests
@@ -107,7 +110,20 @@ def _read(requests: Requests, node: Node, axis: StoredAxis) -> Coordinate | None
             raise DecodeError(f"it has more than {_MAX_LABELS} labels; select by position")
         _refuse_unsafe_codecs(node.document)
         encoding = {name: attrs[name] for name in _ENCODING_ATTRIBUTES if name in attrs}
-        return Coordinate(node.uri, _values(requests, node), encoding)
+        values = _values(requests, node)
+        return Coordinate(node.uri, values, encoding | _missing_labels(node, attrs, values))
+
+
+def _missing_labels(node: Node, attrs: Mapping[str, Any], values: NDArray[Any]) -> dict[str, Any]:
+    """The attribute that masks them, if there are any. Zarr 2's default fill of 0 is a label."""
+    fill = node.document.get("fill_value") if "_ARRAY_DIMENSIONS" in attrs else None
+    own_fill = fill if fill and isinstance(fill, int | float) else None
+    if values.dtype.kind in "iuf":
+        with contextlib.suppress(DecodeError):  # a marker that is no number matches none
+            markers = parse_packing(node.uri, attrs, values.dtype, own_fill).missing
+            if found := np.unique(values[np.isin(values, markers)]).tolist():
+                return {"missing_value": found}
+    return {}
 
 
 def _refuse_unsafe_codecs(document: dict[str, Any]) -> None:

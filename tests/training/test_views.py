@@ -12,7 +12,7 @@ from pipeline_helpers import unavailable
 from training_data import loader_for, numbered, ome_image, places, save, write_plate, write_weather
 
 import damacy
-from damacy import Field, InvalidArgument, RandomCrops, Sample, Tiles
+from damacy import Field, InvalidArgument, RandomCrops, Sample, Tiles, Windows
 from damacy.engine import whole_arrays
 from damacy.store import coordinates
 
@@ -187,6 +187,8 @@ def test_labels_of_a_view_count_in_it_and_are_read_once(climate, monkeypatch):
         ("sel", {"time": slice("1960", "1970")}, "selects nothing of axis 'time'.* 30 labels"),
         ("sel", {"time": slice("soon", None)}, "axis 'time'"),
         ("sel", {"lat": slice(-30, 60)}, "selects nothing of axis 'lat'.* 90.0, 60.0"),
+        ("sel", {"time": ("2017-12-30", "2018-01-02")}, "not found on axis 'time'"),
+        ("isel", {"time": [[1], [1, 2]]}, "no position, or list of them, on axis 'time'"),
         ("sel", {"height": 2}, "axis 'height'.*'level'"),
         ("isel", {"time": slice(30, 40)}, "selects nothing of axis 'time'.* length 30"),
         ("isel", {"time": []}, "selects nothing of axis 'time'"),
@@ -204,6 +206,37 @@ def test_a_mistake_names_the_axis_and_what_it_has(climate, call, indexers, messa
     for node in store, store["t"]:
         with pytest.raises(InvalidArgument, match=message):
             getattr(node, call)(indexers)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_missing_label_is_no_date_or_number(tmp_path, zarr_format):
+    days = np.array(["2017-01-01", "NaT", "2017-01-03"], "M8[ns]")
+    data = xarray.Dataset(
+        {"t": (("time", "depth"), np.arange(9).reshape(3, 3))},
+        {"time": days, "depth": [0, 5, np.nan]},
+    )
+    encoding = {"time": {"dtype": "i4", "_FillValue": -1}, "depth": {"_FillValue": -9.9}}
+    data.to_zarr(tmp_path, zarr_format=zarr_format, encoding=encoding)
+    store = damacy.open(tmp_path)
+    for axis in data.dims:
+        np.testing.assert_array_equal(store.coordinate(axis), data[axis])
+    with pytest.raises(InvalidArgument, match="axis 'time'"):
+        store.sel(time="2016")
+
+
+def test_valid_flags_with_other_labels_are_refused(climate):
+    array = damacy.open(climate[0] / "t")
+    first, second = array.isel(time=slice(15)), array.isel(time=slice(15, 30))
+    present = first.coordinate("time").dt.hour != 6
+
+    def count(view, flags):
+        return len(loader_for(Windows(view, {"time": 1}, valid={"time": flags}), 1))
+
+    assert count(first, present) == count(second, present.values) == 11
+    assert count(first.isel(time=[0]), present[:1]) == 1
+    for view, flags in (second, present), (first, present[::-1]), ([first, second], present):
+        with pytest.raises(InvalidArgument, match=r"flags in valid run from 201.* other labels"):
+            count(view, flags)
 
 
 def test_a_window_longer_than_its_view_is_refused(climate):
@@ -419,5 +452,5 @@ def test_coordinates_that_disagree_are_aligned_or_refused(tmp_path):
     by_index = batch(other.without_placement())
     np.testing.assert_array_equal(by_index["a"], by_index["b"][:, :, :, ::-1])
     assert batch(first.sel(level=[850, 250]))["b"].shape[2] == 2
-    with pytest.raises(InvalidArgument, match=r"'time' .* other labels"):
+    with pytest.raises(InvalidArgument, match=r"'time' .* other labels, from 20\d\d-"):
         batch(first.isel(time=slice(None, None, -1)))

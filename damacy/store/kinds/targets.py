@@ -28,13 +28,22 @@ def lies_under(uri: str, prefixes: Iterable[str]) -> bool:
     if not scheme_of(uri):
         uri = os.path.realpath(uri)
         prefixes = [os.path.realpath(each) for each in prefixes if not scheme_of(each)]
-    elif ".." in re.split(r"[/\\?#;]", unquote(unquote(uri))):
+    elif _leads_up(uri):
         return False
     return f"{uri}/".startswith(tuple(f"{each.rstrip('/')}/" for each in prefixes))
 
 
+def _leads_up(url: str) -> bool:
+    return ".." in re.split(r"[/\\?#;]", unquote(unquote(url)))
+
+
 def not_allowed(source: str, uri: str) -> InvalidArgument:
-    place = split_url(uri).root if scheme_of(uri) else os.path.dirname(uri)
+    if scheme_of(uri) and _leads_up(uri):
+        return InvalidArgument(
+            f"{source} refers to {uri}, and a URL with '..' in it may lead anywhere; write the"
+            " references with whole URLs"
+        )
+    place = split_url(uri).root if scheme_of(uri) else os.path.dirname(os.path.realpath(uri))
     return InvalidArgument(
         f"{source} refers to {uri}, which you have not allowed it to read; if you trust it, give"
         f' storage_options={{"allowed_targets": ["{place}"]}}'

@@ -42,9 +42,9 @@ def origin_bounds(
             if extent and pick.length != length and not pick.is_placed:
                 other = next((a for a, each in moved if each.length == length), frame.reference)
                 raise InvalidArgument(
-                    f"{array.uri} has shape {array.shape} and {other.uri} has {other.shape}, so"
-                    f" their crops would not be aligned on {frame.label(axis)}; use arrays of one"
-                    " resolution, and name their axes if those differ",
+                    f"{array._label} has shape {array.shape} and {other._label} has {other.shape},"
+                    f" so their crops would not be aligned on {frame.label(axis)}; use arrays of"
+                    " one resolution, and name their axes if those differ",
                     "create",
                 )
             if pick.pad is Pad.NONE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -99,7 +100,9 @@ def _compare(pairs: Sequence[tuple[LabelledAxis, Coordinate]]) -> None:
     is_packed = any(each.encoding.keys() - {"units"} for each in coordinates)
     if not is_same_encoding and (is_time or is_packed):
         ours, theirs = (labels_of(c, axis.stored.name, axis.indices).values for axis, c in pairs)
-    if not _agree(ours, theirs):
+    if not labels_agree(ours, theirs):
+        with contextlib.suppress(DamacyError):  # dates say more than counts, but need xarray
+            ours, theirs = (labels_of(c, a.stored.name, a.indices).values for a, c in pairs)
         name = other.array.dims and other.array.dims[other.own]
         raise InvalidArgument(
             f"{first.array._describe(first.own)} runs from {ours[0]} to {ours[-1]}, and"
@@ -111,11 +114,11 @@ def _compare(pairs: Sequence[tuple[LabelledAxis, Coordinate]]) -> None:
         )
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def labels_agree(ours: Any, theirs: Any) -> bool:
     """Axes of different lengths have no index in common, but must run the same way."""
     if ours.dtype.kind not in "iuf" or theirs.dtype.kind not in "iuf":
         return len(ours) != len(theirs) or bool(np.array_equal(ours, theirs))
     if len(ours) != len(theirs):
         return bool((ours[0] < ours[-1]) == (theirs[0] < theirs[-1]))
-    step = np.nanmin(np.abs(np.diff(ours.astype(np.float64))))
+    step = np.nanmin(np.abs(np.diff(ours.astype(np.float64)))) if len(ours) > 1 else 0
     return bool(np.allclose(ours, theirs, rtol=0, atol=_ROUNDING * step, equal_nan=True))

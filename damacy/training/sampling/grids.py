@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from damacy.agent.arrays import Flags, Ints, Ints2
+from damacy.agent.arrays import Ints, Ints2
 from damacy.errors import BudgetExceeded, InvalidArgument
 from damacy.training.compiled import permute
 from damacy.training.fields.drawn import Drawn
@@ -14,7 +14,7 @@ from damacy.training.fields.layout import BatchLayout
 from damacy.training.sampling.draws import Draws
 from damacy.training.sampling.random import below, uniforms
 from damacy.training.sampling.samplers import MAX_COUNT, Tiles, Windows
-from damacy.training.sampling.valid import valid_origins
+from damacy.training.sampling.valid import ValidFlags, check_labels, valid_origins
 
 _SHUFFLE_ROUNDS = 10
 
@@ -101,7 +101,7 @@ class WindowDraws(Draws):
         return Drawn.unmoved(indices, source, origin)
 
     def _valid_on(
-        self, layout: BatchLayout, axis: int, flags: Sequence[Flags]
+        self, layout: BatchLayout, axis: int, flags: Sequence[ValidFlags]
     ) -> tuple[Ints, Ints, Ints]:
         """The valid origins, and each source's first among them and its count."""
         if any(grid.is_resampled(axis) for grid in layout.grids):
@@ -118,12 +118,14 @@ class WindowDraws(Draws):
             lists.append(known.setdefault((layout.kind_of(source), id(its_flags)), len(found)))
             if lists[-1] == len(found):
                 origins = np.arange(lows[source], stops[source], self._stride[axis])
-                found.append(valid_origins(layout, source, axis, origins, its_flags))
+                found.append(valid_origins(layout, source, axis, origins, its_flags.flags))
+            check_labels(layout, source, axis, its_flags)
         counts = np.array([len(each) for each in found])
         if not counts.any():
             raise InvalidArgument(
                 f"every window touches an index that is not valid on {layout.frame.label(axis)},"
-                f" where {flags[0].sum()} of {len(flags[0])} are; use a smaller shape or offsets",
+                f" where {flags[0].flags.sum()} of {len(flags[0].flags)} are; use a smaller shape"
+                " or offsets",
                 "create",
             )
         return np.concatenate(found), (counts.cumsum() - counts)[lists], counts[lists]

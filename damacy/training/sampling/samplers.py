@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from damacy.agent.arguments import checked_integer, set_fields
-from damacy.agent.arrays import Flags
 from damacy.hierarchy.indexing import Axis
 from damacy.training.fields.frame import Extents, checked_extents
 from damacy.training.fields.sources import as_list
@@ -24,6 +23,7 @@ from damacy.training.fields.world.options import (
     checked_zoom,
 )
 from damacy.training.sampling.foreground.options import Foreground
+from damacy.training.sampling.valid import ValidFlags
 
 MAX_COUNT = 2**53
 
@@ -203,15 +203,15 @@ def _one_or_each(option: str, value: Any, least: int) -> int | Extents:
     return checked_integer(option, value, least, MAX_COUNT)
 
 
-def _flags_by_source(axis: Axis, value: Any, count: int) -> list[Flags]:
-    def checked(given: Any) -> Flags:
+def _flags_by_source(axis: Axis, value: Any, count: int) -> list[ValidFlags]:
+    def checked(given: Any) -> ValidFlags:
         flags = np.asarray(given)
         if flags.ndim != 1 or not (flags.dtype.kind in "biu" and np.isin(flags, [0, 1]).all()):
             raise ValueError(
                 f"valid[{axis!r}] must have True or False for each index of the axis, or a list of"
                 f" those for each source; not {given!r:.200}"
             )
-        return flags.astype(bool)
+        return ValidFlags.of(flags.astype(bool), given)
 
     is_list = isinstance(value, Sequence) and any(np.ndim(each) for each in value[:1])
     if not (is_list or np.ndim(value) == 2):

@@ -2,14 +2,49 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from damacy.agent.arrays import Flags, Ints
 from damacy.errors import InvalidArgument
 from damacy.plan.subsets import runs_of
+from damacy.training.fields.coordinates import labels_agree
 from damacy.training.fields.expand import Pad
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.selection import Pick
+
+
+class ValidFlags(NamedTuple):
+    """What `valid` has for an axis of one source."""
+
+    flags: Flags
+    labels: Any  # their coordinate, if they came as a DataArray with one
+
+    @classmethod
+    def of(cls, flags: Flags, given: Any) -> ValidFlags:
+        coords = getattr(given, "coords", ())
+        return cls(flags, coords[given.dims[0]] if coords and given.dims[0] in coords else None)
+
+
+def check_labels(layout: BatchLayout, source: int, axis: int, valid: ValidFlags) -> None:
+    """Flags count by position, so those of other dates would let the missing ones through."""
+    if valid.labels is None:
+        return
+    array, theirs = layout.sources[source][layout.frame.members[0]], valid.labels.values
+    own = array._find_axis(valid.labels.name)
+    if own is None or layout.frame.axes_of(array)[own] != axis or array._axes.is_by_index:
+        return
+    labels = array._labels(own)
+    if labels is not None and len(labels) == len(theirs):
+        ours = labels.values
+        if not labels_agree(ours, theirs):
+            raise InvalidArgument(
+                f"the flags in valid run from {theirs[0]} to {theirs[-1]}, and"
+                f" {array._describe(own)} has other labels, from {ours[0]} to {ours[-1]}; make them"
+                " from its coordinate(), or pass their .values to take them by position",
+                "create",
+            )
 
 
 def valid_origins(layout: BatchLayout, source: int, axis: int, origins: Ints, flags: Flags) -> Ints:

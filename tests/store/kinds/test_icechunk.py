@@ -75,6 +75,22 @@ def test_a_uri_names_a_branch_a_tag_or_a_snapshot(tmp_path):
         check_crops(CPU, tmp_path, VALUES, TILES)
 
 
+def test_a_revision_that_is_absent_or_ambiguous_is_named(tmp_path):
+    first = commit(repository := repository_at(tmp_path), VALUES)
+    second = commit(repository, VALUES + 2)
+    repository.create_branch("v1", second)
+    repository.create_tag("v1", first)
+    with pytest.raises(damacy.InvalidArgument, match=f"@{second} for the branch.*@{first} for the"):
+        damacy.open(tmp_path / "@v1")
+    with pytest.raises(damacy.NotFound, match=r"no snapshot 0{20}; it may have expired"):
+        damacy.open(tmp_path / f"@{'0' * 20}")
+    with pytest.raises(damacy.NotFound, match="no branch or tag 'fix%2Fa'"):
+        damacy.open(tmp_path / "@fix%2Fa")
+    if lists_chunks():  # Icechunk 1 has no such names
+        repository.create_branch("fix/a", first)
+        assert np.array_equal(whole(tmp_path / "@fix%2Fa/g/a")[0], VALUES)
+
+
 def test_a_state_names_the_snapshot_to_resume_on(tmp_path, caplog):
     first = commit(repository := repository_at(tmp_path), VALUES)
 
@@ -165,6 +181,19 @@ def test_virtual_chunks_keep_to_what_the_user_allows(tmp_path):
     for allowed in tmp_path, tmp_path / "files":
         found, movers = whole(tmp_path / "repo", storage_options={"allowed_targets": [allowed]})
         assert np.array_equal(found, VALUES) and movers == fast("POSIX")
+
+
+def test_a_link_does_not_lead_a_virtual_chunk_out_of_what_is_allowed(tmp_path):
+    virtual_file(tmp_path)
+    (tmp_path / "other").mkdir()
+    (tmp_path / "files/a b.bin").rename(tmp_path / "other/b.bin")
+    (tmp_path / "files/a b.bin").symlink_to(tmp_path / "other/b.bin")
+    allowed = [tmp_path / "files"]
+    with pytest.raises(damacy.InvalidArgument, match=f'"allowed_targets": ."{tmp_path}/other"'):
+        whole(tmp_path / "repo", storage_options={"allowed_targets": allowed})
+    allowed.append(tmp_path / "other")
+    found, _ = whole(tmp_path / "repo", storage_options={"allowed_targets": allowed})
+    assert np.array_equal(found, VALUES)
 
 
 def test_a_session_brings_its_authorized_containers(tmp_path):

@@ -35,20 +35,43 @@ def open_session(files: PlainStore, repository: str, revision: str) -> Any:
         config = icechunk.Repository.fetch_config(storage) or icechunk.RepositoryConfig.default()
         authorized = _authorize(icechunk, files, config)
         opened = icechunk.Repository.open(storage, config, authorized)
-        if _SNAPSHOT_ID.fullmatch(revision):
-            return opened.readonly_session(snapshot_id=revision)
-        for look_up in opened.lookup_branch, opened.lookup_tag:
-            try:
-                return opened.readonly_session(snapshot_id=look_up(revision))
-            except icechunk.IcechunkError as error:
-                if "not found" not in str(error):
-                    raise
+        snapshots = _snapshots_named(icechunk, opened, revision)
+        if len(snapshots) == 1:
+            return opened.readonly_session(snapshot_id=snapshots[0])
     except (icechunk.IcechunkError, ValueError, KeyError, OSError) as error:
         problem = f"Icechunk {icechunk.__version__} cannot open {repository}: {summary(error)}"
         if icechunk.__version__.startswith("1."):
             problem += "; one that Icechunk 2 wrote needs that, and Python 3.12"
         raise StorageError(problem) from None
-    raise NotFound(f"the Icechunk repository {repository} has no branch or tag {revision!r}")
+    if snapshots:
+        raise InvalidArgument(
+            f"{revision!r} is both a branch and a tag of {repository}; open {repository}/@"
+            f"{snapshots[0]} for the branch, or {repository}/@{snapshots[1]} for the tag"
+        )
+    if _SNAPSHOT_ID.fullmatch(revision):
+        raise NotFound(
+            f"the Icechunk repository {repository} has no snapshot {revision}; it may have expired"
+        )
+    raise NotFound(
+        f"the Icechunk repository {repository} has no branch or tag {revision!r}; a slash in a"
+        " name is written %2F"
+    )
+
+
+def _snapshots_named(icechunk: Any, opened: Any, revision: str) -> list[str]:
+    """Two if a branch and a tag of that name differ."""
+    if _SNAPSHOT_ID.fullmatch(revision):
+        look_ups = [lambda name: opened.lookup_snapshot(name).id]
+    else:
+        look_ups = [opened.lookup_branch, opened.lookup_tag]
+    found = []
+    for look_up in look_ups:
+        try:
+            found.append(look_up(re.sub("%2[Ff]", "/", revision)))
+        except icechunk.IcechunkError as error:
+            if not re.search("not found|invalid ref name", str(error)):
+                raise
+    return list(dict.fromkeys(found))
 
 
 def _library(repository: str) -> Any:

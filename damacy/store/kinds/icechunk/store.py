@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from damacy.agent import AgentError, Blob, TransferError
 from damacy.agent.backend import Version
-from damacy.agent.uris import normalize
+from damacy.agent.uris import normalize, scheme_of
 from damacy.diagnostics.log import log
 from damacy.errors import DamacyError, DecodeError
 from damacy.formats import is_group, parse_array, parse_document
@@ -40,7 +41,9 @@ def open_snapshot(files: PlainStore, repository: str, revision: str) -> Store:
     if hasattr(session.store, "array_chunk_iterator"):
         return IcechunkStore(files, repository, session)
     log.info("this Icechunk cannot list where chunks lie, so it reads those of %r", repository)
-    return UnlistedIcechunkStore(files, repository, session)
+    store = UnlistedIcechunkStore(files, repository, session)
+    store.refuse_links_out(allowed_targets(files))
+    return store
 
 
 class UnlistedIcechunkStore(ZarrPythonStore):
@@ -52,6 +55,19 @@ class UnlistedIcechunkStore(ZarrPythonStore):
         root = f"{repository}/@{session.snapshot_id}"
         super().__init__(root, session.store, files.agent.settings.timeout_s)
         self.version = Version(session.snapshot_id)
+
+    def refuse_links_out(self, allowed: Sequence[str]) -> None:
+        """Icechunk goes by how a location is spelt, and would follow a link out of a folder."""
+        if not (
+            folders := tuple(f"{each.rstrip('/')}/" for each in allowed if not scheme_of(each))
+        ):
+            return
+        urls = self.run(
+            self.root, asyncio.to_thread(self._store.session.all_virtual_chunk_locations)
+        )
+        for uri in map(target_uri, set(urls)):
+            if uri.startswith(folders) and not lies_under(uri, allowed):
+                raise not_allowed(self.root, uri)
 
     async def get(self, uri: str, start: int = 0, stop: int | None = None) -> bytes | None:
         try:
