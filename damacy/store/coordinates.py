@@ -29,6 +29,7 @@ from damacy.store.trees import as_open_error
 
 _ENCODING_ATTRIBUTES = "units", "calendar", "dtype", "scale_factor", "add_offset", "_Unsigned"
 _MAX_LABELS = 1 << 28
+_LABEL_LENGTHS = range(1, 1 << 12)  # of those that are spelt out
 
 
 class StoredAxis(NamedTuple):
@@ -96,8 +97,12 @@ def _is_group(requests: Requests, uri: str) -> bool:
 
 def _read(requests: Requests, node: Node, axis: StoredAxis) -> Coordinate | None:
     """None for an array that only shares the name, such as the targets `y` of the inputs `x`."""
-    attrs, shape = read_attributes(requests, node).content or {}, node.document.get("shape")
-    dims = node.document.get("dimension_names") or attrs.get("_ARRAY_DIMENSIONS")
+    attrs = read_attributes(requests, node).content or {}
+    shape: Any = node.document.get("shape")
+    dims: Any = node.document.get("dimension_names") or attrs.get("_ARRAY_DIMENSIONS")
+    is_spelt = _is_spelt_out(node, dims, shape)
+    if is_spelt:
+        dims, shape = dims[:1], shape[:1]
     if dims not in (None, [axis.name]) or (dims is None and shape != [axis.length]):
         return None
     with naming(node.uri):
@@ -111,7 +116,16 @@ def _read(requests: Requests, node: Node, axis: StoredAxis) -> Coordinate | None
         _refuse_unsafe_codecs(node.document)
         encoding = {name: attrs[name] for name in _ENCODING_ATTRIBUTES if name in attrs}
         values = _values(requests, node)
+        if is_spelt:
+            values = np.ascontiguousarray(values).view(f"S{values.shape[1]}")[:, 0]
+            values = np.char.decode(values, "utf-8", "replace") if "_Encoding" in attrs else values
         return Coordinate(node.uri, values, encoding | _missing_labels(node, attrs, values))
+
+
+def _is_spelt_out(node: Node, dims: Any, shape: Any) -> bool:
+    """Classic netCDF keeps text as a table of characters."""
+    is_table = all(isinstance(each, list) and len(each) == 2 for each in (dims, shape))
+    return is_table and node.document.get("dtype") == "|S1" and shape[1] in _LABEL_LENGTHS
 
 
 def _missing_labels(node: Node, attrs: Mapping[str, Any], values: NDArray[Any]) -> dict[str, Any]:

@@ -93,6 +93,14 @@ def test_array_is_read_whole_in_slabs(tmp_path, monkeypatch, slab_bytes):
     assert damacy.open(save(tmp_path / "b", values[:0])).read().shape == (0, 7, 9)
 
 
+def test_the_keys_of_a_mapping_are_not_taken_for_paths(tmp_path, monkeypatch):
+    data = write_weather(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for mapping in data.isel(time=[0]), damacy.open(tmp_path).isel(time=[0]):
+        with pytest.raises(TypeError, match=r"not (Dataset|Group)"):
+            damacy.open(mapping)
+
+
 def test_secrets_stay_out_of_reprs(tmp_path):
     uri, _ = numbered(tmp_path / "a")
     array = damacy.open(uri, storage_options={"access_key_id": "id", "secret_access_key": "hush"})

@@ -21,12 +21,14 @@ from damacy.plan.tables import INDEX_LAYOUT, INDEX_OFFSET
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.documents import naming
 from damacy.store.kinds.interface import Extent
+from damacy.store.kinds.zarr_python import registry
 from damacy.store.requests import Requests
 
 FileKey = tuple[ArrayEntry, int]  # the number counts files in C order
 
 _ENTRY_BYTES = 900  # about what Python takes for a cached file, besides its tables
 _MAX_EARLY_READ_BYTES = 4 << 20  # beside a larger read, a lookup costs little
+_OF_ZARR_PYTHON = f"{registry.SCHEME}://"
 _KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for separator in "/."]
 
 
@@ -141,6 +143,8 @@ def _longest_whole_read(arrays: set[ArrayEntry]) -> int:
 
 def _single_chunk(uri: str, extent: Extent | None, now: int) -> ChunkFile:
     if extent is None:
+        if uri.startswith(_OF_ZARR_PYTHON):  # its blob's backend is asked, and zarr:// has none
+            return ChunkFile(uri, Extent.copied(uri, 0, NO_VERSION), None, now)
         return ChunkFile(uri, Extent.whole(Blob(uri, 0, NO_VERSION)), None, now)
     return ChunkFile(uri, extent, np.array([[extent.offset, extent.length, 0]], np.int64), now)
 

@@ -40,8 +40,8 @@ def _leads_up(url: str) -> bool:
 def not_allowed(source: str, uri: str) -> InvalidArgument:
     if scheme_of(uri) and _leads_up(uri):
         return InvalidArgument(
-            f"{source} refers to {uri}, and a URL with '..' in it may lead anywhere; write the"
-            " references with whole URLs"
+            f"{source} refers to {uri}, but a URL with '..' is not allowed, since it may lead"
+            " anywhere; write the references with whole URLs"
         )
     place = split_url(uri).root if scheme_of(uri) else os.path.dirname(os.path.realpath(uri))
     return InvalidArgument(

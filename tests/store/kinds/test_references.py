@@ -49,6 +49,15 @@ def test_hdf5_with_groups_filters_and_holes(tmp_path):
             assert np.array_equal(group[name].read(), file[name][...]), name
 
 
+def test_sel_finds_labels_that_netcdf_spells_out(tmp_path):
+    import xarray
+
+    data = xarray.Dataset({"t": ("station", [1, 2, 3])}, {"station": ["Oslo", "Ås", "Bergen"]})
+    data.to_netcdf(tmp_path / "a.nc", format="NETCDF4_CLASSIC")
+    group = damacy.open(saved(tmp_path, references_of(tmp_path / "a.nc")))
+    assert group.sel(station=["Ås", "Oslo"])["t"].read().tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("name", ["refs.json", "refs.parquet"])
 def test_virtualizarr_writes_them(name, published, tmp_path):
     virtualizarr = pytest.importorskip("virtualizarr")

@@ -82,6 +82,27 @@ def test_a_store_a_group_and_an_array_are_sources(kind, tmp_path):
         assert np.array_equal(found, VALUES) and movers == {mover}
 
 
+@pytest.mark.parametrize("layout", [{}, {"shards": (16, 16)}], ids=["chunks", "shards"])
+def test_absent_chunks_read_as_fill_until_they_are_written(layout):
+    array = zarr.create_array({}, shape=(32, 32), chunks=(8, 8), dtype="u2", fill_value=7, **layout)
+    with loader_for(damacy.Tiles(array, (32, 32)), 1) as loader:
+        assert (next(iter(loader))["image"] == 7).all()
+        array[:8] = VALUES[:8]
+        assert np.array_equal(whole(array)[0], array[:])
+        array[:] = VALUES
+        assert np.array_equal(next(iter(loader))["image"][0], VALUES)
+
+
+def test_an_open_archive_is_not_taken_for_another_at_its_path(tmp_path, monkeypatch):
+    for name, values in ("here", VALUES), ("there", VALUES + 2):
+        (tmp_path / name).mkdir()
+        fill(ZipStore(tmp_path / name / "a.zip", mode="w"), values).close()
+    monkeypatch.chdir(tmp_path / "here")
+    array = zarr.open_array(ZipStore("a.zip", mode="r"), path="g/a", mode="r")
+    monkeypatch.chdir(tmp_path / "there")
+    assert np.array_equal(whole(array)[0], VALUES)
+
+
 def test_any_store_gives_right_crops(device):
     array = damacy.open(fill(MemoryStore(), VALUES * (VALUES[0] > 30000), shards=(16, 16)))["g/a"]
     check_crops(device, array.uri, VALUES * (VALUES[0] > 30000), [[(3, 20), (5, 31)]])

@@ -137,6 +137,13 @@ def test_names_do_not_leave_the_archive(array, tmp_path):
         damacy.open(saved(tmp_path / "b.zip", archive_of(group)) / "../outside")
 
 
+@pytest.mark.parametrize("folder", ["a.zarr/", ""])
+def test_an_archive_of_a_folder_above_the_working_one(array, tmp_path, folder):
+    """`zip -r` keeps the ../ of what it is given, and unzip drops it."""
+    path = saved(tmp_path / "a.zip", archive_of(under(f"../../{folder}", array[0])))
+    assert np.array_equal(damacy.open(path).read(), array[1])
+
+
 def with_field(content, name, offset, value):
     """Changes a field of the directory's entry."""
     start = content.rindex(name.encode()) - 46 + offset

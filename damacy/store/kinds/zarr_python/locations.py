@@ -45,13 +45,22 @@ def location_of_store(store: Any) -> Location | None:
     if kind is zarr.storage.LocalStore:
         return Location(os.path.abspath(store.root))
     if kind is zarr.storage.ZipStore:
-        is_readable = getattr(store, "path", None) and (store.read_only or not store._is_open)
+        is_readable = getattr(store, "path", None) and (not store._is_open or _is_at_path(store))
         return Location(os.path.abspath(store.path)) if is_readable else None
     if kind is zarr.storage.ObjectStore:
         return _of_obstore(store.store)
     if kind is zarr.storage.FsspecStore:
         return _of_fsspec(getattr(store.fs, "sync_fs", store.fs), store.path)
     return None
+
+
+def _is_at_path(store: Any) -> bool:
+    """For an open ZipStore. After a chdir or a rename, its path may name another archive."""
+    try:
+        held = os.fstat(store._zf.fp.fileno())
+        return bool(store.read_only) and os.path.samestat(held, os.stat(store.path))
+    except (AttributeError, OSError):
+        return False
 
 
 def _of_obstore(store: Any) -> Location | None:

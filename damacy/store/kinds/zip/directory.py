@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import bisect
+import os
 import struct
 from array import array
 from collections.abc import Iterator
@@ -55,6 +56,7 @@ class ZipDirectory:
         self._entries = bytearray()
         for piece in files.pieces(blob, self._start, self._start + nbytes):
             self._entries += piece
+        self._above = ""  # what all names start with after `zip -r a.zip ../a.zarr`
         self._starts, hashes, headers = array("q"), array("q"), array("q")
         try:
             self._scan(hashes, headers)
@@ -67,7 +69,7 @@ class ZipDirectory:
 
     def find(self, name: str) -> ZipEntry | None:
         """zarr-python writes some names again, and the last counts."""
-        found = None
+        found, name = None, self._above + name
         for row in reversed(self._by_hash.rows_of(hash(name))):
             if (entry := self._entry_at(self._starts[row])).name == name:
                 if found:
@@ -86,7 +88,7 @@ class ZipDirectory:
         return min(self._headers[after] + self._prefix_bytes, self._start)
 
     def _scan(self, hashes: array[int], headers: array[int]) -> None:
-        entries, start = self._entries, 0
+        entries, start, documents = self._entries, 0, []
         while start < len(entries):
             mark, name_bytes, extra, comment, header = _ENTRY_LENGTHS.unpack_from(entries, start)
             if mark != _ENTRY_MARK or len(hashes) == MAX_STORE_KEYS:
@@ -97,12 +99,17 @@ class ZipDirectory:
             start += _ENTRY.size
             name = member_name(entries[start : start + name_bytes])
             if name.endswith(DOCUMENT_NAMES):
-                self.folders.add(name)
+                documents.append(name)
             hashes.append(hash(name))
             headers.append(header)
             start += name_bytes + extra + comment
         if start != len(entries):
             raise struct.error
+        shared = os.path.commonprefix(documents)  # noqa: RUF071
+        while shared.startswith("../", len(self._above)):
+            self._above += "../"
+        for name in documents:
+            self.folders.add(name.removeprefix(self._above))
 
     def _entry_at(self, start: int) -> ZipEntry:
         fields = _ENTRY.unpack_from(self._entries, start)
