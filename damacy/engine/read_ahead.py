@@ -46,6 +46,9 @@ class ReadAhead:
         self.ring_bytes = max(ahead_bytes, _LEAST_RING_BYTES)
         for_ring = min(ahead_bytes, self._most_ring_bytes) * batches
         to_fill = math.ceil(
-            max((self._waves + _WAVES_OUTSIDE_RING) * per_wave, for_ring / max(planned.fetched_bytes, 1))
+            max(
+                (self._waves + _WAVES_OUTSIDE_RING) * per_wave,
+                for_ring / max(planned.fetched_bytes, 1),
+            )
         )
         self._useful = min(to_fill + slots.count * self.bundle_size, affordable, MAX_DEPTH)

@@ -196,7 +196,9 @@ def test_slow_storage_under_a_loader_is_named_and_the_advice_works(uri):
 def test_slow_decoding_is_named(tmp_path, compressor, named):
     import zarr
 
-    shape = (512, 512) if named == "host stage" else (1024, 2048)  # as large as the CPU device takes
+    shape = (
+        (512, 512) if named == "host stage" else (1024, 2048)
+    )  # as large as the CPU device takes
     array = zarr.create_array(
         tmp_path, shape=shape, chunks=shape, dtype="u2", serializer=LITTLE, compressors=[compressor]
     )

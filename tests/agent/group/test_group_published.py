@@ -29,7 +29,6 @@ def test_each_kind_of_store_is_read_through_the_group(form, tmp_path):
 
 def pass_over(name, rank, uri):
     group = damacy.RankGroup(name, rank, 2, **PATIENT)
-    cache = {"host_cache_bytes": 4 * MiB}
     with loader_for(
         damacy.Tiles(uri, (256, 256)), 1, group=group, host_cache_bytes=4 * MiB
     ) as loader:
