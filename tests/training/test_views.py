@@ -237,6 +237,8 @@ def test_valid_flags_with_other_labels_are_refused(climate):
     for view, flags in (second, present), (first, present[::-1]), ([first, second], present):
         with pytest.raises(InvalidArgument, match=r"flags in valid run from 201.* other labels"):
             count(view, flags)
+    with pytest.raises(InvalidArgument, match="flags in valid"):
+        count({"static": first.isel(time=0), "t": second}, present)
 
 
 def test_a_window_longer_than_its_view_is_refused(climate):

@@ -31,20 +31,21 @@ def check_labels(layout: BatchLayout, source: int, axis: int, valid: ValidFlags)
     """Flags count by position, so those of other dates would let the missing ones through."""
     if valid.labels is None:
         return
-    array, theirs = layout.sources[source][layout.frame.members[0]], valid.labels.values
-    own = array._find_axis(valid.labels.name)
-    if own is None or layout.frame.axes_of(array)[own] != axis or array._axes.is_by_index:
-        return
-    labels = array._labels(own)
-    if labels is not None and len(labels) == len(theirs):
-        ours = labels.values
-        if not labels_agree(ours, theirs):
-            raise InvalidArgument(
-                f"the flags in valid run from {theirs[0]} to {theirs[-1]}, and"
-                f" {array._describe(own)} has other labels, from {ours[0]} to {ours[-1]}; make them"
-                " from its coordinate(), or pass their .values to take them by position",
-                "create",
-            )
+    theirs = valid.labels.values
+    for array in map(layout.sources[source].__getitem__, layout.frame.members):
+        own = array._find_axis(valid.labels.name)
+        if own is None or layout.frame.axes_of(array)[own] != axis or array._axes.is_by_index:
+            continue
+        if array.shape[own] != len(theirs) or (labels := array._labels(own)) is None:
+            continue
+        if labels_agree(ours := labels.values, theirs):
+            return  # the other arrays were compared with this one
+        raise InvalidArgument(
+            f"the flags in valid run from {theirs[0]} to {theirs[-1]}, and"
+            f" {array._describe(own)} has other labels, from {ours[0]} to {ours[-1]}; make them"
+            " from its coordinate(), or pass their .values to take them by position",
+            "create",
+        )
 
 
 def valid_origins(layout: BatchLayout, source: int, axis: int, origins: Ints, flags: Flags) -> Ints:
