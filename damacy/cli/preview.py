@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -68,7 +69,11 @@ def preview(
         raise CommandError(f"{uri} has no labels for --foreground; name some with --labels")
     fields = {name: _field(name, [source[name] for source in sources]) for name in sources[0]}
     shape = _crop_shape(sources, sides or None)
-    crops = RandomCrops(sources, shape, count, seed=seed, foreground=mask if foreground else None)
+    within = None if labels is None else "label"  # which may be a small box in the image
+    if within:
+        fields[within] = replace(fields[within], pad=0)
+    on = mask if foreground else None
+    crops = RandomCrops(sources, shape, count, seed=seed, foreground=on, within=within)
     with Loader(crops, 1, fields=fields, output="numpy") as loader, spinner("Reading crops"):
         loader.preview(count).savefig(output)
     for number, source in enumerate(sources):

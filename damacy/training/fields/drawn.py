@@ -30,4 +30,4 @@ class Drawn(NamedTuple):
         return cls(indices, source, origin, flips, turns, mirrored, exchanged, warp)
 
     def rows(self, start: int, stop: int) -> Drawn:
-        return Drawn(*(column[start:stop] for column in self))
+        return Drawn._make([column[start:stop] for column in self])

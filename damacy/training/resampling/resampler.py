@@ -154,14 +154,14 @@ def _as_one_sample(tables: Tables, parts: Part, source: Ints, owner: Ints, sides
     boxes = parts.box
     boxes["column"] += number * tables.mean.shape[1]
     boxes["member"] += number * tables.array_of.shape[1]
-    by_source = tables.array_of, tables.mean, tables.std, tables.low, tables.high
+    by_source = "array_of", "mean", "std", "low", "high"
     zeros = np.zeros_like(tables.field_start)
-    return Tables(
-        boxes[owner],
-        np.ascontiguousarray(sides).reshape(-1),
-        parts.missing[owner],
-        np.array([[0, len(owner)]]),
-        *(table[used].reshape(1, -1) for table in by_source),
-        zeros,
-        zeros,
+    return tables._replace(
+        boxes=boxes[owner],
+        sides=np.ascontiguousarray(sides).reshape(-1),
+        missing=parts.missing[owner],
+        box_range=np.array([[0, len(owner)]]),
+        field_start=zeros,
+        sample_bytes=zeros,
+        **{name: getattr(tables, name)[used].reshape(1, -1) for name in by_source},
     )

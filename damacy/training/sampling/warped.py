@@ -77,14 +77,15 @@ class WarpedDraws(RandomDraws):
         self, point: Ints2, source: Ints, warp: Floats, own: Floats, bounds: tuple[Ints2, Ints2]
     ) -> Ints2:
         """Origins whose windows hold the points. If an edge is in the way, the nearest to them."""
-        centre, inverse = self._centres[source], np.linalg.inv(warp)
+        centre, inverse = self._centres[source], np.linalg.inv(warp).astype(np.float64)
         # What is left of the window when the origin has been rounded.
         room = np.maximum(centre - np.abs(inverse).sum(axis=2) / 2, 0)
         away = _times(warp, (2 * own - 1) * room)
         origin = np.clip(np.rint(point - centre - away), *bounds)
-        is_held = (np.abs(_times(inverse, point - centre - origin)) <= centre + 0.5).all(axis=1)
+        in_window = np.abs(_times(inverse, point - centre - origin))
+        is_held = (in_window <= centre + 0.5).all(axis=1, keepdims=True)
         nearest = np.clip(np.rint(point - centre), *bounds)
-        found: Ints2 = np.where(is_held[:, None], origin, nearest).astype(np.int64)
+        found: Ints2 = np.where(is_held, origin, nearest).astype(np.int64)
         return found
 
     def _note_unpadded(self, layout: BatchLayout, source: int) -> None:

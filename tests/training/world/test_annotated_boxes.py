@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from cli_support import call_damacy
 from world_data import pyramid
 
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/annotated_boxes.py"
@@ -49,6 +50,13 @@ def test_labels_lie_on_the_image_in_the_preview(volume, monkeypatch):
     raw, label = np.array(overlay.values), np.array(overlay.labels)
     assert set(np.unique(label)) == {-100, 0, 7}
     assert ((raw > 0) == (label > 0))[label >= 0].mean() > 0.96
+
+
+def test_the_command_shows_a_box_that_is_smaller_than_its_crops(volume):
+    picture = volume / "box.png"
+    finished = call_damacy("preview", volume / "em", "--labels", volume / "boxes/a", "-o", picture)
+    assert finished.returncode == 0, finished.stderr
+    assert picture.stat().st_size
 
 
 def test_it_learns(volume, monkeypatch, capsys):
