@@ -16,7 +16,7 @@ import pytest
 from changing import TILES, write_in_place, write_moved
 from cli_support import call_damacy, environment, error_of
 from format_helpers import LITTLE, ZSTD
-from loopback_http import RangeServer
+from loopback_http import PASSING_FAULTS, RangeServer
 from pipeline_helpers import (
     CPU,
     MiB,
@@ -81,6 +81,23 @@ def test_second_job_reads_no_chunk_from_the_store(remote, tmp_path, cache):
     second = job(cache, uri, values, boxes, storage_options=remote.options)
     assert (first.bytes_from_disk, second.bytes_from_storage) == (0, 0)
     assert second.bytes_from_disk == first.bytes_from_storage > 0
+
+
+def test_only_right_bytes_are_kept_whatever_the_store_does(remote, tmp_path, cache):
+    """Raw chunks, in which nothing else would notice."""
+    values = write(tmp_path / "a", camera((256, 1024)), CHUNK, [LITTLE])
+    uri, faults = remote.upload(tmp_path / "a", "a"), list(PASSING_FAULTS)
+
+    def choose(request):
+        is_chunk = request.method == "GET" and "/c/" in request.path
+        is_first = sum(each[:2] == request[:2] for each in remote.proxy.requests) == 1
+        return faults.pop() if is_chunk and is_first and faults else None
+
+    remote.proxy.choose, remote.proxy.stall_s = choose, 0.6
+    options = remote.options | {"stall_timeout_s": 0.5}
+    job(cache, uri, values, GRID[:32], storage_options=options)
+    assert not faults
+    assert job(cache, uri, values, GRID[:32], storage_options=options).bytes_from_storage == 0
 
 
 @pytest.mark.parametrize("memory", [{}, {"host_cache_bytes": MiB}], ids=str)
