@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests python -m benchmarks.published_forms FOLDER [--device cpu] [--arrays 8]
 
-Each form is timed in turn, several times, after every chunk has been read once. That first pass,
-which also looks each chunk up, is timed too. A batch of each form is compared with the plain one.
+The data is written once, or with `--rounds 0` alone. Each form is timed in turn, several times,
+after every chunk has been read once. That first pass, which also looks each chunk up, is timed too.
+A batch of each form is compared with the plain one.
 """
 
 from __future__ import annotations
@@ -27,21 +28,21 @@ import tensorstore
 import damacy
 
 CHUNK, CROP = (32, 64, 64), (128, 128, 128)
+NAMES = {"plain": "plain", "zip": "data.zip", "references": "refs.json", "icechunk": "repo"}
 GROUP = b'{"zarr_format": 3, "node_type": "group"}'
 
 
-def write_plain(folder: Path, arrays: int, side: int) -> Path:
+def write_plain(plain: Path, arrays: int, side: int) -> None:
     codecs = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}]
     grid = {"name": "regular", "configuration": {"chunk_shape": CHUNK}}
     metadata = {"shape": [side] * 3, "data_type": "uint16", "chunk_grid": grid, "codecs": codecs}
-    spec = {"driver": "zarr3", "kvstore": f"file://{folder}/plain/0", "metadata": metadata}
+    spec = {"driver": "zarr3", "kvstore": f"file://{plain}/0", "metadata": metadata}
     spec["context"] = {"file_io_sync": False}
     values = np.random.default_rng(0).integers(90, 154, [side] * 3, np.uint16)
     tensorstore.open(spec, create=True).result().write(values).result()
     for number in range(1, arrays):
-        shutil.copytree(folder / "plain/0", folder / f"plain/{number}")
-    (folder / "plain/zarr.json").write_bytes(GROUP)
-    return folder / "plain"
+        shutil.copytree(plain / "0", plain / str(number))
+    (plain / "zarr.json").write_bytes(GROUP)
 
 
 def keys_of(plain: Path) -> Iterator[tuple[str, bytes]]:
@@ -49,14 +50,13 @@ def keys_of(plain: Path) -> Iterator[tuple[str, bytes]]:
         yield str(path.relative_to(plain)), path.read_bytes()
 
 
-def write_zip(plain: Path) -> Path:
-    with zipfile.ZipFile(path := plain.with_name("data.zip"), "w") as archive:
+def write_zip(plain: Path, path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
         for key, content in keys_of(plain):
             archive.writestr(key, content)
-    return path
 
 
-def write_references(plain: Path) -> Path:
+def write_references(plain: Path, path: Path) -> None:
     """An array's chunks lie end to end in one file, as in HDF5."""
     references: dict[str, Any] = {}
     for key, content in keys_of(plain):
@@ -65,22 +65,20 @@ def write_references(plain: Path) -> Path:
             continue
         with open(plain.with_name(f"{key.partition('/')[0]}.bin"), "ab") as file:
             references[key] = [Path(file.name).name, file.tell(), file.write(content)]
-    (path := plain.with_name("refs.json")).write_text(json.dumps(references))
-    return path
+    path.write_text(json.dumps(references))
 
 
-def write_icechunk(plain: Path) -> Path:
+def write_icechunk(plain: Path, path: Path) -> None:
     import icechunk
     from zarr.core.buffer.cpu import Buffer
     from zarr.core.sync import sync
 
     icechunk.set_logs_filter("error")
-    storage = icechunk.local_filesystem_storage(str(path := plain.with_name("repo")))
+    storage = icechunk.local_filesystem_storage(str(path))
     session = icechunk.Repository.create(storage).writable_session("main")
     for key, content in keys_of(plain):
         sync(session.store.set(key, Buffer.from_bytes(content)))
     session.commit("all")
-    return path
 
 
 class Timed:
@@ -120,16 +118,24 @@ class Timed:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new one")
+    parser.add_argument("folder", type=Path, help="a new one, or that of an earlier run")
     parser.add_argument("--device", default="0")
     for name, default in {"arrays": 8, "side": 512, "batch": 32, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each form in each round")
     arguments = parser.parse_args()
-    plain = write_plain(arguments.folder.absolute(), arguments.arrays, arguments.side)
-    roots = {"plain": plain, "zip": write_zip(plain), "references": write_references(plain)}
-    if importlib.util.find_spec("icechunk"):
-        roots["icechunk"] = write_icechunk(plain)
+    folder = arguments.folder.absolute()
+    roots = {form: folder / name for form, name in NAMES.items()}
+    if not importlib.util.find_spec("icechunk"):
+        del roots["icechunk"]
+    if not (plain := roots["plain"]).exists():
+        write_plain(plain, arguments.arrays, arguments.side)
+    writers = {"zip": write_zip, "references": write_references, "icechunk": write_icechunk}
+    for form, root in roots.items():
+        if not root.exists():
+            writers[form](plain, root)
+    if not arguments.rounds:
+        return
 
     with ExitStack() as stack:
         Timed(plain, arguments).first_pass()  # loads the kernels, and starts the libraries

@@ -131,15 +131,15 @@ def upload(s3_server, tmp_path, monkeypatch):
     return upload
 
 
-def test_forecasting_example_learns_from_s3(tmp_path, upload):
-    data = write_years(tmp_path / "weather.zarr", 0, steps=(100, 12))
+def test_forecasting_example_learns(real_device, tmp_path, request):
+    """From S3; but from files on a GPU, whose host may lack the server."""
+    data = write_years(uri := tmp_path / "weather.zarr", 0, steps=(100, 12))
     present = data["wind"].notnull().any(["level", "latitude", "longitude"]).values[:100]
     samples = 2 * (present[:-2] & present[2:]).sum()
-    uri = f"s3://{upload(tmp_path / 'weather.zarr')}"
-    check_training(
-        *torchrun(None, "forecasting.py", (2, uri), preloaded=[*SLOW_IMPORTS, "xarray", "zarr"]),
-        samples,
-    )
+    if real_device is not GPU:
+        uri = f"s3://{request.getfixturevalue('upload')(uri)}"
+    preloaded = [*SLOW_IMPORTS, "xarray", "zarr"]
+    check_training(*torchrun(real_device, "forecasting.py", (2, uri), preloaded=preloaded), samples)
 
 
 def test_a_plate_is_found_with_and_without_listings(tmp_path, upload, s3_server):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pipeline_helpers import MiB
+from pipeline_helpers import CPU, MiB
 from recipe_data import write_cases, write_episodes, write_wells, write_years
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -129,10 +129,12 @@ def test_a_plate_is_split_by_well(device, tmp_path, seed):
     ],
     ids=["episodes", "classes", "plate"],
 )
-def test_a_recipe_learns(tmp_path, monkeypatch, capsys, script, write, arguments):
+def test_a_recipe_learns(real_device, tmp_path, monkeypatch, capsys, script, write, arguments):
     import torch
 
     write(tmp_path, 0)
+    if real_device is CPU:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", [script, str(tmp_path), *arguments])
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # more only spin, on models this small
