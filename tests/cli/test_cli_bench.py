@@ -3,6 +3,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def tiny_cells(monkeypatch):
 
 
 @pytest.mark.usefixtures("tiny_cells")
-def test_sweep_times_each_codec_and_content_and_keeps_no_data(tmp_path):
+def test_sweep_times_each_codec_and_content(tmp_path):
     finished = call_damacy(
         "bench", "--cell", "*/32k", "--seconds", 1e-3, "--data", tmp_path, "--json"
     )
@@ -121,15 +122,23 @@ def test_sweep_times_each_codec_and_content_and_keeps_no_data(tmp_path):
         rates = each["samples_per_s"]
         assert each["ratio"] == pytest.approx(rates["damacy"] / rates["tensorstore"])
         assert each["crops_checked"] >= 16
-    assert not list(tmp_path.iterdir())
+
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    again = call_damacy("bench", "--cell", "zstd/32k/noise", "--seconds", 1e-3, "--data", tmp_path)
+    assert again.returncode == 0, again.stderr
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == written
 
 
 @pytest.mark.usefixtures("tiny_cells")
-def test_sweep_names_its_worst_cell():
+def test_sweep_names_and_profiles_its_worst_cell_and_keeps_no_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     printed = call_damacy("bench", "--cell", "gzip/32K", "--seconds", 1e-3).stdout
     ratios = dict(re.findall(r"(gzip/\S+) +[\d,]+ +[\d,]+ +([\d.]+) +\d+%", printed))
     assert len(ratios) == 3
-    assert ratios[re.search(r"Worst: (\S+),", printed)[1]] == min(ratios.values(), key=float)
+    worst = re.search(r"Worst: (\S+),", printed)[1]
+    assert ratios[worst] == min(ratios.values(), key=float)
+    assert re.search(rf"{worst}: [\d.]+ busy cores; GB/s read .* decode [\d.]+", printed)
+    assert not list(tmp_path.iterdir())
 
 
 def test_sweep_spans_the_stated_sizes_and_its_crops_fit():

@@ -7,12 +7,15 @@ import itertools
 import math
 import os
 import shutil
+import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from damacy.cli.bench.datasets import check_room_for, load_into_page_cache
 from damacy.cli.crops import Shape
 from damacy.cli.synthetic import VOXELS, ZSTD, Content, StorageLayout, blosc
 from damacy.cli.terminal import CommandError
@@ -92,8 +95,30 @@ def matching_cells(patterns: Sequence[str]) -> list[Cell]:
     return [cell for cell in cells if cell in chosen]
 
 
-def write_arrays(folder: Path, volume: NDArray[Any], layout: StorageLayout) -> list[str]:
-    """Write the volume once, and give it many names by hard links. Returns those."""
+def stored_arrays(parent: Path, cell: Cell, volume: NDArray[Any]) -> list[str]:
+    """Return the paths of the cell's arrays, which are in the page cache then.
+
+    They are written unless `parent` has them: the volume once, and the others as hard links.
+    """
+    layout = cell.layout
+    files = math.prod(layout.shape) // math.prod(layout.shard or layout.chunk)
+    names = [f"{number:02}.zarr" for number in range(min(_MOST_ARRAYS, _MOST_FILES // files))]
+    recipe = zlib.crc32(repr((layout, names)).encode())
+    folder = parent / "-".join(["sweep", *cell[:-1], f"{recipe:08x}"])
+    if folder.exists():
+        load_into_page_cache(path for path in (folder / names[0]).rglob("*") if path.is_file())
+    else:
+        check_room_for(parent, volume.nbytes, "--cell")
+        with tempfile.TemporaryDirectory(prefix="damacy-bench-", dir=parent) as temporary:
+            draft = Path(temporary, folder.name)  # so only a complete folder gets the name
+            _write_array(draft / names[0], volume, layout)
+            for name in names[1:]:
+                shutil.copytree(draft / names[0], draft / name, copy_function=os.link)
+            draft.rename(folder)
+    return [str(folder / name) for name in names]
+
+
+def _write_array(path: Path, volume: NDArray[Any], layout: StorageLayout) -> None:
     import tensorstore as ts  # zarr-python takes ten times as long over small chunks
 
     codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
@@ -104,17 +129,10 @@ def write_arrays(folder: Path, volume: NDArray[Any], layout: StorageLayout) -> l
         sharding = {"chunk_shape": layout.chunk, "codecs": codecs}
         codecs = [{"name": "sharding_indexed", "configuration": sharding}]
     grid = {"name": "regular", "configuration": {"chunk_shape": layout.shard or layout.chunk}}
-    metadata = {"shape": layout.shape, "chunk_grid": grid, "codecs": codecs}
-    files = math.prod(layout.shape) // math.prod(layout.shard or layout.chunk)
-    count = min(_MOST_ARRAYS, _MOST_FILES // files)
-    paths = [folder / f"{number:02}.zarr" for number in range(count)]
-    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(paths[0])}}
-    array = ts.open(
-        spec | {"metadata": metadata, "context": {"file_io_sync": False}},
-        create=True,
-        dtype=volume.dtype,
-    )
-    array.result().write(volume).result()
-    for path in paths[1:]:
-        shutil.copytree(paths[0], path, copy_function=os.link)
-    return list(map(str, paths))
+    spec = {
+        "driver": "zarr3",
+        "kvstore": {"driver": "file", "path": str(path)},
+        "metadata": {"shape": layout.shape, "chunk_grid": grid, "codecs": codecs},
+        "context": {"file_io_sync": False},
+    }
+    ts.open(spec, create=True, dtype=volume.dtype).result().write(volume).result()

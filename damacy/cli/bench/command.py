@@ -55,7 +55,7 @@ def bench(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Keep the data in this folder, and reuse what is there. A sweep keeps none.",
+            help="Keep the data in this folder, and reuse what is there.",
             show_default="a temporary folder",
         ),
     ] = None,
@@ -187,7 +187,7 @@ def _written(workload: Workload, data: Path | None) -> Iterator[list[str]]:
             call_isolated(datasets.write, data, workload)
     else:
         with spinner(f"Reusing {workload.name}"):
-            datasets.load_into_page_cache(data, workload)
+            datasets.load_into_page_cache(datasets.files_of(data, workload))
     yield [str(path) for path in datasets.array_paths(data, workload)]
 
 

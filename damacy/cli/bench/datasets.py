@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -48,12 +48,17 @@ def is_missing(root: Path, workload: Workload) -> bool:
 
 
 def check_room(root: Path, workloads: Sequence[Workload]) -> None:
-    needed = _OVERHEAD * sum(workload.decoded_bytes for workload in workloads)
+    nbytes = sum(workload.decoded_bytes for workload in workloads)
+    check_room_for(root, nbytes, "--size or --workload")
+
+
+def check_room_for(root: Path, decoded_bytes: int, options: str) -> None:
+    needed = _OVERHEAD * decoded_bytes
     free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
     if needed > free:
         raise CommandError(
             f"the data needs up to {bytes_text(needed)} in {root}, which has {bytes_text(free)}"
-            " free; name another folder with --data, or choose less with --size or --workload"
+            f" free; name another folder with --data, or choose less with {options}"
         )
 
 
@@ -73,14 +78,15 @@ def write(root: Path, workload: Workload) -> None:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(copy, range(_DISTINCT_ARRAYS, len(paths))))
-    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in _files(root, workload)}
+    files = files_of(root, workload)
+    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
     (folder / MANIFEST).write_text(json.dumps({"recipe": _recipe(workload), "files": sizes}))
 
 
-def load_into_page_cache(root: Path, workload: Workload) -> None:
+def load_into_page_cache(files: Iterable[Path]) -> None:
     """Or else the first loader alone would wait for the disk."""
     buffer = bytearray(2**22)
-    for path in _files(root, workload):
+    for path in files:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
@@ -98,7 +104,7 @@ def _folder(root: Path, workload: Workload) -> Path:
     return root / f"{workload.name}-{workload.size}"
 
 
-def _files(root: Path, workload: Workload) -> list[Path]:
+def files_of(root: Path, workload: Workload) -> list[Path]:
     arrays = array_paths(root, workload)
     return [path for array in arrays for path in array.rglob("*") if path.is_file()]
 

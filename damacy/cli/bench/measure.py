@@ -24,7 +24,7 @@ from damacy.diagnostics.stats import Stats
 
 # Both exceed what a loader holds ready, so batches made before the clock starts weigh little.
 _WARM_UP_BATCHES = 5
-_TIMED_BATCHES = 6
+TIMED_BATCHES = 6
 _WARM_UP_SHARE = 0.2
 
 
@@ -54,8 +54,13 @@ class Timing(NamedTuple):
     batches: int
     seconds: float
     busy_cores: float
-    stage_ms_per_batch: dict[str, float]
-    host_share: float  # of the decoded bytes
+    stats: Stats | None  # damacy's, of these batches
+
+    @property
+    def stage_ms_per_batch(self) -> dict[str, float]:
+        metrics = vars(self.stats).values() if self.stats else ()
+        timed = (each for each in metrics if isinstance(each, Metric) and each.count)
+        return {metric.name: metric.ms / self.batches for metric in timed}
 
 
 def probe_device(choice: DeviceChoice) -> tuple[Device, str]:
@@ -76,7 +81,8 @@ def measure(
     # tensorstore's cache holds too few chunks to spare it the decoding.
     memory = workload.budget_bytes, workload.decoded_bytes // 64
     with start(loader, stream, VOXEL, device, consumer, *memory) as running:
-        timing = time_batches(running, check, seconds, (_WARM_UP_BATCHES, _WARM_UP_SHARE * seconds))
+        warm_up = _WARM_UP_BATCHES, _WARM_UP_SHARE * seconds
+        timing = time_batches(running, check, warm_up, (TIMED_BATCHES, seconds))
         peak_host = _peak_resident_bytes()
         # Every loader's GPU memory is pooled, and only grows: its last size is its peak.
         peak_gpu = None if device == "cpu" else consumer.gpu_bytes_in_use() - gpu_before
@@ -98,9 +104,9 @@ def measure(
 
 
 def time_batches(
-    running: Running, check: SpotCheck, seconds: float, warm_up: tuple[int, float]
+    running: Running, check: SpotCheck, warm_up: tuple[int, float], timed: tuple[int, float]
 ) -> Timing:
-    """Take batches as fast as they come. `warm_up` has the least batches and seconds untimed."""
+    """Take batches as fast as they come. Each pair has the least batches and seconds."""
     numbered = enumerate(running.batches)
 
     def consume(at_least: int, duration: float) -> int:
@@ -116,19 +122,9 @@ def time_batches(
     if running.pipeline:
         running.pipeline.stats_reset()
     cpu_start, wall_start = time.process_time(), time.perf_counter()
-    count = consume(_TIMED_BATCHES, seconds)
+    count = consume(*timed)
     cpu, wall = time.process_time() - cpu_start, time.perf_counter() - wall_start
-    if not running.pipeline:
-        return Timing(count, wall, cpu / wall, {}, 1.0)
-    stats = running.pipeline.stats()
-    on_host = stats.host_decode.output_bytes
-    host_share = on_host / max(on_host + stats.decode.output_bytes, 1)
-    return Timing(count, wall, cpu / wall, _stage_ms(stats, count), host_share)
-
-
-def _stage_ms(stats: Stats, batches: int) -> dict[str, float]:
-    metrics = [each for each in vars(stats).values() if isinstance(each, Metric)]
-    return {metric.name: metric.ms / batches for metric in metrics if metric.count}
+    return Timing(count, wall, cpu / wall, running.pipeline.stats() if running.pipeline else None)
 
 
 def _peak_resident_bytes() -> int:

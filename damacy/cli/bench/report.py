@@ -19,6 +19,8 @@ from damacy.cli.consumer import Device
 from damacy.cli.terminal import bytes_text, console, print_line
 from damacy.version import __version__, installed
 
+_PROFILED_CELLS = 8  # the worst of a sweep
+
 
 @dataclass(frozen=True)
 class BenchRun:
@@ -74,10 +76,23 @@ def print_sweep(run: SweepRun) -> None:
         rates = (f"{rate:,.0f}" for rate in each.samples_per_s.values())
         table.add_row(each.cell, *rates, f"{each.ratio:.2f}", f"{each.host_share:.0%}")
     _print(table)
-    worst, best = (pick(run.cells, key=lambda each: each.ratio) for pick in (min, max))
+    ranked = sorted(run.cells, key=lambda each: each.ratio)
+    for each in ranked[:_PROFILED_CELLS]:
+        print_line(cell_profile(each))
+    worst, best = ranked[0], ranked[-1]
     print_line(f"Worst: {worst.cell}, {worst.ratio:.2f}. Best: {best.cell}, {best.ratio:.2f}.")
     checked = sum(each.crops_checked for each in run.cells)
     print_line(f"Behind these rates, {checked} crops were checked: all equal what was written.")
+
+
+def cell_profile(result: CellResult) -> str:
+    """What bounds damacy: the cores, a rate, or a stage whose time is near the batch's."""
+    rates = ", ".join(f"{name} {rate / 1e9:.1f}" for name, rate in result.bytes_per_s.items())
+    stages = ", ".join(f"{name} {ms:.1f}" for name, ms in result.stage_ms_per_batch.items())
+    return (
+        f"{result.cell}: {result.busy_cores[TimedLoader.DAMACY]:.1f} busy cores; GB/s {rates};"
+        f" {result.ms_per_batch:.1f} ms a batch, and in overlapping stages {stages}"
+    )
 
 
 def print_rotation(run: RotationRun) -> None:
