@@ -74,7 +74,10 @@ class NodeIndex:
                 continue
             claims: bint = may_claim[row if len(may_claim) > 1 else 0]
             number: i64 = 0
-            state = self._find(key, piece, claims, ref(number))
+            after: i64 = -1
+            if row and found[1, row - 1] and _continues(ref(pieces[row - 1, 0]), piece):
+                after = found[1, row - 1] - self.layout.chunks + pieces[row - 1, LENGTH]
+            state = self._find(key, piece, claims, after, ref(number))
             if state == CLAIMED_BY_ANOTHER:
                 state = self._meet(ref(self.entries[number]), claims, passed_over)
             found[0, row] = state
@@ -110,7 +113,7 @@ class NodeIndex:
     @cfunc
     @nogil
     def _find(
-        self, key: pointer[i64], piece: pointer[i64], claims: bint, number: pointer[i64]
+        self, key: pointer[i64], piece: pointer[i64], claims: bint, after: i64, number: pointer[i64]
     ) -> i64:
         """MISS; CLAIMED, for a new entry; or CLAIMED_BY_ANOTHER, for any that is there."""
         room = round_up(max(piece[LENGTH], MIN_ROOM), ALIGNMENT)
@@ -130,7 +133,7 @@ class NodeIndex:
                 # Room is taken afterwards, so that whoever loses this race wastes none.
                 if replace_if(place, 0, new + 1):
                     number[0] = new
-                    return self._place(ref(self.entries[new]), room)
+                    return self._place(ref(self.entries[new]), after)
             number[0] = atomic_get(place) - 1
             old = ref(self.entries[number[0]])
             is_same_blob: bint = old.key == key[0] and old.key_rest == key[1]
@@ -140,13 +143,16 @@ class NodeIndex:
 
     @cfunc
     @nogil
-    def _place(self, entry: pointer[SharedEntry], room: i64) -> i64:
+    def _place(self, entry: pointer[SharedEntry], after: i64) -> i64:
+        """`after` is where its neighbour in the blob ends, or -1."""
         while True:
-            start = atomic_get(self.used_bytes)
-            if start + room > self.layout.chunk_bytes:
+            used = atomic_get(self.used_bytes)
+            start = after if after > 0 and round_up(after, ALIGNMENT) == used else used
+            stop = round_up(start + max(entry.length, MIN_ROOM), ALIGNMENT)
+            if stop > self.layout.chunk_bytes:
                 replace_if(ref(entry.state), self.life, DISCARDED)
                 return MISS
-            if replace_if(self.used_bytes, start, start + room):
+            if replace_if(self.used_bytes, used, stop):
                 replace_if(ref(entry.start), UNPLACED, start)
                 return CLAIMED
 
@@ -170,6 +176,13 @@ class NodeIndex:
             if state == passed_over[place]:
                 return MISS
         return CLAIMED_BY_ANOTHER
+
+
+@cfunc
+def _continues(before: pointer[i64], piece: pointer[i64]) -> bint:
+    """Neighbours in a blob stay neighbours, so that one request reads both."""
+    is_next: bint = piece[BLOB] == before[BLOB] and piece[OFFSET] == before[OFFSET] + before[LENGTH]
+    return is_next and before[LENGTH] >= MIN_ROOM
 
 
 def sort_shared(state: Ints):

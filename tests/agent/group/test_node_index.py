@@ -67,6 +67,14 @@ def test_piece_is_a_hit_only_once_its_writer_says_that_it_is_whole(view):
     assert (found.address[:2] - second.region.address).tolist() == [0, PIECE]
 
 
+def test_neighbours_in_a_blob_stay_neighbours_unless_another_piece_came_between(view):
+    cache, keys, length = view(1), keys_of(source_of(BLOB)), PIECE + 1
+    pieces = np.array([(0, number * length, length, length) for number in (0, 1, 2, 4, 2, 3)])
+    starts = cache.look_up(keys, pieces, CLAIM_ALL, NOBODY).address - cache.region.address
+    apart = 3 * PIECE + 64
+    assert starts.tolist() == [0, length, 2 * length, apart, 2 * length, apart + PIECE + 64]
+
+
 def test_cache_fills_to_its_last_byte_and_no_further(view):
     assert look_up(view(1), range(10)).state.tolist() == [CLAIMED] * 8 + [MISS] * 2
 
