@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -171,6 +172,7 @@ class RangeServer(_Server):
     def __init__(self, folder, alter=lambda request, reply: None):
         self.folder = folder
         self.alter = alter
+        self.content_of = Path.read_bytes
         super().__init__(_Serving)
 
     def usual_reply(self, request):
@@ -179,7 +181,7 @@ class RangeServer(_Server):
         path = self.folder / unquote(request.path).lstrip("/")
         if not path.is_file():
             return refusal(404, "NoSuchKey")
-        content = path.read_bytes()
+        content = self.content_of(path)
         headers = {"etag": f'"{hash(content)}"', "last-modified": formatdate(0, usegmt=True)}
         if "range" not in request.headers:
             return Reply(200, headers, content)
