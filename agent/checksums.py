@@ -1,4 +1,4 @@
-"""CRC-32C for compiled code."""
+"""CRC-32 for compiled code."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from damacy.agent.errors import BackendUnavailable
 
 
 @functools.cache
-def crc32c() -> int:
-    """The address of the C function."""
+def crc32() -> int:
+    """The address of libdeflate's function, which is up to twice as fast as SSE's CRC-32C."""
     try:
-        extension = importlib.import_module("google_crc32c._crc32c")
-        return c_function(ctypes.CDLL(extension.__file__), "crc32c_extend")
+        extension = importlib.import_module("deflate._deflate")
+        return c_function(ctypes.CDLL(extension.__file__), "libdeflate_crc32")
     except (ImportError, OSError, AttributeError) as error:
         raise BackendUnavailable(
-            f"groups and disk caches need the C part of google-crc32c ({error}); install it from a"
-            " wheel"
+            f"groups and disk caches need the C part of deflate ({error}); install it from a wheel"
         ) from None

@@ -7,13 +7,13 @@ a read that was given up may still land. Whatever happened, such bytes do not ma
 from __future__ import annotations
 
 from damacy.agent.arrays import Ints, Ints2
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.agent.group.compiled import copy_checked, summed_places
 
 
 def places_of(wanted: Ints2, addresses: Ints) -> Ints2:
     """The answer to a request."""
-    return summed_places(wanted, addresses, crc32c())
+    return summed_places(wanted, addresses, crc32())
 
 
 def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> Ints:
@@ -21,4 +21,4 @@ def unpack(landed: int, places: Ints2, ranges: Ints2, rows: Ints, base: int) -> 
 
     They are copied there first, unless `landed`, where they lie end to end, is 0.
     """
-    return copy_checked(landed, places, ranges, rows, base, crc32c())
+    return copy_checked(landed, places, ranges, rows, base, crc32())

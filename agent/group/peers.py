@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S, Agent
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.agent.chunks.chain import TierChain
 from damacy.agent.chunks.tiers import Tier
 from damacy.agent.group.exchange import Exchange
@@ -51,7 +51,7 @@ class Peers:
     def __init__(
         self, settings: GroupSettings, cluster: Cluster, node: str, cache_bytes: int
     ) -> None:
-        crc32c()  # so that its absence is an error now
+        crc32()  # so that its absence is an error now
         self.settings = settings
         self.storage_options = cluster.agent.settings.storage_options
         self.owned: OwnedChunks | None = None

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import quote, unquote
 
-FORMAT = 2  # of these records, and of the way in which owners are chosen
+FORMAT = 3  # of these records, of the way in which owners are chosen, and of the checksums
 JOINING, READING, DONE = b"joining", b"reading", b"done"
 LAYOUT, STATE, SHARE, PROBE, METADATA = "layout", "state", "cache", "probe", "metadata"
 

@@ -3,8 +3,8 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cclass, cfunc, declare, final, pointer, void
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table
+from cython import bint, cast, cclass, cfunc, declare, final, pointer, void
+from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table, prefetch
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.chunks.pieces import GAP, PIECE_OFFSET
 from cython.cimports.damacy.plugins.disk.tables import (
@@ -26,6 +26,7 @@ if not cython.compiled:
 
 _CELL_FACTOR = declare(i64, 0x5851F42D4C957F2D)
 _FARTHEST = declare(i64, 1 << 60)
+_PREFETCHED_LINKS = declare(i64, 2)
 
 
 def unsound_checks(checks: DiskCheck[::1]):
@@ -175,6 +176,7 @@ class DiskIndex:
     def _spans(self, keys: Ints2, reads: Ints2) -> object:
         spans: DiskSpan[::1] = np.empty(2 * len(reads), DISK_SPAN)
         count: i64 = 0
+        self._prefetch(keys, reads)
         for row in range(len(reads)):
             key = keys[reads[row, BLOB], KEY]
             offset: i64 = reads[row, OFFSET]
@@ -190,6 +192,19 @@ class DiskIndex:
                 offset += spans[count].length
                 count += 1
         return spans.base[:count]
+
+    @cfunc
+    def _prefetch(self, keys: Ints2, reads: Ints2) -> object:
+        """Walk the first links of all rows' chains side by side, so that their misses overlap."""
+        links: Ints = new_ints(len(reads))
+        for row in range(len(reads)):
+            key = keys[reads[row, BLOB], KEY]
+            links[row] = self.buckets[self._bucket(key, reads[row, PIECE_OFFSET])]
+        for _ in range(_PREFETCHED_LINKS if self.count else 0):
+            for row in range(len(reads)):
+                entry = ref(self.entries[max(links[row] - 1, 0)])
+                prefetch(cast(i64, entry))
+                links[row] = entry.next
 
     @cfunc
     def _shorten(self, key: i64, span: pointer[DiskSpan]) -> void:

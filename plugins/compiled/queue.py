@@ -293,4 +293,4 @@ def _check_rows(job: pointer[FileReads], piece: Piece, files: Ints) -> void:
         row, check = _range_of(job, number), ref(cast(pointer[DiskCheck], job.checks)[number])
         run += number > piece.first and row[BLOB] != _range_of(job, number - 1)[BLOB]
         address = job.base + row[TARGET]
-        check.is_sound = is_sound(files[run], check, row[OFFSET], row[LENGTH], address, job.crc32c)
+        check.is_sound = is_sound(files[run], check, row[OFFSET], row[LENGTH], address, job.crc32)

@@ -38,6 +38,7 @@ class DiskContents:
         self._folder = folder
         self._numbers: dict[str, int] = {}  # of the segments that exist, by name
         self._loaded: dict[str, int] = {}  # records
+        self._taken_in = 0  # records, of all segments that there ever were
         self._news: FolderNews | None = None
         self._catching_up = threading.Lock()
         self._marked: set[str] = set()
@@ -49,6 +50,16 @@ class DiskContents:
             ranges, checks, segments, lacking = self._index.find(keys, table, in_part)
         return OnDisk(ranges, checks, [self._data_paths[each] for each in segments], lacking)
 
+    def find_newest(self, keys: Ints2, table: Ints2) -> OnDisk:
+        """As `find`, but it looks at the folder before it says that a row is lacking."""
+        taken_in = self._taken_in
+        found = self.find(keys, table)
+        if len(found.lacking) and keys.any():
+            self.catch_up()
+            if self._taken_in != taken_in:  # by this thread, or by one that it waited for
+                return self.find(keys, table)
+        return found
+
     def writes(self, keys: Ints2, table: Ints2, base: int) -> Records:
         """What is not here yet of rows that have landed at `base`."""
         with self._index_lock:
@@ -58,18 +69,18 @@ class DiskContents:
         with self._index_lock:
             self._index.forget(checks)
 
-    def catch_up(self) -> bool:
-        """Take in what has been written and removed. Returns whether there is anything new."""
+    def catch_up(self) -> None:
+        """Take in what has been written and removed."""
         with self._catching_up, contextlib.suppress(OSError):
             if (news := self._folder.news()) == self._news:
-                return self._load(news.newest) > 0
+                self._load(news.newest)
+                return
             names = self._folder.names()
             for name in self._numbers.keys() - names:
                 self._forget_segment(name)
-            count = sum(map(self._load, names))
+            for name in names:
+                self._load(name)
             self._news = news
-            return count > 0
-        return False
 
     def mark_used(self, data_paths: Iterable[str]) -> None:
         """A data file's time tells every job that the segment is in use."""
@@ -83,8 +94,7 @@ class DiskContents:
     def mark_again(self) -> None:
         self._marks_end_at = 0.0
 
-    def _load(self, name: str) -> int:
-        """Returns the number of new records."""
+    def _load(self, name: str) -> None:
         try:
             with open(self._folder.index_path(name), "rb", 0) as file:
                 file.seek(self._loaded.get(name, 0) * DISK_RECORD.itemsize)
@@ -92,7 +102,7 @@ class DiskContents:
         except FileNotFoundError:
             if name in self._numbers:  # a cleaner of old files took it, and it may start anew
                 self._forget_segment(name)
-            return 0
+            return
         if name not in self._numbers:
             self._numbers[name], self._loaded[name] = len(self._data_paths), 0
             self._data_paths.append(self._folder.data_path(name))
@@ -100,7 +110,7 @@ class DiskContents:
         with self._index_lock:
             self._index.add(self._numbers[name], np.frombuffer(content, DISK_RECORD, count))
         self._loaded[name] += count
-        return count
+        self._taken_in += count
 
     def _forget_segment(self, name: str) -> None:
         del self._loaded[name]

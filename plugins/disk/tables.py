@@ -12,7 +12,7 @@ MIN_CACHE_BYTES = 128 << 10
 MOVER = "disk"  # as stats name it
 
 CELL_BYTES = 1 << 20  # a chunk is cut into cells, so that few records are searched for a byte
-# After each step of a range, 4 bytes are stored: the CRC-32C so far, XOR the range's mask. So any
+# After each step of a range, 4 bytes are stored: the CRC-32 so far, XOR the range's mask. So any
 # part can be checked, by reading less than a step more at each end.
 STEP_BYTES = 2 << 10
 

@@ -12,7 +12,7 @@ import numpy as np
 from damacy.agent import Agent, Blob, Region
 from damacy.agent.arrays import Ints2
 from damacy.agent.backend import LENGTH, NO_VERSION, TARGET
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.agent.chunks.pieces import Reads
 from damacy.agent.chunks.tiers import Read, Tier
 from damacy.agent.transfer import Transfer
@@ -56,7 +56,7 @@ class DiskTier(Tier):
         self._readers = posix_readers(settings)
         self._regions: set[Region] = set()
         self._registering = threading.Lock()
-        crc32c()  # so that its absence is an error now
+        crc32()  # so that its absence is an error now
         self._timeout_s = settings.timeout_s
         self._key_of = functools.lru_cache(_REMEMBERED_KEYS)(functools.partial(_key, agent))
         self._recent_rows = self._recent_misses = 0.0
@@ -64,9 +64,7 @@ class DiskTier(Tier):
 
     def read(self, reads: Reads, below: Read) -> Transfer:
         contents, keys = self._contents, self._keys(reads)
-        found = contents.find(keys, reads.table)
-        if len(found.lacking) and keys.any() and contents.catch_up():
-            found = contents.find(keys, reads.table)
+        found = contents.find_newest(keys, reads.table)
         self._note_misses(len(reads.table), len(found.lacking))
         if self._writer.is_taking:
             take_in_gaps(keys, reads.table, found.lacking)

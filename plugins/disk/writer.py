@@ -17,7 +17,7 @@ import numpy as np
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.arrays import Ints2, Records
 from damacy.agent.backend import BLOB, LENGTH, OFFSET
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.agent.errors import AgentClosed
 from damacy.agent.workers import Workers
 from damacy.plugins.compiled import append_ranges
@@ -150,7 +150,7 @@ class DiskWriter:
         with opened(data_path) as data, opened(index_path) as index:
             position = os.fstat(data).st_size
             count, finished, problem = append_ranges(
-                data, position, min(room.nbytes, _MOST_BYTES_A_CALL), writes, records, crc32c()
+                data, position, min(room.nbytes, _MOST_BYTES_A_CALL), writes, records, crc32()
             )
             size = os.fstat(index).st_size  # a killed writer may have left half a record
             os.pwrite(index, records[:count].tobytes(), size - size % DISK_RECORD.itemsize)

@@ -17,7 +17,7 @@ FILE_READS = record(
     "versions",
     "doubted",
     "checks",  # of the disk cache, by row; they replace the blobs' sizes and versions. Or else 0.
-    "crc32c",  # the function, for those
+    "crc32",  # the function, for those
     "piece_bytes",
     "base",  # of the region
     "device",

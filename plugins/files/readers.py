@@ -19,7 +19,7 @@ import numpy as np
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
 from damacy.agent.arrays import Ints, Records, address_of, ints
 from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.agent.compiled import total_length
 from damacy.agent.errors import Refusal
 from damacy.agent.workers import join_threads, start_thread
@@ -150,7 +150,7 @@ class FileReaders:
         job = FileJob(files, ranges, region, self._stopped)
         if checks is not None:
             job.checks = checks
-            job.fields["checks"], job.fields["crc32c"] = address_of(checks), crc32c()
+            job.fields["checks"], job.fields["crc32"] = address_of(checks), crc32()
         nbytes = total_length(ranges)
         cost = nbytes + len(ranges) * REQUEST_BYTES
         piece = min(max(cost // self.count + 1, _MIN_PIECE_BYTES), self._method.max_piece_bytes)

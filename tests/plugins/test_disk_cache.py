@@ -405,10 +405,10 @@ def test_files_are_private_and_name_no_server_or_key(server, cache):
 
 
 def test_missing_library_is_a_typed_error(cache, monkeypatch):
-    def crc32c():
+    def crc32():
         raise BackendUnavailable("no C part")
 
-    monkeypatch.setattr("damacy.plugins.disk.tier.crc32c", crc32c)
+    monkeypatch.setattr("damacy.plugins.disk.tier.crc32", crc32)
     with pytest.raises(damacy.InvalidArgument, match="no C part"):
         pipeline_for(CPU, CHUNK, disk_cache=cache)
 

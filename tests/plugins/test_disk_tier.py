@@ -28,7 +28,7 @@ BLOB = Blob("http://127.0.0.1:1/a", len(STORED), Version("1"))  # nothing asks t
 def open_tier(tmp_path):
     tiers, agent = [], Agent(select_backend)
     yield lambda: tiers.append(DiskTier(str(tmp_path), 1 << 30, agent)) or tiers[-1]
-    assert all([close(tier) for tier in tiers])
+    assert False not in map(close, tiers)
     agent.close()
 
 
@@ -114,6 +114,14 @@ def test_ranges_are_found_while_the_index_is_numbered_anew(open_tier, monkeypatc
     monkeypatch.setattr(np, "resize", resize)
     assert movers(tier, wanted) == {"disk": 4 * MiB}
     catching_up.join()
+
+
+def test_rows_are_found_when_another_thread_has_just_taken_in_the_index(open_tier, monkeypatch):
+    keep(open_tier(), row := (0, KiB, 0))
+    contents = (tier := open_tier())._contents
+    catch_up = contents.catch_up
+    monkeypatch.setattr(contents, "catch_up", lambda: [catch_up(), catch_up()][1])
+    assert movers(tier, row) == {"disk": KiB}
 
 
 def test_rows_at_both_ends_of_a_host_cache_are_kept_without_what_lies_between(open_tier):

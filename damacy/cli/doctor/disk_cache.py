@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 from damacy.agent import AgentError
-from damacy.agent.checksums import crc32c
+from damacy.agent.checksums import crc32
 from damacy.cli.doctor.check import Case, Check, Severity, failure
 from damacy.cli.doctor.machine import filesystem_of
 from damacy.cli.terminal import bytes_text
@@ -26,7 +26,7 @@ def folder(case: Case) -> Iterator[Check]:
         return
     own = CacheFolder(case.disk_cache)
     try:
-        crc32c()
+        crc32()
         own.create()
         with own.locked():
             own.now()

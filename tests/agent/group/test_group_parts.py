@@ -68,10 +68,10 @@ def test_requests_stay_within_the_limits():
         assert ranges[rows, 2].sum() <= MAX_WANTED_BYTES
 
 
-def test_the_checksum_is_crc32c():
+def test_the_checksum_is_crc32():
     content = np.frombuffer(b" 123456789", np.uint8)[1:]
     wanted, address = np.array([[0, 0, len(content), 0, 0]]), np.array([content.ctypes.data])
-    assert places_of(wanted, address)[0, messages.CHECKSUM] == 0xE3069283
+    assert places_of(wanted, address)[0, messages.CHECKSUM] == 0xCBF43926
 
 
 REQUEST = Message(
