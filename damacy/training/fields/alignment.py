@@ -12,6 +12,8 @@ from damacy.training.fields.frame import Frame
 from damacy.training.fields.positions import REMEDY, Position, Positions
 from damacy.training.fields.selection import Use
 
+_RESAMPLE = "use levels of one resolution, or RandomCrops, Tiles or Windows, which resample"
+
 
 def align_axis(
     uses: Sequence[Use],
@@ -33,9 +35,11 @@ def align_axis(
         pick, shift = use.picks[axis], position.shift
         if shift is None:
             if extent or position.step == 1 or not position.covers(pick.length, base[1]):
-                raise _misfit(use.array, base[0], frame, axis, _describe(position))
+                problem = _describe(position)
+                raise _misfit(use.array, base[0], frame, axis, problem, _RESAMPLE)
         elif not -pick.length < shift < base[1]:
-            raise _misfit(use.array, base[0], frame, axis, f"starts at its voxel {shift}, outside")
+            problem = f"starts at its voxel {shift}, outside"
+            raise _misfit(use.array, base[0], frame, axis, problem, "use arrays that overlap")
         elif pick.pad is Pad.NONE:
             start, stop = max(start, shift), min(stop, shift + pick.length)
 
@@ -82,10 +86,11 @@ def _describe(position: Position) -> str:
     return f"has voxels {position.step:g} times as large"
 
 
-def _misfit(array: Array, base: Array, frame: Frame, axis: int, problem: str) -> InvalidArgument:
+def _misfit(
+    array: Array, base: Array, frame: Frame, axis: int, problem: str, remedy: str
+) -> InvalidArgument:
     return InvalidArgument(
-        f"by its OME-Zarr metadata, compared with {base.uri} on {frame.label(axis)}, {array.uri}"
-        f" {problem}, so their crops would not be aligned; use levels of one resolution, or"
-        f" resample one; {REMEDY}",
+        f"by its metadata, compared with {base.uri} on {frame.label(axis)}, {array.uri}"
+        f" {problem}, so their crops would not be aligned; {remedy}; {REMEDY}",
         "create",
     )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from damacy.errors import InvalidArgument
+from damacy.hierarchy.array import Array, is_packed, packing_of
 from damacy.training.fields.layout import BatchLayout
-from damacy.training.fields.selection import Use
+from damacy.training.fields.selection import Picker, Use
 from damacy.training.fields.world.warps import Warps
 from damacy.training.resampling.parts import PART_AXES
 
@@ -34,6 +35,16 @@ def window_indices(layout: BatchLayout, source: int, use: Use, axis: int) -> lis
     """Those that a field takes on an axis that it follows."""
     position = layout.positions[source].get((use.name, axis))
     return [index + int(position.start if position else 0) for index in use.picks[axis].indices]
+
+
+def check_markers_are_decoded(picker: Picker, array: Array) -> None:
+    """For a linear field: a stored value that stands for a missing one would be mixed in unseen."""
+    is_marked = is_packed(array) or array.attrs.keys() & {"_FillValue", "missing_value"}
+    if picker.field.decode_cf is None and is_marked and (markers := packing_of(array).missing):
+        raise picker.refusal(
+            f"is interpolated, and {array.uri} has {markers[0]:g} for a missing value; pass"
+            ' decode_cf=True to keep that out of its neighbours, or interpolate="nearest"'
+        )
 
 
 def _check_use(layout: BatchLayout, source: int, use: Use, axes: set[int], warps: Warps) -> None:

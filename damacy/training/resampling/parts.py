@@ -68,7 +68,8 @@ def parts_of(
         picker = layout.pickers[output.name]
         default = "linear" if output.dtype in FLOATS else "nearest"
         moved = [i for i in range(rank) if sides[i]["follows"] and sides[i]["axis"] in resampled]
-        is_linear = bool(moved) and (picker.field.interpolate or default) == "linear"
+        is_between = any(_falls_between(layout, source, name, sides[i], warps) for i in moved)
+        is_linear = is_between and (picker.field.interpolate or default) == "linear"
         if is_linear and output.dtype in (Dtype.I64, Dtype.U64, Dtype.BOOL):
             raise picker.refusal(
                 f"is {NUMPY_DTYPES[output.dtype].name}, which cannot be interpolated; give it a"
@@ -104,6 +105,13 @@ def parts_of(
 def table_of(parts: Sequence[Part]) -> Part:
     boxes, *columns = zip(*parts, strict=True)
     return Part(np.array(list(boxes), BOX), *map(np.array, columns))
+
+
+def _falls_between(layout: BatchLayout, source: int, name: str, side: Any, warps: Warps) -> bool:
+    """Whether the output's voxels may lie between those of the array."""
+    axis = int(side["axis"])
+    offset, step = layout.grids[source].lines.get((name, axis), AxisLine())
+    return axis in warps.axes or not AxisLine(offset, abs(step)).is_whole_shift
 
 
 def _resampled_axis(

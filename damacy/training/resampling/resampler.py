@@ -17,6 +17,7 @@ from damacy.training.fields.expand import SIDE, Tables
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.world.warps import Warps
 from damacy.training.resampling.cells import RotatedBoxes, runs, touched_cells
+from damacy.training.resampling.checks import check_markers_are_decoded
 from damacy.training.resampling.parts import (
     BOX_ALIGNMENT,
     PART_AXES,
@@ -36,6 +37,7 @@ class Resampler:
     def __init__(self, layout: BatchLayout, resampled: Sequence[int], warps: Warps) -> None:
         parts: list[Part] = []
         known: dict[Hashable, tuple[int, int]] = {}
+        mixed: dict[Hashable, set[tuple[int, int]]] = {}  # fields and their arrays, by number
         spans = []
         for source, grid in enumerate(layout.grids):
             stored = [grid.stored[name]._subset.axes for name in layout.frame.members]
@@ -44,7 +46,11 @@ class Resampler:
             if key not in known:
                 found = list(parts_of(layout, source, resampled, warps))
                 known[key] = len(parts), len(found)
+                mixed[key] = {(p.box["field"], p.box["member"]) for p in found if p.is_linear}
                 parts += found
+            for field, member in sorted(mixed[key]):
+                picker = layout.pickers[layout.outputs[field].name]
+                check_markers_are_decoded(picker, grid.stored[layout.frame.members[member]])
             spans.append(known[key])
         self._parts = table_of(parts)
         self._firsts, self._counts = np.array(spans).T

@@ -32,17 +32,21 @@ class WarpedDraws(RandomDraws):
         # The voxels that all unpadded arrays have, and how far their fields reach from the centre.
         self._first = np.full_like(self._centres, -np.inf)
         self._last, self._half = -self._first, np.zeros_like(self._centres)
+        is_unread = crops.within not in (None, *layout.frame.members)
         for source in range(len(self._centres)):
             self._note_unpadded(layout, source)
+            if is_unread:  # else its field may have a pad
+                self._note_within(layout, source)
         reach = np.array(list(map(warps.farthest, self._half, self._sizes)))
         low, stop = self._origins(np.arange(len(reach)), reach)
         if len(cramped := np.argwhere(stop <= low)):
             source, axis = cramped[0]
+            padded = f"give {crops.within!r} a field and" if is_unread else "give"
             raise InvalidArgument(
                 f"rotated and zoomed, a sample spans up to {2 * reach[source, axis] + 1:.0f} voxels"
                 f" on {layout.frame.label(axis)}, which do not fit in source {source}"
-                f" ({layout.sources[source][layout.frame.members[0]]._label}); give each field a"
-                " pad, or use a smaller shape, smaller angles or a larger least zoom",
+                f" ({layout.sources[source][layout.frame.members[0]]._label}); {padded} each"
+                " field a pad, or use a smaller shape, smaller angles or a larger least zoom",
                 "create",
             )
 
@@ -101,6 +105,14 @@ class WarpedDraws(RandomDraws):
                     start = taken[0] - pick.indices[0]
                     self._first[at] = max(self._first[at], start)
                     self._last[at] = min(self._last[at], start + pick.length - 1)
+
+    def _note_within(self, layout: BatchLayout, source: int) -> None:
+        within, axes = layout.grids[source].within, self._warps.axes
+        self._half[source, axes] = np.maximum(self._half[source], self._centres[source])[axes]
+        for axis in within.keys() & axes:
+            at = source, axis
+            self._first[at] = max(self._first[at], within[axis].start)
+            self._last[at] = min(self._last[at], within[axis].stop - 1)
 
 
 def _times(matrices: Floats, vectors: Floats) -> Floats:

@@ -89,6 +89,20 @@ def test_within_keeps_windows_in_a_padded_array_or_in_one_that_is_no_field(volum
         assert (np.array(corners(fields, within="label")) >= -0.5).all()
 
 
+def test_rotated_corners_stay_within_an_array_that_is_no_field(volume):
+    source, _, label = volume
+    options, fields = {"within": "label", "rotate": PLANE}, {"raw": Field(pad=0)}
+    (batch,) = loader_for(RandomCrops(source, (2, 20, 20), 200, **options), 200, fields=fields)
+    reached = np.hstack(
+        [places_of(on_label(m), (2, 20, 20)).reshape(3, -1) for m in batch.transform]
+    )
+    margins = np.array([reached.min(axis=1), np.array(label.shape) - 1 - reached.max(axis=1)])
+    assert (margins >= -0.5).all() and (margins < 1.6).all()
+    for side, message in (30, "give 'label' a field and"), (50, "is 38 output voxels long"):
+        with pytest.raises(InvalidArgument, match=message):
+            loader_for(RandomCrops(source, (2, side, side), 4, **options), fields=fields)
+
+
 def test_tiles_within_a_label_at_its_spacing_give_its_voxels(volume):
     source, _, label = volume
     tiles = Tiles(source, (8, 16, 16), spacing=LABEL_SCALE, within="label")
@@ -127,13 +141,13 @@ def test_sources_in_other_units_and_sizes_get_one_spacing(tmp_path):
         assert_linear(got, (values[source] - [1, 50][source]) / [2, 4][source], matrix)
 
 
-def bands(path, name, values, size):
-    rows, columns = values.shape[-2:]
+def bands(path, name, values, size, dims=("y", "x"), **attributes):
+    (y, x), (rows, columns) = dims, values.shape[-2:]
     labels = {
-        "y": 5_000_000 - size * (np.arange(rows) + 0.5),
-        "x": 600_000 + size * (np.arange(columns) + 0.5),
+        y: (y, 5_000_000 - size * (np.arange(rows) + 0.5), attributes),
+        x: (x, 600_000 + size * (np.arange(columns) + 0.5), attributes),
     }
-    xarray.Dataset({name: (("t", "y", "x"), values)}, labels).to_zarr(path, consolidated=False)
+    xarray.Dataset({name: (("t", y, x), values)}, labels).to_zarr(path, consolidated=False)
     return f"{path}/{name}"
 
 
@@ -148,6 +162,7 @@ def test_bands_line_up_by_their_coordinates(tmp_path):
     window = {"y": 8, "x": 8}
     for sampler in (
         Tiles(source, window),
+        Tiles(source, {}),
         RandomCrops(source, window, 5, spacing={"y": 15, "x": 15}, rotate=PLANE),
     ):
         (batch,) = loader_for(sampler, 32, fields=fields)
@@ -155,6 +170,62 @@ def test_bands_line_up_by_their_coordinates(tmp_path):
             assert_linear(got[0], red, matrix)
             assert_linear(got[1], swir, on_swir @ matrix)
     assert np.linalg.det(matrix) == pytest.approx(1.5**2)
+
+
+def test_an_axis_that_is_taken_whole_is_resampled_beside_a_cropped_one(volume):
+    source, _, label = volume
+    label = label[:12]
+    source["label"] = pyramid(source["label"] + "2", [label], "zyx", [16, 5, 5], [104, 3.3, 77])
+    (batch,) = loader_for(RandomCrops(source, (None, 6, 6), 2), 2)
+    assert batch["raw"].shape == batch["label"].shape == (2, 24, 6, 6)
+    on_ours = np.linalg.inv(to_world([16, 5, 5], [104, 3.3, 77])) @ to_world(RAW_SCALE, RAW_AT)
+    assert_nearest(batch["label"][0], label, on_ours @ batch.transform[0])
+
+
+def test_coordinates_in_metres_place_arrays_on_axes_of_any_name_and_beside_ome_zarr(tmp_path):
+    fine, coarse = noise((2, 36, 36), seed=1), noise((2, 18, 18), seed=2)
+    on_coarse, dims = np.linalg.inv(to_world([1, 2, 2], [0, 0.5, 0.5])), ("north", "east")
+    place = [1, -0.01, 0.01], [0, 4999.995, 600.005]
+    for number, attributes in enumerate([{"units": "m"}, {}]):
+        folder = tmp_path / str(number)
+        named = [bands(folder / "a", "v", fine, 10, dims, **attributes)]
+        named += [bands(folder / "b", "v", coarse, 20, dims, **attributes)]
+        mixed = [pyramid(folder / "c", [fine], "tyx", *place, unit="kilometer")]
+        mixed += [bands(folder / "d", "v", coarse, 20, **attributes)]
+        for a, b in named, mixed:
+            crops = RandomCrops({"a": a, "b": b}, (1, 8, 8), 1)
+            if attributes:
+                (batch,) = loader_for(crops)
+                assert_linear(batch["b"][0], coarse, on_coarse @ batch.transform[0])
+            else:
+                with pytest.raises(InvalidArgument, match="would not be aligned"):
+                    loader_for(crops)
+
+
+@pytest.mark.parametrize(("marker", "version"), [(-9999, 2), (-9999, 3), (0, 3)])
+def test_a_marker_of_missing_values_is_not_interpolated_unasked(tmp_path, marker, version):
+    values = np.where(noise((30, 30)) > 80, np.nan, 1).astype("f4")
+    xarray.Dataset({"v": (("y", "x"), values)}).to_zarr(
+        tmp_path, encoding={"v": {"_FillValue": marker}}, zarr_format=version, consolidated=False
+    )
+    crops = RandomCrops(str(tmp_path / "v"), (8, 8), 4, rotate=PLANE)
+    with pytest.raises(InvalidArgument, match=f"has {marker} for a missing value"):
+        loader_for(crops)
+    for field in Field(interpolate="nearest"), Field(decode_cf=True, missing=marker):
+        (batch,) = loader_for(crops, fields={"image": field})
+        assert set(np.unique(batch["image"])) == {marker, 1}
+
+
+def test_a_whole_voxel_shift_keeps_its_bits_beside_a_field_that_is_resampled(tmp_path):
+    values = noise((20, 20), "u4").view("f4").copy()
+    values.view("u4")[::2] |= 0x7FC00000  # NaN, with payloads
+    source = {
+        "a": pyramid(tmp_path / "a", [values], "yx", [1, 1]),
+        "b": pyramid(tmp_path / "b", [noise((10, 10))], "yx", [2, 2], [0.5, 0.5]),
+    }
+    (batch,) = loader_for(RandomCrops(source, (6, 6), 8, flip="x", turn=("y", "x")), 8)
+    for got, matrix in zip(batch["a"], batch.transform, strict=True):
+        assert_nearest(got.view("u4"), values.view("u4"), matrix)
 
 
 @pytest.mark.parametrize(("shape", "first"), [((3, 4), 0), ({"y": 3}, 4)], ids=str)

@@ -79,7 +79,8 @@ def lay_grids(
     plain = stored_grids(sources, frame)
     sized = {*options.spacing, *(axis for plane in options.planes for axis in plane)}
     followed = _followed_axes(fields, frame, options)
-    rulers = rulers_from_coordinates(sources, frame, followed, sized)
+    cropped = {axis for axis, extent in enumerate(window) if extent}
+    rulers = rulers_from_coordinates(sources, frame, followed, cropped, sized)
     axes = {*sized, *options.warped}
     if not (axes or options.within or any(rulers) or any(each.positions for each in plain)):
         return plain
@@ -87,22 +88,62 @@ def lay_grids(
         SourceLines(each.stored, frame, each.positions, its_rulers)
         for each, its_rulers in zip(plain, rulers, strict=True)
     ]
+
+    def misfitting(lines: SourceLines, shared: Collection[int]) -> set[int]:
+        return {
+            axis
+            for name in {*frame.members, *filter(None, [options.within])}
+            for axis in followed[name] & lines.bases.keys()
+            if lines.misfits(name, axis, axis in shared)
+        }
+
     for lines in placed:
-        for name in {*frame.members, *filter(None, [options.within])}:
-            on = followed[name] & lines.bases.keys()
-            axes |= {axis for axis in on if lines.misfits(name, axis, bool(window[axis]))}
+        axes |= misfitting(lines, cropped | _stacked_unequally(lines.source, fields, frame))
         if options.within:
             array = lines.source[options.within]
             own = [a for i, a in enumerate(frame.axes_of(array)) if i != array._channel_axis]
-            axes |= {axis for axis in own if window[axis]}
+            axes |= {axis for axis in own if axis in cropped}
     if not axes:
         return plain
+    # With a grid, an axis of space that is taken whole has the same voxels in all fields too.
+    space = set(filter(frame.is_space, range(frame.rank)))
+    for lines in placed if space - cropped else ():
+        axes |= misfitting(lines, space)
     in_order = sorted({*axes, *options.turned})
     units = {axis: _voxel_size(placed[0], frame, axis)[1] for axis in options.spacing}
-    return [
+    grids = [
         _grid_of(lines, its_levels, frame, in_order, options, units)
         for lines, its_levels in zip(placed, levels, strict=True)
     ]
+    if options.within and options.within not in frame.members:
+        for grid in grids:
+            _check_holds_window(grid, options.within, frame, window)
+    return grids
+
+
+def _stacked_unequally(source: Source, fields: Mapping[str, Field], frame: Frame) -> set[int]:
+    """The axes of space on which the arrays of one field differ in length."""
+    found = set()
+    for name, each in fields.items():
+        lengths = [frame.lengths_of(source[array]) for array in arrays_of(name, each)]
+        axes = set(filter(frame.is_space, range(frame.rank))) if len(lengths) > 1 else set()
+        if each.channel_axis is not None:
+            axes.discard(frame.axis(each.channel_axis, "channel_axis"))
+        found |= {axis for axis in axes if len({n.get(axis, 1) for n in lengths} - {1}) > 1}
+    return found
+
+
+def _check_holds_window(
+    grid: SourceGrid, within: str, frame: Frame, window: Sequence[int | None]
+) -> None:
+    for axis, voxels in grid.within.items():
+        if len(voxels) < (window[axis] or 0):
+            raise InvalidArgument(
+                f"no sample fits within {grid.stored[within]._label}, which is {len(voxels)} output"
+                f" voxels long on {frame.label(axis)}; use a smaller shape, or give that array a"
+                " field with a pad",
+                "create",
+            )
 
 
 def _followed_axes(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from fractions import Fraction
@@ -76,54 +77,105 @@ Rulers = dict[int, dict[str, Ruler]]
 
 
 def rulers_from_coordinates(
-    sources: Sequence[Source], frame: Frame, compared: dict[str, set[int]], sized: Collection[int]
+    sources: Sequence[Source],
+    frame: Frame,
+    followed: dict[str, set[int]],
+    cropped: Collection[int],
+    sized: Collection[int],
 ) -> list[Rulers]:
     """Read the evenly spaced coordinates of each source.
 
-    Those of the axes in `sized` are wanted; those that are `compared` only where they may differ.
+    Those of the axes in `sized` are wanted; those that are `followed` only where they may differ.
     """
-    found: list[tuple[Rulers, int, dict[str, LabelledAxis]]] = []
+    compared = {*cropped, *filter(frame.is_space, range(frame.rank))}
+    wanted = {name: {*sized, *(axes & compared)} for name, axes in followed.items()}
+    found: list[_Candidates] = []
     rulers: list[Rulers] = [{} for _ in sources]
     for source, its_rulers in zip(sources, rulers, strict=True):
-        for axis, named in _labelled_axes(source, frame, compared, sized).items():
-            if axis in sized or len({(a.stored, a.indices) for a in named.values()}) > 1:
-                found.append((its_rulers, axis, named))
-    # An array's coordinate says nothing unless another has one, so the last need not be looked for.
-    firsts = [list(named.values())[: None if axis in sized else -1] for _, axis, named in found]
-    load_coordinates(each for axes in firsts for each in axes)
-    found = [f for f, axes in zip(found, firsts, strict=True) if any(map(coordinate_of, axes))]
-    load_coordinates(each for _, _, named in found for each in named.values())
-    for its_rulers, axis, named in found:
+        if len(source) < 2 and not sized:
+            continue
+        for axis, named in _labelled_axes(source, frame, wanted).items():
+            placed = _placed(source, frame, axis, named) if axis in (*cropped, *sized) else {}
+            if axis in sized or placed:
+                found.append(_Candidates(its_rulers, axis, named, placed, list(named.values())))
+            elif len({(each.stored, each.indices) for each in named.values()}) > 1:
+                # A coordinate says nothing unless another array has one, so the last can wait.
+                found.append(_Candidates(its_rulers, axis, named, {}, list(named.values())[:-1]))
+    load_coordinates(axis for each in found for axis in each.telling)
+    found = [each for each in found if any(map(coordinate_of, each.telling))]
+    load_coordinates(axis for each in found for axis in each.named.values())
+    for its_rulers, axis, named, placed, _ in found:
         on_axis = {name: _ruler(each) for name, each in named.items() if coordinate_of(each)}
         even = {name: ruler for name, ruler in on_axis.items() if ruler}
-        if len(even) == len(on_axis) and _can_place(even, named):
+        if len(even) < len(on_axis) or not _can_place(even, named):
+            continue
+        if all(_is_of_space(each.unit) for each in even.values()) and _share_units(even | placed):
+            its_rulers[axis] = even | placed
+        elif axis in sized or frame.is_space(axis):
             its_rulers[axis] = even
     return rulers
+
+
+class _Candidates(NamedTuple):
+    """The arrays of a source that coordinates might place on one axis."""
+
+    rulers: Rulers  # of the source
+    axis: int
+    named: dict[str, LabelledAxis]
+    placed: dict[str, Ruler]  # by OME-Zarr
+    telling: list[LabelledAxis]  # if none of these has a coordinate, nothing is placed
+
+
+def _is_of_space(unit: str | None) -> bool:
+    return bool(unit and (unit.startswith("degree") or conversion(unit, "meter")))
+
+
+def _share_units(rulers: dict[str, Ruler]) -> bool:
+    first = next(iter(rulers.values()))
+    return all(conversion(each.unit, first.unit) for each in rulers.values())
 
 
 def _can_place(rulers: dict[str, Ruler], axes: dict[str, LabelledAxis]) -> bool:
     """Where coordinates differ, an array without one could go with either."""
     first = next(iter(rulers.values()))
-    if not all(conversion(each.unit, first.unit) for each in rulers.values()):
-        return False
-    return len(rulers) == len(axes) or all(
-        each.on(first).rounded(len(axes[name].indices)) == AxisLine()
-        for name, each in rulers.items()
+    return _share_units(rulers) and (
+        len(rulers) == len(axes)
+        or all(
+            each.on(first).rounded(len(axes[name].indices)) == AxisLine()
+            for name, each in rulers.items()
+        )
     )
 
 
 def _labelled_axes(
-    source: Source, frame: Frame, compared: dict[str, set[int]], sized: Collection[int]
+    source: Source, frame: Frame, wanted: dict[str, set[int]]
 ) -> dict[int, dict[str, LabelledAxis]]:
     found: dict[int, dict[str, LabelledAxis]] = {}
-    for name, array in source.items() if sized or len(source) > 1 else ():
+    for name, array in source.items():
         if array._axes.is_by_index or array.placement:
             continue
         for own, axis in enumerate(frame.axes_of(array)):
-            is_wanted = axis in sized or (axis in compared[name] and frame.is_space(axis))
-            if is_wanted and array.shape[own] > 1 and (stored := array._stored_axis(own)):
-                found.setdefault(axis, {})[name] = LabelledAxis(array, own, stored)
+            if axis in wanted[name] and array.shape[own] > 1 and (at := array._stored_axis(own)):
+                found.setdefault(axis, {})[name] = LabelledAxis(array, own, at)
     return found
+
+
+def _placed(
+    source: Source, frame: Frame, axis: int, labelled: dict[str, LabelledAxis]
+) -> dict[str, Ruler]:
+    """Of the OME-Zarr arrays that state a unit. Empty if a labelled array has the size of one."""
+    rulers = {}
+    for name, array in source.items():
+        if (placement := array.placement) and axis in (axes := frame.axes_of(array)):
+            own = axes.index(axis)
+            if placement.units[own] and placement.scale[own] and not placement.unknown:
+                line = AxisLine(placement.translation[own], placement.scale[own])
+                rulers[name] = Ruler(line, placement.units[own])
+    for name, other in itertools.product(rulers, labelled):
+        ours, theirs = frame.lengths_of(source[name]), frame.lengths_of(source[other])
+        if all(theirs.get(a, 1) in (1, length) for a, length in ours.items() if length > 1):
+            return {}  # they line up by index
+    return rulers
 
 
 def _ruler(axis: LabelledAxis) -> Ruler | None:
@@ -152,8 +204,8 @@ class SourceLines:
     def axes_with_coordinates(self) -> set[int]:
         return set(self._rulers)
 
-    def misfits(self, name: str, axis: int, is_cropped: bool) -> bool:
-        """Whether the array needs a grid. On an axis that is taken whole it may be coarser."""
+    def misfits(self, name: str, axis: int, is_shared: bool) -> bool:
+        """Whether the array needs a grid. Unless all share the axis's voxels, it may be coarser."""
         by_coordinates = name in self._rulers.get(axis, {})
         position = self._position(name, axis)
         if not position or not math.isfinite(position.start):
@@ -161,7 +213,7 @@ class SourceLines:
         length, base_length = self._length(name, axis), self.bases[axis][1]
         if position.shift is not None:
             return by_coordinates and (position.shift, length) != (0, base_length)
-        return is_cropped or position.step == 1 or not position.covers(length, base_length)
+        return is_shared or position.step == 1 or not position.covers(length, base_length)
 
     def line(self, name: str, axis: int, is_mask: bool) -> AxisLine | None:
         """None if the array lacks the axis, or if one voxel stands for all of it."""
