@@ -127,6 +127,22 @@ def test_a_spacing_that_a_level_has_is_a_plain_crop_of_it(tmp_path, placement):
         np.testing.assert_allclose(matrix, to_world([2, 2], [2 * y + centre, 2 * x + centre]))
 
 
+def test_the_transformations_of_an_image_apply_after_those_of_its_levels(tmp_path):
+    values, label = noise((40, 40)), noise((20, 20), "u8")
+    shared = [{"type": "scale", "scale": [3, 3]}, {"type": "translation", "translation": [7, -9]}]
+    placement = {"scale": [1, 1], "translation": [2, 2], "centred": True, "shared": shared}
+    source = {
+        "raw": ome_image(tmp_path / "a", values, "yx", levels=3, **placement),
+        "label": pyramid(tmp_path / "b", [label], "yx", [5, 5], [20.7, 4.1]),
+    }
+    (batch,) = loader_for(RandomCrops(source, (5, 5), 4, spacing=(7, 7), rotate=PLANE))
+    for row, matrix in enumerate(to_world([3, 3], [13, -3]) @ batch.transform):
+        on_second = np.linalg.inv(to_world([6, 6], [14.5, -1.5])) @ matrix
+        assert_linear(batch["raw"][row], values[::2, ::2], on_second)
+        on_box = np.linalg.inv(to_world([5, 5], [20.7, 4.1])) @ matrix
+        assert_nearest(batch["label"][row], label, on_box)
+
+
 def test_sources_in_other_units_and_sizes_get_one_spacing(tmp_path):
     values = [noise((40, 40), seed=1), noise((90, 70), seed=2)]
     sources = [
