@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -21,7 +20,6 @@ from damacy.sample import Sample
 
 _FARTHEST = 2**62  # no array is this long
 _AT_A_TIME = 64  # samples; holding more would set off the garbage collector
-_MARSHAL_VERSION = 2  # which `read_starts` knows
 
 
 class Feed:
@@ -64,12 +62,10 @@ class Feed:
 
     def add(self, samples: list[Sample], what: str) -> None:
         """Add samples, up to the first bad one. Sound ones are checked together, for speed."""
-        if set(map(type, samples)) == {Sample}:
-            # marshal is the fastest way from nested tuples to bytes.
-            boxes = marshal.dumps([sample.aabb for sample in samples], _MARSHAL_VERSION)
-            if read_starts(boxes, self._extent, self._starts, len(self.uris), len(samples)):
-                self.uris += [sample.uri for sample in samples]
-                return
+        are_samples = set(map(type, samples)) == {Sample}
+        if are_samples and read_starts(samples, self._extent, self._starts, len(self.uris)):
+            self.uris += [sample.uri for sample in samples]
+            return
         for sample in samples:
             if (
                 not isinstance(sample, Sample)

@@ -29,6 +29,11 @@ class ReadAhead:
         self.bundle_size = 1
         self.ring_bytes = 0  # that the ring should grow to, when it is full
 
+    @property
+    def refill_depth(self) -> int:
+        """The user's thread makes a request in a third of the time when it has just made one."""
+        return self.depth - (self.depth - self._least) // 3 - 1
+
     def deepen(self) -> None:
         self.depth = max(self.depth, min(self.depth + self.bundle_size, self._useful))
 
@@ -52,3 +57,5 @@ class ReadAhead:
             )
         )
         self._useful = min(to_fill + slots.count * self.bundle_size, affordable, MAX_DEPTH)
+        if planned.on_spare_cores:  # which take longer than the GPU
+            self.depth = max(self.depth, self._useful)

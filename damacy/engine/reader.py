@@ -81,6 +81,11 @@ class Reader:
         return self._submitted - self.taken - self._unwanted < self.read_ahead.depth
 
     @property
+    def is_well_ahead(self) -> bool:
+        """Whether further requests can wait, to be made several at a time."""
+        return self.has_result and self.in_flight > self.read_ahead.refill_depth
+
+    @property
     def has_result(self) -> bool:
         return bool(self._mailbox.results)
 
@@ -101,11 +106,13 @@ class Reader:
         """Forget the requests in flight."""
         self._unwanted += self.in_flight
         self.read_ahead.reset()
+        if engine := self._engine:
+            engine.spare_cores.restart()
 
     def take(self) -> Slot | DamacyError:
         """Wait for the next request's slot, or its error. One that ends the engine is raised."""
-        started, pace = time.perf_counter(), self.engine().pace
-        pace.end_step(self.has_result)
+        started, engine = time.perf_counter(), self.engine()
+        engine.end_step(self.has_result)
         while self._unwanted:
             result = self._next()
             self._unwanted -= 1
@@ -115,7 +122,7 @@ class Reader:
             self.read_ahead.deepen()
         result = self._next()
         self.recorder.stage("pop_wait", time.perf_counter() - started)
-        pace.start_step()
+        engine.pace.start_step()
         return result.slot if isinstance(result, Finished) else result.error
 
     def peek(self) -> Result | None:

@@ -108,9 +108,10 @@ class Pass:
         reader = self._reader
         if self.error:
             clear_callers(self.error)
-        started = time.perf_counter()
-        self._read_ahead()
-        reader.recorder.stage("sampling", time.perf_counter() - started)
+        if not reader.is_well_ahead:
+            started = time.perf_counter()
+            self._read_ahead()
+            reader.recorder.stage("sampling", time.perf_counter() - started)
         if not self._queued:
             return None
         result, step = reader.take(), self._queued.popleft()

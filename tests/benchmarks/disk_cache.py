@@ -28,7 +28,7 @@ from benchmarks.alone import run_alone
 from damacy.agent.workers import usable_cores
 from damacy.cli.bench import datasets
 from damacy.cli.bench.loaders import Running, popped
-from damacy.cli.bench.measure import probe_device, time_batches
+from damacy.cli.bench.measure import TIMED_BATCHES, probe_device, time_batches
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
@@ -160,10 +160,11 @@ def _time_by_turns(
             pipeline.push(itertools.starmap(damacy.Sample, stream))
             running[title] = Running(popped(pipeline, consumer), pipeline)
             check = SpotCheck(files, consumer)
-            time_batches(running[title], check, seconds / 2, (0, 0))
+            time_batches(running[title], check, (0, 0), (5, seconds / 2))
             check.verify()
         for _, (title, job) in itertools.product(range(_ROUNDS), running.items()):
-            timing = time_batches(job, SpotCheck(files, consumer), seconds, (5, seconds / 4))
+            warm_up, timed = (5, seconds / 4), (TIMED_BATCHES, seconds)
+            timing = time_batches(job, SpotCheck(files, consumer), warm_up, timed)
             rates[title].append(timing.batches * workload.batch_size / timing.seconds)
             reports[title] = f"on {timing.busy_cores:.1f} cores\n{job.pipeline.stats()}"
     for title, report in reports.items():

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import os
 import re
 import sys
@@ -162,6 +163,16 @@ def test_rotation_times_both_methods_and_checks_a_crop(data, monkeypatch):
     )
     ratio = float(re.search(r"Ratio: (\d+\.\d+)", finished.stdout)[1])
     assert ratio == pytest.approx(ours / theirs, rel=0.1, abs=0.01)
+
+
+def test_step_is_timed_fed_and_on_a_kept_batch(data, monkeypatch):
+    workload = shrunk(WorkloadName.CAMERA_ZSTD)
+    monkeypatch.setattr(sys.modules[bench.__module__], "workload_of", lambda *_: workload)
+    finished = call_damacy("bench", "--step", "--seconds", 0.01, "--data", data)
+    assert finished.returncode == 0, finished.stderr
+    row = re.search(r"camera-zstd +default +(\d+) +([\d.]+) +-?[\d.]+%", finished.stdout)
+    assert int(row[1]) == (1 << 19) // math.prod(workload.crop_shape)
+    assert float(row[2]) > 0
 
 
 def test_sweep_refuses_a_pattern_that_matches_nothing():

@@ -16,6 +16,7 @@ from damacy.cli.bench.cells import Cell, matching_cells
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
 from damacy.cli.bench.rotation import RotationMethod, measure_rotation
+from damacy.cli.bench.step import measure_steps
 from damacy.cli.bench.sweep import time_cells
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
@@ -84,10 +85,24 @@ def bench(
             " beside margins that go through torch's grid_sample.",
         ),
     ] = False,
+    step: Annotated[
+        bool,
+        typer.Option(
+            "--step",
+            help="In place of rates, measure how much slower a Loader makes a training step in"
+            " torch. The workload is camera-zstd, unless some are named.",
+        ),
+    ] = False,
 ) -> None:
     """Time damacy beside tensorstore and zarr-python, on the same crops of the same arrays."""
     choice = parse_device(device)
-    seconds = seconds or _SECONDS[size]
+    seconds, data = seconds or _SECONDS[size], data and data.expanduser().absolute()
+    if step:
+        if loaders or sweep or cells or rotate:
+            raise CommandError("--step takes no --loader, --sweep, --cell or --rotate")
+        names = dict.fromkeys(workload_names or [WorkloadName.CAMERA_ZSTD])
+        _step([workload_of(name, size) for name in names], choice, seconds, data, as_json)
+        return
     if rotate:
         if workload_names or loaders or sweep or cells:
             raise CommandError("--rotate takes no --workload, --loader, --sweep or --cell")
@@ -100,15 +115,7 @@ def bench(
         return
     workloads = [workload_of(name, size) for name in dict.fromkeys(workload_names or WorkloadName)]
     loaders = _installed(loaders)
-    if data:
-        data = data.expanduser().absolute()
-        datasets.check_room(data, [each for each in workloads if datasets.is_missing(data, each)])
-    else:
-        largest = max(workloads, key=lambda each: each.decoded_bytes)
-        datasets.check_room(Path(tempfile.gettempdir()), [largest])
-
-    with spinner(STARTING):
-        chosen, device_name = call_isolated(probe_device, choice)
+    chosen, device_name = _get_ready(workloads, choice, data)
     outcomes: list[Result | Failure] = []
     for workload in workloads:
         with _written(workload, data) as uris:
@@ -128,7 +135,6 @@ def _sweep(
 ) -> None:
     _installed([TimedLoader.TENSORSTORE])
     if data:
-        data = data.expanduser().absolute()
         data.mkdir(parents=True, exist_ok=True)
     with spinner(STARTING):
         device, device_name = probe_device(choice)
@@ -144,14 +150,9 @@ def _sweep(
 def _rotate(
     size: Size, choice: DeviceChoice, seconds: float, data: Path | None, as_json: bool
 ) -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise CommandError("--rotate compares with torch, which is not installed")
+    _require_torch("--rotate")
     workload = workload_of(WorkloadName.CAMERA_BLOSC_ZSTD, size)
-    data = data and data.expanduser().absolute()
-    if not data or datasets.is_missing(data, workload):
-        datasets.check_room(data or Path(tempfile.gettempdir()), [workload])
-    with spinner(STARTING):
-        device, device_name = call_isolated(probe_device, choice)
+    device, device_name = _get_ready([workload], choice, data)
     with _written(workload, data) as uris, spinner("Timing rotated crops"):
         timed = workload, uris, device, seconds
         results = [call_isolated(measure_rotation, method, *timed) for method in RotationMethod]
@@ -160,6 +161,43 @@ def _rotate(
         report.print_json(run)
     else:
         report.print_rotation(run)
+
+
+def _step(
+    workloads: list[Workload],
+    choice: DeviceChoice,
+    seconds: float,
+    data: Path | None,
+    as_json: bool,
+) -> None:
+    _require_torch("--step")
+    device, device_name = _get_ready(workloads, choice, data)
+    run = report.StepRun(seconds, device, device_name, [])
+    for workload in workloads:
+        with _written(workload, data) as uris, spinner(f"Training on {workload.name}"):
+            run.results.extend(call_isolated(measure_steps, workload, uris, device, seconds))
+    if as_json:
+        report.print_json(run)
+    else:
+        report.print_steps(run)
+
+
+def _require_torch(option: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise CommandError(f"{option} needs torch, which is not installed")
+
+
+def _get_ready(
+    workloads: list[Workload], choice: DeviceChoice, data: Path | None
+) -> tuple[Device, str]:
+    """Check that the data has room, and return the device with its name."""
+    if data:
+        datasets.check_room(data, [each for each in workloads if datasets.is_missing(data, each)])
+    else:
+        largest = max(workloads, key=lambda each: each.decoded_bytes)
+        datasets.check_room(Path(tempfile.gettempdir()), [largest])
+    with spinner(STARTING):
+        return call_isolated(probe_device, choice)
 
 
 def _installed(asked: list[TimedLoader] | None) -> list[TimedLoader]:

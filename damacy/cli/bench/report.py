@@ -13,6 +13,7 @@ from damacy.agent.workers import usable_cores
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result
 from damacy.cli.bench.rotation import ZOOM, RotationResult
+from damacy.cli.bench.step import StepResult
 from damacy.cli.bench.sweep import CellResult
 from damacy.cli.bench.workloads import Size, Workload
 from damacy.cli.consumer import Device
@@ -53,7 +54,15 @@ class RotationRun:
     results: list[RotationResult]  # damacy's own first
 
 
-def print_json(run: BenchRun | SweepRun | RotationRun) -> None:
+@dataclass(frozen=True)
+class StepRun:
+    seconds: float
+    device: Device
+    device_name: str
+    results: list[StepResult]
+
+
+def print_json(run: BenchRun | SweepRun | RotationRun | StepRun) -> None:
     versions = {"python": platform.python_version(), "damacy": __version__}
     versions |= installed(TimedLoader.TENSORSTORE, TimedLoader.ZARR)
     print(json.dumps({"versions": versions, "cores": usable_cores(), **asdict(run)}, indent=2))
@@ -108,6 +117,16 @@ def print_rotation(run: RotationRun) -> None:
     _print(table)
     ratio = ours.samples_per_s / theirs.samples_per_s
     print_line(f"Ratio: {ratio:.2f}. One of damacy's crops was checked: it matches grid_sample's.")
+
+
+def print_steps(run: StepRun) -> None:
+    print_line(f"What a Loader adds to a step on {run.device_name}, with {usable_cores()} cores")
+    table = _table(["workload", "spare_cores"], ["batch", "step ms", "added", "cores"])
+    for each in run.results:
+        spare = "default" if each.spare_cores is None else str(each.spare_cores)
+        figures = f"{each.step_ms:.1f}", f"{each.added:.1%}", f"{each.busy_cores:.1f}"
+        table.add_row(each.workload, spare, str(each.batch_size), *figures)
+    _print(table)
 
 
 def _rates(run: BenchRun) -> Table:

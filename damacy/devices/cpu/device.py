@@ -133,12 +133,12 @@ class _CpuRun(WaveRun):
             running.result()
 
         def outcome() -> tuple[int, Fault] | None:
-            damage, seconds, stored, decoded = running.result()
-            device.recorder.stage("assemble", seconds, decoded, step.output_bytes)
-            if stored:
-                device.recorder.stage("decode", seconds, stored, decoded)
+            done, recorder = running.result(), device.recorder
+            recorder.stage("assemble", done.seconds, done.decoded_bytes, step.output_bytes)
+            if done.stored_bytes:
+                recorder.stage("decode", done.seconds, done.stored_bytes, done.decoded_bytes)
             if number + 1 == len(wave.steps):
                 wave.release()
-            return damage
+            return done.damage
 
         return outcome

@@ -56,10 +56,19 @@ class JobResult(NamedTuple):
     seconds: float  # of the thread that took longest
     stored_bytes: int
     decoded_bytes: int
+    thread_seconds: float  # these two are sums over the threads
+    cpu_seconds: float
+
+
+class _ThreadResult(NamedTuple):
+    row: int
+    fault: int
+    seconds: float
+    cpu_seconds: float
 
 
 class RunningJob(NamedTuple):
-    runs: list[Future[tuple[int, int, float]]]  # one for each thread
+    runs: list[Future[_ThreadResult]]  # one for each thread
     stored_bytes: int
     decoded_bytes: int
 
@@ -71,16 +80,17 @@ class RunningJob(NamedTuple):
         for run in self.runs:
             run.exception()
         results = [run.result() for run in self.runs]
-        damage = min(((row, Fault(fault)) for row, fault, _ in results if fault), default=None)
-        seconds = max(seconds for _, _, seconds in results)
-        return JobResult(damage, seconds, self.stored_bytes, self.decoded_bytes)
+        damage = min(((run.row, Fault(run.fault)) for run in results if run.fault), default=None)
+        seconds, cpu = [run.seconds for run in results], sum(run.cpu_seconds for run in results)
+        sizes = self.stored_bytes, self.decoded_bytes
+        return JobResult(damage, max(seconds), *sizes, sum(seconds), cpu)
 
 
 class ChunkThreads:
     """A thread for each core. One that finds no chunk left in a job goes on to the next job."""
 
-    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int) -> None:
-        self.workers = Workers(name, core_share(cpus), cpus)
+    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int, count: int = 0) -> None:
+        self.workers = Workers(name, count or core_share(cpus), cpus)
         self._scratch = _Scratch(scratch_bytes)
         self._stopped = np.zeros(1, np.int64)
         self._run = traced(name)(compiled.run_chunks)
@@ -94,7 +104,7 @@ class ChunkThreads:
         shares = -(-2 * threads // len(sources)) if job.splits_chunks and threads > 1 else 1
         cursor = np.zeros(1, np.int64)
 
-        def run() -> tuple[int, int, float]:
+        def run() -> _ThreadResult:
             taken = (
                 sources.start,
                 sources.stop,
@@ -104,11 +114,11 @@ class ChunkThreads:
             )
             addresses = JobAddresses(*taken, job.slot)
             with self._scratch.borrowed(scratch_bytes) as scratch:
-                started = time.perf_counter()
+                started, cpu = time.perf_counter(), time.thread_time()
                 verdict = self._run(
                     job.work, addresses, scratch, codec_library(), job.crc32c_spans, job.decode
                 )
-            return *verdict, time.perf_counter() - started
+            return _ThreadResult(*verdict, time.perf_counter() - started, time.thread_time() - cpu)
 
         runs = [self.workers.submit(run) for _ in range(min(threads, shares * len(sources)))]
         return RunningJob(runs, stored, decoded)

@@ -1,40 +1,27 @@
 """Reads, joins and checks the crops of a request."""
 
-from cython import cast, cfunc, declare, pointer
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, Ints3, byte_at, i32, i64, u8, uint32_at
+from cython.cimports.damacy.agent.arrays import Ints, Ints2, Ints3, i64
 from cython.cimports.damacy.plan.tables import SHAPE
 
-# In version 2 of marshal's format, a list, a tuple and a small int each start with a tag and a
-# 32-bit number: the length, or the value.
-_ITEM_BYTES = declare(i64, 5)
-_TUPLE = declare(i64, ord("("))
-_INT = declare(i64, ord("i"))
 
-
-@cfunc
-def _number(item: i64) -> i64:
-    return cast(i32, uint32_at(item + 1))
-
-
-def read_starts(boxes: bytes, extent: Ints, starts: Ints2, first: i64, count: i64):
-    """From a marshalled list. False unless all its boxes have this extent, and small numbers."""
-    rank: i64 = len(extent)
-    if len(boxes) != _ITEM_BYTES * (1 + count * (1 + 3 * rank)):
-        return False
-    text: pointer[u8] = boxes
-    at: i64 = cast(i64, text) + _ITEM_BYTES
-    for row in range(first, first + count):
-        if byte_at(at) != _TUPLE or _number(at) != rank:
+def read_starts(samples: list, extent: Ints, starts: Ints2, first: i64):
+    """Into the rows from `first` on. False unless all boxes have this extent, and fit an i64."""
+    row: i64 = first
+    for sample in samples:
+        box: tuple = sample.aabb
+        if len(box) != len(extent):
             return False
-        at += _ITEM_BYTES
-        for axis in range(rank):
-            start, stop = at + _ITEM_BYTES, at + 2 * _ITEM_BYTES
-            if byte_at(at) != _TUPLE or byte_at(start) != _INT or byte_at(stop) != _INT:
+        for axis in range(len(extent)):
+            interval: tuple = box[axis]
+            try:
+                start: i64 = interval[0]
+                stop: i64 = interval[1]
+            except OverflowError:
                 return False
-            starts[row, axis] = _number(start)
-            if _number(stop) - starts[row, axis] != extent[axis]:
+            if not 0 <= start <= stop or stop - start != extent[axis]:
                 return False
-            at += 3 * _ITEM_BYTES
+            starts[row, axis] = start
+        row += 1
     return True
 
 

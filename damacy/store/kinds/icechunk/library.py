@@ -61,7 +61,7 @@ def open_session(files: PlainStore, repository: str, revision: str) -> Any:
 def _snapshots_named(icechunk: Any, opened: Any, revision: str) -> list[str]:
     """Two if a branch and a tag of that name differ."""
     if _SNAPSHOT_ID.fullmatch(revision):
-        look_ups = [lambda name: opened.lookup_snapshot(name).id]
+        look_ups: list[Any] = [lambda name: opened.lookup_snapshot(name).id]
     else:
         look_ups = [opened.lookup_branch, opened.lookup_tag]
     found = []

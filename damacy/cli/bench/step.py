@@ -1,0 +1,93 @@
+"""What a Loader adds to a training step: the step's time when fed, over that on one kept batch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import damacy
+from damacy.cli.bench.workloads import Size, Workload, WorkloadName
+from damacy.cli.consumer import Device
+
+_ENDLESS = 2**50
+_ROUNDS = 3
+_LEAST_STEPS = 3
+_WARM_UP_SHARE = 0.5  # a loader takes some steps to learn their length
+_PATCH = 4  # voxels along each axis
+_BATCH_VOXELS = {Size.SMALL: 1 << 19, Size.FULL: 1 << 24}
+_CHANNELS = {Size.SMALL: 16, Size.FULL: 256}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    workload: WorkloadName
+    spare_cores: int | None  # as in Config
+    batch_size: int
+    step_ms: float
+    added: float  # as a share of the step: the median of the rounds
+    busy_cores: float  # beyond the step's own
+
+
+def measure_steps(
+    workload: Workload, uris: list[str], device: Device, seconds: float
+) -> list[StepResult]:
+    """With default settings, and on a GPU also with no spare cores."""
+    size = max(1, _BATCH_VOXELS[workload.size] // math.prod(workload.crop_shape))
+    crops = damacy.RandomCrops(uris, workload.crop_shape, _ENDLESS)
+    fields = {"image": damacy.Field(mean=300, std=200, dtype="f32" if device == "cpu" else "bf16")}
+    step, results = _training_step(workload, device), []
+    for spare in [None] if device == "cpu" else [None, 0]:
+        options: dict[str, Any] = {"device": device, "world_size": 1, "spare_cores": spare}
+        with damacy.Loader(crops, size, fields=fields, **options) as loader:
+            fed = (batch["image"] for batch in loader)
+            kept = itertools.repeat(next(fed).clone())
+            step(next(kept))  # torch chooses its kernels
+            rounds = [
+                (*_time_steps(step, kept, seconds), *_time_steps(step, fed, seconds))
+                for _ in range(_ROUNDS)
+            ]
+        figures = [(1e3 * alone, both / alone - 1, more - own) for alone, own, both, more in rounds]
+        medians = map(statistics.median, zip(*figures, strict=True))
+        results.append(StepResult(workload.name, spare, size, *medians))
+    return results
+
+
+def _training_step(workload: Workload, device: Device) -> Callable[[Any], None]:
+    """Cut the crops into patches, and train two convolutions on those."""
+    import torch
+    from torch import nn
+
+    depth, height, width = (min(_PATCH, extent) for extent in workload.crop_shape)
+    patch, channels = (depth, height, width), _CHANNELS[workload.size]
+    layers: list[nn.Module] = [nn.Conv3d(1, channels, patch, patch)]
+    for _ in range(2):
+        layers += [nn.GELU(), nn.Conv3d(channels, channels, 3, padding=1)]
+    model = nn.Sequential(*layers).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+
+    def step(crops: Any) -> None:
+        loss = model(crops[:, None]).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return step
+
+
+def _time_steps(
+    step: Callable[[Any], None], batches: Iterator[Any], seconds: float
+) -> tuple[float, float]:
+    """Return the seconds of a step, and the busy cores."""
+    for duration in _WARM_UP_SHARE * seconds / _ROUNDS, seconds / _ROUNDS:
+        count, started, cpu = 0, time.perf_counter(), time.process_time()
+        while count < _LEAST_STEPS or time.perf_counter() < started + duration:
+            step(next(batches))
+            count += 1
+    wall = time.perf_counter() - started
+    return wall / count, (time.process_time() - cpu) / wall
