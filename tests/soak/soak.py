@@ -177,6 +177,7 @@ class Soak:
             time.sleep(pause)
             if way == ways[-1]:
                 gc.collect()
+                usage.settle()
                 usage.sample()
 
 

@@ -1,11 +1,13 @@
 """What the process holds over time, and whether that is flat."""
 
 import statistics
+import time
 
 import psutil
 
 # Pools of threads and connections start theirs as they are needed, and a stall holds one more.
 TOLERANCES = {"memory (MiB)": 16, "threads": 4, "descriptors": 6, "GPU memory (MiB)": 8}
+SETTLE_S = 5
 
 
 class Usage:
@@ -15,6 +17,15 @@ class Usage:
 
     def __len__(self):
         return len(self._samples)
+
+    def settle(self):
+        """A stalled request keeps its closed pipeline's connections for a while. A leak stays."""
+        least = min((descriptors for _, _, descriptors, *_ in self._samples), default=0)
+        deadline = time.monotonic() + (SETTLE_S if least else 0)
+        while time.monotonic() < deadline:
+            if psutil.Process().num_fds() <= least + TOLERANCES["descriptors"]:
+                return
+            time.sleep(0.05)
 
     def sample(self):
         process = psutil.Process()

@@ -18,8 +18,9 @@ def compile_programs(sm: int, decoders: Iterable[type[Decoder]]) -> None:
     pool = ThreadPoolExecutor(thread_name_prefix="damacy-nvrtc")
     jobs: list[Future[Any]] = [pool.submit(kernels.compile_for, sm)]
     jobs += [pool.submit(decoder.compile, sm) for decoder in decoders]
-    pool.shutdown(wait=False)
+    pool.shutdown(wait=False)  # so that Ctrl-C need not wait
     if wait(jobs, _QUIET_S).not_done and sys.stderr and sys.stderr.isatty():
         print(f"damacy: compiling the GPU's kernels for sm_{sm}, once", file=sys.stderr, flush=True)
+    pool.shutdown()
     for job in jobs:
         job.result()
