@@ -86,7 +86,7 @@ def metadata_key(document):
     return ".zarray" if document["zarr_format"] == 2 else "zarr.json"
 
 
-def write_with_zarr(document, values, box=...):
+def write_with_zarr(document, values, box=..., read_back=True):
     """The files of an array that holds `values` in `box`, and what the writer reads from them."""
     buffers = {metadata_key(document): Buffer.from_bytes(json.dumps(document).encode())}
     with warnings.catch_warnings():
@@ -95,7 +95,7 @@ def write_with_zarr(document, values, box=...):
             zarr.storage.MemoryStore(buffers), mode="r+", zarr_format=document["zarr_format"]
         )
         array[box] = values[box]
-        expected = np.asarray(array[...])
+        expected = np.asarray(array[...]) if read_back else None
     return {key: buffer.to_bytes() for key, buffer in buffers.items()}, expected
 
 

@@ -112,7 +112,8 @@ def _register(monkeypatch):
     ],
 )
 def test_registered_zarr_codec_decodes_and_leaves_no_thread(codecs):
-    files, _ = write_with_zarr(v3_document(codecs=codecs), VALUES)
+    # Newer zarr-python believes the wrong size that Text claims.
+    files, _ = write_with_zarr(v3_document(codecs=codecs), VALUES, read_back=False)
     threads = set(threading.enumerate())
     assert_same_bits(read_array(files), VALUES)
     assert set(threading.enumerate()) <= threads

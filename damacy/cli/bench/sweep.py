@@ -21,7 +21,7 @@ from damacy.cli.bench.measure import TIMED_BATCHES, Timing, time_batches
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck
 from damacy.cli.synthetic import make_volume
-from damacy.cli.terminal import spinner
+from damacy.cli.terminal import print_line, spinner
 
 _INDEX_CACHE_BYTES = 64 << 20  # tensorstore's
 _ENOUGH_CROPS = 48  # to time, in fewer batches than usual: one may take a second
@@ -55,6 +55,7 @@ def time_cells(
             for cell in first, *others:
                 with spinner(f"Timing {cell}"):
                     result = time_cell(cell, uris, volume, device, seconds)
+                print_line(f"{cell}: {result.ratio:.2f} times tensorstore's rate", stderr=True)
                 yield result
 
 
