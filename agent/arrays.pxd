@@ -20,6 +20,7 @@ ctypedef uint8_t[::1] Flags
 
 cdef enum:
     FEW_ROWS = 1024  # take a few tenths of a millisecond, which is not worth giving up the GIL
+    FEW_LIGHT_ROWS = 8192  # the same, where a loop only copies or adds a few of a row's numbers
 
 cdef extern from * nogil:
     """
@@ -39,6 +40,21 @@ cdef extern from * nogil:
     # Hints, so any address will do.
     void prefetch(i64 address)
     void prefetch_to_write(i64 address)
+
+cdef extern from "Python.h" nogil:
+    struct ThreadState "_ts"
+    ThreadState* PyEval_SaveThread()
+    void PyEval_RestoreThread(ThreadState*)
+
+
+# For `with nogil` on a condition. Cython does not check that no Python runs between these two.
+cdef inline void* leave_gil_if(bint condition) noexcept nogil:
+    return PyEval_SaveThread() if condition else NULL
+
+
+cdef inline void retake_gil(void* left) noexcept nogil:
+    if left:
+        PyEval_RestoreThread(<ThreadState*>left)
 
 
 cdef inline i64* ints_at(i64 address) noexcept nogil:

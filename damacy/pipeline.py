@@ -177,7 +177,7 @@ class Pipeline:
                         feed.drop_remainder()  # the next push may be of another split
                     if idle and self._pull_error:
                         raise self._take_pull_error()
-                    if idle and not feed.uris:
+                    if idle and not feed.count:
                         return None
                 if not waited:
                     reader.read_ahead.deepen()
@@ -213,7 +213,7 @@ class Pipeline:
     def _remainder_is_due(self) -> bool:
         """Only when it is the very next batch: until then, a later push may still complete it."""
         is_next = not self._reader.in_flight and not self._feed.iterators
-        return is_next and bool(self._feed.uris) and not self._config.drop_last
+        return is_next and bool(self._feed.count) and not self._config.drop_last
 
     def _pull(self, what: str) -> None:
         """Submit batches while there is room, unless another thread is doing that."""
@@ -258,6 +258,6 @@ class Pipeline:
         if self._puller:
             return "another thread is waiting for the pushed iterable"
         return (
-            f"the last batch is partial, with {len(self._feed.uris)} of"
+            f"the last batch is partial, with {self._feed.count} of"
             f" {self._config.samples_per_batch} samples; push more, or set drop_last=False"
         )

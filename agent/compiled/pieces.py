@@ -3,7 +3,17 @@
 import numpy as np
 from cython import address as ref
 from cython import bint, cfunc, declare, nogil, pointer, struct
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table, round_up
+from cython.cimports.damacy.agent.arrays import (
+    FEW_LIGHT_ROWS,
+    Ints,
+    Ints2,
+    i64,
+    leave_gil_if,
+    new_ints,
+    new_table,
+    retake_gil,
+    round_up,
+)
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT
 from cython.cimports.damacy.agent.chunks.pieces import (
@@ -74,6 +84,7 @@ def lay_out(table: Ints2, parts: Ints2, first: i64, stop: i64, homes: Ints, dire
     at = Cursor(0, -1, 0, False, 0)
     n_host: i64 = 0
     n_gpu: i64 = 0
+    left = leave_gil_if(most >= FEW_LIGHT_ROWS)
     for row in range(first, stop):
         if len(homes) and homes[row - first]:
             continue
@@ -90,6 +101,7 @@ def lay_out(table: Ints2, parts: Ints2, first: i64, stop: i64, homes: Ints, dire
             read[BLOB], read[OFFSET] = piece[BLOB], part[PART_OFFSET]
             read[LENGTH], read[TARGET], read[GAP] = part[PART_LENGTH], part[PART_ADDRESS], at.gap
             read[PIECE_OFFSET], read[PIECE_LENGTH] = piece[OFFSET], piece[LENGTH]
+    retake_gil(left)
     nbytes: i64 = max(at.used, 1 if at.blob >= 0 else 0)  # an empty part has an address too
     return nbytes, to_host.base[:n_host], to_gpu.base[:n_gpu]
 
@@ -112,6 +124,7 @@ def give_addresses(
     Returns the bytes of the parts that are hits.
     """
     hit_bytes: i64 = 0
+    left = leave_gil_if(len(to_host) >= FEW_LIGHT_ROWS)
     for row in range(first, stop):
         piece = ref(table[row, 0])
         home: i64 = homes[row - first] if len(homes) else 0
@@ -130,6 +143,7 @@ def give_addresses(
         to_host[row, TARGET] += start
     for row in range(len(to_gpu)):
         to_gpu[row, TARGET] += start
+    retake_gil(left)
     return hit_bytes
 
 
@@ -167,6 +181,7 @@ def merge_reads(reads: Ints2, longest: i64):
     ranges: Ints2 = np.empty((len(reads), 4), np.int64)
     firsts: Ints = np.empty(len(reads) + 1, np.int64)
     count: i64 = 0
+    left = leave_gil_if(len(reads) >= FEW_LIGHT_ROWS)
     for row in range(len(reads)):
         read, last = ref(reads[row, 0]), ref(ranges[max(count - 1, 0), 0])
         if count and last[BLOB] == read[BLOB]:
@@ -182,6 +197,7 @@ def merge_reads(reads: Ints2, longest: i64):
             ranges[count, column] = read[column]
         firsts[count] = row
         count += 1
+    retake_gil(left)
     firsts[count] = len(reads)
     return ranges.base[:count], firsts.base[: count + 1]
 

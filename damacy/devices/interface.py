@@ -80,6 +80,10 @@ class WaveRun(ABC):
     """One wave on a device. Steps run in the order of their calls, across waves too."""
 
     @abstractmethod
+    def upload_ahead(self) -> None:
+        """Start what need not wait for the last wave, which has started and still lacks steps."""
+
+    @abstractmethod
     def start(self) -> None:
         """Start what can be done before a slot is free. The waves before must have all started."""
 

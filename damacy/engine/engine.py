@@ -20,6 +20,7 @@ import math
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -169,6 +170,7 @@ class Engine:
         self._fetching: SimpleQueue[_Fetching | Failed | Exception | None] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
+        self._unstarted: deque[WaveRun] = deque()  # those of `_prepared`
         self._threads: list[threading.Thread] = []
 
     def submit(self, request: BatchRequest) -> None:
@@ -223,6 +225,7 @@ class Engine:
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
                 self._intake.undelivered.clear()
+                self._unstarted.clear()
                 for queue in queues:  # what is left in them holds slots
                     with contextlib.suppress(Empty):
                         while True:
@@ -306,6 +309,8 @@ class Engine:
         self.pace.pause_if_asked()
         staged = self._preparer.prepare(wave)
         run = self.device.plan_run(staged) if staged else None
+        if run:
+            self._unstarted.append(run)
         self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
@@ -316,7 +321,7 @@ class Engine:
                 continue
             run, steps = item.run, itertools.count()
             if run:
-                run.start()
+                self._unstarted.popleft().start()
                 self._recorder.count(waves_emitted=1)
             for segment in item.segments:
                 outcome = None
@@ -333,6 +338,8 @@ class Engine:
                 slot = None if segment.ends_batch else slot
 
     def _take_slot(self) -> Slot:
+        if self._unstarted:  # else the device would wait for the next upload, after the slot
+            self._unstarted[0].upload_ahead()
         started = self._recorder.begin("bind_wait")
         slot = self.slots.take()
         self._recorder.stage("bind_wait", time.perf_counter() - started)

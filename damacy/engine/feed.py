@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
@@ -13,13 +12,12 @@ from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.diagnostics.replay.secrets import without_secrets
 from damacy.dtype import ITEMSIZES, Dtype
 from damacy.errors import InvalidArgument, RankMismatch
-from damacy.plan.compiled import read_starts
+from damacy.plan.compiled import pull_samples
 from damacy.plan.request import BatchRequest
 from damacy.plan.tables import Crops
 from damacy.sample import Sample
 
 _FARTHEST = 2**62  # no array is this long
-_AT_A_TIME = 64  # samples; holding more would set off the garbage collector
 
 
 class Feed:
@@ -30,7 +28,8 @@ class Feed:
 
     def __init__(self, batch_size: int, sample_shape: tuple[int, ...], dtype: Dtype) -> None:
         self.iterators: deque[Iterator[Sample]] = deque()
-        self.uris: list[str] = []  # of the next batch's samples
+        self._numbers: dict[str, int] = {}  # of the next batch's URIs
+        self._arrays: list[int] = []  # the number of each sample's
         self._starts = np.empty((batch_size, len(sample_shape)), np.int64)
         self._batch_size = batch_size
         self._shape = sample_shape
@@ -43,50 +42,41 @@ class Feed:
         self._extent = np.array(sample_shape, np.int64)
         self._constants = self._constants_for(batch_size)
 
+    @property
+    def count(self) -> int:
+        """Of the next batch's samples so far."""
+        return len(self._arrays)
+
     def fill(self, what: str) -> bool:
         """Pull until the next batch is whole. An iterator that fails is dropped."""
-        while self.iterators and len(self.uris) < self._batch_size:
-            pulled: list[Sample] = []
-            wanted = min(self._batch_size - len(self.uris), _AT_A_TIME)
+        while self.iterators and self.count < self._batch_size:
+            tables = self._extent, self._starts, self._arrays, self._numbers
             try:
-                try:
-                    pulled += islice(self.iterators[0], wanted)
-                finally:
-                    self.add(pulled, what)
+                for sample in (unusual := pull_samples(self.iterators[0], Sample, *tables)):
+                    self.add(sample, what)
             except Exception:
                 self.iterators.popleft()
                 raise
-            if len(pulled) < wanted:
+            if not unusual and self.count < self._batch_size:
                 self.iterators.popleft()
-        return len(self.uris) == self._batch_size
+        return self.count == self._batch_size
 
-    def add(self, samples: list[Sample], what: str) -> None:
-        """Add samples, up to the first bad one. Sound ones are checked together, for speed."""
-        are_samples = set(map(type, samples)) == {Sample}
-        if are_samples and read_starts(samples, self._extent, self._starts, len(self.uris)):
-            self.uris += [sample.uri for sample in samples]
-            return
-        for sample in samples:
-            if (
-                not isinstance(sample, Sample)
-                or tuple(b - a for a, b in sample.aabb) != self._shape
-            ):
-                raise self._refusal(sample, what)
-            starts = [min(max(start, -_FARTHEST), _FARTHEST) for start, _ in sample.aabb]
-            self._starts[len(self.uris)] = starts
-            self.uris.append(sample.uri)
+    def add(self, sample: object, what: str) -> None:
+        if not isinstance(sample, Sample) or tuple(b - a for a, b in sample.aabb) != self._shape:
+            raise self._refusal(sample, what)
+        self._starts[self.count] = [min(max(at, -_FARTHEST), _FARTHEST) for at, _ in sample.aabb]
+        self._arrays.append(self._numbers.setdefault(sample.uri, len(self._numbers)))
 
     def drop_remainder(self) -> None:
-        self.uris = []
+        self._arrays, self._numbers = [], {}
 
     def take_request(self) -> BatchRequest:
         """Make a request of the samples pulled so far, and forget them."""
-        count, distinct = len(self.uris), list(dict.fromkeys(self.uris))
-        numbers = dict(zip(distinct, range(count), strict=False))
+        count, uris = self.count, list(self._numbers)
         constants = self._constants if count == self._batch_size else self._constants_for(count)
-        crops = Crops(ints(map(numbers.__getitem__, self.uris)), self._starts[:count], *constants)
-        self.uris, self._starts = [], np.empty_like(self._starts)
-        return BatchRequest(distinct, crops, (count, *self._shape), count * self._sample_bytes)
+        crops = Crops(ints(self._arrays), self._starts[:count], *constants)
+        self._arrays, self._numbers, self._starts = [], {}, np.empty_like(self._starts)
+        return BatchRequest(uris, crops, (count, *self._shape), count * self._sample_bytes)
 
     def _constants_for(self, count: int) -> tuple[Ints2, Ints, Ints2, Ints]:
         """Build the columns of Crops from `extent` to `dtype`."""

@@ -22,6 +22,7 @@ from damacy.agent.workers import Workers
 from damacy.devices.cpu.threads import ChunkJob, ChunkThreads, RunningJob
 from damacy.devices.interface import Device
 from damacy.diagnostics.log import log
+from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.chunk_store import another_block
 from damacy.engine.damage import damaged
@@ -137,7 +138,7 @@ class HostStage:
         job = HostJob(fetched, fetched.rows, self._recorder, spare)
         if not len(job.rows):
             return None
-        for_threads = 2 * self._threads_of(job).workers.count * job.largest_bytes
+        for_threads = 2 * self._threads_of(job).count * job.largest_bytes
         self._pool.wanted_bytes = max(for_threads, _RUNS_IN_POOL * self._run_bytes)
         lease = self._pool.lease(job.packed_bytes)
         fetched.acquired.loan.leases.append(lease)
@@ -176,6 +177,7 @@ class HostStage:
     def _threads_of(self, job: HostJob) -> ChunkThreads:
         return self._spare_threads if job.spare else self._threads
 
+    @traced("host_decode")
     def _run(self, job: HostJob, address: int, memory: object) -> RunningJob | None:
         chunks = job.describe(address, memory)
         return self._threads_of(job).start(chunks) if chunks else None

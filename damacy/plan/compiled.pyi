@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
 from damacy.agent.cache import CacheLookup
 from damacy.plan.decoding import Decoding, Needs
@@ -7,7 +9,14 @@ from damacy.plan.waves import Filling, WaveRules
 from damacy.sample import Sample
 
 # compiled/crops.py
-def read_starts(samples: list[Sample], extent: Ints, starts: Ints2, first: int) -> bool: ...
+def pull_samples(
+    samples: Iterator[Sample],
+    kind: type[Sample],
+    extent: Ints,
+    starts: Ints2,
+    arrays: list[int],
+    numbers: dict[str, int],
+) -> list[object]: ...
 def relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: int) -> None: ...
 def first_lossy(array: Ints, outputs: Ints, sources: Ints, deliverable: Ints2) -> int: ...
 def first_outside(array: Ints, start: Ints2, extent: Ints2, geometry: Ints3) -> tuple[int, int]: ...

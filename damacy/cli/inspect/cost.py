@@ -72,7 +72,7 @@ class Estimator:
         feed = Feed(1, crop, Dtype.coerce(metadata.dtype))
         batches = []
         for sample in sample_crops(uri, metadata, crop):
-            feed.add([sample], "inspect")
+            feed.add(sample, "inspect")
             batches.append(self._planner.plan(feed.take_request()))
         wanted = sum(batch.request.nbytes for batch in batches)
         read = sum(map(self._bytes_read, batches))

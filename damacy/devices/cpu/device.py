@@ -8,6 +8,7 @@ from functools import partial
 from damacy.agent import Region
 from damacy.agent.arrays import Records
 from damacy.agent.memory import allocate_host
+from damacy.agent.workers import Workers
 from damacy.config import Config
 from damacy.devices.budget import Budget
 from damacy.devices.cpu.resample import resample_on
@@ -15,6 +16,7 @@ from damacy.devices.cpu.threads import ChunkJob, ChunkThreads
 from damacy.devices.dlpack import CPU
 from damacy.devices.interface import WAVES_AHEAD, Device, Mark, Outcome, Slot, StagedWave, WaveRun
 from damacy.devices.numa import choose_cpus
+from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.formats.limits import MAX_CHUNK_BYTES
 from damacy.plan.decoding import Load, host_decoding
@@ -38,6 +40,7 @@ class CpuDevice(Device):
         # A third of the working memory is for the read-ahead ring, and the rest for scratch.
         third = min(budget.wave_memory // 3, 2 * MAX_CHUNK_BYTES) // _PAGE * _PAGE
         self.threads = ChunkThreads("assemble", self.cpus, 2 * third)
+        self._resamplers = Workers("resample", self.threads.count, self.cpus)
         if budget.cache_bytes:
             self.gpu_cache = allocate_host(budget.cache_bytes)
         self.slots = [HostSlot(budget.slot_bytes) for _ in range(budget.slots)]
@@ -56,7 +59,7 @@ class CpuDevice(Device):
             lone_total_bytes=_ANY_SIZE,
             small_chunk_bytes=SMALL_CHUNK_BYTES,
         )
-        choose = partial(_chunks_for_host, self.limits, self.threads.workers.count)
+        choose = partial(_chunks_for_host, self.limits, self.threads.count)
         self.decoding = host_decoding()._replace(chunks_for_host=choose)
 
     def plan_run(self, wave: StagedWave) -> WaveRun:
@@ -65,15 +68,17 @@ class CpuDevice(Device):
     def resample(self, table: Records, slot: Slot, assembled: Outcome) -> Outcome:
         assert self.box_scratch
         started = time.perf_counter()
-        resample_on(self.threads.workers, table, self.box_scratch, slot)
+        resample_on(self._resamplers, table, self.box_scratch, slot)
         self.recorder.stage("resample", time.perf_counter() - started)
         return assembled
 
     def stop(self) -> None:
         self.threads.stop()
+        self._resamplers.stop()
 
     def close(self, deadline: float) -> None:
         self.threads.join(deadline)
+        self._resamplers.join(deadline)
 
 
 def _chunks_for_host(limits: Limits, cores: int, codec: int, load: Load, batches: int) -> int:
@@ -114,9 +119,13 @@ class _CpuRun(WaveRun):
         self._device = device
         self._wave = wave
 
+    def upload_ahead(self) -> None:
+        """Do nothing: chunks are decoded where they lie."""
+
     def start(self) -> None:
         """Do nothing: decoding is part of `assemble`."""
 
+    @traced("assemble")
     def assemble(self, number: int, slot: Slot) -> Outcome:
         device, wave = self._device, self._wave
         step = wave.steps[number]

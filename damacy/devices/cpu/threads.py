@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +15,6 @@ from damacy.agent.fair_share import core_share
 from damacy.agent.memory import allocate_host
 from damacy.agent.workers import Workers
 from damacy.devices.cpu import compiled
-from damacy.diagnostics.nvtx import traced
 from damacy.errors import OutOfMemory
 from damacy.formats.codec_library import codec_library
 from damacy.plan.tables import Fault, Work
@@ -26,16 +23,8 @@ if not TYPE_CHECKING and compiled.processor_has_avx2():
     from damacy.devices.cpu import compiled_avx2 as compiled  # the same sources, with wider vectors
 
 _BYTES_PER_THREAD = 1 << 20  # less work than this is not worth waking another thread
+_SHARES_OF_SCRATCH = 8  # of which the threads may keep one between jobs
 _NO_SPANS = np.empty((0, 2), np.int64)
-
-
-class JobAddresses(NamedTuple):
-    first: int  # of the job's chunks
-    stop: int
-    shares: int  # that each is taken in, unless it must be decoded
-    cursor: int  # counts the shares that threads have taken
-    stopped: int  # a flag
-    slot: int
 
 
 class ChunkJob(NamedTuple):
@@ -60,77 +49,101 @@ class JobResult(NamedTuple):
     cpu_seconds: float
 
 
-class _ThreadResult(NamedTuple):
-    row: int
-    fault: int
-    seconds: float
-    cpu_seconds: float
+class RunningJob:
+    """A job from its start until no thread works on it any more."""
 
-
-class RunningJob(NamedTuple):
-    runs: list[Future[_ThreadResult]]  # one for each thread
-    stored_bytes: int
-    decoded_bytes: int
-
-    def has_ended(self) -> bool:
-        return all(run.done() for run in self.runs)
+    def __init__(self, job: ChunkJob, queue: compiled.ChunkQueue, most_threads: int) -> None:
+        sources = job.sources
+        sizes = compiled.job_sizes(job.work, sources.start, sources.stop)
+        self._stored, self._decoded, self.scratch_bytes, calls_python = sizes
+        worth = (self._decoded + job.output_bytes) // _BYTES_PER_THREAD + 1
+        threads = most_threads if calls_python else min(most_threads, worth)
+        shares = -(-2 * threads // len(sources)) if job.splits_chunks and threads > 1 else 1
+        self.threads = min(threads, shares * len(sources))
+        self.entry = compiled.QueuedJob(job, self.threads, shares, self.scratch_bytes, calls_python)
+        self.has_ended = self.entry.has_ended
+        self.error: BaseException | None = None
+        self._job: ChunkJob | None = job
+        self._queue = queue
 
     def result(self) -> JobResult:
-        """Wait until no thread works on the job any more."""
-        for run in self.runs:
-            run.exception()
-        results = [run.result() for run in self.runs]
-        damage = min(((run.row, Fault(run.fault)) for run in results if run.fault), default=None)
-        seconds, cpu = [run.seconds for run in results], sum(run.cpu_seconds for run in results)
-        sizes = self.stored_bytes, self.decoded_bytes
-        return JobResult(damage, max(seconds), *sizes, sum(seconds), cpu)
+        """Wait for its end."""
+        self._queue.wait(self.entry)
+        if not self.has_ended():
+            raise AgentClosed("the decoding threads have stopped")
+        self._job = None
+        if self.error:
+            raise self.error
+        row, fault, seconds, *sums = self.entry.outcome()
+        damage = (row, Fault(fault)) if fault else None
+        return JobResult(damage, seconds, self._stored, self._decoded, *sums)
 
 
 class ChunkThreads:
-    """A thread for each core. One that finds no chunk left in a job goes on to the next job."""
+    """A thread for each core. One that finds no chunk left in a job goes on to the next job.
+
+    They need the GIL only for Python codecs, and for scratch that is too large to keep.
+    """
 
     def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int, count: int = 0) -> None:
-        self.workers = Workers(name, count or core_share(cpus), cpus)
-        self._scratch = _Scratch(scratch_bytes)
-        self._stopped = np.zeros(1, np.int64)
-        self._run = traced(name)(compiled.run_chunks)
+        self.count = count or core_share(cpus)
+        self._workers, self._serving = Workers(name, self.count, cpus), 0
+        self._most_kept_bytes = scratch_bytes // _SHARES_OF_SCRATCH // self.count
+        self._scratch = _Scratch(scratch_bytes - self.count * self._most_kept_bytes)
+        self._queue = compiled.ChunkQueue()
+        self._jobs: dict[int, RunningJob] = {}  # by address; the threads point into them
+        self._lock = threading.Lock()
 
     def start(self, job: ChunkJob) -> RunningJob:
         """Queue the job."""
-        sources = job.sources
-        stored, decoded, scratch_bytes = compiled.job_sizes(job.work, sources.start, sources.stop)
-        worth = (decoded + job.output_bytes) // _BYTES_PER_THREAD + 1
-        threads = self.workers.count if job.decode else min(self.workers.count, worth)
-        shares = -(-2 * threads // len(sources)) if job.splits_chunks and threads > 1 else 1
-        cursor = np.zeros(1, np.int64)
-
-        def run() -> _ThreadResult:
-            taken = (
-                sources.start,
-                sources.stop,
-                shares,
-                cursor.ctypes.data,
-                self._stopped.ctypes.data,
-            )
-            addresses = JobAddresses(*taken, job.slot)
-            with self._scratch.borrowed(scratch_bytes) as scratch:
-                started, cpu = time.perf_counter(), time.thread_time()
-                verdict = self._run(
-                    job.work, addresses, scratch, codec_library(), job.crc32c_spans, job.decode
-                )
-            return _ThreadResult(*verdict, time.perf_counter() - started, time.thread_time() - cpu)
-
-        runs = [self.workers.submit(run) for _ in range(min(threads, shares * len(sources)))]
-        return RunningJob(runs, stored, decoded)
+        running = RunningJob(job, self._queue, self.count)
+        with self._lock:
+            jobs = {at: each for at, each in self._jobs.items() if not each.has_ended()}
+            self._jobs = jobs = jobs | {running.entry.address: running}
+            while self._serving < min(self.count, sum(each.threads for each in jobs.values())):
+                server = compiled.ChunkServer(self._queue, codec_library())
+                self._workers.submit(self._serve, server)
+                self._serving += 1
+            self._queue.put(running.entry)
+        return running
 
     def stop(self) -> None:
         """Fail all jobs. A thread still ends the chunk that it has."""
-        self.workers.stop()
-        self._stopped[0] = 1  # only now, when no job can pass for complete
+        self._queue.stop()
+        self._workers.stop()
         self._scratch.close()
 
     def join(self, deadline: float) -> bool:
-        return self.workers.join(deadline)
+        if ended := self._workers.join(deadline):
+            self._jobs = {}
+        return ended
+
+    def _serve(self, server: compiled.ChunkServer) -> None:
+        kept = Region.of(bytearray())
+        while address := server.serve(kept.address, kept.nbytes):
+            job = self._jobs[address]
+            try:
+                if job.scratch_bytes > self._most_kept_bytes:
+                    with self._scratch.borrowed(job.scratch_bytes) as scratch:
+                        server.work(scratch)
+                    continue
+                if job.scratch_bytes > kept.nbytes:
+                    kept = _allocate(job.scratch_bytes)
+                server.work(kept.address)
+            except BaseException as error:
+                job.error = job.error or error
+            finally:
+                server.leave()
+                del job  # it may hold a slot
+
+
+def _allocate(nbytes: int) -> Region:
+    try:
+        return allocate_host(nbytes)
+    except OSError as error:
+        raise OutOfMemory(
+            f"cannot allocate {nbytes} bytes to decode a chunk in ({error})"
+        ) from error
 
 
 class _Scratch:
@@ -145,9 +158,6 @@ class _Scratch:
 
     @contextlib.contextmanager
     def borrowed(self, nbytes: int) -> Iterator[int]:
-        if not nbytes:
-            yield 0
-            return
         with self._changed:
             region = self._take(nbytes)
             self._lent_bytes += region.nbytes
@@ -172,11 +182,9 @@ class _Scratch:
                     return region
             if not self._lent_bytes or self._lent_bytes + nbytes <= self._most_bytes:
                 try:
-                    return allocate_host(nbytes)
-                except OSError as error:
+                    return _allocate(nbytes)
+                except OutOfMemory:
                     if not self._lent_bytes:
-                        raise OutOfMemory(
-                            f"cannot allocate {nbytes} bytes to decode a chunk in ({error})"
-                        ) from error
+                        raise
             self._changed.wait()
         raise AgentClosed("the decoding threads have stopped")

@@ -64,9 +64,9 @@ class Queues:
     recorder: Recorder
     last_decoded: Event | None = None
     uploads: SimpleQueue[CudaRun | None] = field(default_factory=SimpleQueue)
-    recent: deque[tuple[ArenaLayout, Event]] = field(
-        default_factory=lambda: deque(maxlen=2)
-    )  # and ends
+    free_bytes: int = 0  # of the arena, beside the last wave that has started
+    # Of the last two waves that have all their steps.
+    ends: deque[Event | None] = field(default_factory=lambda: deque([None, None], 2))
 
 
 def _tail_words(wave: StagedWave) -> list[int]:
@@ -95,6 +95,7 @@ class CudaRun(WaveRun):
         self._layout = layout
         self._queues = queues
         self._wave = wave
+        self._is_uploading = False
         self._input = queues.arena_address + layout.input
         self._decoded = queues.arena_address + layout.decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
@@ -128,22 +129,28 @@ class CudaRun(WaveRun):
                 calls += columns.split_call(call, sizes, scratch)
         return calls
 
+    def upload_ahead(self) -> None:
+        if not self._is_uploading and self._fits_beside_last_wave():
+            self._upload(self._queues.ends[-1])
+
     def start(self) -> None:
-        self._upload()
-        self._queues.uploads.put(self)
+        queues = self._queues
+        if not self._is_uploading:
+            # The wave before last used this end of the arena.
+            self._upload(queues.ends[0 if self._fits_beside_last_wave() else -1])
+        queues.free_bytes = self._layout.free_bytes
         self._decode()
 
+    def _fits_beside_last_wave(self) -> bool:
+        return self._layout.input_bytes <= self._queues.free_bytes
+
     @traced("upload")
-    def _upload(self) -> None:
+    def _upload(self, after: Event | None) -> None:
         queues, copy = self._queues, self._queues.copy
-        # The wave before last used this end of the arena; the last one, only if either is large.
-        in_the_way = list(queues.recent)
-        if in_the_way and in_the_way[-1][0].free_bytes >= self._layout.input_bytes:
-            in_the_way.pop()
-        wave, tables = self._wave, self._tables_on_host
+        wave, tables, self._is_uploading = self._wave, self._tables_on_host, True
         with queues.context.stage("upload"):
-            for _, ended in in_the_way:
-                copy.wait(ended.handle)
+            if after:
+                copy.wait(after.handle)
             start = copy.record()
             copy.upload(tables + self._shift, tables, self._table_bytes, wave.has_pinned_tables)
             self._moves.queue(copy, queues.kernels.gather, self._gathers, self._input)
@@ -153,6 +160,7 @@ class CudaRun(WaveRun):
             self._uploaded = copy.record()
         nbytes = wave.fetched_bytes + self._table_bytes
         self._time("input_transfer", start, self._uploaded, nbytes, nbytes)
+        queues.uploads.put(self)
 
     def release_host_memory(self) -> None:
         """Wait for the upload. Nothing that comes after it reads the wave's host memory."""
@@ -225,7 +233,7 @@ class CudaRun(WaveRun):
             compute.launch(queues.kernels.assemble, grid, _ASSEMBLE_THREADS, *arguments)
             end = compute.record()
         if is_last:
-            queues.recent.append((self._layout, end))
+            queues.ends.append(end)
         self._time("assemble", start, end, step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 

@@ -1,28 +1,45 @@
 """Reads, joins and checks the crops of a request."""
 
+from cython import cfunc, exceptval
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, Ints3, i64
 from cython.cimports.damacy.plan.tables import SHAPE
 
 
-def read_starts(samples: list, extent: Ints, starts: Ints2, first: i64):
-    """Into the rows from `first` on. False unless all boxes have this extent, and fit an i64."""
-    row: i64 = first
+@cfunc
+@exceptval(-1)
+def _read_start(box: tuple, extent: Ints, starts: Ints2, row: i64) -> i64:
+    """0 unless the box has this extent, and its numbers fit an i64."""
+    if len(box) != len(extent):
+        return 0
+    for axis in range(len(extent)):
+        interval: tuple = box[axis]
+        try:
+            start: i64 = interval[0]
+            stop: i64 = interval[1]
+        except OverflowError:
+            return 0
+        if not 0 <= start <= stop or stop - start != extent[axis]:
+            return 0
+        starts[row, axis] = start
+    return 1
+
+
+def pull_samples(samples, kind, extent: Ints, starts: Ints2, arrays: list, numbers: dict):
+    """Fill the rows of `starts`. Returns a list with the first that is unusual, or else [].
+
+    `arrays` gets the number of each one's URI, and `numbers` the URIs that are new.
+    """
     for sample in samples:
-        box: tuple = sample.aabb
-        if len(box) != len(extent):
-            return False
-        for axis in range(len(extent)):
-            interval: tuple = box[axis]
-            try:
-                start: i64 = interval[0]
-                stop: i64 = interval[1]
-            except OverflowError:
-                return False
-            if not 0 <= start <= stop or stop - start != extent[axis]:
-                return False
-            starts[row, axis] = start
-        row += 1
-    return True
+        if type(sample) is not kind or not _read_start(sample.aabb, extent, starts, len(arrays)):
+            return [sample]
+        uri = sample.uri
+        number = numbers.get(uri)
+        if number is None:
+            number = numbers[uri] = len(numbers)
+        arrays.append(number)
+        if len(arrays) == len(starts):
+            break
+    return []
 
 
 def relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: i64):

@@ -4,14 +4,15 @@ import cython
 import numpy as np
 from cython import address as ref
 from cython import bint, declare
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64
+from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_table
+from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
 from cython.cimports.damacy.agent.cache import CLAIMED, HIT, ROOM
+from cython.cimports.damacy.agent.chunks.pieces import PIECE_COLUMNS
 from cython.cimports.damacy.plan.tables import Array, Axis, Chunk, Limits, Placement, Route
 
 from damacy.plan.tables import AXIS, PLACEMENT
 
 if not cython.compiled:
-    from .pieces import pieces_of
     from .place import plain_placement
 
 
@@ -21,9 +22,11 @@ _NEVER_FITS = declare(i64, 1 << 62)
 def decoded_pieces(arrays: Array[::1], chunks: Chunk[::1], device_limits):
     """For `Cache.look_up`. A chunk that is plainly too large for the device is a MISS."""
     limits: Limits = device_limits._asdict()
-    pieces: Ints2 = pieces_of(chunks)
+    pieces: Ints2 = new_table(len(chunks), PIECE_COLUMNS)
     for row in range(len(chunks)):
         chunk = ref(chunks[row])
+        pieces[row, BLOB], pieces[row, OFFSET] = chunk.file, chunk.offset
+        pieces[row, LENGTH] = chunk.nbytes
         if chunk.nbytes < 0:
             continue
         array = ref(arrays[chunk.array])

@@ -11,7 +11,9 @@ from cython.cimports.damacy.agent.arrays import (
     Ints2,
     i32,
     i64,
+    leave_gil_if,
     new_table,
+    retake_gil,
     u8,
 )
 from cython.cimports.damacy.dtype import Dtype
@@ -146,9 +148,7 @@ def add_host_chunks(filling, tables, rows: Ints, address: i64):
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout = cast(i64, ref(room[0]))
     spans: Ints2 = new_table(len(rows), 2)
-    if len(rows) + len(marks) < FEW_ROWS:
-        damaged = _add_host_chunks(out, plan, rows, address, spans, ref(marks[0]), layout)
-    else:
-        with nogil:
-            damaged = _add_host_chunks(out, plan, rows, address, spans, ref(marks[0]), layout)
+    left = leave_gil_if(len(rows) + len(marks) >= FEW_ROWS)
+    damaged = _add_host_chunks(out, plan, rows, address, spans, ref(marks[0]), layout)
+    retake_gil(left)
     return damaged, spans.base

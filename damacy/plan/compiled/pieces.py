@@ -5,13 +5,16 @@ import numpy as np
 from cython import address as ref
 from cython import bint, cast, cfunc, nogil, pointer
 from cython.cimports.damacy.agent.arrays import (
+    FEW_LIGHT_ROWS,
     Flags,
     Ints,
     Ints2,
     call_c,
     i64,
+    leave_gil_if,
     new_ints,
     new_table,
+    retake_gil,
     u32,
 )
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
@@ -35,16 +38,6 @@ if not cython.compiled:
 
 
 @cfunc
-def pieces_of(chunks: Chunk[::1]):
-    """With only their BLOB, OFFSET and LENGTH."""
-    pieces: Ints2 = new_table(len(chunks), PIECE_COLUMNS)
-    for row in range(len(chunks)):
-        pieces[row, BLOB], pieces[row, OFFSET] = chunks[row].file, chunks[row].offset
-        pieces[row, LENGTH] = chunks[row].nbytes
-    return pieces.base
-
-
-@cfunc
 @nogil
 def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) -> bint:
     """Checksums of stored bytes are verified there."""
@@ -61,15 +54,18 @@ def list_pieces(arrays: Array[::1], chunks: Chunk[::1], direct: Flags, decoded: 
     `decoded` has each chunk's state in the cache of decoded chunks, if there is one. What is or
     will be held there need not be held twice.
     """
-    pieces: Ints2 = pieces_of(chunks)
+    pieces: Ints2 = np.empty((len(chunks), PIECE_COLUMNS), np.int64)
+    left = leave_gil_if(len(chunks) >= FEW_LIGHT_ROWS)
     for row in range(len(chunks)):
         chunk, piece = ref(chunks[row]), ref(pieces[row, 0])
         array = ref(arrays[chunk.array])
-        if chunk.n_ranges and (not len(decoded) or decoded[row] == MISS):
-            piece[ROOM] = chunk.nbytes
+        piece[BLOB], piece[OFFSET], piece[LENGTH] = chunk.file, chunk.offset, chunk.nbytes
+        is_wanted: bint = chunk.n_ranges != 0 and (len(decoded) == 0 or decoded[row] == MISS)
+        piece[ROOM] = chunk.nbytes if is_wanted else 0
         piece[FIRST_PART], piece[N_PARTS] = chunk.first_range, chunk.n_ranges
         piece[DIRECT] = direct[chunk.array] and _needs_only_headers_on_host(array, chunk)
         piece[MAX_GAP] = array.request_bytes
+    retake_gil(left)
     return pieces.base
 
 

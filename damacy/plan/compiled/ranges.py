@@ -5,14 +5,17 @@ import numpy as np
 from cython import NULL, bint, cast, cfunc, declare, nogil, pointer, sizeof, void
 from cython import address as ref
 from cython.cimports.damacy.agent.arrays import (
+    FEW_LIGHT_ROWS,
     FEW_ROWS,
     Flags,
     Ints,
     Ints2,
     i64,
     ints_at,
+    leave_gil_if,
     new_ints,
     new_table,
+    retake_gil,
     round_up,
     u8,
 )
@@ -88,11 +91,9 @@ def locate(chunks: Chunk[::1], indexes: Ints):
     """
     spare: Chunk[::1] = np.empty(len(chunks), CHUNK)
     room: Ints2 = np.empty((2 * len(chunks), 2), np.int64)
-    if len(chunks) < FEW_ROWS:
-        _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
-    else:
-        with nogil:
-            _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
+    left = leave_gil_if(len(chunks) >= FEW_ROWS)
+    _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
+    retake_gil(left)
 
 
 @cfunc
@@ -142,11 +143,9 @@ def lacking_layouts(
     whose blocks may be too long for the device.
     """
     rows: Ints = np.empty(len(chunks), np.int64)
-    if len(placements) < FEW_ROWS:
-        count, known = _list_lacking(arrays, chunks, placements, direct, rows)
-    else:
-        with nogil:
-            count, known = _list_lacking(arrays, chunks, placements, direct, rows)
+    left = leave_gil_if(len(placements) >= FEW_ROWS)
+    count, known = _list_lacking(arrays, chunks, placements, direct, rows)
+    retake_gil(left)
     return rows.base[:count], known
 
 
@@ -354,11 +353,14 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
                 weigh_chunk(plan, chunk, ref(limits), ref(codecs[0]), loads)
                 count += chunk.n_ranges
         ranges: Range[::1] = np.empty(count, RANGE)
+        share_loads(plan, ref(limits), decoding, table, batches)
+        left = leave_gil_if(count >= FEW_LIGHT_ROWS)
         memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))
+        needs = _sum_needs(plan, ref(limits))
+        retake_gil(left)
     finally:
         free(plan.ranges)
-    share_loads(plan, ref(limits), decoding, table, batches)
-    return ranges.base, described.Needs(**_sum_needs(plan, ref(limits)))
+    return ranges.base, described.Needs(**needs)
 
 
 def decoded_bytes(chunks: Chunk[::1]):
@@ -379,6 +381,7 @@ def give_all_to_host(tables, device_limits):
 
 
 @cfunc
+@nogil
 def _sum_needs(plan: PlanView, limits: pointer[Limits]) -> Needs:
     needs = Needs(0, 0, 0, 0, 0, 0, -1)
     for row in range(plan.n_chunks):

@@ -11,7 +11,9 @@ from cython.cimports.damacy.agent.arrays import (
     call_c,
     i32,
     i64,
+    leave_gil_if,
     prefetch,
+    retake_gil,
     round_up,
     u8,
     u32,
@@ -424,13 +426,10 @@ def add_chunks(filling, tables, first: i64, stop: i64, itemsizes: Ints, rows: i6
     marks: Flags = new_marks(plan)
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout, before = cast(i64, ref(room[0])), out.used.placements
-    if rows < FEW_ROWS:
-        damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
-        largest, nbytes = _output_sizes(out, before, itemsizes)
-    else:
-        with nogil:
-            damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
-            largest, nbytes = _output_sizes(out, before, itemsizes)
+    left = leave_gil_if(rows >= FEW_ROWS)
+    damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
+    largest, nbytes = _output_sizes(out, before, itemsizes)
+    retake_gil(left)
     return damaged, irregular, largest, nbytes
 
 

@@ -4,7 +4,14 @@ import cython
 import numpy as np
 from cython import address as ref
 from cython import bint, cfunc, declare, nogil, pointer, struct, void
-from cython.cimports.damacy.agent.arrays import FEW_ROWS, Ints2, i64, round_up
+from cython.cimports.damacy.agent.arrays import (
+    FEW_LIGHT_ROWS,
+    Ints2,
+    i64,
+    leave_gil_if,
+    retake_gil,
+    round_up,
+)
 from cython.cimports.damacy.plan.tables import ALIGN, Chunk, Limits, Range, Usage
 from cython.cimports.damacy.plan.waves import (
     LONGEST_MOVE,
@@ -140,12 +147,10 @@ def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage:
     most: i64 = last.first_range + last.n_ranges - plan.chunks[first].first_range
     room: Ints2 = np.empty((most + 1, MOVE_COLUMNS), np.int64)
     moves = Moves(ref(room[0, 0]), 0, 0)
-    if most < 64 * FEW_ROWS:  # a row takes little here
-        left = _take(plan, first, stop, ref(limits), ref(rules), ref(usage[0]), ref(moves))
-    else:
-        with nogil:
-            left = _take(plan, first, stop, ref(limits), ref(rules), ref(usage[0]), ref(moves))
-    return left, room.base[: moves.count]
+    left = leave_gil_if(most >= FEW_LIGHT_ROWS)
+    rest = _take(plan, first, stop, ref(limits), ref(rules), ref(usage[0]), ref(moves))
+    retake_gil(left)
+    return rest, room.base[: moves.count]
 
 
 @cfunc

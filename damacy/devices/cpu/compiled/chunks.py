@@ -1,22 +1,18 @@
 """One thread's part of a job: it takes chunks in turn, decodes each and copies out its crops."""
 
 import cython
-import numpy as np
 from cython import address as ref
-from cython import bint, cast, cfunc, gil, nogil, pointer, void
+from cython import bint, cast, cfunc, exceptval, gil, nogil, p_void, pointer, struct, void
 from cython.cimports.damacy.agent.arrays import (
     Ints,
-    Ints2,
     call_c,
     copy_bytes,
     fetch_and_add,
     i64,
-    ints_at,
     round_up,
     u32,
     uint32_at,
 )
-from cython.cimports.damacy.devices.cpu.threads import JobAddresses
 from cython.cimports.damacy.devices.cpu.vectors import has_avx2
 from cython.cimports.damacy.dtype import Dtype
 from cython.cimports.damacy.plan.tables import (
@@ -32,12 +28,24 @@ from cython.cimports.damacy.plan.tables import (
 )
 
 if not cython.compiled:
-    from .assemble import PLACING_WORDS, place
-    from .decode import Codecs, Work, close_codecs, decode_chunk, open_codecs
+    from .assemble import place
+    from .decode import Codecs, Work, decode_chunk
+
+Job = struct(
+    work=Work,
+    first=i64,  # of its chunks
+    stop=i64,
+    shares=i64,  # that each is taken in, unless it must be decoded
+    cursor=i64,  # counts the shares that threads have taken
+    stopped=pointer[i64],  # a flag
+    slot=i64,
+    crc32c_spans=pointer[i64],  # for each chunk, the address and length of what is summed
+    decode=p_void,  # `decode(chunk, address)` takes an ENCODED one, and says if it succeeded
+)
 
 
 @cfunc
-def _view_work(tables) -> Work:
+def view_work(tables) -> Work:
     sources: Source[::1] = tables.sources
     blocks: Ints = tables.blocks
     placements: Placement[::1] = tables.placements
@@ -101,73 +109,74 @@ def _place_share(
             place(work, source, part, space, slot, spare, 0, 1)
 
 
-def run_chunks(tables, addresses, scratch: i64, codec_library, crc32c_spans: Ints2, decode):
-    """Returns a damaged chunk and its Fault, or (-1, 0).
+@cfunc
+@nogil
+def _has_wrong_crc32c(job: pointer[Job], codecs: pointer[Codecs], row: i64) -> bint:
+    if not job.crc32c_spans or not job.crc32c_spans[2 * row + 1]:
+        return False
+    start, nbytes = job.crc32c_spans[2 * row], job.crc32c_spans[2 * row + 1]
+    computed = cast(u32, call_c(codecs.library.crc32c_extend, 0, start, nbytes))
+    return computed != uint32_at(start + nbytes)
 
-    `crc32c_spans` has no rows, or for each chunk the address and length of what its checksum
-    follows. `decode(chunk, address)` is for those that are ENCODED, and says whether it succeeded.
-    """
-    work = _view_work(tables)
-    at: JobAddresses = addresses._asdict()
-    codecs = Codecs(codec_library._asdict(), 0, 0)
-    room: Ints = np.empty(PLACING_WORDS + 8, np.int64)
-    spare = round_up(cast(i64, ref(room[0])), 64)
-    row: i64 = 0
+
+@cfunc
+@nogil
+@exceptval(-1)
+def take_chunks(
+    job: pointer[Job], codecs: pointer[Codecs], scratch: i64, spare: i64, last: pointer[i64]
+) -> i64:
+    """Until none is left, or one is damaged. Returns the Fault of the chunk in `last`, or 0."""
+    work = ref(job.work)
     fault: i64 = 0
-    if not open_codecs(ref(codecs)):
-        close_codecs(ref(codecs))
-        raise MemoryError
-    with nogil:
-        while not fault and not fetch_and_add(ints_at(at.stopped), 0):
-            number = fetch_and_add(ints_at(at.cursor), 1)
-            row, share = at.first + number // at.shares, number % at.shares
-            if row >= at.stop:
-                break
-            source = ref(work.sources[row])
-            is_whole = _is_wanted_as_it_is(ref(work), source)
-            is_encoded: bint = source.space in (Space.DECODED, Space.ENCODED)
-            if share and is_encoded:
-                continue
-            if len(crc32c_spans) and crc32c_spans[row, 1]:
-                start, nbytes = crc32c_spans[row, 0], crc32c_spans[row, 1]
-                computed = cast(u32, call_c(codecs.library.crc32c_extend, 0, start, nbytes))
-                if computed != uint32_at(start + nbytes):
-                    fault = Fault.CRC32C
-                    break
+    while not fault and not fetch_and_add(job.stopped, 0):
+        number = fetch_and_add(ref(job.cursor), 1)
+        row, share = job.first + number // job.shares, number % job.shares
+        if row >= job.stop:
+            break
+        last[0], source = row, ref(work.sources[row])
+        is_whole = _is_wanted_as_it_is(work, source)
+        is_encoded: bint = source.space in (Space.DECODED, Space.ENCODED)
+        if share and is_encoded:
+            continue
+        if _has_wrong_crc32c(job, codecs, row):
+            return Fault.CRC32C
 
-            part = ref(work.placements[source.first_placement])
-            out = (0 if part.absolute else at.slot) + part.target if is_whole else scratch
-            if source.space == Space.DECODED:
-                block = scratch + _decoded_room(ref(work), source)
-                fault = decode_chunk(ref(work), source, ref(codecs), out, is_whole, block)
-            elif source.space == Space.ENCODED:
-                with gil:
-                    fault = 0 if decode(row, out) else Fault.STREAM
-            elif is_whole and source.space == Space.STAGED and at.shares == 1:
-                _copy_blocks(ref(work), source, out)  # some may be missing
-            else:
-                _place_share(ref(work), source, 0, at.slot, spare, share, at.shares)
-            if is_encoded and not is_whole and not fault:
-                space = scratch - source.decoded_start
-                _place_share(ref(work), source, space, at.slot, spare, 0, 1)
-    close_codecs(ref(codecs))
-    return (row if fault else -1), fault
+        part = ref(work.placements[source.first_placement])
+        out = (0 if part.absolute else job.slot) + part.target if is_whole else scratch
+        if source.space == Space.DECODED:
+            block = scratch + _decoded_room(work, source)
+            fault = decode_chunk(work, source, codecs, out, is_whole, block)
+        elif source.space == Space.ENCODED:
+            with gil:
+                fault = 0 if cast(object, job.decode)(row, out) else Fault.STREAM
+        elif is_whole and source.space == Space.STAGED and job.shares == 1:
+            _copy_blocks(work, source, out)  # some may be missing
+        else:
+            _place_share(work, source, 0, job.slot, spare, share, job.shares)
+        if is_encoded and not is_whole and not fault:
+            _place_share(work, source, scratch - source.decoded_start, job.slot, spare, 0, 1)
+    return fault
 
 
 def job_sizes(tables, first: i64, stop: i64):
-    """Of these chunks: the bytes that are decoded, what they give, and a thread's scratch."""
-    work = _view_work(tables)
+    """Of these chunks: the bytes that are decoded, what they give, and a thread's scratch.
+
+    Last comes whether any has a Python codec.
+    """
+    work = view_work(tables)
+    calls_python: bint = False
     stored: i64 = 0
     decoded: i64 = 0
     scratch: i64 = 0
     for row in range(first, stop):
         source = ref(work.sources[row])
         decoded += source.decoded_bytes
+        calls_python |= source.space == Space.ENCODED
         block_bytes = source.block_bytes if source.shuffle != Shuffle.NONE else 0
         scratch = max(scratch, _decoded_room(ref(work), source) + block_bytes)
         for i in range(source.first_stream, source.first_stream + source.n_streams):
             stored += work.streams[i].source_bytes
-    return stored, decoded, scratch
+    return stored, decoded, scratch, calls_python
 
 
 def processor_has_avx2():

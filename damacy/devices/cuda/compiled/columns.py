@@ -3,12 +3,14 @@
 from cython import address as ref
 from cython import cfunc, nogil, void
 from cython.cimports.damacy.agent.arrays import (
-    FEW_ROWS,
+    FEW_LIGHT_ROWS,
     Ints,
     Ints2,
     i64,
+    leave_gil_if,
     new_ints,
     new_table,
+    retake_gil,
 )
 from cython.cimports.damacy.devices.cuda.columns import (
     ACTUAL_BYTES,
@@ -19,7 +21,7 @@ from cython.cimports.damacy.devices.cuda.columns import (
     TARGET_BYTES,
     TARGETS,
 )
-from cython.cimports.damacy.plan.tables import CODECS, STREAMS_PER_CHUNK, Checksum, Stream
+from cython.cimports.damacy.plan.tables import CODECS, Checksum, Stream
 
 
 def fill_columns(
@@ -35,11 +37,9 @@ def fill_columns(
     """
     groups: Ints2 = new_table(CODECS, 4)
     counts: Ints = new_ints(CODECS + 1)
-    if len(streams) // STREAMS_PER_CHUNK < FEW_ROWS:
-        _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
-    else:
-        with nogil:
-            _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
+    left = leave_gil_if(len(streams) >= FEW_LIGHT_ROWS)
+    _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
+    retake_gil(left)
     return groups.base
 
 
