@@ -86,6 +86,13 @@ def start_thread(name: str, run: Callable[[], None], cpus: frozenset[int]) -> th
     raise ThreadRefused(f"the thread {thread.name}")
 
 
+def wake_without_preempting() -> None:
+    """For a thread that computes for long. Else it takes the core of its waker, who has the GIL."""
+    with contextlib.suppress(OSError):  # sandboxes refuse it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 @contextlib.contextmanager
 def library_threads(count: int) -> Iterator[None]:
     """Keeps room for the threads of a library that hangs when it cannot start them all."""

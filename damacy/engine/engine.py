@@ -191,7 +191,8 @@ class Engine:
         """Note that the user asks for a batch."""
         seconds = self.pace.end_step(next_is_ready)
         # A loop that runs ahead of its GPU waits for batches that are queued behind its own work.
-        self.spare_cores.note_step(seconds, next_is_ready or self._packer.has_waves_out)
+        is_held_up = self._packer.has_waves_out and bool(self._unstarted)
+        self.spare_cores.note_step(seconds, next_is_ready or is_held_up)
 
     def look_again(self) -> None:
         """Make the batches submitted from now on check what was found absent before."""

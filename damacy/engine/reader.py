@@ -109,10 +109,13 @@ class Reader:
         if engine := self._engine:
             engine.spare_cores.restart()
 
+    def end_step(self) -> None:
+        """Note that the user's loop asks for a batch. What follows is no part of its step."""
+        self.engine().end_step(self.has_result)
+
     def take(self) -> Slot | DamacyError:
         """Wait for the next request's slot, or its error. One that ends the engine is raised."""
         started, engine = time.perf_counter(), self.engine()
-        engine.end_step(self.has_result)
         while self._unwanted:
             result = self._next()
             self._unwanted -= 1

@@ -15,6 +15,7 @@ from damacy.config import Config
 from damacy.devices.interface import Device
 
 _LEAST_CORES = 4  # of fewer, reading and the training itself leave none
+_KEPT_CORES = 2
 _STEPS = 8  # in a row that the engine must have kept ahead of
 _SHORTEST_STEP_S = 0.002  # a shorter one is no training
 _LEAST_BYTES = 4 << 20  # of a request: a GPU decodes less than this unnoticed
@@ -26,14 +27,14 @@ _FORGETTING = 0.998  # for each request that was too dear, so that a slow spell 
 
 
 def spare_core_count(config: Config, device: Device) -> int:
-    """Half of the rank's cores, unless the user has said how many, or chosen the GPU."""
+    """Three quarters of the rank's cores, unless the user has said how many, or chosen the GPU."""
     if device.label == "cpu" or device.direct or device.gpu_cache:
         return 0
     if config.spare_cores is not None:
         return config.spare_cores
     cores = core_share(device.cpus)
     is_chosen = config.gpu_deflate or config.zstd_decoder == "nvcomp"
-    return 0 if is_chosen or cores < _LEAST_CORES else cores // 2
+    return 0 if is_chosen or cores < _LEAST_CORES else cores - max(cores // 4, _KEPT_CORES)
 
 
 class SpareCores:

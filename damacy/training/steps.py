@@ -106,6 +106,7 @@ class Pass:
     def next(self) -> tuple[TrainingStep, Slot, tuple[Skipped, ...]] | None:
         """Wait for the next step. None at the end, or in place of the step that has `error`."""
         reader = self._reader
+        reader.end_step()
         if self.error:
             clear_callers(self.error)
         if not reader.is_well_ahead:

@@ -22,7 +22,7 @@ from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
 from damacy.agent.checksums import crc32
 from damacy.agent.compiled import total_length
 from damacy.agent.errors import Refusal
-from damacy.agent.workers import join_threads, start_thread
+from damacy.agent.workers import join_threads, start_thread, wake_without_preempting
 from damacy.plugins.compiled import JobQueue, end_rows, rows_pending, wait_for_change, wake
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.jobs import FILE_READS, REQUEST_BYTES
@@ -210,6 +210,7 @@ class FileReaders:
                 del self._jobs[address]
 
     def _work(self) -> None:
+        wake_without_preempting()
         agent = None
         files, flags = self._piece_files, self._method.open_flags | os.O_CLOEXEC
         piece = self._queue.take_piece(files, had_one=False)

@@ -82,7 +82,8 @@ def test_crowded_cores_are_left_alone_for_a_while_and_slow_codecs_for_good(cpu_s
 @pytest.mark.parametrize(
     ("cores", "fields", "kind", "count"),
     [
-        (16, {}, {}, 8),
+        (16, {}, {}, 12),
+        (4, {}, {}, 2),
         (3, {}, {}, 0),
         (16, {"spare_cores": 0}, {}, 0),
         (2, {"spare_cores": 3}, {}, 3),
@@ -94,7 +95,7 @@ def test_crowded_cores_are_left_alone_for_a_while_and_slow_codecs_for_good(cpu_s
     ],
     ids=str,
 )
-def test_half_the_cores_are_spare_unless_the_gpu_was_chosen(
+def test_most_cores_are_spare_unless_the_gpu_was_chosen(
     monkeypatch, cores, fields, kind, count
 ):
     monkeypatch.setattr(spare_cores, "core_share", lambda cpus: cores)

@@ -13,7 +13,7 @@ from damacy.agent import AgentClosed, Region
 from damacy.agent.arrays import Ints2
 from damacy.agent.fair_share import core_share
 from damacy.agent.memory import allocate_host
-from damacy.agent.workers import Workers
+from damacy.agent.workers import Workers, wake_without_preempting
 from damacy.devices.cpu import compiled
 from damacy.errors import OutOfMemory
 from damacy.formats.codec_library import codec_library
@@ -119,6 +119,7 @@ class ChunkThreads:
         return ended
 
     def _serve(self, server: compiled.ChunkServer) -> None:
+        wake_without_preempting()
         kept = Region.of(bytearray())
         while address := server.serve(kept.address, kept.nbytes):
             job = self._jobs[address]
