@@ -123,7 +123,7 @@ class HostStage:
         self._spare_threads = ChunkThreads("spare_decode", device.cpus, most_bytes, spare.count)
         self._starter = Workers("host", 1, device.cpus)  # waits for reads, and writes tables
         self._pool = Ring(Region.of(bytearray()), partial(another_block, device), most_bytes)
-        self._run_bytes = min(device.limits.input_bytes, _RUN_BYTES)
+        self._run_bytes = min(device.limits.input_bytes, _RUN_BYTES, most_bytes // _RUNS_IN_POOL)
         self._direct = device.direct
         self._recorder = recorder
         self._announced: set[str] = set()

@@ -222,6 +222,26 @@ def test_closing_does_not_wait_for_queued_chunks(tmp_path, monkeypatch):
     assert len(calls) == 1
 
 
+def test_decoding_threads_run_no_python_once_they_have_their_scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "core_share", lambda cpus: 1)
+    values, frames = write(tmp_path, volume(), (8, 16)), []
+    boxes = [[(row % 20, row % 20 + 9), (3, 40)] for row in range(200)]
+
+    def note(frame, event, _):
+        if event == "c_call" and "assemble" in threading.current_thread().name:
+            frames.append(frame)
+
+    threading.setprofile(note)
+    try:
+        with pipeline_for(CPU, (9, 37), dtype=values.dtype, max_chunks_per_wave=2) as pipeline:
+            pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
+            assert_same_bits(drain(CPU, pipeline), crops_of(values, boxes))
+            assert pipeline.stats().waves_emitted > 200
+    finally:
+        threading.setprofile(None)
+    assert 0 < len(frames) < 100
+
+
 def test_scratch_lends_one_buffer_past_its_bound_and_makes_the_next_wait():
     scratch, addresses = threads._Scratch(1000), []
 

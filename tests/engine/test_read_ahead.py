@@ -28,6 +28,7 @@ from damacy.agent.chunks.tiers import Tier, TierGaveUp
 from damacy.agent.transfer import Transfer, TransferPart
 from damacy.devices.cuda.run import CudaRun
 from damacy.engine import chunk_store, packer
+from damacy.engine.slots import Slots
 from damacy.plugins.files.posix import Posix
 
 ROW = 1 << 16  # voxels of a chunk, of 128 KiB
@@ -157,6 +158,30 @@ def test_small_batches_fill_a_wave_while_the_gpu_is_busy(emulator, tmp_path, mon
         pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
         assert_same_bits(drain(EMULATED, pipeline), crops_of(values, boxes))
     assert sum(waves[:3]) >= 64  # two keep the GPU busy, and the third takes all that comes
+
+
+def test_next_wave_is_uploaded_while_one_waits_for_a_slot(emulator, tmp_path, monkeypatch):
+    values = write(tmp_path, camera((40, 64)), (1, 64))
+    boxes = [[(row, row + 1), (0, 64)] for row in range(40)]
+    calls, is_planned = [], threading.Semaphore(0)
+    plan, upload, decode = CudaRun.__init__, CudaRun._upload, CudaRun._decode
+
+    def decode_once_two_more_are_planned(run):
+        for _ in range(3) if not calls.count("decode") else ():
+            assert is_planned.acquire(timeout=20)
+        calls.append("decode")
+        decode(run)
+
+    monkeypatch.setattr(CudaRun, "__init__", lambda *a: plan(*a) or is_planned.release())
+    monkeypatch.setattr(CudaRun, "_upload", lambda *a: calls.append("upload") or upload(*a))
+    monkeypatch.setattr(CudaRun, "_decode", decode_once_two_more_are_planned)
+    take = Slots.take
+    monkeypatch.setattr(Slots, "take", lambda slots: calls.append("slot") or take(slots))
+    settings = {"lookahead_samples": 40, "dtype": "u16", "max_chunks_per_wave": 1}
+    with pipeline_for(EMULATED, (1, 64), 1, **settings) as pipeline:
+        pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
+        assert_same_bits(drain(EMULATED, pipeline), crops_of(values, boxes))
+    assert calls[:4] == ["upload", "decode", "upload", "slot"]
 
 
 class GivingUp(Tier):

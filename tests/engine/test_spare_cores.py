@@ -95,9 +95,7 @@ def test_crowded_cores_are_left_alone_for_a_while_and_slow_codecs_for_good(cpu_s
     ],
     ids=str,
 )
-def test_most_cores_are_spare_unless_the_gpu_was_chosen(
-    monkeypatch, cores, fields, kind, count
-):
+def test_most_cores_are_spare_unless_the_gpu_was_chosen(monkeypatch, cores, fields, kind, count):
     monkeypatch.setattr(spare_cores, "core_share", lambda cpus: cores)
     device = {"label": 0, "direct": None, "gpu_cache": None, "cpus": frozenset()} | kind
     config = damacy.Config(samples_per_batch=1, sample_shape=(1,), **fields)

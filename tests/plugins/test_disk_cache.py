@@ -273,7 +273,7 @@ def test_job_that_moves_on_to_other_data_makes_room_in_the_end(server, cache, mo
     (old, _), (new, values) = serve(server, "old"), serve(server, "new", 1)
     settings = {"dtype": "uint16", "disk_cache": cache, "disk_cache_bytes": MiB}
     with pipeline_for(CPU, CHUNK, 8, **settings) as pipeline:
-        for uri, boxes in [(old, GRID)] + [(new, GRID[:32])] * 8:
+        for uri, boxes in [(old, GRID)] + [(new, GRID[:32])] * 32:
             pipeline.push(damacy.Sample(uri, box) for box in boxes)
             drain(CPU, pipeline)
             time.sleep(0.01)  # a tick of the files' clock
