@@ -22,7 +22,6 @@ from damacy.agent.workers import Workers
 from damacy.devices.cpu.threads import ChunkJob, ChunkThreads, RunningJob
 from damacy.devices.interface import Device
 from damacy.diagnostics.log import log
-from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.engine.chunk_store import another_block
 from damacy.engine.damage import damaged
@@ -177,7 +176,6 @@ class HostStage:
     def _threads_of(self, job: HostJob) -> ChunkThreads:
         return self._spare_threads if job.spare else self._threads
 
-    @traced("host_decode")
     def _run(self, job: HostJob, address: int, memory: object) -> RunningJob | None:
         chunks = job.describe(address, memory)
         return self._threads_of(job).start(chunks) if chunks else None
