@@ -29,7 +29,11 @@ def pull_samples(samples, kind, extent: Ints, starts: Ints2, arrays: list, numbe
 
     `arrays` gets the number of each one's URI, and `numbers` the URIs that are new.
     """
-    for sample in samples:
+    while len(arrays) < len(starts):
+        try:
+            sample = next(samples)  # `for` would call `__iter__`, which may start it again
+        except StopIteration:
+            break
         if type(sample) is not kind or not _read_start(sample.aabb, extent, starts, len(arrays)):
             return [sample]
         uri = sample.uri
@@ -37,8 +41,6 @@ def pull_samples(samples, kind, extent: Ints, starts: Ints2, arrays: list, numbe
         if number is None:
             number = numbers[uri] = len(numbers)
         arrays.append(number)
-        if len(arrays) == len(starts):
-            break
     return []
 
 

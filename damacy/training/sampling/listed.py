@@ -220,8 +220,8 @@ class ListedDraws(Draws):
     def _pull(self, stop: int) -> None:
         if self._error or (lacking := stop - self._first - len(self._held)) <= 0:
             return
-        try:
-            self._held += map(_checked, itertools.islice(self._iterator, lacking))
+        try:  # not `islice`, whose call of `__iter__` may start the iterator again
+            self._held += map(_checked, map(next, itertools.repeat(self._iterator, lacking)))
         except Exception as error:
             self._error = error
 

@@ -109,11 +109,12 @@ class ChunkQueue:
         entry = ref(job.entry)
         entry.job.stopped = ref(self.stopped)
         pthread_mutex_lock(ref(self.mutex))
-        if self.head:
-            self.tail.later = entry
-        else:
-            self.head = entry
-        self.tail = entry
+        if not self.stopped:  # after that, the entries may be gone
+            if self.head:
+                self.tail.later = entry
+            else:
+                self.head = entry
+            self.tail = entry
         pthread_mutex_unlock(ref(self.mutex))
         pthread_cond_signal(ref(self.has_work))
 
