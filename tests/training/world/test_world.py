@@ -298,6 +298,19 @@ def test_foreground_is_in_each_rotated_crop(tmp_path):
     assert len(np.unique(batch.origin, axis=0)) > 100
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_mask_that_is_no_field_lies_where_its_coordinates_say(tmp_path, order):
+    mask = np.zeros((1, 10, 10), "u1")
+    mask[0, 2, 3] = 1
+    source = {
+        "image": bands(tmp_path / "a", "v", noise((1, 100, 100)), 10),
+        "mask": damacy.open(bands(tmp_path / "b", "v", mask, 20)).isel(y=slice(None, None, order)),
+    }
+    crops = RandomCrops(source, (1, 1, 1), 50, foreground="mask")
+    (batch,) = loader_for(crops, 50, fields={"image": Field()})
+    assert set(map(tuple, batch.origin[:, 1:])) == {(4, 6), (4, 7), (5, 6), (5, 7)}
+
+
 def test_only_the_chunks_that_a_sample_touches_are_read(tmp_path):
     source = save(tmp_path, noise((200, 200), "u1"), (8, 8))
     fields = {"image": Field(dtype="f32")}

@@ -99,6 +99,8 @@ def lay_grids(
 
     for lines in placed:
         axes |= misfitting(lines, cropped | _stacked_unequally(lines.source, fields, frame))
+        if options.mask and options.mask not in frame.members:
+            axes |= lines.axes_not_spanned_by(options.mask)
         if options.within:
             array = lines.source[options.within]
             own = [a for i, a in enumerate(frame.axes_of(array)) if i != array._channel_axis]

@@ -204,6 +204,16 @@ class SourceLines:
     def axes_with_coordinates(self) -> set[int]:
         return set(self._rulers)
 
+    def axes_not_spanned_by(self, name: str) -> set[int]:
+        """Those on which its coordinates say that it must not be stretched over the others."""
+        return {
+            axis
+            for axis, rulers in self._rulers.items()
+            if name in rulers
+            and (position := self._position(name, axis))
+            and not position.covers(self._length(name, axis), self.bases[axis][1])
+        }
+
     def misfits(self, name: str, axis: int, is_shared: bool) -> bool:
         """Whether the array needs a grid. Unless all share the axis's voxels, it may be coarser."""
         by_coordinates = name in self._rulers.get(axis, {})
