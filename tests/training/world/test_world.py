@@ -89,6 +89,17 @@ def test_within_keeps_windows_in_a_padded_array_or_in_one_that_is_no_field(volum
         assert (np.array(corners(fields, within="label")) >= -0.5).all()
 
 
+def test_within_holds_on_an_axis_of_which_fields_take_only_offsets(tmp_path):
+    source = {
+        "raw": pyramid(tmp_path / "a", [noise((12, 9, 9))], "zyx", [4, 2, 2]),
+        "box": pyramid(tmp_path / "b", [noise((3, 9, 9))], "zyx", [4, 2, 2], [20, 0, 0]),
+    }
+    windows, raw = Windows(source, {"y": 9, "x": 9}, within="box"), Field(offsets={"z": [-1, 1]})
+    for fields in {"raw": raw}, {"raw": raw, "box": Field(offsets={"z": 0}, pad=0)}:
+        (batch,) = loader_for(windows, 12, fields=fields)
+        assert sorted(batch.origin[:, 0]) == [5, 6, 7]
+
+
 def test_rotated_corners_stay_within_an_array_that_is_no_field(volume):
     source, _, label = volume
     options, fields = {"within": "label", "rotate": PLANE}, {"raw": Field(pad=0)}

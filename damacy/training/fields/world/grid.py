@@ -104,7 +104,7 @@ def lay_grids(
         if options.within:
             array = lines.source[options.within]
             own = [a for i, a in enumerate(frame.axes_of(array)) if i != array._channel_axis]
-            axes |= {axis for axis in own if axis in cropped}
+            axes |= set(own) & (cropped | _axes_with_offsets(fields, frame))
     if not axes:
         return plain
     # With a grid, an axis of space that is taken whole has the same voxels in all fields too.
@@ -121,6 +121,12 @@ def lay_grids(
         for grid in grids:
             _check_holds_window(grid, options.within, frame, window)
     return grids
+
+
+def _axes_with_offsets(fields: Mapping[str, Field], frame: Frame) -> set[int]:
+    """Those of time and space, along which samples may move even if `shape` leaves them out."""
+    found = (frame.by_axis(f.offsets, f"offsets of the field {n!r}") for n, f in fields.items())
+    return {axis for axes in found for axis in axes if frame.is_time_or_space(axis)}
 
 
 def _stacked_unequally(source: Source, fields: Mapping[str, Field], frame: Frame) -> set[int]:
