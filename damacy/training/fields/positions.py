@@ -195,6 +195,16 @@ def _without_defaults(
     return {a: own for a, own in axes.items() if not (a in others and is_default(own, others[a]))}
 
 
+def has_default_scale(array: Array, axis: int, source: Source, frame: Frame) -> bool:
+    """Whether the scale of a placed array says nothing, beside that of another."""
+    axes = _axes_of(array, frame)
+    return axis in axes and any(
+        axis not in _without_defaults(axes, _axes_of(other, frame), _is_label_of(array, other))
+        for other in source.values()
+        if other.placement
+    )
+
+
 def _with_translation(axes: dict[int, _Axis], others: dict[int, _Axis]) -> dict[int, _Axis]:
     """A label often leaves out the translation of its image, such as the position of a stage.
 

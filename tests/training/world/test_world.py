@@ -168,6 +168,21 @@ def test_sources_in_other_units_and_sizes_get_one_spacing(tmp_path):
         assert_linear(got, (values[source] - [1, 50][source]) / [2, 4][source], matrix)
 
 
+@pytest.mark.parametrize("has_scale_of_one", [False, True])
+def test_a_reference_without_a_voxel_size_takes_that_of_its_image(tmp_path, has_scale_of_one):
+    label, path = noise((40, 40), "u8"), tmp_path / "a"
+    source = {
+        "label": ome_image(path, label, "yx") if has_scale_of_one else save(path, label),
+        "raw": pyramid(tmp_path / "b", [noise((40, 40))], "yx", [6, 3]),
+    }
+    for options, steps in (
+        ({"spacing": (12, 12)}, [[2, 0], [0, 4]]),
+        ({"rotate": {(0, 1): (90, 90)}}, [[0, 0.5], [-2, 0]]),
+    ):
+        (batch,) = loader_for(RandomCrops(source, (4, 4), 1, **options))
+        np.testing.assert_allclose(batch.transform[0, :2, :2], steps)
+
+
 def bands(path, name, values, size, dims=("y", "x"), **attributes):
     (y, x), (rows, columns) = dims, values.shape[-2:]
     labels = {

@@ -16,7 +16,13 @@ from damacy.hierarchy.array import Array
 from damacy.hierarchy.indexing import take_labels
 from damacy.training.fields.coordinates import LabelledAxis, coordinate_of, load_coordinates
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.positions import REMEDY, Position, Positions, bases_of
+from damacy.training.fields.positions import (
+    REMEDY,
+    Position,
+    Positions,
+    bases_of,
+    has_default_scale,
+)
 from damacy.training.fields.sources import Source
 
 _ROUNDING = 0.02  # of a voxel: translations are printed with few digits, or kept in float32
@@ -252,14 +258,17 @@ class SourceLines:
 
     def voxel_size(self, axis: int) -> tuple[float, str | None] | None:
         """That of the array that origins count on, with its unit, if the metadata tells."""
-        base = self.bases[axis][0]
+        (base, length), frame = self.bases[axis], self._frame
         if rulers := self._rulers.get(axis):
             return abs(rulers[base].line.step), rulers[base].unit
         for name in dict.fromkeys([base, *self.source]):
             array, position = self.source[name], self.positions.get((name, axis))
-            if (placement := array.placement) and (name == base or position):
+            is_lined_up = position or frame.lengths_of(array).get(axis) == length
+            if (placement := array.placement) and is_lined_up:
                 _check_understood(array)
-                own = self._frame.axes_of(array).index(axis)
+                if has_default_scale(array, axis, self.source, frame):
+                    continue
+                own = frame.axes_of(array).index(axis)
                 if size := abs(placement.scale[own] / (position.step if position else 1)):
                     return size, placement.units[own]
         return None
