@@ -417,7 +417,7 @@ def test_spacing_needs_a_size_and_zoom_needs_its_axes(tmp_path):
     [
         *({"spacing": each} for each in (8, (0, 1), {"x": np.nan}, "88")),
         *({"rotate": each} for each in (90, {"y": 5}, {(0, 1): (5, 1)}, {(0, 1): -5})),
-        *({"zoom": each} for each in (0, (2, 1), (1, np.inf), {}, "2")),
+        *({"zoom": each} for each in (0, (2, 1), (1, np.inf), {}, {(): 2}, "2")),
         {"within": 3},
     ],
     ids=str,

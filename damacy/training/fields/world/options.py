@@ -50,7 +50,7 @@ def checked_zoom(value: Any) -> Zoom | None:
     if isinstance(value, Mapping) and len(value) == 1:
         ((axes, factors),) = value.items()
     ends = _range((factors, factors) if _is_number(factors) else factors)
-    if not ends or ends[0] <= 0:
+    if not ends or ends[0] <= 0 or axes == ():
         raise ValueError(
             "zoom must be a positive factor or a (low, high), or one of those under its axes, as"
             f" {{('y', 'x'): (0.7, 1.4)}}; not {value!r:.200}"
