@@ -117,7 +117,7 @@ class Config:
             whichever is faster.
         zstd_decoder: "damacy" (the default) or "nvcomp".
         spare_cores: The cores that may decode in the GPU's place, while batches are ready before
-            the training asks for them. Default: 3/4 of this rank's, if it has four or more.
+            the training asks for them. Default: none.
         enable_gds: Read files with GPUDirect Storage. Default: if DAMACY_GDS_ENABLE is 1.
         storage_options: How object stores are reached, such as `{"anonymous": True}`.
             docs/storage.md lists the keys.

@@ -10,12 +10,9 @@ import statistics
 import threading
 from collections import deque
 
-from damacy.agent.fair_share import core_share
 from damacy.config import Config
 from damacy.devices.interface import Device
 
-_LEAST_CORES = 4  # of fewer, reading and the training itself leave none
-_KEPT_CORES = 2
 _STEPS = 8  # in a row that the engine must have kept ahead of
 _SHORTEST_STEP_S = 0.002  # a shorter one is no training
 _LEAST_BYTES = 4 << 20  # of a request: a GPU decodes less than this unnoticed
@@ -27,14 +24,9 @@ _FORGETTING = 0.998  # for each request that was too dear, so that a slow spell 
 
 
 def spare_core_count(config: Config, device: Device) -> int:
-    """Three quarters of the rank's cores, unless the user has said how many, or chosen the GPU."""
-    if device.label == "cpu" or device.direct or device.gpu_cache:
-        return 0
-    if config.spare_cores is not None:
-        return config.spare_cores
-    cores = core_share(device.cpus)
-    is_chosen = config.gpu_deflate or config.zstd_decoder == "nvcomp"
-    return 0 if is_chosen or cores < _LEAST_CORES else cores - max(cores // 4, _KEPT_CORES)
+    """Those asked for, unless chunks must reach the device as they are stored."""
+    has_no_use = device.label == "cpu" or device.direct or device.gpu_cache
+    return 0 if has_no_use else config.spare_cores or 0
 
 
 class SpareCores:

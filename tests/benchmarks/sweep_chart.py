@@ -24,9 +24,10 @@ def draw(runs, path):
     ]
     timed = [cell for cell in matching_cells([]) if any(cell in each for each in ratios)]
     rows = list(dict.fromkeys(cell[:2] for cell in timed))
+    every = [ratio for each in ratios for ratio in each.values()]
     size = 2 + 3.5 * len(runs), 1.5 + 0.25 * len(rows)
     figure, (panels,) = plt.subplots(
-        1, len(runs), figsize=size, sharey=True, squeeze=False, layout="constrained"
+        1, len(runs), figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
     )
     for panel, run, by_cell in zip(panels, runs, ratios, strict=True):
         for cell, ratio in by_cell.items():
@@ -34,7 +35,7 @@ def draw(runs, path):
             panel.plot(ratio, rows.index(cell[:2]), **style, alpha=0.85)
         panel.axvline(1, color="black", linewidth=1)
         panel.set_xscale("log")
-        panel.set_xlim(left=min(0.7, 0.8 * min(by_cell.values())))
+        panel.set_xlim(min(0.7, 0.8 * min(every)), 1.3 * max(every))
         ticks = [tick for tick in (1, 2, 3, 5, 10, 30, 100, 300) if tick <= panel.get_xlim()[1]]
         panel.set_xticks(ticks, map(str, ticks))
         panel.minorticks_off()

@@ -18,7 +18,6 @@ from pipeline_helpers import (
 )
 
 import damacy
-from damacy.engine import spare_cores
 from damacy.engine.spare_cores import SpareCores, spare_core_count
 
 STEP_S = 0.01
@@ -80,24 +79,18 @@ def test_crowded_cores_are_left_alone_for_a_while_and_slow_codecs_for_good(cpu_s
 
 
 @pytest.mark.parametrize(
-    ("cores", "fields", "kind", "count"),
+    ("fields", "kind", "count"),
     [
-        (16, {}, {}, 12),
-        (4, {}, {}, 2),
-        (3, {}, {}, 0),
-        (16, {"spare_cores": 0}, {}, 0),
-        (2, {"spare_cores": 3}, {}, 3),
-        (16, {"gpu_deflate": True}, {}, 0),
-        (16, {"zstd_decoder": "nvcomp"}, {}, 0),
-        (16, {}, {"label": "cpu"}, 0),
-        (16, {}, {"direct": True}, 0),
-        (16, {}, {"gpu_cache": True}, 0),
+        ({}, {}, 0),
+        ({"spare_cores": 3}, {}, 3),
+        ({"spare_cores": 3}, {"label": "cpu"}, 0),
+        ({"spare_cores": 3}, {"direct": True}, 0),
+        ({"spare_cores": 3}, {"gpu_cache": True}, 0),
     ],
     ids=str,
 )
-def test_most_cores_are_spare_unless_the_gpu_was_chosen(monkeypatch, cores, fields, kind, count):
-    monkeypatch.setattr(spare_cores, "core_share", lambda cpus: cores)
-    device = {"label": 0, "direct": None, "gpu_cache": None, "cpus": frozenset()} | kind
+def test_cores_are_spare_only_if_asked_for_and_of_use(fields, kind, count):
+    device = {"label": 0, "direct": None, "gpu_cache": None} | kind
     config = damacy.Config(samples_per_batch=1, sample_shape=(1,), **fields)
     assert spare_core_count(config, SimpleNamespace(**device)) == count
 

@@ -123,9 +123,8 @@ def print_steps(run: StepRun) -> None:
     print_line(f"What a Loader adds to a step on {run.device_name}, with {usable_cores()} cores")
     table = _table(["workload", "spare_cores"], ["batch", "step ms", "added", "cores"])
     for each in run.results:
-        spare = "default" if each.spare_cores is None else str(each.spare_cores)
         figures = f"{each.step_ms:.1f}", f"{each.added:.1%}", f"{each.busy_cores:.1f}"
-        table.add_row(each.workload, spare, str(each.batch_size), *figures)
+        table.add_row(each.workload, str(each.spare_cores), str(each.batch_size), *figures)
     _print(table)
 
 

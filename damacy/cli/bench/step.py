@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import damacy
+from damacy.agent.workers import usable_cores
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName
 from damacy.cli.consumer import Device
 
@@ -26,7 +27,7 @@ _CHANNELS = {Size.SMALL: 16, Size.FULL: 256}
 @dataclass(frozen=True)
 class StepResult:
     workload: WorkloadName
-    spare_cores: int | None  # as in Config
+    spare_cores: int  # as in Config
     batch_size: int
     step_ms: float
     added: float  # as a share of the step: the median of the rounds
@@ -36,12 +37,12 @@ class StepResult:
 def measure_steps(
     workload: Workload, uris: list[str], device: Device, seconds: float
 ) -> list[StepResult]:
-    """With default settings, and on a GPU also with no spare cores."""
+    """With default settings, and on a GPU also with half of the cores spare."""
     size = max(1, _BATCH_VOXELS[workload.size] // math.prod(workload.crop_shape))
     crops = damacy.RandomCrops(uris, workload.crop_shape, _ENDLESS)
     fields = {"image": damacy.Field(mean=300, std=200, dtype="f32" if device == "cpu" else "bf16")}
     step, results = _training_step(workload, device), []
-    for spare in [None] if device == "cpu" else [None, 0]:
+    for spare in [0] if device == "cpu" else [0, max(usable_cores() // 2, 1)]:
         options: dict[str, Any] = {"device": device, "world_size": 1, "spare_cores": spare}
         with damacy.Loader(crops, size, fields=fields, **options) as loader:
             fed = (batch["image"] for batch in loader)
