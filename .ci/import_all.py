@@ -5,5 +5,8 @@ import pkgutil
 
 import damacy
 
+NEED_AN_EXTRA = {"damacy.training.preview.figure"}
+
 for module in pkgutil.walk_packages(damacy.__path__, "damacy."):
-    importlib.import_module(module.name)
+    if module.name not in NEED_AN_EXTRA:
+        importlib.import_module(module.name)
