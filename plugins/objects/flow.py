@@ -109,12 +109,6 @@ class Flow:
         """What is in flight at the limit."""
         return int(self.limit * self._mean_bytes)
 
-    @property
-    def is_throttled(self) -> bool:
-        """Whether the store has refused requests in the last few rounds."""
-        is_held = self._was_throttled and self._rounds_without_fall <= _ROUNDS_HELD
-        return bool(self._throttled) or is_held
-
     def note_duration(self, seconds: float) -> None:
         """Any thread may call this."""
         if seconds < self.fastest_s:

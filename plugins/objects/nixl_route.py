@@ -144,6 +144,10 @@ class NixlRoute:
         if self._failures_in_a_row >= _FAILURES_BEFORE_A_REST:
             self._rest("keeps failing", refusal.of(self._bucket.connector.url))
 
+    def note_shared_refusal(self) -> None:
+        """The store has refused obstore too, so it is busy and NIXL is not at fault."""
+        self._failures_in_a_row = 0
+
     def stop(self) -> None:
         """Each thread goes on until NIXL has ended its requests, and then frees its client."""
         self._stopped = True

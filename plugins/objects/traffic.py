@@ -220,9 +220,10 @@ class Traffic:
             seconds = time.monotonic() - request.sent_at
             self._flow.round.count(request.nbytes, seconds)
             self._flow.note_duration(seconds)
-            refusal = request.refusal if isinstance(request, RangeRead) else None
-            if self.route and refusal and not self._flow.is_throttled:
-                self.route.note_needless_refusal(refusal)
+            if self.route and isinstance(request, RangeRead) and request.refusal:
+                self.route.note_needless_refusal(request.refusal)
+        elif self.route and request.has_failed_once:
+            self.route.note_shared_refusal()
         request.finish()
 
     def _forget(self, request: ObjectRequest) -> None:
