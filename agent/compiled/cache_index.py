@@ -2,7 +2,17 @@
 
 from cython import address as ref
 from cython import bint, cclass, cfunc, declare, final, nogil, pointer, void
-from cython.cimports.damacy.agent.arrays import FEW_ROWS, Ints, Ints2, i32, i64, new_table, round_up
+from cython.cimports.damacy.agent.arrays import (
+    FEW_ROWS,
+    Ints,
+    Ints2,
+    i32,
+    i64,
+    leave_gil_if,
+    new_table,
+    retake_gil,
+    round_up,
+)
 from cython.cimports.damacy.agent.backend import BLOB, LENGTH, OFFSET
 from cython.cimports.damacy.agent.cache import (
     ALIGNMENT,
@@ -40,11 +50,9 @@ class CacheIndex:
     def look_up(self, numbers: Ints, pieces: Ints2):
         """The columns of `Found`. A blob whose first piece is claimed gets its number."""
         found: Ints2 = new_table(3, len(pieces))
-        if len(pieces) < FEW_ROWS:
-            self._look_up(numbers, pieces, found)
-        else:
-            with nogil:
-                self._look_up(numbers, pieces, found)
+        left = leave_gil_if(len(pieces) >= FEW_ROWS)
+        self._look_up(numbers, pieces, found)
+        retake_gil(left)
         return found.base
 
     def peek(self, numbers: Ints, pieces: Ints2):

@@ -8,7 +8,6 @@ voxels. They take turns, and the first crops of each are compared with zarr-pyth
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import statistics
 import time
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 
 import damacy
-from benchmarks.training import arrays_in
+from benchmarks.training import arrays_in, crop_parser
 from damacy.cli.crops import open_with_zarr
 
 _CHECKED_CROPS = 4
@@ -57,12 +56,7 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arrays", nargs="+", help="arrays of one type, or folders of them")
-    parser.add_argument("--crop", required=True, type=lambda text: list(map(int, text.split(","))))
-    parser.add_argument("--batch-size", required=True, type=int)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--budget", type=int, help="max_gpu_memory_bytes")
+    parser = crop_parser(__doc__)
     parser.add_argument("--parts", type=int, default=32, help="views of each array")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each sampler in each round")

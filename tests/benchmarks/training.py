@@ -125,13 +125,18 @@ def arrays_in(names: Sequence[str]) -> list[str]:
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def crop_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("arrays", nargs="+", help="arrays of one type, or folders of them")
     parser.add_argument("--crop", required=True, type=lambda text: list(map(int, text.split(","))))
     parser.add_argument("--batch-size", required=True, type=int)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--budget", type=int, help="max_gpu_memory_bytes")
+    return parser
+
+
+def main() -> None:
+    parser = crop_parser(__doc__)
     parser.add_argument("--workers", type=int, default=16, help="of the DataLoader; 0 skips it")
     parser.add_argument("--seconds", type=float, default=2.5, help="of each timed run")
     options = parser.parse_args()
