@@ -1,5 +1,6 @@
 # The types and small helpers of all compiled code. An address is an i64, as it is in the tables.
 
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
@@ -19,21 +20,24 @@ ctypedef int64_t[:, :, ::1] Ints3
 ctypedef uint8_t[::1] Flags
 
 cdef enum:
-    FEW_ROWS = 1024  # take a few tenths of a millisecond, which is not worth giving up the GIL
-    FEW_LIGHT_ROWS = 8192  # the same, where a loop only copies or adds a few of a row's numbers
+    FEW_ROWS = 512  # take about a tenth of a millisecond, which is not worth giving up the GIL
+    FEW_LIGHT_ROWS = 4096  # the same, where a loop only copies or adds a few of a row's numbers
 
 cdef extern from * nogil:
     """
     #include <stdint.h>
-    typedef int64_t (*c_function)(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
-    #define call_c_7(address, a, b, c, d, e, f, g, ...) ((c_function)(address))(a, b, c, d, e, f, g)
-    #define call_c(...) call_c_7(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
+    typedef int64_t c_word;
+    typedef c_word (*c_function)(
+        c_word, c_word, c_word, c_word, c_word, c_word, c_word, c_word, c_word, c_word, c_word);
+    #define call_c_11(address, a, b, c, d, e, f, g, h, i, j, k, ...) \\
+        ((c_function)(address))(a, b, c, d, e, f, g, h, i, j, k)
+    #define call_c(...) call_c_11(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
     #define call_c_int(...) ((int32_t)call_c(__VA_ARGS__))
     #define fetch_and_add(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST)
     #define prefetch(address) __builtin_prefetch((void *)(address), 0)
     #define prefetch_to_write(address) __builtin_prefetch((void *)(address), 1)
     """
-    # Call a C function with up to seven integers. The second is for one that returns an `int`.
+    # Call a C function with up to eleven integers. The second is for one that returns an `int`.
     i64 call_c(i64 address, ...)
     i64 call_c_int(i64 address, ...)
     i64 fetch_and_add(i64* counter, i64 amount)
@@ -55,6 +59,18 @@ cdef inline void* leave_gil_if(bint condition) noexcept nogil:
 cdef inline void retake_gil(void* left) noexcept nogil:
     if left:
         PyEval_RestoreThread(<ThreadState*>left)
+
+
+cdef inline void* first_row(object table, i64 row_bytes) except NULL:
+    """Of a table of records. For a typed view, NumPy would first spell out all its fields."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(table, &view, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)
+    cdef void* first = view.buf
+    cdef bint fits = view.itemsize == row_bytes
+    PyBuffer_Release(&view)
+    if not fits:
+        raise ValueError("a table has rows of another type")
+    return first
 
 
 cdef inline i64* ints_at(i64 address) noexcept nogil:

@@ -28,11 +28,6 @@ def record(*names: str, floats: Iterable[str] = ()) -> np.dtype[np.void]:
     return np.dtype([(name, np.float64 if name in floats else np.int64) for name in names])
 
 
-def address_of(buffer: Any) -> int:
-    """Of a writable one that is not empty. Faster than `ndarray.ctypes`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
 def c_function(library: ctypes.CDLL, name: str) -> int:
     """Its address, for `call_c` in compiled code."""
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0

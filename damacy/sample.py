@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from operator import index
 from typing import Any, SupportsIndex
 
+from damacy.plan.compiled import SampleBase
+
 Box = tuple[tuple[int, int], ...]
 Interval = Sequence[SupportsIndex] | slice
 
 
 @dataclass(frozen=True, init=False, slots=True)
-class Sample:
+class Sample(SampleBase):
     """Names one crop of one array.
 
     Args:
@@ -28,20 +30,13 @@ class Sample:
     uri: str
     aabb: Box
 
-    def __init__(self, uri: str | os.PathLike[str], aabb: Iterable[Interval] | slice) -> None:
-        _set_uri(self, uri if type(uri) is str else _as_text(uri))
-        box: Any = tuple(aabb if type(aabb) is list else _as_axes(aabb))
-        for interval in box:  # the usual case, made cheap
-            if type(interval) is tuple and len(interval) == 2:
-                start, stop = interval
-                if type(start) is type(stop) is int:
-                    continue
-            box = tuple(map(_as_pair, box, range(len(box))))
-            break
-        _set_aabb(self, box)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return object.__reduce_ex__(self, 2)  # the older way does not know compiled bases
 
-
-_set_uri, _set_aabb = vars(Sample)["uri"].__set__, vars(Sample)["aabb"].__set__
+    @staticmethod
+    def _normalized(uri: Any, aabb: Any) -> tuple[str, Box]:
+        text, axes = _as_text(uri), enumerate(_as_axes(aabb))
+        return text, tuple(_as_pair(interval, axis) for axis, interval in axes)
 
 
 def _as_text(uri: Any) -> str:
@@ -51,8 +46,6 @@ def _as_text(uri: Any) -> str:
 
 
 def _as_axes(aabb: Any) -> Iterable[Any]:
-    if type(aabb) is tuple:
-        return aabb
     if isinstance(aabb, slice):  # np.s_[a:b]
         return [aabb]
     if not isinstance(aabb, Iterable):

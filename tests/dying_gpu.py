@@ -1,5 +1,7 @@
 """A CUDA driver whose context can die, around the emulated one."""
 
+from emulator.driver import c_function
+
 ILLEGAL_ADDRESS = 700
 ALWAYS_WORK = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtxGet", "cuThread")
 CONTEXT_STACK = ("cuCtxPush", "cuCtxPop")
@@ -12,10 +14,11 @@ class DyingDriver:
         self.dead = False
         self.dies_after = lambda name, arguments: False
         self._driver = driver
+        self._callbacks = {}
         self._spared = ALWAYS_WORK if stack_fails else ALWAYS_WORK + CONTEXT_STACK
 
     def __getitem__(self, name):
-        return self._driver[name]
+        return self._callbacks.setdefault(name, c_function(self, name))
 
     def __getattr__(self, name):
         real = getattr(self._driver, name)

@@ -60,6 +60,17 @@ def count_pieces(table: Ints2, parts: Ints2, first: i64, usual: i64, most: i64, 
 
     It is never less than one piece.
     """
+    left = leave_gil_if(len(parts) - table[first, FIRST_PART] >= FEW_LIGHT_ROWS)
+    stop: i64 = _count_pieces(table, parts, first, usual, most, direct)
+    retake_gil(left)
+    return stop
+
+
+@cfunc
+@nogil
+def _count_pieces(
+    table: Ints2, parts: Ints2, first: i64, usual: i64, most: i64, direct: bint
+) -> i64:
     at = Cursor(0, -1, 0, False, 0)
     stop: i64 = first + 1
     for row in range(first, len(table)):

@@ -52,7 +52,7 @@ from damacy.plan.tables import (
 )
 from damacy.store.catalog.arrays import ArrayEntry
 from damacy.store.catalog.catalog import Catalog
-from damacy.store.catalog.files import ChunkFile, FileKey
+from damacy.store.catalog.files import ChunkFile, FileKey, FileKeys
 from damacy.store.nodes import node_uri
 
 MAX_PLACEMENTS = 1 << 21  # (crop, chunk) pairs in a batch
@@ -73,7 +73,7 @@ class PlannedBatch:
     request: BatchRequest
     plan: Plan
     arrays: list[ArrayEntry]
-    keys: list[FileKey]
+    keys: FileKeys
     files: list[ChunkFile]  # they own the layouts that the plan points to
     blobs: list[Blob]  # of the files
     pieces: Pieces  # the chunks, as the chunk store is asked for them
@@ -155,7 +155,7 @@ class Planner:
             crops, geometry, _count_within_limit(arrays, crops, geometry)
         )
         owners, numbers = files.T.tolist()
-        keys = list(zip(map(arrays.__getitem__, owners), numbers, strict=True))
+        keys = FileKeys(arrays, owners, numbers)
         found, absent = self._locate(keys, chunks, request.alone)
         blobs = list(map(_BLOB, found))
         window_bytes = self._ask_backends(blobs, owners, table)
@@ -233,7 +233,7 @@ class Planner:
         return window_bytes
 
     def _locate(
-        self, keys: list[FileKey], chunks: Chunks, is_retry: bool
+        self, keys: FileKeys, chunks: Chunks, is_retry: bool
     ) -> tuple[list[ChunkFile], int]:
         """Give each chunk its place. Returns the files, and the number of absent chunks."""
         known = self._catalog.files(keys)

@@ -35,14 +35,15 @@ class Preparer:
         """Give each segment its step, or its batch an error."""
         tables, is_pinned = wave.table_buffer()
         work, usage = empty_work(wave.reserved, tables), np.zeros(1, USAGE)
+        counts = usage.view(np.int64)  # a record is slow to copy
         codecs, unpinned = self._device.decoding.codecs, list[tuple[int, Bytes]]()
         for segment in wave.segments:
-            batch, before = segment.batch, usage.copy()
+            batch, before = segment.batch, counts.copy()
             out = Filling(work, usage, batch.in_gpu_cache.address, codecs, self._safe_zstd)
             if not batch.error:
                 self._check(segment)
             while not (batch.error or self._add(segment, out)):
-                usage[0] = before[0]
+                counts[:] = before
                 if not batch.error:
                     unpinned.append(self._decode_irregular(wave, segment))
         steps = [segment.step for segment in wave.segments if segment.step]

@@ -1,4 +1,5 @@
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
 from damacy.agent.cache import CacheLookup
@@ -6,9 +7,12 @@ from damacy.plan.decoding import Decoding, Needs
 from damacy.plan.subsets import SubsetTables
 from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Ranges, Usage
 from damacy.plan.waves import Filling, WaveRules
-from damacy.sample import Sample
+from damacy.sample import Interval, Sample
 
-# compiled/crops.py
+# compiled/samples.py
+class SampleBase:
+    def __init__(self, uri: str | os.PathLike[str], aabb: Iterable[Interval] | slice) -> None: ...
+
 def pull_samples(
     samples: Iterator[Sample],
     kind: type[Sample],
@@ -17,6 +21,8 @@ def pull_samples(
     arrays: list[int],
     numbers: dict[str, int],
 ) -> list[object]: ...
+
+# compiled/crops.py
 def relocate(array: Ints, target: Ints, sizes: Ints, renumbered: Ints, stride: int) -> None: ...
 def first_lossy(array: Ints, outputs: Ints, sources: Ints, deliverable: Ints2) -> int: ...
 def first_outside(array: Ints, start: Ints2, extent: Ints2, geometry: Ints3) -> tuple[int, int]: ...

@@ -15,6 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from damacy.batch import Batch, BatchInfo
+from damacy.devices.cuda.copies import copy_cupy, copy_torch
 from damacy.devices.dlpack import host_view
 from damacy.devices.interface import Slot
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
@@ -87,8 +88,6 @@ class Lender:
             return tensor
         if not self._on_gpu:
             return tensor.clone()
-        from damacy.devices.cuda.copies import copy_cupy, copy_torch  # loads compiled code
-
         return (copy_torch if self._output == "torch" else copy_cupy)(framework, tensor)
 
 

@@ -1,7 +1,7 @@
 """What identifies a file: its size, and the fields of a `Version`."""
 
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, struct
+from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, pointer, struct
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table
 from cython.cimports.damacy.agent.backend import SAME_SECOND_S
 from cython.cimports.damacy.plugins.system import (
@@ -93,3 +93,15 @@ def string_starts(text: i64, count: i64):
         starts[number] = text
         text += strlen(cast(p_char, text)) + 1
     return starts.base
+
+
+def known_identities(blobs: list):
+    """A row for each, as in `identities`. It is zeros for a remote one, which no range names."""
+    table: Ints2 = new_table(len(blobs), 5)
+    for row in range(len(blobs)):
+        uri, size, version = cast(tuple, blobs[row])
+        if cast(str, uri).startswith("/"):
+            known = cast(pointer[Identity], ref(table[row, 0]))
+            known.size = size
+            known.written, known.touched, known.inode, known.is_weak = cast(tuple, version)
+    return table.base

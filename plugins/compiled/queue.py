@@ -58,11 +58,10 @@ from cython.cimports.posix.unistd import close
 
 if not cython.compiled:
     from .disk_sums import is_sound
-    from .file_status import identity_of_open
+    from .file_status import Identity, identity_of_open
     from .nixl_read import read_rows
 
 Piece = struct(job=i64, first=i64, last=i64)  # rows of the job at an address, which is 0 for none
-KnownVersion = struct(tag=i64, touched=i64, inode=i64, is_weak=i64)
 _SURPLUS_S = declare(i64, 10)
 _FUTEX_WAIT = declare(i64, 128)
 _FUTEX_WAKE = declare(i64, 129)
@@ -278,10 +277,10 @@ def _read_piece(
 @cfunc
 @nogil
 def _may_be_unchanged(job: pointer[FileReads], blob: i64, file: i64) -> bint:
-    found, known = identity_of_open(file), cast(pointer[KnownVersion], job.versions)[blob]
+    found, known = identity_of_open(file), cast(pointer[Identity], job.identities)[blob]
     if found.touched != known.touched or found.inode != known.inode or known.is_weak:
         bytes_at(job.doubted)[blob] = 1
-    return found.size == ints_at(job.sizes)[blob] and found.written == known.tag
+    return found.size == known.size and found.written == known.written
 
 
 @cfunc

@@ -13,10 +13,9 @@ FILE_READS = record(
     "ranges",
     # By blob:
     "paths",
-    "sizes",
-    "versions",
+    "identities",
     "doubted",
-    "checks",  # of the disk cache, by row; they replace the blobs' sizes and versions. Or else 0.
+    "checks",  # of the disk cache, by row; they replace the blobs' identities. Or else 0.
     "crc32",  # the function, for those
     "piece_bytes",
     "base",  # of the region

@@ -10,20 +10,27 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, takewhile
+from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
-from damacy.agent.arrays import Ints, Records, address_of, ints
-from damacy.agent.backend import BLOB, NO_VERSION, Failures, Job, Ranges
+from damacy.agent.arrays import Records
+from damacy.agent.backend import BLOB, Failures, Job, Ranges
 from damacy.agent.checksums import crc32
-from damacy.agent.compiled import total_length
+from damacy.agent.compiled import address_of, total_length
 from damacy.agent.errors import Refusal
 from damacy.agent.workers import join_threads, start_thread, wake_without_preempting
-from damacy.plugins.compiled import JobQueue, end_rows, rows_pending, wait_for_change, wake
+from damacy.plugins.compiled import (
+    JobQueue,
+    end_rows,
+    known_identities,
+    rows_pending,
+    wait_for_change,
+    wake,
+)
 from damacy.plugins.files.capi import FileAgent
 from damacy.plugins.files.jobs import FILE_READS, REQUEST_BYTES
 from damacy.plugins.files.status import PathStrings
@@ -34,7 +41,7 @@ _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wai
 _MIN_PIECE_BYTES = 512 << 10
 _STOP_CHECK_S = 0.2
 _STARTED_AT_ONCE = 16  # so that a default number of threads does not creep up during a run
-_URI, _SIZE, _VERSION = attrgetter("uri"), attrgetter("size"), attrgetter("version")
+_URI = attrgetter("uri")
 
 
 class Method(NamedTuple):
@@ -47,21 +54,13 @@ class Method(NamedTuple):
     recover: Callable[[Sequence[Blob], Ranges, Region], Failures]
 
 
-def _versions(blobs: Sequence[Blob]) -> Ints:
-    try:
-        return ints(chain.from_iterable(map(_VERSION, blobs)))
-    except (TypeError, ValueError, OverflowError):  # of blobs that no range names: remote ones
-        versions = (blob.version if blob.uri[0] == "/" else NO_VERSION for blob in blobs)
-        return ints(map(int, chain.from_iterable(versions)))
-
-
 class _Files:
     """Blobs as the threads see them."""
 
     def __init__(self, blobs: list[Blob]) -> None:
         self.blobs = blobs
         self.paths = PathStrings(list(map(_URI, blobs)))
-        self.sizes, self.versions = ints(map(_SIZE, blobs)), _versions(blobs)
+        self.identities = known_identities(blobs)
 
 
 class FileJob:
@@ -80,8 +79,7 @@ class FileJob:
         fields["pending"] = fields["rows"] = len(ranges)
         fields["ranges"] = address_of(ranges)
         fields["paths"] = address_of(files.paths.addresses)
-        fields["sizes"] = address_of(files.sizes)
-        fields["versions"] = address_of(files.versions)
+        fields["identities"] = address_of(files.identities)
         fields["doubted"] = address_of(self.doubted)
         fields["base"], fields["device"] = region.address, region.device
 

@@ -8,13 +8,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from damacy.agent import Blob, TransferError
-from damacy.agent.arrays import (
-    address_of,
-)
 from damacy.agent.backend import Version
+from damacy.agent.compiled import address_of
 from damacy.agent.errors import BlobChanged
 from damacy.plugins.compiled import identities, identity_of, read_file_end, string_starts
 
@@ -30,8 +26,8 @@ class PathStrings:
     """C strings, for compiled code."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._text = np.frombuffer(os.fsencode("\0".join(paths) + "\0"), np.uint8)
-        self.addresses = string_starts(self._text.ctypes.data, len(paths))
+        self._text = os.fsencode("\0".join(paths) + "\0")
+        self.addresses = string_starts(address_of(self._text), len(paths))
 
 
 def blob_of(path: str, size: int, written: int, touched: int, inode: int, is_weak: int) -> Blob:

@@ -12,8 +12,9 @@ from operator import attrgetter
 import numpy as np
 
 from damacy.agent import AgentClosed, Blob, Region, TransferError
-from damacy.agent.arrays import address_of, ints
+from damacy.agent.arrays import ints
 from damacy.agent.backend import BLOB, Failures, Ranges, Version
+from damacy.agent.compiled import address_of
 from damacy.plugins.compiled import claim_all_rows, claim_row, end_row, rows_past_end
 from damacy.plugins.files.status import PathStrings
 from damacy.plugins.objects.tables import HEAD_BYTES, OBJECT_READS

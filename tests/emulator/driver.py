@@ -12,6 +12,7 @@ import random
 import subprocess
 import tempfile
 import threading
+import traceback
 from collections import deque
 from pathlib import Path
 
@@ -25,6 +26,7 @@ POISON = 0xCD
 OUT_OF_MEMORY = 2
 INVALID_CONTEXT = 201
 NOT_READY = 600
+UNKNOWN_ERROR = 999
 MAX_PARAMETERS = 13
 GLOBAL_MODE, RELAXED_MODE = 0, 2
 # While a graph is captured, these may be called only by threads in the relaxed mode.
@@ -33,11 +35,36 @@ UNSAFE_CALLS = (
     *("cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister", "cuModule"),
 )
 CAPTURED = "captured"  # in place of an event's markers
+WORD, INT = ctypes.c_uint64, ctypes.POINTER(ctypes.c_int)
 C_PARAMETERS = {
-    "cuStreamIsCapturing": (ctypes.c_uint64, ctypes.POINTER(ctypes.c_int)),
-    "cuEventRecord": (ctypes.c_uint64,) * 2,
-    "cuStreamWaitEvent": (ctypes.c_uint64,) * 3,
+    "cuCtxPushCurrent_v2": [WORD],
+    "cuCtxPopCurrent_v2": [ctypes.POINTER(ctypes.c_int64)],
+    "cuThreadExchangeStreamCaptureMode": [INT],
+    "cuStreamIsCapturing": [WORD, INT],
+    "cuStreamWaitEvent": [WORD] * 3,
+    "cuEventRecord": [WORD] * 2,
+    "cuEventQuery": [WORD],
+    "cuEventSynchronize": [WORD],
+    "cuEventElapsedTime": [ctypes.POINTER(ctypes.c_float), WORD, WORD],
+    "cuMemcpyHtoDAsync_v2": [WORD] * 4,
+    "cuMemcpyDtoHAsync_v2": [WORD] * 4,
+    "cuLaunchKernel": [WORD] * 9 + [ctypes.POINTER(WORD), WORD],
 }
+
+
+def c_function(driver, name):
+    """A driver's call for compiled code. One that raises fails, so that a test notices."""
+
+    def call(*arguments):
+        is_launch = name == "cuLaunchKernel"
+        plain = [a if isinstance(a, int) or is_launch else a.contents for a in arguments]
+        try:
+            return getattr(driver, name)(*plain)
+        except Exception:
+            traceback.print_exc()
+            return UNKNOWN_ERROR
+
+    return ctypes.CFUNCTYPE(ctypes.c_int, *C_PARAMETERS[name])(call)
 
 
 def build(name, text, flags):
@@ -124,11 +151,7 @@ class Driver:
 
     def __getitem__(self, name):
         """As a C function, for compiled code."""
-        if name not in self._callbacks:
-            parameters = C_PARAMETERS[name]
-            call = getattr(self, name)
-            self._callbacks[name] = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(call)
-        return self._callbacks[name]
+        return self._callbacks.setdefault(name, c_function(self, name))
 
     @property
     def capture_mode(self):
@@ -211,7 +234,7 @@ class Driver:
 
     def _cuStreamIsCapturing(self, stream, out):
         assert stream in self.streams, "the handle of a destroyed stream"
-        out[0] = stream in self._captures
+        out.value = stream in self._captures
 
     def _cuMemAlloc(self, out, nbytes):
         assert self._contexts()
@@ -324,7 +347,8 @@ class Driver:
 
     def _cuLaunchKernel(self, kernel, x, y, z, threads, ty, tz, shared, stream, pointers, extra):
         assert 0 < x < 2**31 and 0 < y < 2**16
-        values = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
+        given = itertools.takewhile(bool, map(pointers.__getitem__, itertools.count()))
+        values = [ctypes.c_int64.from_address(pointer).value for pointer in given]
         words = (ctypes.c_int64 * MAX_PARAMETERS)(*values)
         launch = self._launchers[kernel]
         self.enqueue(stream, lambda: launch(ctypes.c_void_p(kernel), x, y, threads, words))

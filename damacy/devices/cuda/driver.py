@@ -12,10 +12,19 @@ import functools
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from damacy.agent import Region
+from damacy.agent.arrays import c_function
 from damacy.devices.cuda import dead_context
+from damacy.devices.cuda.compiled import (
+    Borrowed,
+    call_function,
+    call_with_int,
+    elapsed_ms,
+    launch_kernel,
+    pop_context,
+)
 from damacy.devices.finalizers import when_gone
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
@@ -39,22 +48,34 @@ def _libraries() -> tuple[Any, Any]:
         ) from None
 
 
+_c_function = functools.cache(c_function)
+
+
 def address_of(name: str) -> int:
     """Return a driver function's address, for compiled code."""
-    return ctypes.cast(_libraries()[0][name], ctypes.c_void_p).value or 0
+    return _c_function(_libraries()[0], name)
 
 
 def call(name: str, *arguments: Any, waits: bool = False) -> None:
     words = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
-    status = getattr(_libraries()[waits], name)(*words)
-    if status:
-        problem = _describe(name, status)
-        if status == _OUT_OF_MEMORY:
-            raise OutOfMemory(f"{problem}; lower max_gpu_memory_bytes, or free some memory")
-        if status in dead_context.STICKY:
-            dead_context.note(problem)
-            raise dead_context.error() from None  # the clean-up after it fails too
-        raise NativeCudaError(problem)
+    if status := getattr(_libraries()[waits], name)(*words):
+        _raise(name, status)
+
+
+def _call_quickly(name: str, *arguments: int, waits: bool = False) -> None:
+    """As `call`, for up to four integers."""
+    if status := call_function(address_of(name), arguments, waits):
+        _raise(name, status)
+
+
+def _raise(name: str, status: int) -> NoReturn:
+    problem = _describe(name, status)
+    if status == _OUT_OF_MEMORY:
+        raise OutOfMemory(f"{problem}; lower max_gpu_memory_bytes, or free some memory")
+    if status in dead_context.STICKY:
+        dead_context.note(problem)
+        raise dead_context.error() from None  # the clean-up after it fails too
+    raise NativeCudaError(problem)
 
 
 def _describe(name: str, status: int) -> str:
@@ -72,10 +93,14 @@ def result_of(name: str, *arguments: Any, waits: bool = False) -> int:
 
 class _CaptureModes(threading.local):
     def __init__(self) -> None:
-        self.earlier: list[ctypes.c_int] = []
+        self.earlier: list[int] = []
 
 
 _capture_modes = _CaptureModes()
+
+
+def _exchange_capture_mode(mode: int) -> int:
+    return call_with_int(address_of("cuThreadExchangeStreamCaptureMode"), mode)
 
 
 class Context:
@@ -91,15 +116,13 @@ class Context:
         self.idle_events: list[int] = []  # a wave records a dozen, so they are used again
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self.handle)
-        mode = ctypes.c_int(_RELAXED_CAPTURE)
-        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        _capture_modes.earlier.append(mode)
+        _call_quickly("cuCtxPushCurrent_v2", self.handle)
+        _capture_modes.earlier.append(_exchange_capture_mode(_RELAXED_CAPTURE))
 
     def __exit__(self, *exception: object) -> None:
-        mode = _capture_modes.earlier.pop()
-        _libraries()[0].cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        result_of("cuCtxPopCurrent_v2")
+        _exchange_capture_mode(_capture_modes.earlier.pop())
+        if status := pop_context(address_of("cuCtxPopCurrent_v2")):
+            _raise("cuCtxPopCurrent_v2", status)
 
     def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
         """As `with self`, around the queueing of one stage's work. See debug_sync.py."""
@@ -152,18 +175,19 @@ class Event:
         except IndexError:
             self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
             context.on_release(context, "cuEventDestroy_v2", self.handle)
-        when_gone(self, partial(context.idle_events.append, self.handle))
-        call("cuEventRecord", self.handle, stream)
+        self._borrowed = Borrowed(context.idle_events, self.handle)
+        _call_quickly("cuEventRecord", self.handle, stream)
 
     def synchronize(self) -> None:
         # Asked first, since a wait gives up the GIL even if the event has passed.
-        if _libraries()[0].cuEventQuery(ctypes.c_uint64(self.handle)):
-            call("cuEventSynchronize", self.handle, waits=True)
+        if call_function(address_of("cuEventQuery"), (self.handle,), False):
+            _call_quickly("cuEventSynchronize", self.handle, waits=True)
 
     def seconds_since(self, start: Event) -> float:
-        ms = ctypes.c_float()
-        call("cuEventElapsedTime", ctypes.byref(ms), start.handle, self.handle)
-        return ms.value / 1e3
+        status, ms = elapsed_ms(address_of("cuEventElapsedTime"), start.handle, self.handle)
+        if status:
+            _raise("cuEventElapsedTime", status)
+        return ms / 1e3
 
 
 class Stream:
@@ -180,7 +204,7 @@ class Stream:
         return Event(self._context, self.handle)
 
     def wait(self, event: int) -> None:
-        call("cuStreamWaitEvent", self.handle, event, 0)
+        _call_quickly("cuStreamWaitEvent", self.handle, event, 0)
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle, waits=True)
@@ -201,17 +225,16 @@ class Stream:
 
         Unless the source is pinned, this returns only when it has been read.
         """
-        call("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
+        _call_quickly("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
 
     def download(self, target: int, source: int, nbytes: int) -> None:
-        call("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
+        _call_quickly("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.handle)
 
     def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
         """Queue a kernel. Every parameter of our kernels is 64 bits wide."""
-        values = (ctypes.c_int64 * len(words))(*words)
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
-        call("cuLaunchKernel", kernel, *grid, 1, threads, 1, 1, 0, self.handle, pointers, None)
+        function = address_of("cuLaunchKernel")
+        if status := launch_kernel(function, kernel, *grid, threads, self.handle, words):
+            _raise("cuLaunchKernel", status)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent.arrays import Ints2
+from damacy.agent.compiled import address_of
 from damacy.agent.memory import Pool
 from damacy.devices.cuda import columns
 from damacy.devices.cuda.arena import ArenaLayout
@@ -80,7 +81,7 @@ def _tables_start(wave: StagedWave) -> int:
 
 
 def _work_bytes(wave: StagedWave) -> int:
-    return int(wave.work.streams.ctypes.data + wave.work.streams.nbytes - wave.tables.ctypes.data)
+    return address_of(wave.work.streams) + wave.work.streams.nbytes - address_of(wave.tables)
 
 
 def input_bytes(wave: StagedWave) -> int:
@@ -99,7 +100,7 @@ class CudaRun(WaveRun):
         self._input = queues.arena_address + layout.input
         self._decoded = queues.arena_address + layout.decoded
         self._times: list[tuple[str, Event, Event, int, int]] = []
-        self._tables_on_host = wave.tables.ctypes.data
+        self._tables_on_host = address_of(wave.tables)
         self._shift = self._input + _tables_start(wave) - self._tables_on_host
         self._tables = _TableAddresses(*map(self._on_device, wave.work))
 
@@ -156,7 +157,7 @@ class CudaRun(WaveRun):
             self._moves.queue(copy, queues.kernels.gather, self._gathers, self._input)
             while wave.unpinned:
                 offset, voxels = wave.unpinned.pop()
-                copy.upload(self._input + offset, voxels.ctypes.data, voxels.nbytes, pinned=False)
+                copy.upload(self._input + offset, address_of(voxels), voxels.nbytes, pinned=False)
             self._uploaded = copy.record()
         nbytes = wave.fetched_bytes + self._table_bytes
         self._time("input_transfer", start, self._uploaded, nbytes, nbytes)
@@ -254,4 +255,4 @@ class CudaRun(WaveRun):
         self._times.append((stage, start, end, taken, given))
 
     def _on_device(self, table: NDArray[Any]) -> int:
-        return table.ctypes.data + self._shift
+        return address_of(table) + self._shift

@@ -4,7 +4,15 @@ import cython
 import numpy as np
 from cython import address as ref
 from cython import bint, cast, cfunc, declare, double, nogil, pointer, sizeof, void
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, Ints3, double_of, i64, new_ints
+from cython.cimports.damacy.agent.arrays import (
+    Ints,
+    Ints2,
+    Ints3,
+    double_of,
+    first_row,
+    i64,
+    new_ints,
+)
 from cython.cimports.damacy.plan.tables import (
     CHUNK_SHAPE,
     CHUNK_STRIDE,
@@ -158,10 +166,12 @@ def _cut_crops(
 
 @cfunc
 @nogil
-def _group(keys: Ints2, order: pointer[Keyed], chunks: Chunk[::1], files: Ints2) -> tuple[i64, i64]:
+def _group(
+    keys: Ints2, order: pointer[Keyed], chunks: pointer[Chunk], files: Ints2
+) -> tuple[i64, i64]:
     n_chunks: i64 = 0
     n_files: i64 = 0
-    for row in range(len(chunks)):
+    for row in range(keys.shape[1]):
         key = order[row].row
         inner, file, array = keys[_INNER, key], keys[_FILE, key], keys[_ARRAY, key]
         new_file: bint = row == 0 or files[n_files - 1, 0] != array or files[n_files - 1, 1] != file
@@ -217,18 +227,20 @@ def _most_axes(crops: CropsView) -> i64:
 def place(table, geometry: Ints3, count: i64):
     """The files, as rows of (array, number in its grid); the chunks; and their placements."""
     crops = CropsView(table)
-    parts: Placement[::1] = np.empty(count, PLACEMENT)
-    by_chunk: Placement[::1] = np.empty(count, PLACEMENT)
-    axes: Axis[::1] = np.empty(count * _most_axes(crops), AXIS)
-    chunks: Chunk[::1] = np.empty(count, CHUNK)
+    unsorted, placements = np.empty(count, PLACEMENT), np.empty(count, PLACEMENT)
+    axis_table, chunk_table = np.empty(count * _most_axes(crops), AXIS), np.empty(count, CHUNK)
+    parts = cast(pointer[Placement], first_row(unsorted, sizeof(Placement)))
+    by_chunk = cast(pointer[Placement], first_row(placements, sizeof(Placement)))
+    axes = cast(pointer[Axis], first_row(axis_table, sizeof(Axis)))
+    chunks = cast(pointer[Chunk], first_row(chunk_table, sizeof(Chunk)))
     files: Ints2 = np.empty((count, 2), np.int64)
     keys: Ints2 = np.empty((3, count), np.int64)
     room: Ints2 = np.empty((2 * count, 2), np.int64)
     passed: Ints = new_ints(crops.start.shape[1])
     with nogil:
-        _cut_crops(crops, geometry, ref(parts[0]), ref(axes[0]), keys, passed)
+        _cut_crops(crops, geometry, parts, axes, keys, passed)
         order = _sorted_order(keys, cast(pointer[Keyed], ref(room[0, 0])))
         for row in range(count):
             by_chunk[row] = parts[order[row].row]
         n_chunks, n_files = _group(keys, order, chunks, files)
-    return files.base[:n_files], chunks.base[:n_chunks], by_chunk.base, axes.base
+    return files.base[:n_files], chunk_table[:n_chunks], placements, axis_table

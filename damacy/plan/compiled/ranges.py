@@ -10,6 +10,7 @@ from cython.cimports.damacy.agent.arrays import (
     Flags,
     Ints,
     Ints2,
+    first_row,
     i64,
     ints_at,
     leave_gil_if,
@@ -51,7 +52,7 @@ from cython.cimports.libc.stdlib import free, realloc
 from cython.cimports.libc.string import memcpy
 
 from damacy.plan import decoding as described
-from damacy.plan.tables import CHUNK, RANGE
+from damacy.plan.tables import RANGE
 
 if not cython.compiled:
     from .blosc import block_span, layout_field, max_streams
@@ -89,10 +90,11 @@ def locate(chunks: Chunk[::1], indexes: Ints):
 
     A file's chunks end up in the order of their offsets.
     """
-    spare: Chunk[::1] = np.empty(len(chunks), CHUNK)
+    spare: Ints2 = np.empty((len(chunks), sizeof(Chunk) // 8), np.int64)
     room: Ints2 = np.empty((2 * len(chunks), 2), np.int64)
     left = leave_gil_if(len(chunks) >= FEW_ROWS)
-    _locate(chunks, indexes, ref(spare[0]), cast(pointer[Keyed], ref(room[0, 0])))
+    copies = cast(pointer[Chunk], ref(spare[0, 0]))
+    _locate(chunks, indexes, copies, cast(pointer[Keyed], ref(room[0, 0])))
     retake_gil(left)
 
 
@@ -331,7 +333,7 @@ def _choose(plan: PlanView, chunk: pointer[Chunk], marks: pointer[u8]) -> void:
 def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, batches: i64):
     """Set each chunk's route and needs, and who decodes it. Returns the ranges, and the Needs."""
     limits: Limits = device_limits._asdict()
-    codecs: CodecLimits[::1] = decoding.codecs
+    codecs = cast(pointer[CodecLimits], first_row(decoding.codecs, sizeof(CodecLimits)))
     plan = PlanView(arrays, chunks, np.empty(0, RANGE), placements, axes)
     marks: Flags = new_marks(plan)
     table: Ints2 = new_table(LOADS, sizeof(Load) // 8)
@@ -350,17 +352,18 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
                 chunk = ref(plan.chunks[row])
                 chunk.first_range = count
                 _choose(plan, chunk, ref(marks[0]))
-                weigh_chunk(plan, chunk, ref(limits), ref(codecs[0]), loads)
+                weigh_chunk(plan, chunk, ref(limits), codecs, loads)
                 count += chunk.n_ranges
-        ranges: Range[::1] = np.empty(count, RANGE)
+        ranges = np.empty(count, RANGE)
+        kept = first_row(ranges, sizeof(Range))
         share_loads(plan, ref(limits), decoding, table, batches)
         left = leave_gil_if(count >= FEW_LIGHT_ROWS)
-        memcpy(ref(ranges[0]), plan.ranges, count * sizeof(Range))
+        memcpy(kept, plan.ranges, count * sizeof(Range))
         needs = _sum_needs(plan, ref(limits))
         retake_gil(left)
     finally:
         free(plan.ranges)
-    return ranges.base, described.Needs(**needs)
+    return ranges, described.Needs(**needs)
 
 
 def decoded_bytes(chunks: Chunk[::1]):

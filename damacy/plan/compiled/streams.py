@@ -3,12 +3,13 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cast, cclass, cfunc, declare, final, nogil, pointer, void
+from cython import bint, cast, cclass, cfunc, declare, final, nogil, pointer, sizeof, void
 from cython.cimports.damacy.agent.arrays import (
     FEW_ROWS,
     Flags,
     Ints,
     call_c,
+    first_row,
     i32,
     i64,
     leave_gil_if,
@@ -78,17 +79,15 @@ class FillingView:
     safe_zstd: bint
 
     def __init__(self, filling):
-        sources: Source[::1] = filling.work.sources
-        blocks: Ints = filling.work.blocks
-        placements: Placement[::1] = filling.work.placements
-        axes: Axis[::1] = filling.work.axes
-        streams: Stream[::1] = filling.work.streams
-        usage: Usage[::1] = filling.usage
-        decoded_addresses: Ints = filling.decoded_addresses
-        self.sources, self.blocks, self.streams = ref(sources[0]), ref(blocks[0]), ref(streams[0])
-        self.placements, self.axes, self.used = ref(placements[0]), ref(axes[0]), ref(usage[0])
-        codecs: CodecLimits[::1] = filling.codecs
-        self.decoded_addresses, self.codecs = ref(decoded_addresses[0]), ref(codecs[0])
+        sources, blocks, placements, axes, streams = filling.work
+        self.sources = cast(pointer[Source], first_row(sources, sizeof(Source)))
+        self.blocks = cast(pointer[i64], first_row(blocks, 8))
+        self.placements = cast(pointer[Placement], first_row(placements, sizeof(Placement)))
+        self.axes = cast(pointer[Axis], first_row(axes, sizeof(Axis)))
+        self.streams = cast(pointer[Stream], first_row(streams, sizeof(Stream)))
+        self.used = cast(pointer[Usage], first_row(filling.usage, sizeof(Usage)))
+        self.decoded_addresses = cast(pointer[i64], first_row(filling.decoded_addresses, 8))
+        self.codecs = cast(pointer[CodecLimits], first_row(filling.codecs, sizeof(CodecLimits)))
         self.safe_zstd = filling.safe_zstd
 
 

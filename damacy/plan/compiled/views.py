@@ -3,9 +3,8 @@
 Each checks the types of its arrays, and points into them. So it must not outlive them.
 """
 
-from cython import address as ref
-from cython import cclass, final, pointer
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64
+from cython import cast, cclass, final, pointer, sizeof
+from cython.cimports.damacy.agent.arrays import Ints, Ints2, first_row, i64
 from cython.cimports.damacy.plan.tables import Array, Axis, Chunk, Placement, Range
 
 
@@ -39,14 +38,10 @@ class PlanView:
     n_chunks: i64
     n_ranges: i64
 
-    def __init__(
-        self,
-        arrays: Array[::1],
-        chunks: Chunk[::1],
-        ranges: Range[::1],
-        placements: Placement[::1],
-        axes: Axis[::1],
-    ):
-        self.arrays, self.chunks, self.ranges = ref(arrays[0]), ref(chunks[0]), ref(ranges[0])
-        self.placements, self.axes = ref(placements[0]), ref(axes[0])
+    def __init__(self, arrays, chunks, ranges, placements, axes):
+        self.arrays = cast(pointer[Array], first_row(arrays, sizeof(Array)))
+        self.chunks = cast(pointer[Chunk], first_row(chunks, sizeof(Chunk)))
+        self.ranges = cast(pointer[Range], first_row(ranges, sizeof(Range)))
+        self.placements = cast(pointer[Placement], first_row(placements, sizeof(Placement)))
+        self.axes = cast(pointer[Axis], first_row(axes, sizeof(Axis)))
         self.n_arrays, self.n_chunks, self.n_ranges = len(arrays), len(chunks), len(ranges)

@@ -3,10 +3,11 @@
 import cython
 import numpy as np
 from cython import address as ref
-from cython import bint, cfunc, declare, nogil, pointer, struct, void
+from cython import bint, cast, cfunc, declare, nogil, pointer, sizeof, struct, void
 from cython.cimports.damacy.agent.arrays import (
     FEW_LIGHT_ROWS,
     Ints2,
+    first_row,
     i64,
     leave_gil_if,
     retake_gil,
@@ -39,9 +40,10 @@ def _table_room(table_bytes: i64, staged_bytes: i64) -> i64:
     return table_bytes + (staged_bytes // LONGEST_MOVE + 1) * MOVE_ROW_BYTES + VERDICT_BYTES
 
 
-def table_room(usage: Usage[::1]):
+def table_room(usage):
     """What a wave's tables take, with all that a device may put after them."""
-    return _table_room(usage[0].table_bytes, usage[0].staged_bytes)
+    used = cast(pointer[Usage], first_row(usage, sizeof(Usage)))
+    return _table_room(used.table_bytes, used.staged_bytes)
 
 
 @cfunc
@@ -135,7 +137,7 @@ def _reserve(chunk: pointer[Chunk], used: pointer[Usage]) -> void:
     used.scratch_bytes += chunk.scratch_bytes
 
 
-def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage: Usage[::1]):
+def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage):
     """Add chunks from `first` on while they fit; an empty wave takes any one.
 
     Their ranges have their addresses. Returns the first chunk left, and the moves.
@@ -146,9 +148,10 @@ def take_chunks(tables, first: i64, stop: i64, device_limits, wave_rules, usage:
     last = ref(plan.chunks[stop - 1])
     most: i64 = last.first_range + last.n_ranges - plan.chunks[first].first_range
     room: Ints2 = np.empty((most + 1, MOVE_COLUMNS), np.int64)
+    used = cast(pointer[Usage], first_row(usage, sizeof(Usage)))
     moves = Moves(ref(room[0, 0]), 0, 0)
     left = leave_gil_if(most >= FEW_LIGHT_ROWS)
-    rest = _take(plan, first, stop, ref(limits), ref(rules), ref(usage[0]), ref(moves))
+    rest = _take(plan, first, stop, ref(limits), ref(rules), used, ref(moves))
     retake_gil(left)
     return rest, room.base[: moves.count]
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent import Blob
-from damacy.agent.arrays import address_of
 from damacy.agent.backend import NO_VERSION
 from damacy.agent.chunks.pieces import Content
+from damacy.agent.compiled import address_of
 from damacy.errors import DecodeError, StorageError
 from damacy.formats.metadata import KeyEncoding
 from damacy.formats.shard_index import ABSENT
@@ -30,6 +30,22 @@ _ENTRY_BYTES = 900  # about what Python takes for a cached file, besides its tab
 _MAX_EARLY_READ_BYTES = 4 << 20  # beside a larger read, a lookup costs little
 _OF_ZARR_PYTHON = f"{registry.SCHEME}://"
 _KEY_ENCODINGS = [KeyEncoding(prefix, separator) for prefix in ("c", "") for separator in "/."]
+
+
+class FileKeys(Sequence[FileKey]):
+    """A batch's keys, made on demand. A list of them would set the garbage collector off."""
+
+    def __init__(self, arrays: Sequence[ArrayEntry], owners: list[int], numbers: list[int]) -> None:
+        self._arrays, self._owners, self._numbers = arrays, owners, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, file: int) -> FileKey:  # type: ignore[override]
+        return self._arrays[self._owners[file]], self._numbers[file]
+
+    def __iter__(self) -> Iterator[FileKey]:
+        return zip(map(self._arrays.__getitem__, self._owners), self._numbers, strict=True)
 
 
 class ChunkFile:

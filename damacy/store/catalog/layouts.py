@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from damacy.agent import Agent, Blob, Transfer
-from damacy.agent.arrays import Ints, Ints2, address_of, ints
+from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.agent.backend import TARGET
+from damacy.agent.compiled import address_of
 from damacy.agent.memory import Pool, allocate_host
 from damacy.plan.compiled import (
     first_changed_layout,
