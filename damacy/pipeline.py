@@ -156,7 +156,8 @@ class Pipeline:
         reader, feed = self._reader, self._feed
         deadline, waited = reader.deadline(asked_at), False
         is_ready = reader.has_result
-        self._open_engine("pop").end_step(is_ready)
+        self._open_engine("pop")
+        reader.end_step()
         if self._pull_error:
             clear_callers(self._pull_error)
         if not is_ready and reader.in_flight > 0 and feed.iterators:

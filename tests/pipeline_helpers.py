@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +40,13 @@ class Target:
 
 
 CPU, EMULATED, GPU = Target("cpu", "cpu"), Target("emulated", 0), Target("gpu", 0)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def unavailable(reason):

@@ -1,7 +1,7 @@
 """Takes small batches through the engine several at a time, as one request into one slot.
 
 A request costs the stages a few milliseconds of Python whatever its size. Batches are held back
-only while the engine has enough to do, so a bundle never makes anyone wait for it to fill.
+only while a bundle's worth is under way or ready, so nobody waits for one to fill.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ class _Bundle(NamedTuple):
 class Bundler:
     """Joins small batches into bundles, and splits the results up again.
 
-    `start` gets bundles, whose results go to `finish`. `deliver` gets each batch, in order.
+    `start` gets bundles, whose results go to `finish`. `deliver` gets each batch, in order, and
+    `count_ready` says how many of those have yet to be taken.
     """
 
     def __init__(
@@ -41,11 +42,13 @@ class Bundler:
         slots: Slots,
         start: Callable[[BatchRequest], None],
         deliver: Callable[[Finished | Failed], None],
+        count_ready: Callable[[], int],
     ) -> None:
         self.size = 0  # batches in a full bundle, once a plan has told
         self._slots = slots
         self._start = start
         self._deliver = deliver
+        self._count_ready = count_ready
         self._held: list[BatchRequest] = []
         self._started: deque[_Bundle] = deque()
         self._in_flight = 0  # batches
@@ -67,6 +70,12 @@ class Bundler:
             self.size = size
             self._start_if_due()
 
+    def start_if_due(self) -> None:
+        """After batches were taken, and before any wait for one."""
+        if self._held:
+            with self._lock:
+                self._start_if_due()
+
     def finish(self, result: Finished | Failed) -> None:
         with self._lock:
             requests, wanted = self._started.popleft()
@@ -74,7 +83,6 @@ class Bundler:
             if wanted and isinstance(result, Failed) and len(requests) > 1:
                 self._restart([[request] for request in requests])  # to find the one at fault
                 wanted = False
-            self._start_if_due()
         if isinstance(result, Failed):
             if wanted:
                 self._deliver(result)
@@ -84,6 +92,7 @@ class Bundler:
                 self._deliver(Finished(request, part))
         else:
             self._slots.take_back_unused(result.slot)
+        self.start_if_due()
 
     def repeat_uncached(self) -> None:
         """Start the oldest bundle again without the caches, in place of `finish`."""
@@ -95,7 +104,7 @@ class Bundler:
             self._start_if_due()
 
     def _start_if_due(self) -> None:
-        enough = self.size or _BEFORE_FIRST_PLAN
+        enough = self.size - self._count_ready() if self.size else _BEFORE_FIRST_PLAN
         while self._held and (0 < self.size <= len(self._held) or self._in_flight < enough):
             self._start_held()
 

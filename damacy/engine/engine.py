@@ -7,7 +7,8 @@
     launch   starts the upload and the decoder, then assembles each segment into its batch's slot
     finish   waits for the device, checks its verdicts, and delivers the batch
 
-To these stages, a bundle of small batches is one batch.
+To these stages, a bundle of small batches is one batch. One more thread, `ahead`, does for a Loader
+what would else lie between two training steps.
 
 An error travels through the same queues, so it arrives after every batch before it.
 """
@@ -20,6 +21,7 @@ import math
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -88,7 +90,8 @@ class _Assembling(NamedTuple):
 class Engine:
     """Runs the stages that turn requests into filled slots.
 
-    `deliver` gets each submitted batch in order, up to an error that ends them all.
+    `deliver` gets each submitted batch in order, up to an error that ends them all. `count_ready`
+    says how many of them have yet to be taken.
     """
 
     def __init__(
@@ -97,6 +100,7 @@ class Engine:
         device: Device,
         recorder: Recorder,
         deliver: Callable[[Result], None],
+        count_ready: Callable[[], int],
     ) -> None:
         self.device = device
         self.pace = Pace()
@@ -165,19 +169,31 @@ class Engine:
         self._preparer = Preparer(device, self._host_stage, self._checksums)
 
         self._intake = Intake(planner, self._planners, self.pace)
-        self._bundler = Bundler(self.slots, self._intake.start, deliver)
+        self._bundler = Bundler(self.slots, self._intake.start, deliver, count_ready)
         # None says that a wave has ended.
         self._fetching: SimpleQueue[_Fetching | Failed | Exception | None] = SimpleQueue()
         self._prepared: SimpleQueue[_Prepared | Failed | Exception] = SimpleQueue()
         self._assembling: SimpleQueue[_Assembling | Failed | Exception] = SimpleQueue()
+        self._step_jobs: SimpleQueue[weakref.WeakMethod[Callable[[], None]] | Exception]
+        self._step_jobs = SimpleQueue()
         self._unstarted: deque[WaveRun] = deque()  # those of `_prepared`
         self._threads: list[threading.Thread] = []
 
     def submit(self, request: BatchRequest) -> None:
+        self._start_requests(self._add, request)
+
+    def start_held(self) -> None:
+        """Start the requests that wait to be bundled, if few batches are left before them."""
+        self._start_requests(self._bundler.start_if_due)
+
+    def _add(self, request: BatchRequest) -> None:
+        if not self._threads:
+            self._start_stages()
+        self._bundler.add(request)
+
+    def _start_requests(self, start: Callable[..., None], *arguments: object) -> None:
         try:
-            if not self._threads:
-                self._start_stages()
-            self._bundler.add(request)
+            start(*arguments)
         except AgentClosed:
             raise
         except ThreadRefused as error:
@@ -193,6 +209,10 @@ class Engine:
         # A loop that runs ahead of its GPU waits for batches that are queued behind its own work.
         is_held_up = self._packer.has_waves_out and bool(self._unstarted)
         self.spare_cores.note_step(seconds, next_is_ready or is_held_up)
+
+    def during_step(self, job: weakref.WeakMethod[Callable[[], None]]) -> None:
+        """Call it on a thread of ours, once the user's step is under way. It may be left out."""
+        self._step_jobs.put(job)
 
     def look_again(self) -> None:
         """Make the batches submitted from now on check what was found absent before."""
@@ -210,6 +230,7 @@ class Engine:
                 return
             self._stopped = True
             queues = self._intake.queue, self._fetching, self._prepared, self._assembling
+            self._step_jobs.put(AgentClosed())
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
@@ -242,6 +263,7 @@ class Engine:
             "prepare": (self._prepare, self._prepared.put),
             "launch": (self._launch, self._assembling.put),
             "finish": (self._finish, self._fail),
+            "ahead": (self._run_step_jobs, self._fail),
         }
         with self._closing:
             if self._stopped:
@@ -261,6 +283,12 @@ class Engine:
                 raise item
             self._recorder.count(worker_steps=1)
             yield item
+
+    def _run_step_jobs(self) -> None:
+        for job in self._items(self._step_jobs):
+            if method := job():
+                method()
+                del method  # its owner may be all that keeps this engine open
 
     def _fetch(self) -> None:
         for request, planned in self._items(self._intake.queue):
@@ -359,6 +387,7 @@ class Engine:
                 source, fault = damage
                 row = segment.rows[source - segment.step.sources.start]
                 batch.error = batch.error or damaged(batch, row, fault)
+            self.pace.pause_if_asked()  # a wave that had to wait for a step ends with it
             if ends_wave:
                 self._packer.note_wave_ended()
                 if self._packer.has_open_wave:

@@ -30,6 +30,10 @@ class Pace:
             self._quiet_until = now + min(step * _SHARE_OF_STEP, _LONGEST_PAUSE_S)
         return max(step, 0)
 
+    @property
+    def is_pausing(self) -> bool:
+        return self._quiet_until > time.monotonic()
+
     def start_step(self) -> None:
         self._step_started = time.monotonic()
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from damacy.agent import AgentClosed
 from damacy.config import Config
@@ -60,9 +60,12 @@ class Reader:
         self._mailbox = _Mailbox()
         self.ring = self._mailbox.ring  # wakes the threads in `wait`
         self._submitted = self.taken = self._unwanted = self._emitted = 0
+        # What its user has made of the next slot, ahead of time. It goes when that slot does.
+        self.readied: tuple[Slot, Any] | None = None
         device = open_device(config, batch_bytes, self.recorder, box_bytes)
         with stopped_on_failure(device):
-            engine = Engine(config, device, self.recorder, self._mailbox.put)
+            mailbox = self._mailbox
+            engine = Engine(config, device, self.recorder, mailbox.put, mailbox.results.__len__)
             self._close_engine = closer(self, engine)
         self._engine: Engine | None = engine
         self.device, self.slots, self.read_ahead = device.label, engine.slots, engine.read_ahead
@@ -105,6 +108,7 @@ class Reader:
     def abandon(self) -> None:
         """Forget the requests in flight."""
         self._unwanted += self.in_flight
+        self.readied = None
         self.read_ahead.reset()
         if engine := self._engine:
             engine.spare_cores.restart()
@@ -112,6 +116,7 @@ class Reader:
     def end_step(self) -> None:
         """Note that the user's loop asks for a batch. What follows is no part of its step."""
         self.engine().end_step(self.has_result)
+        self._start_held()
 
     def take(self) -> Slot | DamacyError:
         """Wait for the next request's slot, or its error. One that ends the engine is raised."""
@@ -136,6 +141,11 @@ class Reader:
         suspect = not isinstance(result, Finished)
         return engine.fatal_error(self._batches_in_flight(), suspect) or result
 
+    def next_slot(self) -> Slot | None:
+        """Return what `take` will, if that is a slot and has come."""
+        result = None if self._unwanted else next(iter(self._mailbox.results), None)
+        return result.slot if isinstance(result, Finished) else None
+
     def advance(self) -> None:
         """Drop the result that `peek` returned."""
         del self._mailbox.results[:1]  # no call, since Ctrl-C could then come between these two
@@ -151,6 +161,7 @@ class Reader:
         """
         if time.perf_counter() >= deadline:
             raise self._starved(why)
+        self._start_held()
         bell = threading.Lock()
         bell.acquire()
         self._mailbox.bells.append(bell)
@@ -202,6 +213,11 @@ class Reader:
             self.ring()
         self._close_engine()
         self._mailbox.results.clear()
+        self.readied = None
+
+    def _start_held(self) -> None:
+        with suppress(AgentClosed):  # by another thread, which the next call notices
+            self.engine().start_held()
 
     def _next(self) -> Finished | Failed:
         deadline = self.deadline(time.perf_counter())

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from damacy.agent.arguments import checked_integer
@@ -24,7 +25,7 @@ from damacy.plugins.disk.results import KeptResults
 from damacy.sample import Sample
 from damacy.training import outputs
 from damacy.training.binding import bind
-from damacy.training.epochs import Epochs
+from damacy.training.epochs import Epochs, PassProgress
 from damacy.training.field_batch import FieldBatch, register_with_jax
 from damacy.training.fields.field import Field
 from damacy.training.iteration import Iteration
@@ -286,7 +287,7 @@ class Loader:
     def _batches(self, number: int) -> Iterator[FieldBatch]:
         iteration = self._begin(number)
         # No local name keeps a batch, and with it a slot, while the next one is awaited.
-        while not iteration.end.finished and (held := self._next(iteration, number)):
+        while not iteration.end.finished and (held := self._next(iteration)):
             yield held.pop()
         iteration.progress.place = iteration.end._replace(finished=True)
         iteration.progress.exhausted = True
@@ -321,12 +322,17 @@ class Loader:
                 progress=progress,
                 end=progress.start,
                 is_one_ahead=bool(prefetch),
+                lock=self._lock,
+                is_latest=partial(self._is_latest, progress, number),
             )
 
-    def _next(self, iteration: Iteration, number: int) -> list[FieldBatch]:
+    def _is_latest(self, progress: PassProgress, number: int) -> bool:
+        return progress is self._epochs.latest and number == self._newest_started
+
+    def _next(self, iteration: Iteration) -> list[FieldBatch]:
         self._check_open("pop")
         with self._lock:
-            if iteration.progress is not self._epochs.latest or number != self._newest_started:
+            if not iteration.is_latest():
                 raise InvalidArgument(_ENDED)
             return iteration.next()
 

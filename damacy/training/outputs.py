@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from damacy.batch import Batch, BatchInfo
 from damacy.devices.cuda.copies import copy_cupy, copy_torch
-from damacy.devices.dlpack import host_view
+from damacy.devices.dlpack import LEGACY_STREAM, NO_STREAM, host_view
 from damacy.devices.interface import Slot
 from damacy.dtype import ITEMSIZES, NUMPY_DTYPES
 from damacy.errors import DtypeMismatch, InvalidArgument
@@ -63,15 +63,34 @@ class Lender:
         if output == "cupy" and device == "cpu":
             raise InvalidArgument('output="cupy" needs a GPU; use "numpy" on the CPU', "create")
         self._output, self._framework, self._slots = output, load_framework(output), slots
-        self._on_gpu = device != "cpu"
+        self._device, self._on_gpu = device, device != "cpu"
         self._lent: list[weakref.ref[Slot]] = []
 
-    def tensors(self, slot: Slot, fields: Sequence[Output], count: int) -> dict[str, Any]:
+    def early_views(
+        self, slot: Slot, fields: Sequence[Output], count: int
+    ) -> dict[str, Any] | None:
+        """Make views for `tensors` on any thread, if the framework ties none to a stream."""
+        if self._output != "torch":
+            return None
+        capsules = (
+            Batch(_info(slot, field, count), slot).__dlpack__(stream=NO_STREAM) for field in fields
+        )
+        views = map(self._framework.from_dlpack, capsules)
+        return {field.name: view for field, view in zip(fields, views, strict=True)}
+
+    def tensors(
+        self, slot: Slot, fields: Sequence[Output], count: int, views: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
         self._lent = [each for each in self._lent if each()] + [weakref.ref(slot)]
         copy = len(self._lent) >= self._slots
+        if views and not copy:
+            if self._on_gpu:
+                stream = self._framework.cuda.current_stream(self._device).cuda_stream
+                slot.note_export(slot.address, stream or LEGACY_STREAM)
+            return views
         tensors = {}
         for field in fields:
-            info = BatchInfo(slot.address + field.start, (count, *field.shape), field.dtype, 0, 0)
+            info = _info(slot, field, count)
             if self._output == "numpy":
                 tensors[field.name] = _on_host(info, slot, copy or self._on_gpu)
             else:
@@ -89,6 +108,10 @@ class Lender:
         if not self._on_gpu:
             return tensor.clone()
         return (copy_torch if self._output == "torch" else copy_cupy)(framework, tensor)
+
+
+def _info(slot: Slot, field: Output, count: int) -> BatchInfo:
+    return BatchInfo(slot.address + field.start, (count, *field.shape), field.dtype, 0, 0)
 
 
 def _on_host(info: BatchInfo, slot: Slot, copy: bool) -> NDArray[Any]:

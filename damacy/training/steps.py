@@ -110,9 +110,7 @@ class Pass:
         if self.error:
             clear_callers(self.error)
         if not reader.is_well_ahead:
-            started = time.perf_counter()
-            self._read_ahead()
-            reader.recorder.stage("sampling", time.perf_counter() - started)
+            self.read_ahead()
         if not self._queued:
             return None
         result, step = reader.take(), self._queued.popleft()
@@ -131,7 +129,17 @@ class Pass:
             result = reader.take()
         return step, result, tuple(skipped)
 
-    def _read_ahead(self) -> None:
+    @property
+    def coming(self) -> TrainingStep | None:
+        """The next step, if it has been drawn."""
+        return self._queued[0] if self._queued else None
+
+    def read_ahead(self) -> None:
+        started = time.perf_counter()
+        self._submit_while_room()
+        self._reader.recorder.stage("sampling", time.perf_counter() - started)
+
+    def _submit_while_room(self) -> None:
         reader = self._reader
         while reader.has_room:
             if reader.in_flight < len(self._queued):

@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from pipeline_helpers import CPU, crops_of, pipeline_for, random_boxes, to_numpy, volume, write
+from pipeline_helpers import (
+    CPU,
+    crops_of,
+    eventually,
+    pipeline_for,
+    random_boxes,
+    to_numpy,
+    volume,
+    write,
+)
 
 import damacy
 
@@ -42,6 +51,18 @@ def test_bundled_batches_are_right_and_in_order(device, arrays, cache):
         assert pipeline.stats().plan.count < BATCHES / 2
     assert [number for number, _ in got] == list(range(1, BATCHES + 2))
     np.testing.assert_array_equal(np.concatenate([voxels for _, voxels in got]), expected)
+
+
+def test_a_slow_loop_gets_full_bundles(device, arrays):
+    samples, expected = draw(arrays, BATCH * BATCHES * 3)
+    with pipeline_for(device, SHAPE, BATCH) as pipeline:
+        pipeline.push(samples)
+        got, engine = [], pipeline._reader.engine()
+        for batch in pipeline:
+            got.append(to_numpy(device, batch))
+            eventually(lambda: not engine._bundler._started or engine.slots.are_all_out)
+        assert pipeline.stats().plan.count < 3 * BATCHES / 5
+    np.testing.assert_array_equal(np.concatenate(got), expected)
 
 
 def test_a_held_batch_outlasts_the_rest_of_its_bundle(device, arrays):

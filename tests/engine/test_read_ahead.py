@@ -1,7 +1,6 @@
 """How far ahead is read, and how full waves get. All by counts."""
 
 import threading
-import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -15,6 +14,7 @@ from pipeline_helpers import (
     check_crops,
     crops_of,
     drain,
+    eventually,
     pipeline_for,
     random_boxes,
     write,
@@ -32,13 +32,6 @@ from damacy.engine.slots import Slots
 from damacy.plugins.files.posix import Posix
 
 ROW = 1 << 16  # voxels of a chunk, of 128 KiB
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture(scope="module")

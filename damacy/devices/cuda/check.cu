@@ -18,6 +18,22 @@ __device__ bool checksum_matches(const Stream& stream, const u8* bytes) {
   return (u32)xxh::hash(bytes, stream.target_bytes) == (u32)stream.checksum_value;
 }
 
+// By words. The source has any alignment, so each is cut from the two that hold its bytes.
+__device__ void copy_stream(u8* __restrict__ target, const u8* __restrict__ source, u32 nbytes) {
+  const u32 first = blockIdx.y * blockDim.x + threadIdx.x, step = gridDim.y * blockDim.x;
+  const u32 head = min(nbytes, (u32)(-(u64)target % 8)), words = (nbytes - head) / 8;
+  const u32 skew = (u64)(source + head) % 8, tail = head + 8 * words;
+  const u64* from = (const u64*)(source + head - skew);
+  u64* to = (u64*)(target + head);
+#pragma unroll 8
+  for (u32 i = first; i < words; i += step) {
+    const u64 low = __ldg(from + i), high = __ldg(from + i + (skew != 0));
+    to[i] = low >> 8 * skew | high << 1 << (63 - 8 * skew);
+  }
+  if (first < head) target[first] = source[first];
+  if (first < nbytes - tail) target[tail + first] = source[tail + first];
+}
+
 // `status_faults` has 4 bits for each status of the decoders.
 // A step has the chunks below its entry of `stops`. Its verdict is the least (chunk << 8 | fault).
 extern "C" __global__ void check_streams(const Stream* streams, const i64* stream_of_row,
@@ -29,12 +45,7 @@ extern "C" __global__ void check_streams(const Stream* streams, const i64* strea
   const Stream& stream = streams[stream_of_row[row]];
   u8* __restrict__ target = decoded + stream.target;
   if (stream.codec == Codec::COPY) {
-    const u8* __restrict__ source = staged + stream.source;
-    const u32 nbytes = stream.target_bytes, step = gridDim.y * blockDim.x;
-#pragma unroll 8
-    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < nbytes; i += step) {
-      target[i] = __ldg(source + i);
-    }
+    copy_stream(target, staged + stream.source, stream.target_bytes);
   } else if (threadIdx.x == 0 && blockIdx.y == 0) {
     const u32 status = min((u32)statuses[row], 15u);
     const int fault = status != 0                                ? status_faults >> 4 * status & 15

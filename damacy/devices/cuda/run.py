@@ -34,7 +34,7 @@ _TILE = 16384  # voxels; as in assemble.cu
 _ASSEMBLE_THREADS, _CHECK_THREADS = 256, 64
 _MAX_BLOCKS = 1 << 18  # of one launch; past that, a block takes several tiles
 _MAX_GRID_ROWS = 65535
-_COPY_BYTES = 256 << 10  # of a stream that is stored raw, for each thread block
+_COPY_BYTES = 128 << 10  # of a stream that is stored raw, for each thread block
 _NO_FAULT = 2**63 - 1
 _STATUS_FAULTS = sum(STATUS_FAULTS.get(status, Fault.STREAM) << 4 * status for status in range(16))
 

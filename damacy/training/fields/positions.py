@@ -17,7 +17,6 @@ from damacy.training.fields.sources import Source
 REMEDY = "if that metadata is wrong, pass array.without_placement()"
 
 _ROUNDING = 0.02  # of a voxel: translations are often printed with few digits
-_SCALE_ROUNDING = 0.01  # some writers give a level the ratio of two shapes, such as 2.004
 
 
 class Position(NamedTuple):
@@ -57,6 +56,14 @@ class _Axis(NamedTuple):
     unit: str | None
     finest_scale: float
     has_translation: bool
+
+    @property
+    def nominal_scale(self) -> float:
+        """Some writers give a level the ratio of two shapes, such as 2.004, in place of 2."""
+        ratio = self.scale / (self.finest_scale or self.scale)
+        whole = round(ratio) if math.isfinite(ratio) else 0
+        is_of_shapes = whole > 1 and abs(ratio / whole - 1) * self.length < 1
+        return whole * self.finest_scale if is_of_shapes else self.scale
 
     @property
     def is_at_zero(self) -> bool:
@@ -243,7 +250,7 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
     centre = (own.translation * factor - anchor.translation) / anchor.scale
     if not math.isfinite(step * own.length + centre):
         return Position(math.inf)
-    if abs(step - 1) < min(_SCALE_ROUNDING, 1 / max(own.length, 1)):
+    if _is_same_size(own, anchor, factor):
         step = 1.0
     start = stated = centre + (1 - step) / 2
     # Writers disagree on whether a coarse level's first voxel has its centre moved.
@@ -255,6 +262,23 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
         for each in (own, anchor)
     )
     return Position(_whole(start), step, is_stated, (stated - _whole(start)) * (step != 1))
+
+
+def _is_same_size(own: _Axis, anchor: _Axis, factor: float) -> bool:
+    """Whether the scales differ only by how they were written. `factor` converts the units."""
+    sizes = itertools.product({own.scale, own.nominal_scale}, {anchor.scale, anchor.nominal_scale})
+    for ours, theirs in sizes:
+        drift = abs(ours * factor / theirs - 1) * max(own.length, anchor.length, 1)
+        is_rounded = _is_rounded(ours, theirs / factor) or _is_rounded(theirs, ours * factor)
+        if drift < _ROUNDING or (drift < 1 and is_rounded and own.length == anchor.length):
+            return True
+    return False
+
+
+def _is_rounded(stated: float, exact: float) -> bool:
+    """As 0.108 is of 0.10833. One of under three digits, such as 0.5, is meant as it stands."""
+    is_short = float(f"{stated:.2g}") == stated
+    return not is_short and any(float(f"{exact:.{digits}g}") == stated for digits in range(3, 8))
 
 
 def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Position:

@@ -22,6 +22,7 @@ class Draws(ABC):
     settings: object  # all that the samples depend on, but for the sources and the epoch
     equal_steps = False  # rather drop a few samples than leave a rank a step short
     restarts = True  # else each pass goes on where the last one stopped
+    are_computed = True  # by no code of the user's, so any thread may draw them
     samples_ahead = 4096  # worth drawing in one go
 
     def begin(self, epoch: int, position: int) -> None:  # noqa: B027

@@ -34,6 +34,7 @@ _REORDERED = (
 
 
 class ListedDraws(Draws):
+    are_computed = False
     samples_ahead = 1
 
     def __init__(self, samples: Iterable[Sample]) -> None:

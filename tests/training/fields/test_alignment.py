@@ -175,6 +175,36 @@ def test_usual_gaps_in_metadata_are_no_misfit(tmp_path, caplog, image, path, lab
     assert not caplog.text
 
 
+@pytest.mark.parametrize("spacing", [{}, {"spacing": {"x": 1}}], ids=["plain", "spacing"])
+@pytest.mark.parametrize("scale", [1.001, 1.004, 0.996])
+def test_a_scale_that_differs_a_little_is_followed(tmp_path, scale, spacing):
+    places = np.broadcast_to(np.arange(200, dtype="f4"), (4, 200))
+    a = ome_image(tmp_path / "a", places, "yx", scale=[1, 1], unit="meter")
+    b = ome_image(tmp_path / "b", places * scale, "yx", scale=[1, scale], unit="meter")
+    batch = only_batch(RandomCrops({"a": a, "b": b}, (2, 8), 200, **spacing))
+    inside = (batch["a"] > 0) & (batch["a"] < 198)
+    np.testing.assert_allclose(batch["b"][inside], batch["a"][inside], atol=0.01)
+
+
+@pytest.mark.parametrize("scales", [(0.108, 0.108333), (0.65001, 0.65)])
+def test_a_rounded_scale_is_the_same(tmp_path, scales):
+    values = np.arange(800, dtype="f4").reshape(4, 200)
+    a, b = (ome_image(tmp_path / f"{x}", values, "yx", scale=[x, x], unit="meter") for x in scales)
+    batch = only_batch(RandomCrops({"a": a, "b": b}, (2, 8), 200))
+    np.testing.assert_array_equal(batch["a"], batch["b"])
+
+
+def test_a_level_whose_factor_is_a_ratio_of_shapes_goes_with_a_halved_one(tmp_path):
+    values = np.arange(4 * 401, dtype="f4").reshape(4, 401)
+    a, b = (ome_image(tmp_path / name, values, "yx", levels=2, unit="meter") for name in "ab")
+    group = zarr.open_group(b)
+    (multiscale,) = group.attrs["multiscales"]
+    multiscale["datasets"][1]["coordinateTransformations"][0]["scale"][1] = 401 / 201
+    group.attrs["multiscales"] = [multiscale]
+    batch = only_batch(RandomCrops({"a": f"{a}/1", "b": f"{b}/1"}, (2, 8), 200))
+    np.testing.assert_array_equal(batch["a"], batch["b"])
+
+
 def test_a_label_that_may_or_may_not_be_shifted_is_refused(tmp_path):
     image = ome_image(tmp_path, WORLD, translation=[0, 0, 4])
     label = ome_image(tmp_path / "labels/cells", WORLD)
