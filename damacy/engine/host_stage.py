@@ -139,6 +139,8 @@ class HostStage:
             return None
         for_threads = 2 * self._threads_of(job).count * job.largest_bytes
         self._pool.wanted_bytes = max(for_threads, _RUNS_IN_POOL * self._run_bytes)
+        if spare:
+            self._pool.grow_now()
         lease = self._pool.lease(job.packed_bytes)
         fetched.acquired.loan.leases.append(lease)
         if not spare:

@@ -1,7 +1,8 @@
 """What identifies a file: its size, and the fields of a `Version`."""
 
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, pointer, struct
+from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, struct
+from cython.cimports.cpython.long import PyLong_AsUnsignedLongLongMask
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table
 from cython.cimports.damacy.agent.backend import SAME_SECOND_S
 from cython.cimports.damacy.plugins.system import (
@@ -96,12 +97,14 @@ def string_starts(text: i64, count: i64):
 
 
 def known_identities(blobs: list):
-    """A row for each, as in `identities`. It is zeros for a remote one, which no range names."""
+    """A row for each, as in `identities`. That of a remote one means nothing."""
     table: Ints2 = new_table(len(blobs), 5)
     for row in range(len(blobs)):
-        uri, size, version = cast(tuple, blobs[row])
-        if cast(str, uri).startswith("/"):
-            known = cast(pointer[Identity], ref(table[row, 0]))
-            known.size = size
-            known.written, known.touched, known.inode, known.is_weak = cast(tuple, version)
+        blob = cast(tuple, blobs[row])
+        version = cast(tuple, blob[2])
+        table[row, 0] = blob[1]
+        for field in range(4):
+            value = version[field]
+            if isinstance(value, int):
+                table[row, 1 + field] = PyLong_AsUnsignedLongLongMask(value)
     return table.base

@@ -6,6 +6,9 @@ open a piece's files and close them again: no descriptor is cached, so their num
 Copying from the page cache takes a core for each reader, while storage wants many requests at
 once. So each piece that had to wait allows one more reader, and each that did not, one fewer.
 Those that have not been allowed for a while end.
+
+The last cores are worth more to whoever holds the GIL, who else waits for a reader's time slice to
+end, and all others with it. So readers take them only while jobs pile up.
 """
 
 import cython
@@ -63,6 +66,7 @@ if not cython.compiled:
 
 Piece = struct(job=i64, first=i64, last=i64)  # rows of the job at an address, which is 0 for none
 _SURPLUS_S = declare(i64, 10)
+_BACKLOG = declare(i64, 3)  # jobs
 _FUTEX_WAIT = declare(i64, 128)
 _FUTEX_WAKE = declare(i64, 129)
 
@@ -115,11 +119,13 @@ class JobQueue:
     started: i64
     fewest: i64
     most: i64
+    step: i64  # so many fewer are active for each job that the line lacks of a backlog
+    queued: i64  # jobs in the second line
     all_needed_at = declare(i64, visibility="public")  # when all that are started were last allowed
 
-    def __init__(self, fewest: i64, most: i64):
+    def __init__(self, fewest: i64, most: i64, step: i64):
         self.allowed = self.started = self.fewest = fewest
-        self.most = most
+        self.most, self.step = most, step
 
     def put(self, job: i64, urgent: bint):
         line: i64 = 0 if urgent else 1
@@ -129,6 +135,7 @@ class JobQueue:
         else:
             self.heads[line] = job
         self.tails[line] = job
+        self.queued += line
         pthread_mutex_unlock(ref(self.mutex))
         pthread_cond_signal(ref(self.condition))
 
@@ -183,7 +190,8 @@ class JobQueue:
     @cfunc
     @nogil
     def _wants_reader(self) -> bint:
-        return (self.heads[0] != 0 or self.heads[1] != 0) and self.active < self.allowed
+        wanted: i64 = self.allowed - self.step * max(_BACKLOG - max(self.queued, 1), 0)
+        return (self.heads[0] != 0 or self.heads[1] != 0) and self.active < wanted
 
     @cfunc
     @nogil
@@ -209,6 +217,7 @@ class JobQueue:
             job.next_row = piece.last
             if piece.last == job.rows:
                 self.heads[line] = job.next_job
+                self.queued -= line
         more = self._wants_reader()
         pthread_mutex_unlock(ref(self.mutex))
         if more:  # each reader wakes the next, which spares the submitter, who holds the GIL

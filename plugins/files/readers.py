@@ -39,6 +39,7 @@ _log = logging.getLogger("damacy")
 
 _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wait behind large ones
 _MIN_PIECE_BYTES = 512 << 10
+_STEPS = 7  # of 14 readers, 10 read a lone job, and 12 read while one more waits
 _STOP_CHECK_S = 0.2
 _STARTED_AT_ONCE = 16  # so that a default number of threads does not creep up during a run
 _URI = attrgetter("uri")
@@ -110,7 +111,7 @@ class FileReaders:
         self._piece_files = open_files // most
         self._method = method
         self._cpus = cpus
-        self._queue = JobQueue(self.count, most)
+        self._queue = JobQueue(self.count, most, self.count // _STEPS if most > self.count else 0)
         self._regions: list[Region] = []
         self._region_changes = 0
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into

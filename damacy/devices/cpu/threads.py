@@ -13,7 +13,7 @@ from damacy.agent import AgentClosed, Region
 from damacy.agent.arrays import Ints2
 from damacy.agent.fair_share import core_share
 from damacy.agent.memory import allocate_host
-from damacy.agent.workers import Workers, wake_without_preempting
+from damacy.agent.workers import Workers, give_way, wake_without_preempting
 from damacy.devices.cpu import compiled
 from damacy.errors import OutOfMemory
 from damacy.formats.codec_library import codec_library
@@ -82,11 +82,12 @@ class RunningJob:
 class ChunkThreads:
     """A thread for each core. One that finds no chunk left in a job goes on to the next job.
 
-    They need the GIL only for Python codecs, and for scratch that is too large to keep.
+    They need the GIL only for Python codecs, and for scratch that is too large to keep. With a
+    number of `spare` cores, there are only so many, and they give way to all other threads.
     """
 
-    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int, count: int = 0) -> None:
-        self.count = count or core_share(cpus)
+    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int, spare: int = 0) -> None:
+        self.count, self._are_spare = spare or core_share(cpus), bool(spare)
         self._workers, self._serving = Workers(name, self.count, cpus), 0
         self._most_kept_bytes = scratch_bytes // _SHARES_OF_SCRATCH // self.count
         self._scratch = _Scratch(scratch_bytes - self.count * self._most_kept_bytes)
@@ -120,6 +121,8 @@ class ChunkThreads:
 
     def _serve(self, server: compiled.ChunkServer) -> None:
         wake_without_preempting()
+        if self._are_spare:
+            give_way()
         kept = Region.of(bytearray())
         while address := server.serve(kept.address, kept.nbytes):
             job = self._jobs[address]
