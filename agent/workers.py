@@ -34,7 +34,6 @@ Result = TypeVar("Result")
 # first to grow leaves some room for the others.
 _SHARE_BYTES = 32 << 20
 _SPARE_THREADS = 16  # that a pool or a library leaves to the other pools
-_GIVING_WAY = 10  # which leaves a tenth of a core that another thread wants
 _UNCHECKED_THREADS = 4  # of a pool; after those, it checks for room once in `_SPARE_THREADS`
 
 
@@ -92,12 +91,6 @@ def wake_without_preempting() -> None:
     with contextlib.suppress(OSError):  # sandboxes refuse it
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def give_way() -> None:
-    """For a thread whose work can wait: others then take its core, and leave each other's alone."""
-    with contextlib.suppress(OSError):
-        os.nice(_GIVING_WAY)  # on Linux, of this thread alone
 
 
 @contextlib.contextmanager

@@ -84,7 +84,6 @@ _RANGES = {
     "max_chunk_uncompressed_bytes": (1, UNLIMITED),
     "max_read_ahead_bytes": (1, UNLIMITED),
     "max_read_op_bytes": (1, UNLIMITED),
-    "spare_cores": (0, 1024),
     "n_io_threads": (1, 1024),
     "metadata_io_concurrency": (1, 4096),
     "host_buffer_waves": (2, 8),
@@ -116,8 +115,6 @@ class Config:
         gpu_deflate: Decode gzip and zlib on the GPU (True) or the host (False). Default: on
             whichever is faster.
         zstd_decoder: "damacy" (the default) or "nvcomp".
-        spare_cores: The cores that may decode in the GPU's place, while batches are ready before
-            the training asks for them. Default: none.
         enable_gds: Read files with GPUDirect Storage. Default: if DAMACY_GDS_ENABLE is 1.
         storage_options: How object stores are reached, such as `{"anonymous": True}`.
             docs/storage.md lists the keys.
@@ -158,7 +155,6 @@ class Config:
     debug_sync: bool = False
     gpu_deflate: bool | None = None
     zstd_decoder: Literal["damacy", "nvcomp"] = "damacy"
-    spare_cores: int | None = None
     enable_gds: bool | None = None
     storage_options: Mapping[str, object] | None = field(default=None, repr=False, hash=False)
     host_cache_bytes: int = 0

@@ -51,15 +51,6 @@ class Ring:
             except MemoryError:
                 self.most_bytes = self.nbytes
 
-    def grow_now(self) -> None:
-        """To `wanted_bytes` in one step, since each step of pinning holds up a GPU's launches."""
-        more = min(self.wanted_bytes, self.most_bytes) - self.nbytes
-        if more > self.nbytes // 4:
-            try:
-                self._grow(more)
-            except MemoryError:
-                self.most_bytes = self.nbytes
-
     def close(self) -> None:
         """Wake the waiter with AgentClosed."""
         with self._changed:

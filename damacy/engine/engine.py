@@ -56,7 +56,6 @@ from damacy.engine.prepare import Preparer
 from damacy.engine.read_ahead import ReadAhead
 from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.slots import Slots
-from damacy.engine.spare_cores import SpareCores, spare_core_count
 from damacy.engine.wave import Segment, Wave
 from damacy.errors import DamacyError, InvalidArgument, typed
 from damacy.plan.request import BatchRequest
@@ -104,7 +103,6 @@ class Engine:
     ) -> None:
         self.device = device
         self.pace = Pace()
-        self.spare_cores = SpareCores(spare_core_count(config, device))
         self._recorder = recorder
         self._deliver = deliver
         self._closing = threading.Lock()
@@ -159,12 +157,11 @@ class Engine:
             self._gpu_cache,
             sharing.collections if sharing else None,
             self._store.request_bytes if self._store.has_tiers else None,
-            self.spare_cores,
         )
         self._with_record = partial(with_record, config, device.label, planner.pinned_uri)
         self._planners = Workers("plan", _PLANNERS, cpus)
         self._checksums = Workers("crc32c", core_share(cpus), cpus)
-        self._host_stage = HostStage(device, recorder, self.spare_cores)
+        self._host_stage = HostStage(device, recorder)
         self._doubts = Doubts(self._catalog, self._store, self._gpu_cache)
         self._preparer = Preparer(device, self._host_stage, self._checksums)
 
@@ -202,13 +199,6 @@ class Engine:
         except BaseException as error:  # from a signal's handler; results would be out of step
             self._deliver(interrupted(error))
             raise
-
-    def end_step(self, next_is_ready: bool) -> None:
-        """Note that the user asks for a batch."""
-        seconds = self.pace.end_step(next_is_ready)
-        # A loop that runs ahead of its GPU waits for batches that are queued behind its own work.
-        is_held_up = self._packer.has_waves_out and bool(self._unstarted)
-        self.spare_cores.note_step(seconds, next_is_ready or is_held_up)
 
     def during_step(self, job: weakref.WeakMethod[Callable[[], None]]) -> None:
         """Call it on a thread of ours, once the user's step is under way. It may be left out."""

@@ -27,7 +27,6 @@ from damacy.engine.chunk_store import another_block
 from damacy.engine.damage import damaged
 from damacy.engine.fetch import Fetched
 from damacy.engine.planner import PlannedBatch
-from damacy.engine.spare_cores import SpareCores
 from damacy.errors import DamacyError, printable
 from damacy.formats.metadata import Bytes
 from damacy.plan.compiled import add_host_chunks, host_run_end, list_host_chunks
@@ -45,11 +44,8 @@ _HOST_CODECS = host_decoding().codecs
 class HostJob:
     """The host's chunks among a run that has been fetched, on their way through the threads."""
 
-    def __init__(
-        self, fetched: Fetched, rows: range, recorder: Recorder, spare: SpareCores | None = None
-    ) -> None:
+    def __init__(self, fetched: Fetched, rows: range, recorder: Recorder) -> None:
         self._fetched, self._batch, self._recorder = fetched, fetched.batch, recorder
-        self.spare = spare  # if it runs on those
         self._usage = np.zeros(1, USAGE)
         self.rows, self.packed_bytes, self.largest_bytes = list_host_chunks(
             self._batch.plan.chunks, rows.start, rows.stop, self._usage
@@ -95,8 +91,6 @@ class HostJob:
             stored = sum(batch.plan.chunks["fetched_bytes"][self.rows].tolist())
             recorder.stage("host_decode", result.seconds, stored, result.decoded_bytes)
             recorder.count(chunks_host_decoded=len(self.rows))
-            if self.spare:
-                self.spare.note_job(result.decoded_bytes, result.thread_seconds, result.cpu_seconds)
 
 
 def _decode_in_python(
@@ -115,11 +109,9 @@ def _decode_in_python(
 class HostStage:
     """Its threads and its memory are made when they are first needed."""
 
-    def __init__(self, device: Device, recorder: Recorder, spare: SpareCores) -> None:
+    def __init__(self, device: Device, recorder: Recorder) -> None:
         most_bytes = memory_share() // _SHARES_OF_MEMORY
         self._threads = ChunkThreads("host_decode", device.cpus, most_bytes)
-        self._spare = spare
-        self._spare_threads = ChunkThreads("spare_decode", device.cpus, most_bytes, spare.count)
         self._starter = Workers("host", 1, device.cpus)  # waits for reads, and writes tables
         self._pool = Ring(Region.of(bytearray()), partial(another_block, device), most_bytes)
         self._run_bytes = min(device.limits.input_bytes, _RUN_BYTES, most_bytes // _RUNS_IN_POOL)
@@ -133,18 +125,14 @@ class HostStage:
 
     def start(self, fetched: Fetched) -> HostJob | None:
         """Wait for room in the pool, and queue the host's chunks among these, if there are any."""
-        spare = self._spare if fetched.batch.on_spare_cores else None
-        job = HostJob(fetched, fetched.rows, self._recorder, spare)
+        job = HostJob(fetched, fetched.rows, self._recorder)
         if not len(job.rows):
             return None
-        for_threads = 2 * self._threads_of(job).count * job.largest_bytes
+        for_threads = 2 * self._threads.count * job.largest_bytes
         self._pool.wanted_bytes = max(for_threads, _RUNS_IN_POOL * self._run_bytes)
-        if spare:
-            self._pool.grow_now()
         lease = self._pool.lease(job.packed_bytes)
         fetched.acquired.loan.leases.append(lease)
-        if not spare:
-            self._announce(fetched.batch, int(job.rows[0]))
+        self._announce(fetched.batch, int(job.rows[0]))
         job.started = self._starter.submit(self._run, job, lease.address, lease)
         return job
 
@@ -168,19 +156,14 @@ class HostStage:
         self._pool.close()
         self._starter.stop()
         self._threads.stop()
-        self._spare_threads.stop()
 
     def join(self, deadline: float) -> bool:
-        parts = self._starter, self._threads, self._spare_threads
-        ended = [part.join(deadline) for part in parts]
+        ended = [part.join(deadline) for part in (self._starter, self._threads)]
         return all(ended)
-
-    def _threads_of(self, job: HostJob) -> ChunkThreads:
-        return self._spare_threads if job.spare else self._threads
 
     def _run(self, job: HostJob, address: int, memory: object) -> RunningJob | None:
         chunks = job.describe(address, memory)
-        return self._threads_of(job).start(chunks) if chunks else None
+        return self._threads.start(chunks) if chunks else None
 
     def _announce(self, batch: PlannedBatch, row: int) -> None:
         array = batch.array_of(row)

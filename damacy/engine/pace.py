@@ -22,13 +22,12 @@ class Pace:
         self._step_started = math.inf
         self._quiet_until = 0.0
 
-    def end_step(self, next_is_ready: bool) -> float:
-        """Ask the stages for a pause, if the engine is ahead and the step was long. Returns it."""
+    def end_step(self, next_is_ready: bool) -> None:
+        """Ask the stages for a pause, if the engine is ahead and the step was long."""
         now = time.monotonic()
         step = now - self._step_started
         if next_is_ready and step >= _SHORTEST_STEP_S:
             self._quiet_until = now + min(step * _SHARE_OF_STEP, _LONGEST_PAUSE_S)
-        return max(step, 0)
 
     @property
     def is_pausing(self) -> bool:

@@ -41,10 +41,6 @@ class Packer:
         return self._wave is not None
 
     @property
-    def has_waves_out(self) -> bool:
-        return self._sent > self._ended
-
-    @property
     def device_needs_work(self) -> bool:
         return not self._rules.lists_moves or self._sent - self._ended < _WAVES_FOR_A_BUSY_GPU
 

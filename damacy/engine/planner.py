@@ -20,30 +20,26 @@ from damacy.agent.uris import normalize
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype, can_deliver
-from damacy.engine.spare_cores import SpareCores
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
 from damacy.plan.compiled import (
     absent_chunks,
     choose_ranges,
     count_placements,
-    decoded_bytes,
     decoded_pieces,
     first_lossy,
     first_outside,
-    give_all_to_host,
     list_pieces,
     locate,
     lone_input_bytes,
     place,
     use_cache,
 )
-from damacy.plan.decoding import Decoding, Needs
+from damacy.plan.decoding import Decoding
 from damacy.plan.request import BatchRequest
 from damacy.plan.tables import (
     ARRAY,
     GEOMETRY_ROWS,
     RANGE,
-    STREAMS_PER_CHUNK,
     Arrays,
     Chunks,
     Crops,
@@ -82,15 +78,9 @@ class PlannedBatch:
     fetched_bytes: int
     window_bytes: int  # that should be in flight, for its storage or the host stage
     has_host_chunks: bool
-    on_spare_cores: bool
     acquired: list[Acquired] = field(default_factory=list)  # so far
     error: Exception | None = None  # the first fault met on its way
     damaged_rows: list[int] = field(default_factory=list)  # chunks that did not decode
-
-    def rows_among(self, first: int, stop: int) -> int:
-        """Count the chunks and ranges from one chunk to another: a measure of the host's work."""
-        starts = self.plan.chunks["first_range"]
-        return stop - first + int(starts[stop - 1] - starts[first]) // STREAMS_PER_CHUNK
 
     def array_of(self, row: int) -> ArrayEntry:
         return self.arrays[int(self.plan.chunks["array"][row])]
@@ -120,9 +110,7 @@ class Planner:
         gpu_cache: ChunkCache | None = None,
         collections: _Collections | None = None,
         cached_request_bytes: Callable[[], int | None] | None = None,
-        spare: SpareCores | None = None,
     ) -> None:
-        self._spare = spare
         self._catalog = catalog
         self._limits, self._decoding, self._cores = limits, decoding, cores
         self._agent = agent
@@ -178,8 +166,6 @@ class Planner:
             table, chunks, placements, axes, limits, self._decoding, request.batches
         )
         plan = Plan(table, chunks, ranges, placements, axes)
-        if on_spare_cores := self._goes_to_spare_cores(request, plan, needs):
-            needs = give_all_to_host(plan, limits)
 
         parts = ranges.view(np.int64).reshape(-1, RANGE.itemsize // 8)
         pieces = Pieces(source, list_pieces(table, chunks, direct, decoded.state), parts, use)
@@ -207,7 +193,6 @@ class Planner:
             fetched,
             window_bytes,
             bool(needs.host_chunks),
-            on_spare_cores,
         )
         if needs.too_large >= 0:
             return self._plan_with_less(batch, needs.too_large)
@@ -216,12 +201,6 @@ class Planner:
         )
         self._recorder.stage("plan", time.perf_counter() - started, fetched, request.nbytes)
         return batch
-
-    def _goes_to_spare_cores(self, request: BatchRequest, plan: Plan, needs: Needs) -> bool:
-        spare = self._spare
-        if not (spare and spare.step_seconds) or needs.host_chunks or request.alone:
-            return False
-        return spare.take(decoded_bytes(plan.chunks), request.batches)
 
     def _ask_backends(self, blobs: list[Blob], owners: list[int], table: Arrays) -> int:
         """Note what a request costs now, and return the bytes that should be in flight."""

@@ -59,5 +59,3 @@ class ReadAhead:
         self._useful = min(to_fill + slots.count * self.bundle_size, affordable, MAX_DEPTH)
         if self.bundle_size > 1:  # one fills up while the one before lasts
             self.depth = max(self.depth, min(2 * self.bundle_size + 1, self._useful))
-        if planned.on_spare_cores:  # which take longer than the GPU
-            self.depth = max(self.depth, self._useful)

@@ -110,12 +110,10 @@ class Reader:
         self._unwanted += self.in_flight
         self.readied = None
         self.read_ahead.reset()
-        if engine := self._engine:
-            engine.spare_cores.restart()
 
     def end_step(self) -> None:
         """Note that the user's loop asks for a batch. What follows is no part of its step."""
-        self.engine().end_step(self.has_result)
+        self.engine().pace.end_step(self.has_result)
         self._start_held()
 
     def take(self) -> Slot | DamacyError:

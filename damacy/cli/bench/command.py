@@ -16,7 +16,7 @@ from damacy.cli.bench.cells import Cell, matching_cells
 from damacy.cli.bench.loaders import TimedLoader
 from damacy.cli.bench.measure import Failure, Result, measure, probe_device
 from damacy.cli.bench.rotation import RotationMethod, measure_rotation
-from damacy.cli.bench.step import measure_steps
+from damacy.cli.bench.step import measure_step
 from damacy.cli.bench.sweep import time_cells
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName, workload_of
 from damacy.cli.consumer import Device
@@ -175,7 +175,7 @@ def _step(
     run = report.StepRun(seconds, device, device_name, [])
     for workload in workloads:
         with _written(workload, data) as uris, spinner(f"Training on {workload.name}"):
-            run.results.extend(call_isolated(measure_steps, workload, uris, device, seconds))
+            run.results.append(call_isolated(measure_step, workload, uris, device, seconds))
     if as_json:
         report.print_json(run)
     else:

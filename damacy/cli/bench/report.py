@@ -121,10 +121,10 @@ def print_rotation(run: RotationRun) -> None:
 
 def print_steps(run: StepRun) -> None:
     print_line(f"What a Loader adds to a step on {run.device_name}, with {usable_cores()} cores")
-    table = _table(["workload", "spare_cores"], ["batch", "step ms", "added", "cores"])
+    table = _table(["workload"], ["batch", "step ms", "added", "cores"])
     for each in run.results:
         figures = f"{each.step_ms:.1f}", f"{each.added:.1%}", f"{each.busy_cores:.1f}"
-        table.add_row(each.workload, str(each.spare_cores), str(each.batch_size), *figures)
+        table.add_row(each.workload, str(each.batch_size), *figures)
     _print(table)
 
 

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import damacy
-from damacy.agent.workers import usable_cores
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName
 from damacy.cli.consumer import Device
 
 _ENDLESS = 2**50
 _ROUNDS = 3
 _LEAST_STEPS = 3
-_WARM_UP_SHARE = 0.5  # a loader takes some steps to learn their length
+_WARM_UP_SHARE = 0.2
 _PATCH = 4  # voxels along each axis
 _BATCH_VOXELS = {Size.SMALL: 1 << 19, Size.FULL: 1 << 24}
 _CHANNELS = {Size.SMALL: 16, Size.FULL: 256}
@@ -27,35 +26,27 @@ _CHANNELS = {Size.SMALL: 16, Size.FULL: 256}
 @dataclass(frozen=True)
 class StepResult:
     workload: WorkloadName
-    spare_cores: int  # as in Config
     batch_size: int
     step_ms: float
     added: float  # as a share of the step: the median of the rounds
     busy_cores: float  # beyond the step's own
 
 
-def measure_steps(
-    workload: Workload, uris: list[str], device: Device, seconds: float
-) -> list[StepResult]:
-    """With default settings, and on a GPU also with half of the cores spare."""
+def measure_step(workload: Workload, uris: list[str], device: Device, seconds: float) -> StepResult:
     size = max(1, _BATCH_VOXELS[workload.size] // math.prod(workload.crop_shape))
     crops = damacy.RandomCrops(uris, workload.crop_shape, _ENDLESS)
     fields = {"image": damacy.Field(mean=300, std=200, dtype="f32" if device == "cpu" else "bf16")}
-    step, results = _training_step(workload, device), []
-    for spare in [0] if device == "cpu" else [0, max(usable_cores() // 2, 1)]:
-        options: dict[str, Any] = {"device": device, "world_size": 1, "spare_cores": spare}
-        with damacy.Loader(crops, size, fields=fields, **options) as loader:
-            fed = (batch["image"] for batch in loader)
-            kept = itertools.repeat(next(fed).clone())
-            step(next(kept))  # torch chooses its kernels
-            rounds = [
-                (*_time_steps(step, kept, seconds), *_time_steps(step, fed, seconds))
-                for _ in range(_ROUNDS)
-            ]
-        figures = [(1e3 * alone, both / alone - 1, more - own) for alone, own, both, more in rounds]
-        medians = map(statistics.median, zip(*figures, strict=True))
-        results.append(StepResult(workload.name, spare, size, *medians))
-    return results
+    step = _training_step(workload, device)
+    with damacy.Loader(crops, size, fields=fields, device=device, world_size=1) as loader:
+        fed = (batch["image"] for batch in loader)
+        kept = itertools.repeat(next(fed).clone())
+        step(next(kept))  # torch chooses its kernels
+        rounds = [
+            (*_time_steps(step, kept, seconds), *_time_steps(step, fed, seconds))
+            for _ in range(_ROUNDS)
+        ]
+    figures = [(1e3 * alone, both / alone - 1, more - own) for alone, own, both, more in rounds]
+    return StepResult(workload.name, size, *map(statistics.median, zip(*figures, strict=True)))
 
 
 def _training_step(workload: Workload, device: Device) -> Callable[[Any], None]:

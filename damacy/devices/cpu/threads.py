@@ -13,7 +13,7 @@ from damacy.agent import AgentClosed, Region
 from damacy.agent.arrays import Ints2
 from damacy.agent.fair_share import core_share
 from damacy.agent.memory import allocate_host
-from damacy.agent.workers import Workers, give_way, wake_without_preempting
+from damacy.agent.workers import Workers, wake_without_preempting
 from damacy.devices.cpu import compiled
 from damacy.errors import OutOfMemory
 from damacy.formats.codec_library import codec_library
@@ -45,8 +45,6 @@ class JobResult(NamedTuple):
     seconds: float  # of the thread that took longest
     stored_bytes: int
     decoded_bytes: int
-    thread_seconds: float  # these two are sums over the threads
-    cpu_seconds: float
 
 
 class RunningJob:
@@ -74,20 +72,19 @@ class RunningJob:
         self._job = None
         if self.error:
             raise self.error
-        row, fault, seconds, *sums = self.entry.outcome()
+        row, fault, seconds = self.entry.outcome()
         damage = (row, Fault(fault)) if fault else None
-        return JobResult(damage, seconds, self._stored, self._decoded, *sums)
+        return JobResult(damage, seconds, self._stored, self._decoded)
 
 
 class ChunkThreads:
     """A thread for each core. One that finds no chunk left in a job goes on to the next job.
 
-    They need the GIL only for Python codecs, and for scratch that is too large to keep. With a
-    number of `spare` cores, there are only so many, and they give way to all other threads.
+    They need the GIL only for Python codecs, and for scratch that is too large to keep.
     """
 
-    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int, spare: int = 0) -> None:
-        self.count, self._are_spare = spare or core_share(cpus), bool(spare)
+    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int) -> None:
+        self.count = core_share(cpus)
         self._workers, self._serving = Workers(name, self.count, cpus), 0
         self._most_kept_bytes = scratch_bytes // _SHARES_OF_SCRATCH // self.count
         self._scratch = _Scratch(scratch_bytes - self.count * self._most_kept_bytes)
@@ -121,8 +118,6 @@ class ChunkThreads:
 
     def _serve(self, server: compiled.ChunkServer) -> None:
         wake_without_preempting()
-        if self._are_spare:
-            give_way()
         kept = Region.of(bytearray())
         while address := server.serve(kept.address, kept.nbytes):
             job = self._jobs[address]

@@ -56,7 +56,7 @@ from damacy.plan.tables import RANGE
 
 if not cython.compiled:
     from .blosc import block_span, layout_field, max_streams
-    from .host_share import LOADS, send_to_host, share_loads, weigh_chunk
+    from .host_share import LOADS, share_loads, weigh_chunk
     from .sorting import Keyed, sort_by_key
     from .views import PlanView
     from .waves import is_too_large
@@ -364,23 +364,6 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
     finally:
         free(plan.ranges)
     return ranges, described.Needs(**needs)
-
-
-def decoded_bytes(chunks: Chunk[::1]):
-    total: i64 = 0
-    for row in range(len(chunks)):
-        total += chunks[row].decoded_bytes
-    return total
-
-
-def give_all_to_host(tables, device_limits):
-    """Leave the device nothing to decode. Returns the Needs."""
-    plan = PlanView(*tables)
-    limits: Limits = device_limits._asdict()
-    for row in range(plan.n_chunks):
-        if plan.chunks[row].decoded_bytes:
-            send_to_host(plan, ref(plan.chunks[row]))
-    return described.Needs(**_sum_needs(plan, ref(limits)))
 
 
 @cfunc

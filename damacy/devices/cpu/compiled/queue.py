@@ -33,7 +33,6 @@ from cython.cimports.damacy.plugins.system import (
 )
 from cython.cimports.posix.time import (
     CLOCK_MONOTONIC,
-    CLOCK_THREAD_CPUTIME_ID,
     clock_gettime,
     timespec,
 )
@@ -43,7 +42,7 @@ if not cython.compiled:
     from .chunks import Job, take_chunks, view_work
     from .decode import Codecs, close_codecs, open_codecs
 
-Outcome = struct(row=i64, fault=i64, seconds=double, thread_seconds=double, cpu_seconds=double)
+Outcome = struct(row=i64, fault=i64, seconds=double)
 Entry = struct(
     job=Job,
     scratch_bytes=i64,
@@ -58,9 +57,9 @@ Entry = struct(
 
 @cfunc
 @nogil
-def _seconds(clock: cython.int) -> double:
+def _seconds() -> double:
     now = declare(timespec)
-    clock_gettime(clock, ref(now))
+    clock_gettime(CLOCK_MONOTONIC, ref(now))
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
@@ -88,9 +87,9 @@ class QueuedJob:
         return fetch_and_add(ref(self.entry.has_ended), 0) != 0
 
     def outcome(self):
-        """The first damaged chunk and its Fault or 0; the longest thread's time; the two sums."""
+        """The first damaged chunk and its Fault or 0, and the longest thread's time."""
         its = ref(self.entry.outcome)
-        return its.row, its.fault, its.seconds, its.thread_seconds, its.cpu_seconds
+        return its.row, its.fault, its.seconds
 
 
 @final
@@ -165,8 +164,6 @@ class ChunkQueue:
         if mine.fault and (not total.fault or mine.row < total.row):
             total.row, total.fault = mine.row, mine.fault
         total.seconds = max(total.seconds, mine.seconds)
-        total.thread_seconds += mine.seconds
-        total.cpu_seconds += mine.cpu_seconds
         entry.threads -= 1
         if not (entry.threads or self.stopped):
             fetch_and_add(ref(entry.has_ended), 1)
@@ -226,10 +223,9 @@ class ChunkServer:
     @cython.exceptval(-1)
     def _work(self, scratch: i64) -> i64:
         spare = round_up(cast(i64, ref(self.room[0])), 64)
-        started, cpu = _seconds(CLOCK_MONOTONIC), _seconds(CLOCK_THREAD_CPUTIME_ID)
+        started = _seconds()
         self.mine.fault = take_chunks(
             ref(self.joined.job), ref(self.codecs), scratch, spare, ref(self.mine.row)
         )
-        self.mine.seconds = _seconds(CLOCK_MONOTONIC) - started
-        self.mine.cpu_seconds = _seconds(CLOCK_THREAD_CPUTIME_ID) - cpu
+        self.mine.seconds = _seconds() - started
         return 0
