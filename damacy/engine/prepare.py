@@ -87,10 +87,7 @@ class Preparer:
         """Append the segment to the wave's tables. False if a chunk is damaged or irregular."""
         batch, rows, used = segment.batch, segment.rows, out.usage[0]
         first_source, first_part = int(used["chunks"]), int(used["placements"])
-        n_rows = batch.rows_among(rows.start, rows.stop)
-        bad, irregular, *sizes = add_chunks(
-            out, batch.plan, rows.start, rows.stop, _ITEMSIZES, n_rows
-        )
+        bad, irregular, *sizes = add_chunks(out, batch.plan, rows.start, rows.stop, _ITEMSIZES)
         if bad >= 0:
             batch.error = damaged(batch, bad, Fault.BLOCK)
         elif not irregular:

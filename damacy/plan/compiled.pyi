@@ -3,8 +3,9 @@ from collections.abc import Iterable, Iterator
 
 from damacy.agent.arrays import Flags, Ints, Ints2, Ints3
 from damacy.agent.cache import CacheLookup
+from damacy.plan.decoding import Decoding, Needs
 from damacy.plan.subsets import SubsetTables
-from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Usage
+from damacy.plan.tables import Arrays, Axes, Chunks, Crops, Limits, Placements, Plan, Ranges, Usage
 from damacy.plan.waves import Filling, WaveRules
 from damacy.sample import Interval, Sample
 
@@ -60,6 +61,18 @@ def index_without_layouts(entries: Ints2) -> Ints2: ...
 # compiled/ranges.py
 def locate(chunks: Chunks, indexes: Ints) -> None: ...
 def absent_chunks(chunks: Chunks) -> tuple[int, Ints]: ...
+def lacking_layouts(
+    arrays: Arrays, chunks: Chunks, placements: Placements, direct: Flags
+) -> tuple[Ints, int]: ...
+def choose_ranges(
+    arrays: Arrays,
+    chunks: Chunks,
+    placements: Placements,
+    axes: Axes,
+    device_limits: Limits,
+    decoding: Decoding,
+    batches: int,
+) -> tuple[Ranges, Needs]: ...
 
 # compiled/pieces.py
 def check_crc32(
@@ -79,7 +92,7 @@ def take_chunks(
 # compiled/streams.py
 def first_bad_crc32c(tables: Plan, first: int, stop: int, step: int, extend: int) -> int: ...
 def add_chunks(
-    filling: Filling, tables: Plan, first: int, stop: int, itemsizes: Ints, rows: int
+    filling: Filling, tables: Plan, first: int, stop: int, itemsizes: Ints
 ) -> tuple[int, int, int, int]: ...
 
 # compiled/host_work.py

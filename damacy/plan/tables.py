@@ -250,7 +250,6 @@ CODEC_LIMITS = record(
 )
 
 DEVICE_COLUMNS = 7  # int64s per stream that a device may put after the tables
-STREAMS_PER_CHUNK = 4  # or ranges, that cost the host about as much time as a chunk
 ALIGN = 64  # of reads in the staged space, and of chunks in the others
 
 Arrays = Records

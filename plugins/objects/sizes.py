@@ -11,7 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from damacy.agent.workers import Workers
-from damacy.plugins.objects.bucket import PAGE_KEYS, Bucket, Entry
+from damacy.plugins.objects.bucket import Bucket, Entry
 from damacy.plugins.objects.faults import FaultKind, RequestFault
 from damacy.plugins.objects.hedging import Hedging
 from damacy.plugins.objects.obstore_runtime import obstore_runs
@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 _KEYS_WORTH_A_LISTING = 8  # about what a page costs, in time and in fees
 _KEYS_WORTH_A_LISTING_AGAIN = 16  # since that one does not spare later lookups
 _KEYS_WORTH_ANOTHER_PAGE = 64  # pages come one after the other, and HEADs all at once
+_ENTRIES_WORTH_A_LOOKUP = 16  # in the time that they take to list and to parse
 _MAX_PAGES = 8
 _MAX_REMEMBERED = 1 << 18
 
@@ -108,7 +109,7 @@ class Sizes:
                     self.may_list = False
                     continue
                 entries, ended = listing
-                search.cost += _KEYS_WORTH_A_LISTING * (1 + len(entries) // PAGE_KEYS)
+                search.cost += _KEYS_WORTH_A_LISTING + len(entries) // _ENTRIES_WORTH_A_LOOKUP
                 last = _last_if_sorted(entries)
                 found.update(
                     {key: entries.get(key) for key in group if key in entries or key < last}

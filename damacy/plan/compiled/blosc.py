@@ -65,6 +65,13 @@ def block_span(layout: i64, block: i64) -> tuple[i64, i64]:
 
 @cfunc
 @nogil
+def stored_block_bytes(layout: i64, block: i64) -> i64:
+    start, stop = block_span(layout, block)
+    return stop - start
+
+
+@cfunc
+@nogil
 def _find_stops(layout: i64, n_blocks: i64, frame_bytes: i64) -> bint:
     """A block ends where the next one in the frame starts; threaded writers store them unsorted.
 

@@ -34,6 +34,7 @@ from cython.cimports.damacy.plan.tables import Array, Chunk, Route
 from cython.cimports.damacy.plan.waves import FRAMED_ADDRESS, FRAMED_BYTES, FRAMED_IS_BLOSC
 
 if not cython.compiled:
+    from .blosc import stored_block_bytes
     from .views import PlanView
 
 
@@ -81,10 +82,11 @@ def header_reads(chunks: Chunk[::1], rows: Ints, ranges: Ints2):
 
 
 def framed_ranges(tables, first: i64, stop: i64, safe_zstd: bint):
-    """The ranges of these chunks that went straight to the GPU, but whose headers we read."""
+    """The streams and blosc blocks that went straight to the GPU, but whose headers we read."""
     plan = PlanView(*tables)
-    last = ref(plan.chunks[stop - 1])
-    rows = last.first_range + last.n_ranges - plan.chunks[first].first_range
+    rows: i64 = 0
+    for row in range(first, stop):
+        rows += max(plan.chunks[row].n_blocks, plan.chunks[row].n_ranges)
     table: Ints2 = np.empty((rows, 3), np.int64)
     count: i64 = 0
     for row in range(first, stop):
@@ -94,10 +96,13 @@ def framed_ranges(tables, first: i64, stop: i64, safe_zstd: bint):
             continue
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
-            if span.gpu_address:
-                table[count, FRAMED_ADDRESS], table[count, FRAMED_BYTES] = span.address, span.nbytes
-                table[count, FRAMED_IS_BLOSC] = chunk.route == Route.BLOSC_BLOCKS
-                count += 1
+            is_blosc: bint = chunk.route == Route.BLOSC_BLOCKS
+            block, at = span.block, span.address
+            while span.gpu_address and at < span.address + span.nbytes:
+                nbytes = stored_block_bytes(chunk.layout, block) if is_blosc else span.nbytes
+                table[count, FRAMED_ADDRESS], table[count, FRAMED_BYTES] = at, nbytes
+                table[count, FRAMED_IS_BLOSC] = is_blosc
+                block, at, count = block + 1, at + nbytes, count + 1
     return table.base[:count]
 
 

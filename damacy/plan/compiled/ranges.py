@@ -271,18 +271,27 @@ def _choose_raw_runs(
 @cfunc
 @nogil
 def _choose_blosc_blocks(plan: PlanView, chunk: pointer[Chunk], marks: pointer[u8]) -> void:
+    """Blocks share a range if they follow each other, in the chunk and as they are stored."""
     array = ref(plan.arrays[chunk.array])
     block_bytes = layout_field(chunk.layout, BLOCK_BYTES)
     chunk.route, chunk.block_bytes = Route.BLOSC_BLOCKS, block_bytes
     first, stop = mark_blosc_blocks(plan, chunk, block_bytes, marks)
+    last_end: i64 = -1  # of the block before, if that is wanted
     for block in range(first, stop):
-        if marks[block]:
-            marks[block] = False
-            start, end = block_span(chunk.layout, block)
+        if not marks[block]:
+            last_end = -1
+            continue
+        marks[block] = False
+        start, end = block_span(chunk.layout, block)
+        if start == last_end:
+            plan.ranges[chunk.first_range + chunk.n_ranges - 1].nbytes += end - start
+            chunk.fetched_bytes += end - start
+        else:
             _add_range(chunk, plan.ranges, start, end, block)
-            chunk.decoded_bytes += min(block_bytes, array.chunk_bytes - block * block_bytes)
+        last_end = end
+        chunk.decoded_bytes += min(block_bytes, array.chunk_bytes - block * block_bytes)
+        chunk.n_streams += layout_field(chunk.layout, SPLITS)
     chunk.n_blocks = stop - first
-    chunk.n_streams = chunk.n_ranges * layout_field(chunk.layout, SPLITS)
 
 
 @cfunc

@@ -51,7 +51,7 @@ from cython.cimports.damacy.plan.tables import (
 )
 
 if not cython.compiled:
-    from .blosc import block_span, layout_field, read_layout
+    from .blosc import block_span, layout_field, read_layout, stored_block_bytes
     from .frames import check_sized_lz4, check_zstd
     from .host_share import send_to_host
     from .packing import packed_bytes, read_packed
@@ -60,6 +60,7 @@ if not cython.compiled:
 
 
 CRC32C_BYTES = declare(i64, 4)
+_BLOCKS_PER_ROW = declare(i64, 4)  # that take about as long as a chunk
 _AHEAD = declare(i64, 2)  # chunks
 
 
@@ -229,15 +230,17 @@ def _add_blosc_blocks(
     _start_blosc(out, source, chunk.layout, first, first + chunk.n_blocks)
     for i in range(chunk.n_ranges):
         span = ref(plan.ranges[chunk.first_range + i])
-        nbytes = min(source.block_bytes, source.nbytes - span.block * source.block_bytes)
-        if unread and span.nbytes - 4 < nbytes:  # too short to be stored raw
-            start = source.decoded_start + source.decoded_bytes
-            out.blocks[source.block_base + span.block] = start
-            stream = _new_stream(out, source, Codec.ZSTD, span.staged + 4, span.nbytes - 4, nbytes)
-            stream.size_unread = 1
-            continue
-        if not _add_blosc_block(out, source, chunk.layout, span.block, _base(span), span.staged):
-            return False
+        block, at = span.block, span.staged
+        while at < span.staged + span.nbytes:
+            stored = stored_block_bytes(chunk.layout, block)
+            nbytes = min(source.block_bytes, source.nbytes - block * source.block_bytes)
+            if unread and stored - 4 < nbytes:  # too short to be stored raw
+                out.blocks[source.block_base + block] = source.decoded_start + source.decoded_bytes
+                stream = _new_stream(out, source, Codec.ZSTD, at + 4, stored - 4, nbytes)
+                stream.size_unread = 1
+            elif not _add_blosc_block(out, source, chunk.layout, block, _base(span), at):
+                return False
+            block, at = block + 1, at + stored
     return True
 
 
@@ -383,8 +386,11 @@ def _prefetch_headers(plan: PlanView, row: i64) -> void:
     if chunk.n_streams and not chunk.host_bytes:
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
-            prefetch(span.address)
-        prefetch(chunk.layout)
+            block, at = span.block, span.address
+            prefetch(at)
+            while chunk.route == Route.BLOSC_BLOCKS and at < span.address + span.nbytes:
+                prefetch(at)
+                block, at = block + 1, at + stored_block_bytes(chunk.layout, block)
 
 
 @cfunc
@@ -414,8 +420,18 @@ def _add_chunks(
     return -1, irregular
 
 
-def add_chunks(filling, tables, first: i64, stop: i64, itemsizes: Ints, rows: i64):
-    """Append chunks to the wave's tables. `rows` is a measure of the work.
+@cfunc
+def _are_many(plan: PlanView, first: i64, stop: i64) -> bint:
+    rows: i64 = stop - first
+    for row in range(first, stop):
+        if rows >= FEW_ROWS:
+            break
+        rows += plan.chunks[row].n_blocks // _BLOCKS_PER_ROW
+    return rows >= FEW_ROWS
+
+
+def add_chunks(filling, tables, first: i64, stop: i64, itemsizes: Ints):
+    """Append chunks to the wave's tables.
 
     Returns the first that is damaged or -1, the number that are irregular, the voxels of their
     largest placement, and the bytes that all write. Irregular chunks are left to the host stage,
@@ -425,7 +441,7 @@ def add_chunks(filling, tables, first: i64, stop: i64, itemsizes: Ints, rows: i6
     marks: Flags = new_marks(plan)
     room: i32[::1] = np.empty(LAYOUT_FIELDS + 2 * len(marks), np.int32)
     layout, before = cast(i64, ref(room[0])), out.used.placements
-    left = leave_gil_if(rows >= FEW_ROWS)
+    left = leave_gil_if(_are_many(plan, first, stop))
     damaged, irregular = _add_chunks(out, plan, first, stop, ref(marks[0]), layout)
     largest, nbytes = _output_sizes(out, before, itemsizes)
     retake_gil(left)
