@@ -91,6 +91,13 @@ cdef inline i64 uint32_at(i64 address) noexcept nogil:
     return low | byte_at(address + 2) << 16 | byte_at(address + 3) << 24
 
 
+cdef inline i64 little_endian(i64 address, i64 count) noexcept nogil:
+    cdef i64 value = 0, i
+    for i in range(count):
+        value |= byte_at(address + i) << 8 * i
+    return value
+
+
 cdef inline void copy_bytes(i64 target, i64 source, i64 count) noexcept nogil:
     memmove(<void*>target, <void*>source, count)
 

@@ -13,7 +13,8 @@ PLACE_BITS, WEIGHT_BITS = 32, 20
 
 # Output voxel j lies at `start + matrix @ j` in its box, and is kept within that. With `linear`,
 # a box holds integers of up to 16 bits, float32 or float64, and a result of NaN becomes
-# `substitute`. Else the voxel at the floor of the place is copied, bit for bit.
+# `substitute`, unless it took from a NaN with its sign bit set, which is a pad.
+# Else the voxel at the floor of the place is copied, bit for bit.
 RESAMPLING = record(
     "source",  # of the box, in the scratch
     "target",  # of the first output voxel, in the slot

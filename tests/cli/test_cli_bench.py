@@ -170,7 +170,7 @@ def test_step_is_timed_fed_and_on_a_kept_batch(data, monkeypatch):
     monkeypatch.setattr(sys.modules[bench.__module__], "workload_of", lambda *_: workload)
     finished = call_damacy("bench", "--step", "--seconds", 0.01, "--data", data)
     assert finished.returncode == 0, finished.stderr
-    row = re.search(r"camera-zstd +0 +(\d+) +([\d.]+) +-?[\d.]+%", finished.stdout)
+    row = re.search(r"camera-zstd +(\d+) +([\d.]+) +-?[\d.]+%", finished.stdout)
     assert int(row[1]) == (1 << 19) // math.prod(workload.crop_shape)
     assert float(row[2]) > 0
 

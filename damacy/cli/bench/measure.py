@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from damacy.diagnostics.stats import Stats
 # Both exceed what a loader holds ready, so batches made before the clock starts weigh little.
 _WARM_UP_BATCHES = 5
 TIMED_BATCHES = 6
-_WARM_UP_SHARE = 0.2
+WARM_UP_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Timing(NamedTuple):
     batches: int
     seconds: float
     busy_cores: float
-    stats: Stats | None  # damacy's, of these batches
+    stats: Stats | None = None  # damacy's, of these batches
 
     @property
     def stage_ms_per_batch(self) -> dict[str, float]:
@@ -81,7 +82,7 @@ def measure(
     # tensorstore's cache holds too few chunks to spare it the decoding.
     memory = workload.budget_bytes, workload.decoded_bytes // 64
     with start(loader, stream, VOXEL, device, consumer, *memory) as running:
-        warm_up = _WARM_UP_BATCHES, _WARM_UP_SHARE * seconds
+        warm_up = _WARM_UP_BATCHES, WARM_UP_SHARE * seconds
         timing = time_batches(running, check, warm_up, (TIMED_BATCHES, seconds))
         peak_host = _peak_resident_bytes()
         # Every loader's GPU memory is pooled, and only grows: its last size is its peak.
@@ -103,28 +104,32 @@ def measure(
     )
 
 
+def time_calls(call: Callable[[], object], at_least: int, seconds: float) -> Timing:
+    """Repeat the call for so many times, and for so long."""
+    count, started, cpu = 0, time.perf_counter(), time.process_time()
+    while count < at_least or time.perf_counter() < started + seconds:
+        call()
+        count += 1
+    wall = time.perf_counter() - started
+    return Timing(count, wall, (time.process_time() - cpu) / wall)
+
+
 def time_batches(
     running: Running, check: SpotCheck, warm_up: tuple[int, float], timed: tuple[int, float]
 ) -> Timing:
     """Take batches as fast as they come. Each pair has the least batches and seconds."""
     numbered = enumerate(running.batches)
 
-    def consume(at_least: int, duration: float) -> int:
-        count, deadline = 0, time.perf_counter() + duration
-        while count < at_least or time.perf_counter() < deadline:
-            check.offer(*next(numbered))
-            check.consumer.wait()
-            count += 1
-        return count
+    def take() -> None:
+        check.offer(*next(numbered))
+        check.consumer.wait()
 
-    consume(1, 0)  # opens the arrays, which may take any time
-    consume(*warm_up)
-    if running.pipeline:
-        running.pipeline.stats_reset()
-    cpu_start, wall_start = time.process_time(), time.perf_counter()
-    count = consume(*timed)
-    cpu, wall = time.process_time() - cpu_start, time.perf_counter() - wall_start
-    return Timing(count, wall, cpu / wall, running.pipeline.stats() if running.pipeline else None)
+    take()  # opens the arrays, which may take any time
+    time_calls(take, *warm_up)
+    if not running.pipeline:
+        return time_calls(take, *timed)
+    running.pipeline.stats_reset()
+    return time_calls(take, *timed)._replace(stats=running.pipeline.stats())
 
 
 def _peak_resident_bytes() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import damacy
+from damacy.cli.bench.measure import TIMED_BATCHES, WARM_UP_SHARE, time_calls
 from damacy.cli.bench.workloads import Workload
 from damacy.cli.consumer import Device, consumer_on
 from damacy.cli.crops import Shape, open_with_zarr
@@ -19,8 +19,6 @@ from damacy.cli.terminal import CommandError
 
 ZOOM = 0.7, 1.4
 _ENDLESS = 2**50
-_LEAST_BATCHES = 6  # more than a loader holds ready
-_WARM_UP_SHARE = 0.2
 _SHARE_OF_BATCH = 4  # margins have six times the voxels, and torch's copies of them must fit
 _TOLERANCE = 1e-4  # of the range
 
@@ -57,17 +55,17 @@ def measure_rotation(
         batches = (
             iter(loader) if method is RotationMethod.RESAMPLE else _grid_sampled(loader, shape)
         )
-        for duration in 0, _WARM_UP_SHARE * seconds, seconds:
-            count, started = 0, time.perf_counter()
-            while count < _LEAST_BATCHES or time.perf_counter() < started + duration:
-                next(batches)
-                consumer.wait()
-                count += 1
-            rate = count * size / (time.perf_counter() - started)
+
+        def take() -> None:
+            next(batches)
+            consumer.wait()
+
+        for duration in 0, WARM_UP_SHARE * seconds, seconds:
+            timing = time_calls(take, TIMED_BATCHES, duration)
         peak = None if device == "cpu" else consumer.gpu_bytes_in_use() - before
         if method is RotationMethod.RESAMPLE:
             _check_first_sample(next(batches), uris)
-    return RotationResult(method, size, rate, peak)
+    return RotationResult(method, size, timing.batches * size / timing.seconds, peak)
 
 
 def _with_margin(shape: Shape) -> Shape:

@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import damacy
+from damacy.cli.bench.measure import WARM_UP_SHARE, time_calls
 from damacy.cli.bench.workloads import Size, Workload, WorkloadName
 from damacy.cli.consumer import Device
 
 _ENDLESS = 2**50
 _ROUNDS = 3
 _LEAST_STEPS = 3
-_WARM_UP_SHARE = 0.2
 _PATCH = 4  # voxels along each axis
 _BATCH_VOXELS = {Size.SMALL: 1 << 19, Size.FULL: 1 << 24}
 _CHANNELS = {Size.SMALL: 16, Size.FULL: 256}
@@ -76,10 +75,6 @@ def _time_steps(
     step: Callable[[Any], None], batches: Iterator[Any], seconds: float
 ) -> tuple[float, float]:
     """Return the seconds of a step, and the busy cores."""
-    for duration in _WARM_UP_SHARE * seconds / _ROUNDS, seconds / _ROUNDS:
-        count, started, cpu = 0, time.perf_counter(), time.process_time()
-        while count < _LEAST_STEPS or time.perf_counter() < started + duration:
-            step(next(batches))
-            count += 1
-    wall = time.perf_counter() - started
-    return wall / count, (time.process_time() - cpu) / wall
+    time_calls(lambda: step(next(batches)), _LEAST_STEPS, WARM_UP_SHARE * seconds / _ROUNDS)
+    timing = time_calls(lambda: step(next(batches)), _LEAST_STEPS, seconds / _ROUNDS)
+    return timing.seconds / timing.batches, timing.busy_cores

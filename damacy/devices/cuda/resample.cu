@@ -34,8 +34,19 @@ __device__ __forceinline__ Float in_plane(const Voxel* plane, u32 width, Taps y,
 }
 
 template <typename Float>
-__device__ __forceinline__ void store_mixed(u8* target, int output, Float value, u64 substitute) {
-  if (value != value) return store_bits(target, output, substitute);
+__device__ bool takes_nan_pad(const Float* box, u32 area, u32 width, Taps z, Taps y, Taps x) {
+#pragma unroll 1
+  for (int corner = 0; corner < 8; ++corner) {
+    const Float* voxel = box + (corner & 4 ? z.second : z.first) * area +
+                         (corner & 2 ? y.second : y.first) * width +
+                         (corner & 1 ? x.second : x.first);
+    if (*voxel != *voxel && ((const u8*)voxel)[sizeof(Float) - 1] >> 7) return true;
+  }
+  return false;
+}
+
+template <typename Float>
+__device__ __forceinline__ void store_mixed(u8* target, int output, Float value) {
   if (output == Dtype::F32) {
     *(float*)target = value;
   } else if (output == Dtype::F64) {
@@ -70,7 +81,13 @@ __device__ __forceinline__ void resample_tiles(const Resampling row, const u8* s
         if (z.weight != 0) {
           value = mix(value, in_plane<Float>(box + z.second * area, width, y, x), z.weight);
         }
-        store_mixed(target, row.dtype, value, row.substitute);
+        if constexpr (sizeof(Voxel) == sizeof(Float)) {  // integers are never NaN
+          if (value != value && !takes_nan_pad(box, area, width, z, y, x)) {
+            store_bits(target, row.dtype, row.substitute);
+            continue;
+          }
+        }
+        store_mixed(target, row.dtype, value);
       } else {
         *(Voxel*)target = __ldg(box + (z.first * area + y.first * width + x.first));
       }

@@ -5,7 +5,7 @@ complete frame of the right size, with its checksum noted for a kernel of ours.
 """
 
 from cython import bint, cfunc, declare, nogil, pointer
-from cython.cimports.damacy.agent.arrays import byte_at, i64, uint32_at
+from cython.cimports.damacy.agent.arrays import byte_at, i64, little_endian, uint32_at
 from cython.cimports.damacy.plan.tables import Checksum, Stream
 
 _ZSTD_MAGIC = declare(i64, 0xFD2FB528)
@@ -13,15 +13,6 @@ _ZSTD_MAX_BLOCK = declare(i64, 128 << 10)
 _RAW_BLOCK = declare(i64, 0)
 _RLE_BLOCK = declare(i64, 1)
 _COMPRESSED_BLOCK = declare(i64, 2)
-
-
-@cfunc
-@nogil
-def _little_endian(address: i64, count: i64) -> i64:
-    value: i64 = 0
-    for i in range(count):
-        value |= byte_at(address + i) << 8 * i
-    return value
 
 
 @cfunc
@@ -40,7 +31,7 @@ def check_zstd(stream: pointer[Stream], staged: i64) -> bint:
     at += 6 - single_segment
     if at + size_bytes > end:
         return False
-    declared = _little_endian(at, size_bytes) + (256 if size_bytes == 2 else 0)
+    declared = little_endian(at, size_bytes) + (256 if size_bytes == 2 else 0)
     if size_bytes and declared != stream.target_bytes:
         return False
     at += size_bytes
@@ -51,7 +42,7 @@ def check_zstd(stream: pointer[Stream], staged: i64) -> bint:
     while not last:
         if at + 3 > end:
             return False
-        header = _little_endian(at, 3)
+        header = little_endian(at, 3)
         last, kind, size = header & 1 != 0, header >> 1 & 3, header >> 3
         if kind > _COMPRESSED_BLOCK or size > _ZSTD_MAX_BLOCK:
             return False

@@ -166,14 +166,18 @@ def _cut_along(sides: Any, numbers: Sequence[int]) -> Iterator[Any]:
 
 
 def _hold_for_mixing(box: Any, stored: Dtype) -> None:
-    """Give the box the smallest type that holds its values. Missing ones are NaN in it."""
+    """Give the box the smallest type that holds its values.
+
+    Missing ones are NaN in it, and a pad of NaN differs from them by its sign.
+    """
     output = Dtype(box["dtype"][0])
     constant = float(box["constant"].view(NUMPY_DTYPES[output])[0])
     dtype = Dtype.F64 if output in (Dtype.F64, Dtype.I32, Dtype.U32) else Dtype.F32
     if box["adjust"][0] == Adjust.CAST and stored in _MIXABLE and constant.is_integer():
         limits = np.iinfo(NUMPY_DTYPES[stored])
         dtype = stored if limits.min <= constant <= limits.max else dtype
-    box["dtype"], box["constant"] = dtype, _bits(constant, dtype)
+    box["dtype"] = dtype
+    box["constant"] = _bits(-math.nan if math.isnan(constant) else constant, dtype)
     box["substitute"] = _bits(math.nan, dtype) if dtype in FLOATS else 0
 
 

@@ -1,13 +1,16 @@
-"""File readers multiply while storage keeps them waiting."""
+"""File readers multiply while storage keeps them waiting, and while jobs pile up."""
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 from damacy.agent import Agent, Settings
 from damacy.plugins import select_backend
+from damacy.plugins.compiled import JobQueue
+from damacy.plugins.files.jobs import FILE_READS
 
 PIECE, PIECES = 1 << 20, 48
 
@@ -64,3 +67,20 @@ def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatc
         target[:] = 0
         agent.read(path, ranges, region).wait()
     np.testing.assert_array_equal(target, content)
+
+
+def test_the_last_readers_work_only_while_jobs_pile_up():
+    ranges, jobs = np.ones((100, 4), np.int64), np.zeros(3, FILE_READS)
+    jobs["rows"], jobs["ranges"], jobs["piece_bytes"] = len(ranges), ranges.ctypes.data, 1
+    queue = JobQueue(14, 28, 2)
+    with ThreadPoolExecutor(16) as pool:
+        waiting = {pool.submit(queue.take_piece, 1, False) for _ in range(16)}
+        try:
+            for number, at_work in enumerate([10, 12, 14]):
+                queue.put(jobs[number:].ctypes.data, False)
+                while len(waiting) > 16 - at_work:
+                    done, waiting = wait(waiting, 30, "FIRST_COMPLETED")
+                    assert done
+                assert len(wait(waiting, 0.05).not_done) == 16 - at_work
+        finally:
+            queue.stop()

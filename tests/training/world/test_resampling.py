@@ -114,6 +114,22 @@ def test_a_voxel_that_takes_anything_from_a_missing_one_is_missing(tmp_path, dev
         np.testing.assert_allclose(batch["filled"][row], wanted, atol=1)
 
 
+@pytest.mark.parametrize("dtype", ["f16", "f32", "f64"])
+def test_a_pad_of_nan_stays_apart_from_missing_values(tmp_path, device, dtype):
+    values = noise((9, 12, 12), "f4")
+    values[::4, ::5, ::4] = np.nan, -np.nan, np.nan
+    warps = {"rotate": {(1, 2): 180}, "zoom": {(0, 1, 2): 0.9}}
+    crops = RandomCrops(save(tmp_path / "a", values), values.shape, 4, **warps)
+    fields = {"image": Field(dtype=dtype, pad=np.nan, missing=-1000)}
+    (batch,) = loader_for(crops, 4, device, fields=fields)
+    for got, matrix in zip(batch["image"], batch.transform, strict=True):
+        is_pad = linear(np.zeros(values.shape), matrix, got.shape, 1) > 0
+        is_missing = (linear(np.isnan(values), matrix, got.shape, 0) > 0) & ~is_pad
+        assert is_pad.any() and is_missing.any()
+        np.testing.assert_array_equal(np.isnan(got), is_pad)
+        np.testing.assert_array_equal(got == -1000, is_missing)
+
+
 def test_a_right_angle_moves_voxels_as_rot90_does(tmp_path, device):
     values = noise((20, 20))
     values[::3, ::3] = np.inf

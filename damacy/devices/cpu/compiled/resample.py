@@ -2,8 +2,20 @@
 
 import cython
 from cython import address as ref
-from cython import cast, cfunc, declare, double, fused_type, inline, nogil, pointer, sizeof, void
-from cython.cimports.damacy.agent.arrays import double_of, f32, i8, i16, i64, u8, u16, u32, u64
+from cython import (
+    bint,
+    cast,
+    cfunc,
+    declare,
+    double,
+    fused_type,
+    inline,
+    nogil,
+    pointer,
+    sizeof,
+    void,
+)
+from cython.cimports.damacy.agent.arrays import bits_of_double, f32, i8, i16, i64, u8, u16, u32, u64
 from cython.cimports.damacy.devices.cpu.vectors import bits_of
 from cython.cimports.damacy.dtype import Dtype
 from cython.cimports.damacy.plan.resampling import PLACE_BITS, WEIGHT_BITS, Resampling
@@ -52,15 +64,26 @@ def _in_plane(at: pointer[Mixable], width: i64, y: i64, x: i64) -> double:
 @cfunc
 @inline
 @nogil
-def _store_mixed(target: i64, output: i64, value: double, substitute: i64) -> void:
+def _takes_nan_pad(at: pointer[Mixable], z: i64, y: i64, x: i64) -> bint:
+    """The steps lead to the second voxel on each axis, and are 0 where that has no weight."""
+    for corner in range(8):
+        voxel: double = at[(corner >> 2) * z + (corner >> 1 & 1) * y + (corner & 1) * x]
+        if voxel != voxel and bits_of_double(voxel) < 0:
+            return True
+    return False
+
+
+@cfunc
+@inline
+@nogil
+def _store_mixed(target: i64, output: i64, value: double) -> void:
     if output == Dtype.F32:
-        cast(pointer[u32], target)[0] = substitute if value != value else bits_of(cast(f32, value))
+        cast(pointer[f32], target)[0] = value
     elif output == Dtype.F64:
-        cast(pointer[double], target)[0] = double_of(substitute) if value != value else value
+        cast(pointer[double], target)[0] = value
     elif output in (Dtype.F16, Dtype.BF16):
         bits = bits_of(cast(f32, value))
-        bits = _to_half(bits) if output == Dtype.F16 else _to_bfloat(bits)
-        cast(pointer[u16], target)[0] = substitute if value != value else bits
+        cast(pointer[u16], target)[0] = _to_half(bits) if output == Dtype.F16 else _to_bfloat(bits)
     else:  # halves go away from 0
         whole: i64 = cast(i64, value + (-0.5 if value < 0 else 0.5))
         if itemsize_of(output) == 1:
@@ -85,7 +108,13 @@ def _mix_line(box: pointer[Mixable], line: Resampling) -> void:
         if z & mask:
             behind: double = _in_plane(box + first + area, line.size2, y & mask, x & mask)
             value = _weighed(value, behind, z & mask)
-        _store_mixed(line.target + k * line.stride2, line.dtype, value, line.substitute)
+        target: i64 = line.target + k * line.stride2
+        if value != value and not _takes_nan_pad(
+            box + first, area if z & mask else 0, line.size2 if y & mask else 0, min(x & mask, 1)
+        ):
+            memcpy(cast(pointer[void], target), ref(line.substitute), itemsize_of(line.dtype))
+        else:
+            _store_mixed(target, line.dtype, value)
 
 
 @cfunc

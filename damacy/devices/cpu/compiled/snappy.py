@@ -1,23 +1,13 @@
 """Decodes a raw snappy stream. No package that damacy needs exports a C function for it."""
 
 from cython import ccall, cfunc, declare, inline, nogil, void
-from cython.cimports.damacy.agent.arrays import byte_at, bytes_at, copy_bytes, i64
+from cython.cimports.damacy.agent.arrays import byte_at, bytes_at, copy_bytes, i64, little_endian
 from cython.cimports.libc.string import memcpy
 
 _LITERAL = declare(i64, 0)  # the low two bits of a tag
 _NEAR_COPY = declare(i64, 1)
 _LONGEST_SHORT_LITERAL = declare(i64, 60)
 _LONGEST_COPY = declare(i64, 64)
-
-
-@cfunc
-@inline
-@nogil
-def _number_at(address: i64, count: i64) -> i64:
-    value: i64 = 0
-    for i in range(count):
-        value |= byte_at(address + i) << 8 * i
-    return value
 
 
 @cfunc
@@ -66,7 +56,7 @@ def decode_snappy(at: i64, stored: i64, target: i64, room: i64) -> i64:
             more = max(length - _LONGEST_SHORT_LITERAL, 0)
         if more >= end - at:
             return -1
-        number = _number_at(at + 1, more)
+        number = little_endian(at + 1, more)
         at += 1 + more
         if kind == _LITERAL:
             length = number + 1 if more else length
