@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 import damacy
 from benchmarks.s3_server import S3Server
 from damacy.cli.bench.loaders import ReadCrop, popped, prefetched
+from damacy.cli.bench.measure import time_calls
 from damacy.cli.bench.workloads import Workload
 from damacy.cli.consumer import Consumer, Device, consumer_on
 from damacy.cli.crops import CropStream, SpotCheck, as_slices
@@ -62,21 +62,17 @@ def measure(loader: S3Loader, trial: Trial) -> Timing:
     check = SpotCheck(replace(stream, uris=[str(path) for path in trial.paths]), consumer)
     movers: list[str] = []
 
-    def consume(duration: float) -> int:
-        count, deadline = 0, time.perf_counter() + duration
-        while count < _LEAST_BATCHES or time.perf_counter() < deadline:
-            check.offer(*next(numbered))
-            consumer.wait()
-            count += 1
-        return count * workload.batch_size
+    def take() -> None:
+        check.offer(*next(numbered))
+        consumer.wait()
 
     with _start(loader, trial, stream, consumer, movers) as batches:
         numbered = enumerate(batches)
-        warm_up = consume(0) + consume(_WARM_UP_SHARE * trial.seconds)
-        cpu_start, wall_start = time.process_time(), time.perf_counter()
-        samples = consume(trial.seconds)
-        cpu, wall = time.process_time() - cpu_start, time.perf_counter() - wall_start
-    return Timing(samples / wall, cpu / wall, warm_up + samples, check.verify(), movers)
+        durations = 0, _WARM_UP_SHARE * trial.seconds, trial.seconds
+        parts = [time_calls(take, _LEAST_BATCHES, duration) for duration in durations]
+    timed, samples = parts[-1], workload.batch_size * sum(part.batches for part in parts)
+    rate = workload.batch_size * timed.batches / timed.seconds
+    return Timing(rate, timed.busy_cores, samples, check.verify(), movers)
 
 
 @contextmanager
