@@ -70,11 +70,20 @@ class Bundler:
             self.size = size
             self._start_if_due()
 
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
     def start_if_due(self) -> None:
         """After batches were taken, and before any wait for one."""
-        if self._held:
-            with self._lock:
-                self._start_if_due()
+        with self._lock:
+            self._start_if_due()
+
+    def start_all(self) -> None:
+        """Without waiting for a last bundle to fill, once its size is known."""
+        with self._lock:
+            while self._held and self.size:
+                self._start_held()
 
     def finish(self, result: Finished | Failed) -> None:
         with self._lock:

@@ -179,9 +179,11 @@ class Engine:
     def submit(self, request: BatchRequest) -> None:
         self._start_requests(self._add, request)
 
-    def start_held(self) -> None:
+    def start_held(self, no_more_come: bool) -> None:
         """Start the requests that wait to be bundled, if few batches are left before them."""
-        self._start_requests(self._bundler.start_if_due)
+        bundler = self._bundler
+        if bundler.holds_any:
+            self._start_requests(bundler.start_all if no_more_come else bundler.start_if_due)
 
     def _add(self, request: BatchRequest) -> None:
         if not self._threads:

@@ -114,7 +114,12 @@ class Reader:
     def end_step(self) -> None:
         """Note that the user's loop asks for a batch. What follows is no part of its step."""
         self.engine().pace.end_step(self.has_result)
-        self._start_held()
+        self.start_held()
+
+    def start_held(self, no_more_come: bool = False) -> None:
+        """Start the requests that need wait no longer to be bundled."""
+        with suppress(AgentClosed):  # by another thread, which the next call notices
+            self.engine().start_held(no_more_come)
 
     def take(self) -> Slot | DamacyError:
         """Wait for the next request's slot, or its error. One that ends the engine is raised."""
@@ -159,7 +164,7 @@ class Reader:
         """
         if time.perf_counter() >= deadline:
             raise self._starved(why)
-        self._start_held()
+        self.start_held()
         bell = threading.Lock()
         bell.acquire()
         self._mailbox.bells.append(bell)
@@ -212,10 +217,6 @@ class Reader:
         self._close_engine()
         self._mailbox.results.clear()
         self.readied = None
-
-    def _start_held(self) -> None:
-        with suppress(AgentClosed):  # by another thread, which the next call notices
-            self.engine().start_held()
 
     def _next(self) -> Finished | Failed:
         deadline = self.deadline(time.perf_counter())

@@ -147,13 +147,15 @@ class Pass:
             else:
                 try:
                     if self.error or (step := next(self._steps, None)) is None:
-                        return
+                        break
                     request = self._layout.request(step.drawn)
                 except Exception as error:  # it waits for the good batches before it
                     self.error = error
                     return
                 self._queued.append(step)
             reader.submit(request)
+        if reader.has_room:
+            reader.start_held(no_more_come=True)
 
     def _submit(self, drawn: Drawn, alone: bool) -> None:
         self._reader.submit(replace(self._layout.request(drawn), alone=alone))

@@ -65,6 +65,19 @@ def test_a_slow_loop_gets_full_bundles(device, arrays):
     np.testing.assert_array_equal(np.concatenate(got), expected)
 
 
+def test_an_epoch_s_last_bundle_does_not_wait_to_fill(tmp_path):
+    write(tmp_path, volume((64, 64)), (32, 32))
+    crops = damacy.RandomCrops(tmp_path, (4, 4), 4 * 30)
+    with damacy.Loader(crops, 4, device="cpu", output="numpy", lookahead_samples=400) as loader:
+        batches = iter(loader)
+        next(batches)
+        bundler = loader._reader.engine()._bundler
+        eventually(lambda: bundler.size > 1)
+        next(batches)
+        assert not bundler.holds_any
+        assert len(list(batches)) == 28
+
+
 def test_a_held_batch_outlasts_the_rest_of_its_bundle(device, arrays):
     samples, expected = draw(arrays, BATCH * BATCHES * 3)
     with warm_pipeline(device, arrays) as pipeline:

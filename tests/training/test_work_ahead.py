@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pickle
 import threading
 import weakref
 
@@ -106,3 +107,15 @@ def test_the_thread_keeps_no_dropped_loader_open(stored, stepping):
     reader = weakref.ref(loader._reader)
     del loader
     eventually(lambda: gc.collect() >= 0 and reader() is None)
+
+
+def test_a_copy_that_is_made_during_a_request_reads_the_right_source(stored, tmp_path):
+    other = numbered(tmp_path, (300, 8), chunks=(50, 8))[0]
+    crops = RandomCrops([stored[0], other], (1, 8), 8)
+    with loader_for(crops, 8) as loader:
+        (wanted,) = loader
+        loader.set_epoch(0)
+        loader._layout._local[:] = 0  # as while another thread numbers a batch's arrays
+        with pickle.loads(pickle.dumps(loader)) as copy:
+            (got,) = copy
+    np.testing.assert_array_equal(got["image"], wanted["image"])

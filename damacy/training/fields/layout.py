@@ -151,14 +151,20 @@ class BatchLayout:
         )
         self._crops_per_sample = int(np.diff(ends).max())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets new room for what `request` writes, which may be running meanwhile."""
+        return vars(self) | {
+            "_local": np.full_like(self._local, -1),
+            "_used": np.empty_like(self._used),
+            "_channel_starts": {key: {} for key in self._channel_starts},
+        }
+
     def with_batch_size(self, batch_size: int) -> BatchLayout:
         """A copy, which another thread may use."""
         other = copy.copy(self)
         other.outputs, other.nbytes = _laid_out(self.outputs, batch_size)
         starts = np.array([output.start for output in other.outputs])
         other.tables = self.tables._replace(field_start=starts)
-        other._local, other._used = np.full_like(self._local, -1), np.empty_like(self._used)
-        other._channel_starts = {key: {} for key in self._channel_starts}
         return other
 
     def request(self, drawn: Drawn) -> BatchRequest:

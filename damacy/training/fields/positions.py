@@ -17,6 +17,7 @@ from damacy.training.fields.sources import Source
 REMEDY = "if that metadata is wrong, pass array.without_placement()"
 
 _ROUNDING = 0.02  # of a voxel: translations are often printed with few digits
+_MOST_ROUNDED = 0.01  # of a scale
 
 
 class Position(NamedTuple):
@@ -58,12 +59,11 @@ class _Axis(NamedTuple):
     has_translation: bool
 
     @property
-    def nominal_scale(self) -> float:
+    def level_factor(self) -> float:
         """Some writers give a level the ratio of two shapes, such as 2.004, in place of 2."""
         ratio = self.scale / (self.finest_scale or self.scale)
         whole = round(ratio) if math.isfinite(ratio) else 0
-        is_of_shapes = whole > 1 and abs(ratio / whole - 1) * self.length < 1
-        return whole * self.finest_scale if is_of_shapes else self.scale
+        return whole if whole > 1 and abs(ratio / whole - 1) * self.length < 1 else ratio
 
     @property
     def is_at_zero(self) -> bool:
@@ -266,19 +266,26 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
 
 def _is_same_size(own: _Axis, anchor: _Axis, factor: float) -> bool:
     """Whether the scales differ only by how they were written. `factor` converts the units."""
-    sizes = itertools.product({own.scale, own.nominal_scale}, {anchor.scale, anchor.nominal_scale})
-    for ours, theirs in sizes:
-        drift = abs(ours * factor / theirs - 1) * max(own.length, anchor.length, 1)
-        is_rounded = _is_rounded(ours, theirs / factor) or _is_rounded(theirs, ours * factor)
-        if drift < _ROUNDING or (drift < 1 and is_rounded and own.length == anchor.length):
-            return True
-    return False
+    length = max(own.length, anchor.length, 1)
+    if abs(own.scale * factor / anchor.scale - 1) >= min(_MOST_ROUNDED, 1 / length):
+        return False
+    pairs = [(own.scale, anchor.scale)]
+    if own.finest_scale and math.isclose(own.level_factor, anchor.level_factor, rel_tol=1e-6):
+        pairs.append((own.finest_scale, anchor.finest_scale or anchor.scale))
+    # A scale such as 0.5 is meant as it stands, unless a label was made from that very image.
+    is_label = _is_label_of(own.array, anchor.array) or _is_label_of(anchor.array, own.array)
 
+    def is_rounded(stated: float, exact: float) -> bool:
+        """As 0.108 is of 0.10833."""
+        may_be = own.length == anchor.length and (is_label or float(f"{stated:.2g}") != stated)
+        return may_be and any(float(f"{exact:.{digits}g}") == stated for digits in range(3, 8))
 
-def _is_rounded(stated: float, exact: float) -> bool:
-    """As 0.108 is of 0.10833. One of under three digits, such as 0.5, is meant as it stands."""
-    is_short = float(f"{stated:.2g}") == stated
-    return not is_short and any(float(f"{exact:.{digits}g}") == stated for digits in range(3, 8))
+    return any(
+        abs(ours * factor / theirs - 1) * length < _ROUNDING
+        or is_rounded(ours, theirs / factor)
+        or is_rounded(theirs, ours * factor)
+        for ours, theirs in pairs
+    )
 
 
 def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Position:

@@ -194,6 +194,35 @@ def test_a_rounded_scale_is_the_same(tmp_path, scales):
     np.testing.assert_array_equal(batch["a"], batch["b"])
 
 
+@pytest.mark.parametrize("level", [0, 1])
+@pytest.mark.parametrize("scales", [(0.108333, 0.108), (0.5002, 0.5), (0.6497, 0.65)])
+def test_a_label_with_a_rounded_scale_lies_on_its_image(tmp_path, scales, level):
+    values = np.arange(4 * 256, dtype="f4").reshape(4, 256)
+    a, b = (
+        ome_image(tmp_path / name, values, "yx", scale=[x, x], levels=2, unit="meter")
+        for name, x in zip(["", "labels/cells"], scales, strict=True)
+    )
+    batch = only_batch(RandomCrops({"a": f"{a}/{level}", "b": f"{b}/{level}"}, (2, 8), 200))
+    np.testing.assert_array_equal(batch["a"], batch["b"])
+
+
+def test_a_short_level_keeps_a_factor_that_is_far_from_whole(tmp_path):
+    a, b = (
+        ome_image(tmp_path / x, np.zeros((8, 8), "f4"), "yx", levels=2, unit="meter") for x in "ab"
+    )
+    for uri, factor in (a, 2), (b, 2.4):
+        group = zarr.open_group(uri)
+        (multiscale,) = group.attrs["multiscales"]
+        multiscale["datasets"][1]["coordinateTransformations"] = [
+            {"type": "scale", "scale": [2, factor]},
+            {"type": "translation", "translation": [1, factor / 2]},
+        ]
+        group.attrs["multiscales"] = [multiscale]
+        group["1"][:] = np.broadcast_to((np.arange(4) + 0.5) * factor, (4, 4))
+    batch = only_batch(RandomCrops({"a": f"{a}/1", "b": f"{b}/1"}, (4, 4), 1))
+    np.testing.assert_allclose(batch["b"][..., 1:], batch["a"][..., 1:], atol=1e-4)
+
+
 def test_a_level_whose_factor_is_a_ratio_of_shapes_goes_with_a_halved_one(tmp_path):
     values = np.arange(4 * 401, dtype="f4").reshape(4, 401)
     a, b = (ome_image(tmp_path / name, values, "yx", levels=2, unit="meter") for name in "ab")
