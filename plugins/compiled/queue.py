@@ -62,11 +62,12 @@ from cython.cimports.posix.unistd import close
 if not cython.compiled:
     from .disk_sums import is_sound
     from .file_status import Identity, identity_of_open
-    from .nixl_read import read_rows
+    from .nixl_read import deregister_files, read_rows, register_files
 
 Piece = struct(job=i64, first=i64, last=i64)  # rows of the job at an address, which is 0 for none
 _SURPLUS_S = declare(i64, 10)
-_BACKLOG = declare(i64, 3)  # jobs
+_BACKLOG = declare(i64, 4)  # jobs
+_CHECKED_BYTES = declare(i64, 256 << 10)  # stay in a core's own cache, beside their source
 _FUTEX_WAIT = declare(i64, 128)
 _FUTEX_WAKE = declare(i64, 129)
 
@@ -120,7 +121,7 @@ class JobQueue:
     fewest: i64
     most: i64
     step: i64  # so many fewer are active for each job that the line lacks of a backlog
-    queued: i64  # jobs in the second line
+    queued: i64  # jobs in both lines
     all_needed_at = declare(i64, visibility="public")  # when all that are started were last allowed
 
     def __init__(self, fewest: i64, most: i64, step: i64):
@@ -135,7 +136,7 @@ class JobQueue:
         else:
             self.heads[line] = job
         self.tails[line] = job
-        self.queued += line
+        self.queued += 1
         pthread_mutex_unlock(ref(self.mutex))
         pthread_cond_signal(ref(self.condition))
 
@@ -217,7 +218,7 @@ class JobQueue:
             job.next_row = piece.last
             if piece.last == job.rows:
                 self.heads[line] = job.next_job
-                self.queued -= line
+                self.queued -= 1
         more = self._wants_reader()
         pthread_mutex_unlock(ref(self.mutex))
         if more:  # each reader wakes the next, which spares the submitter, who holds the GIL
@@ -271,11 +272,14 @@ def _read_piece(
                 sound = False
                 break
             count += 1
+    ranges, rows = _range_of(job, piece.first), piece.last - piece.first
+    sound = sound and register_files(nixl, ranges, rows, ref(files[0]))
     if sound:
-        ranges, rows = _range_of(job, piece.first), piece.last - piece.first
-        sound = read_rows(nixl, ranges, rows, files, job.base, job.device)
-    if sound and job.checks:
-        _check_rows(job, piece, files)
+        if job.checks:
+            sound = _read_and_check(nixl, piece, ref(files[0]))
+        else:
+            sound = read_rows(nixl, ranges, rows, ref(files[0]), job.base, job.device)
+        sound &= deregister_files(nixl)
     for number in range(count):
         if not job.checks:
             sound &= _may_be_unchanged(job, blobs[number], files[number])
@@ -294,11 +298,22 @@ def _may_be_unchanged(job: pointer[FileReads], blob: i64, file: i64) -> bint:
 
 @cfunc
 @nogil
-def _check_rows(job: pointer[FileReads], piece: Piece, files: Ints) -> void:
-    """Here, since the bytes are still in this core's cache."""
-    run: i64 = 0
-    for number in range(piece.first, piece.last):
-        row, check = _range_of(job, number), ref(cast(pointer[DiskCheck], job.checks)[number])
-        run += number > piece.first and row[BLOB] != _range_of(job, number - 1)[BLOB]
-        address = job.base + row[TARGET]
-        check.is_sound = is_sound(files[run], check, row[OFFSET], row[LENGTH], address, job.crc32)
+def _read_and_check(nixl: pointer[NixlHandles], piece: Piece, file: pointer[i64]) -> bint:
+    """Read a few rows of one file at a time, and check them before they leave this core's cache."""
+    job, first = _job_at(piece.job), piece.first
+    nbytes: i64 = 0
+    for stop in range(piece.first + 1, piece.last + 1):
+        latest = _range_of(job, stop - 1)
+        nbytes += latest[LENGTH]
+        ends_file: bint = stop == piece.last or _range_of(job, stop)[BLOB] != latest[BLOB]
+        if nbytes < _CHECKED_BYTES and not ends_file:
+            continue
+        if not read_rows(nixl, _range_of(job, first), stop - first, file, job.base, job.device):
+            return False
+        for number in range(first, stop):
+            row, check = _range_of(job, number), ref(cast(pointer[DiskCheck], job.checks)[number])
+            address = job.base + row[TARGET]
+            check.is_sound = is_sound(file[0], check, row[OFFSET], row[LENGTH], address, job.crc32)
+        first, nbytes = stop, 0
+        file += ends_file
+    return True

@@ -81,11 +81,13 @@ class Posix(Backend):
 def posix_readers(settings: Settings) -> FileReaders:
     new_agent = partial(_new_agent, _working_queue())
     method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
-    # With a reader on every core, whoever holds the GIL is often kept waiting for one.
+    if settings.threads:
+        return FileReaders(method, settings.threads, settings.cpus)
     cores = core_share(settings.cpus)
-    threads = settings.threads or max(2, min(cores - cores // 8, _MOST_COPYING))
-    most = settings.threads or _MOST_WAITING
-    return FileReaders(method, threads, settings.cpus, most)
+    threads = max(2, min(cores, _MOST_COPYING))
+    # Of 16 readers on 16 cores, 10 read a lone job. With 24 cores, none need be held back.
+    step = threads // 8 if 2 * cores < 3 * threads else 0
+    return FileReaders(method, threads, settings.cpus, _MOST_WAITING, step)
 
 
 def _may_be_folder(entry: os.DirEntry[str]) -> bool:

@@ -39,7 +39,6 @@ _log = logging.getLogger("damacy")
 
 _URGENT_BYTES = 4 << 20  # a job this small, such as chunk headers, does not wait behind large ones
 _MIN_PIECE_BYTES = 512 << 10
-_STEPS = 7  # of 14 readers, 10 read a lone job, and 12 read while one more waits
 _STOP_CHECK_S = 0.2
 _STARTED_AT_ONCE = 16  # so that a default number of threads does not creep up during a run
 _URI = attrgetter("uri")
@@ -102,16 +101,19 @@ class FileJob:
 class FileReaders:
     """`count` threads, or up to `most` while they wait for storage.
 
-    Each has a NIXL agent: one that is shared would need locks.
+    Each has a NIXL agent: one that is shared would need locks. For each job that the line lacks of
+    a backlog, `step` fewer are at work.
     """
 
-    def __init__(self, method: Method, count: int, cpus: frozenset[int], most: int = 0) -> None:
+    def __init__(
+        self, method: Method, count: int, cpus: frozenset[int], most: int = 0, step: int = 0
+    ) -> None:
         open_files = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096))
         self.count, most = min(count, open_files), min(max(count, most), open_files)
         self._piece_files = open_files // most
         self._method = method
         self._cpus = cpus
-        self._queue = JobQueue(self.count, most, self.count // _STEPS if most > self.count else 0)
+        self._queue = JobQueue(self.count, most, step if self.count == count else 0)
         self._regions: list[Region] = []
         self._region_changes = 0
         self._jobs: dict[int, FileJob] = {}  # keeps the memory that the threads point into
@@ -244,7 +246,7 @@ class FileReaders:
     ) -> None:
         job = self._jobs[address]
         ranges = job.ranges[first:last]
-        if job.checks is not None:  # none of these has passed, so they are read from storage
+        if job.checks is not None:  # those that have not passed are read from storage
             failures = {}
         elif problem:
             failures = {

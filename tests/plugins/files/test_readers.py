@@ -70,17 +70,17 @@ def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatc
 
 
 def test_the_last_readers_work_only_while_jobs_pile_up():
-    ranges, jobs = np.ones((100, 4), np.int64), np.zeros(3, FILE_READS)
+    ranges, jobs = np.ones((100, 4), np.int64), np.zeros(4, FILE_READS)
     jobs["rows"], jobs["ranges"], jobs["piece_bytes"] = len(ranges), ranges.ctypes.data, 1
-    queue = JobQueue(14, 28, 2)
-    with ThreadPoolExecutor(16) as pool:
-        waiting = {pool.submit(queue.take_piece, 1, False) for _ in range(16)}
+    queue = JobQueue(16, 32, 2)
+    with ThreadPoolExecutor(18) as pool:
+        waiting = {pool.submit(queue.take_piece, 1, False) for _ in range(18)}
         try:
-            for number, at_work in enumerate([10, 12, 14]):
+            for number, at_work in enumerate([10, 12, 14, 16]):
                 queue.put(jobs[number:].ctypes.data, False)
-                while len(waiting) > 16 - at_work:
+                while len(waiting) > 18 - at_work:
                     done, waiting = wait(waiting, 30, "FIRST_COMPLETED")
                     assert done
-                assert len(wait(waiting, 0.05).not_done) == 16 - at_work
+                assert len(wait(waiting, 0.05).not_done) == 18 - at_work
         finally:
             queue.stop()
