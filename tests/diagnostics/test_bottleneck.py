@@ -173,7 +173,7 @@ def test_slow_metadata_is_named(tmp_path):
 def test_slow_storage_under_a_loader_is_named_and_the_advice_works(uri):
     with RangeServer(uri.parent) as server, FaultProxy(server.server_port, None) as proxy:
         crops = damacy.RandomCrops([f"{proxy.url}/{uri.name}"], (16, 16), n=36)
-        proxy.choose = lambda request: time.sleep(DELAY_S / 2) if "/c/" in request.path else None
+        proxy.choose = lambda request: time.sleep(DELAY_S * 2) if "/c/" in request.path else None
         found = []
         for cache in 0, MiB:
             settings = {"host_cache_bytes": cache, "storage_options": {"max_requests": 1}}

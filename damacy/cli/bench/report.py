@@ -123,7 +123,7 @@ def print_steps(run: StepRun) -> None:
     print_line(f"What a Loader adds to a step on {run.device_name}, with {usable_cores()} cores")
     table = _table(["workload"], ["batch", "step ms", "added", "cores"])
     for each in run.results:
-        figures = f"{each.step_ms:.1f}", f"{each.added:.1%}", f"{each.busy_cores:.1f}"
+        figures = f"{each.step_ms:.1f}", f"{each.added:z.1%}", f"{each.busy_cores:z.1f}"
         table.add_row(each.workload, str(each.batch_size), *figures)
     _print(table)
 
