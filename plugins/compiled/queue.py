@@ -167,7 +167,7 @@ class JobQueue:
         """Read this piece and further ones. Returns the one at which it stops, and if it failed.
 
         It also stops for a change of the regions that the agent has missed, and when more readers
-        must be started.
+        must be started. Once the queue is stopped, none will be.
         """
         nixl: NixlHandles = session._asdict()
         files: Ints = new_ints(max_files)
@@ -176,7 +176,7 @@ class JobQueue:
         piece.job, piece.first, piece.last = taken
         failed: bint = False
         with nogil:
-            while piece.job and self.allowed <= self.started:
+            while piece.job and (self.allowed <= self.started or self.stopped):
                 if _job_at(piece.job).region_changes > region_changes:
                     break
                 waits = _waits_so_far()

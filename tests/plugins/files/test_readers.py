@@ -11,6 +11,7 @@ from damacy.agent import Agent, Settings
 from damacy.plugins import select_backend
 from damacy.plugins.compiled import JobQueue
 from damacy.plugins.files.jobs import FILE_READS
+from damacy.plugins.files.readers import FileReaders
 
 PIECE, PIECES = 1 << 20, 48
 
@@ -67,6 +68,26 @@ def test_extra_readers_end_once_reads_have_stopped_waiting(cold_file, monkeypatc
         target[:] = 0
         agent.read(path, ranges, region).wait()
     np.testing.assert_array_equal(target, content)
+
+
+def test_a_reader_ends_if_the_agent_closes_just_as_more_are_wanted(cold_file, monkeypatch):
+    monkeypatch.setattr("damacy.plugins.files.posix.core_share", lambda cpus: 2)
+    start, wanted = FileReaders._start_allowed, threading.Event()
+
+    def start_too_late(self):
+        self.stop()
+        wanted.set()
+        start(self)
+
+    monkeypatch.setattr(FileReaders, "_start_allowed", start_too_late)
+    path, content = cold_file
+    target, before = np.zeros_like(content), readers()
+    ranges = [(at, PIECE, at) for at in range(0, len(content), PIECE)][::-1]
+    agent = Agent(select_backend)
+    agent.read(path, ranges, agent.register(target))
+    assert wanted.wait(60)
+    assert agent.close(30)
+    assert readers() == before
 
 
 def test_the_last_readers_work_only_while_jobs_pile_up():
