@@ -99,7 +99,7 @@ def test_metadata_compressed_on_the_way_is_read(server, bucket, framing):
     check_crops(CPU, f"{root}/array", server.values, WHOLE, storage_options=options)
 
 
-@pytest.mark.parametrize("content", [b"\x1f\x8b damaged", gzip.compress(bytes(1001))])
+@pytest.mark.parametrize("content", [b"\x1f\x8b damaged", gzip.compress(bytes(1001), mtime=0)])
 def test_document_that_cannot_be_decoded_is_refused(server, content):
     server.alter = lambda request, reply: Reply(200, {"content-encoding": "gzip"}, content)
     with agent_with({}) as agent, pytest.raises(TransferError, match="damaged or holds over 1000"):
