@@ -89,8 +89,10 @@ def take_chunks(
     tables: Plan, first: int, stop: int, device_limits: Limits, wave_rules: WaveRules, usage: Usage
 ) -> tuple[int, Ints2]: ...
 
-# compiled/streams.py
+# compiled/crc32c.py
 def first_bad_crc32c(tables: Plan, first: int, stop: int, step: int, extend: int) -> int: ...
+
+# compiled/streams.py
 def add_chunks(
     filling: Filling, tables: Plan, first: int, stop: int, itemsizes: Ints
 ) -> tuple[int, int, int, int]: ...

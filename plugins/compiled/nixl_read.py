@@ -43,10 +43,8 @@ def register_files(
 @nogil
 def deregister_files(nixl: pointer[NixlHandles]) -> bint:
     """After a failure too: cuFile keeps descriptors by number, for the whole process."""
-    status, its_own = (
-        ints_at(nixl.status),
-        call_c_int(nixl.deregister_mem, nixl.agent, nixl.files, 0),
-    )
+    status = ints_at(nixl.status)
+    its_own = call_c_int(nixl.deregister_mem, nixl.agent, nixl.files, 0)
     status[0] = status[0] or its_own
     return its_own == 0
 

@@ -191,8 +191,8 @@ class JobQueue:
     @cfunc
     @nogil
     def _wants_reader(self) -> bint:
-        wanted: i64 = self.allowed - self.step * max(_BACKLOG - max(self.queued, 1), 0)
-        return (self.heads[0] != 0 or self.heads[1] != 0) and self.active < wanted
+        wanted: i64 = self.allowed - self.step * max(_BACKLOG - self.queued, 0)
+        return self.queued > 0 and self.active < wanted
 
     @cfunc
     @nogil

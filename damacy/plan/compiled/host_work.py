@@ -21,11 +21,11 @@ from cython.cimports.damacy.plan.blosc import LAYOUT_FIELDS
 from cython.cimports.damacy.plan.tables import Axis, Chunk, Route, Shuffle, Source, Space, Usage
 
 if not cython.compiled:
+    from .crc32c import CRC32C_BYTES
     from .packing import packed_bytes, write_packed
     from .place import plain_placement
     from .ranges import new_marks
     from .streams import (
-        CRC32C_BYTES,
         FillingView,
         add_stored,
         end_source,

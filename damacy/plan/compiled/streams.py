@@ -8,7 +8,6 @@ from cython.cimports.damacy.agent.arrays import (
     FEW_ROWS,
     Flags,
     Ints,
-    call_c,
     first_row,
     i32,
     i64,
@@ -17,7 +16,6 @@ from cython.cimports.damacy.agent.arrays import (
     retake_gil,
     round_up,
     u8,
-    u32,
     uint32_at,
 )
 from cython.cimports.damacy.formats.metadata import Compression
@@ -52,6 +50,7 @@ from cython.cimports.damacy.plan.tables import (
 
 if not cython.compiled:
     from .blosc import block_span, layout_field, read_layout, stored_block_bytes
+    from .crc32c import CRC32C_BYTES
     from .frames import check_sized_lz4, check_zstd
     from .host_share import send_to_host
     from .packing import packed_bytes, read_packed
@@ -59,7 +58,6 @@ if not cython.compiled:
     from .views import PlanView
 
 
-CRC32C_BYTES = declare(i64, 4)
 _BLOCKS_PER_ROW = declare(i64, 4)  # that take about as long as a chunk
 _AHEAD = declare(i64, 2)  # chunks
 
@@ -97,27 +95,6 @@ class FillingView:
 def _base(span: pointer[Range]) -> i64:
     """What turns a range's place in the wave into the address at which the host reads it."""
     return span.address - span.staged
-
-
-def first_bad_crc32c(tables, first: i64, stop: i64, step: i64, extend: i64):
-    """Among every `step`-th chunk; -1 if all are sound. The host stage checks its own."""
-    plan = PlanView(*tables)
-    row: i64 = first
-    with nogil:
-        while row < stop and _matches_crc32c(plan, row, extend):
-            row += step
-    return row if row < stop else -1
-
-
-@cfunc
-@nogil
-def _matches_crc32c(plan: PlanView, row: i64, extend: i64) -> bint:
-    chunk = ref(plan.chunks[row])
-    if chunk.route != Route.WHOLE or chunk.host_bytes or not plan.arrays[chunk.array].crc32c:
-        return True
-    span = ref(plan.ranges[chunk.first_range])
-    start, nbytes = span.address, chunk.nbytes - CRC32C_BYTES
-    return nbytes >= 0 and cast(u32, call_c(extend, 0, start, nbytes)) == uint32_at(start + nbytes)
 
 
 @cfunc
@@ -387,9 +364,10 @@ def _prefetch_headers(plan: PlanView, row: i64) -> void:
         for i in range(chunk.n_ranges):
             span = ref(plan.ranges[chunk.first_range + i])
             block, at = span.block, span.address
-            prefetch(at)
-            while chunk.route == Route.BLOSC_BLOCKS and at < span.address + span.nbytes:
+            while at < span.address + span.nbytes:
                 prefetch(at)
+                if chunk.route != Route.BLOSC_BLOCKS:
+                    break
                 block, at = block + 1, at + stored_block_bytes(chunk.layout, block)
 
 
