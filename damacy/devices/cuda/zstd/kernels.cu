@@ -1,6 +1,9 @@
 // The kernels of every call, in the order of their launch.
 
-extern "C" __global__ void zstd_reset(Counters* counters) { *counters = {}; }
+extern "C" __global__ void zstd_reset(Counters* counters, u64 turn) {
+  *counters = {};
+  counters->is_second_turn = turn;
+}
 
 // Returns the stream's status.
 __device__ __forceinline__ int claim_scratch(Job& job, const Survey& survey, Counters* counters,
@@ -35,16 +38,19 @@ extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
                u64 least_spread_bytes) {
   const u32 parts = least_spread_bytes ? PARSE_THREADS : 1, part = threadIdx.x % parts;
   const u32 stream = least_spread_bytes ? blockIdx.x : PARSE_THREADS * blockIdx.x + threadIdx.x;
-  const bool exists = stream < streams;
-  const bool fits = exists && max(source_bytes[stream], target_bytes[stream]) < MAX_STREAM_BYTES;
+  const bool is_done = stream < streams && counters->is_second_turn &&
+                       statuses[stream] != Status::SCRATCH_TOO_SMALL;
+  if (is_done) jobs[stream].method = Method::DONE_IN_FIRST_TURN;
+  const bool is_due = stream < streams && !is_done;
+  const bool fits = is_due && max(source_bytes[stream], target_bytes[stream]) < MAX_STREAM_BYTES;
   Job job = {};
-  if (exists) job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
+  if (is_due) job = {sources[stream], targets[stream], statuses + stream, actual_bytes + stream};
   if (fits) {
     job.source_bytes = source_bytes[stream];
     job.target_bytes = target_bytes[stream];
   }
   const Survey survey(job, stream, part, parts);
-  if (exists && part == 0) {
+  if (is_due && part == 0) {
     int status = fits ? survey.status : (int)Status::STREAM_TOO_LARGE;
     if (!status) status = claim_scratch(job, survey, counters, blocks, max_blocks, max_rounds);
     const bool is_large = least_spread_bytes && job.target_bytes >= least_spread_bytes;
@@ -54,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(PARSE_THREADS)
     *job.actual_bytes = 0;
   }
   __syncwarp();
-  if (exists && !*job.status && jobs[stream].method != Method::DENSE) {
+  if (is_due && !*job.status && jobs[stream].method != Method::DENSE) {
     survey.describe_own(jobs[stream], blocks);
   }
 }

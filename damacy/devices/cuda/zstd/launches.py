@@ -13,6 +13,7 @@ _ALIGNMENT = 128
 _MIN_MATCH = 3
 _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
+_USUAL_SHARE_OF_ROUNDS = 0.58  # noisy 16-bit images take 0.5
 
 
 class _Parts(NamedTuple):
@@ -39,8 +40,21 @@ def _capacity(streams: int, total: int) -> tuple[int, int]:
     return blocks, blocks + total // (_MIN_MATCH * program.ROUND_SEQUENCES)
 
 
-def _part_bytes(streams: int, total: int) -> _Parts:
-    blocks, rounds = _capacity(streams, total)
+def _least_rounds(streams: int, longest: int, total: int, spreading: Spreading) -> int:
+    """Few writers fill half of the capacity, so a call of small streams may have less.
+
+    Streams that find no room are decoded in a second turn. The first leaves less unused than one
+    stream may take, so two suffice for any bytes.
+    """
+    _, rounds = _capacity(streams, total)
+    if longest >= spreading.least_bytes:
+        return rounds
+    for_two_turns = -(-(rounds + _capacity(1, longest)[1]) // 2)
+    return min(rounds, max(for_two_turns, int(rounds * _USUAL_SHARE_OF_ROUNDS)))
+
+
+def _part_bytes(streams: int, total: int, rounds: int) -> _Parts:
+    blocks, _ = _capacity(streams, total)
     return _Parts(
         rounds * program.ROUND_BYTES,
         program.COUNTERS_BYTES,
@@ -60,11 +74,12 @@ def _spread_part_bytes(streams: int, total: int, spreading: Spreading) -> _Sprea
 def scratch_bytes(
     streams: int, longest: int, total: int, spreading: Spreading = DEFAULT_SPREADING
 ) -> int:
-    """At any alignment: 1.37 for each decoded byte, and 656 for each stream.
+    """At any alignment: 0.8 for each decoded byte of many streams, and 656 for each stream.
 
-    If a stream is long enough to be spread, 0.5 more for each byte, up to 256 MiB.
+    If a stream is long enough to be spread, 1.37 for each byte, and 0.5 more up to 256 MiB.
     """
-    nbytes = _ALIGNMENT + sum(_part_bytes(streams, total))
+    rounds = _least_rounds(streams, longest, total, spreading)
+    nbytes = _ALIGNMENT + sum(_part_bytes(streams, total, rounds))
     if longest >= spreading.least_bytes:
         nbytes += sum(_spread_part_bytes(streams, total, spreading))
         nbytes += _ALIGNMENT + CELL_BYTES * spreading.least_cells(total)
@@ -77,11 +92,13 @@ def launches(
     streams, total = call.streams, call.total
     if not streams:
         return []
+    max_blocks, enough_rounds = _capacity(streams, total)
+    room = call.scratch_bytes - _ALIGNMENT - sum(_part_bytes(streams, total, rounds=0))
+    max_rounds = min(enough_rounds, room // program.ROUND_BYTES)
     *addresses, end = itertools.accumulate(
-        _part_bytes(streams, total), initial=_aligned(call.scratch)
+        _part_bytes(streams, total, max_rounds), initial=_aligned(call.scratch)
     )
     rounds, counters, jobs, blocks = addresses
-    max_blocks, max_rounds = _capacity(streams, total)
     # If the blocks are smaller than usual, each warp takes several groups.
     groups = max(1, -(-2 * _usual_blocks(call) // tuning.group_blocks))
     described = counters, jobs, blocks, max_blocks
@@ -90,13 +107,15 @@ def launches(
     parsed = *described, max_rounds, streams, *call.columns, least_spread if spreads else 0
     parse_grid = streams if spreads else -(-streams // program.PARSE_THREADS)
     dense_grid = min(streams, _DENSE_GRID)
-    listed = [
-        Launch("zstd_reset", (1, 1), 1, (counters,)),
+    each_turn = [
         Launch("zstd_parse", (parse_grid, 1), program.PARSE_THREADS, parsed),
         Launch("zstd_entropy", (groups, 2), 32, (*described, rounds)),
         Launch("zstd_execute", (streams, 1), tuning.threads, (jobs, blocks, rounds)),
         Launch("zstd_dense", (dense_grid, 1), tuning.threads, (counters, jobs, streams, rounds)),
     ]
+    listed = []
+    for turn in range(1 if max_rounds == enough_rounds else 2):
+        listed += [Launch("zstd_reset", (1, 1), 1, (counters, turn)), *each_turn]
     if spreads:
         listed += _spread_launches(call, _Parts(*addresses), end, tuning, spreading)
     return listed

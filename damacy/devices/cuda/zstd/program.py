@@ -34,7 +34,7 @@ _FILES = (
 )
 
 MAX_STREAM_BYTES = 2**31 - 2**20
-COUNTERS_BYTES, JOB_BYTES, BLOCK_BYTES = 48, 80, 80
+COUNTERS_BYTES, JOB_BYTES, BLOCK_BYTES = 56, 80, 80
 EXTENT_BYTES, SEGMENT_BYTES = 24, 16  # of their descriptions
 ROUND_SEQUENCES, ROUND_BYTES = 16, 64
 # A stream with more blocks than these allow it is decoded one block at a time.
@@ -56,7 +56,7 @@ class ZstdStatus(IntEnum):
     CHECKSUM = 8
     TARGET_TOO_SMALL = 9
     STREAM_TOO_LARGE = 10
-    SCRATCH_TOO_SMALL = 11  # the call understated its decoded bytes
+    SCRATCH_TOO_SMALL = 11  # in the last turn, only if the call understated its decoded bytes
 
 
 class Tuning(NamedTuple):

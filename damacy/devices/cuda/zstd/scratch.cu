@@ -34,7 +34,7 @@ struct Round {
 };
 
 // How a stream is executed. A dense one has more blocks than its share of the scratch can describe.
-namespace Method { enum { WHOLE, DENSE, SPREAD }; }
+namespace Method { enum { WHOLE, DENSE, SPREAD, DONE_IN_FIRST_TURN }; }
 
 struct Job {
   const u8* source;
@@ -55,6 +55,7 @@ struct Job {
 
 struct Counters {
   u64 blocks, rounds, dense_streams, spread_streams, claimed_segments, segments;
+  bool is_second_turn;  // for the streams that found no scratch in the first
 };
 
 static_assert(sizeof(Block) <= BLOCK_BYTES && sizeof(Job) <= JOB_BYTES);

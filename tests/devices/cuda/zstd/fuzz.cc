@@ -27,7 +27,7 @@ static int decode(const std::vector<u8>& source, std::vector<u8>& target, bool s
   i64 actual;
   int status;
 
-  run(zstd_reset, 1, 1, 1, &counters);
+  run(zstd_reset, 1, 1, 1, &counters, 0);
   run(zstd_parse, 1, 1, PARSE_THREADS, &counters, &job, blocks.data(), max_blocks, max_rounds, 1,
       &source_at, &source_bytes, &size, &actual, &target_at, &status, spread);
   run(zstd_entropy, 1, 2, 32, &counters, &job, blocks.data(), max_blocks, rounds.data());

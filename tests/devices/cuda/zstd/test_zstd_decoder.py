@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import zstd_devices
 from decoder_helpers import KINDS, make_data
 from pipeline_helpers import unavailable
 from zstd_devices import Gpu, Host, spreading_all
@@ -106,6 +107,23 @@ def test_frames_that_libzstd_never_writes_are_decoded(decoder):
         cases = [(source, reference(source, 8 * MiB))]
         check(decoder, cases, spreading=DEFAULT_SPREADING._replace(least_bytes=8 * MiB))
         check(decoder, cases, spreading=spreading_all(len(cases[0][1]).bit_length() - 3))
+
+
+@pytest.mark.parametrize("streams", [3, 4, 70])
+def test_streams_of_the_shortest_matches_are_decoded_in_two_turns(decoder, streams, monkeypatch):
+    """Among them are a damaged one and a dense one, whose results the second turn must keep."""
+    shortest = uniform_block(20000, (0, 0, 0))
+    sources = [frame_of(raw_block(bytes(range(n, n + 9))), shortest) for n in range(streams)]
+    sources.insert(1, compress(make_data("text", 500), flush_every=1))
+    contents = [reference(source, MiB) for source in sources]
+    sources, sizes = [frame_of(shortest), *sources], [60000, *map(len, contents)]
+    damaged, *results = decoder.decode(sources, sizes)
+    assert damaged.status is ZstdStatus.OFFSET
+    assert [result.decoded for result in results] == contents
+
+    monkeypatch.setattr(zstd_devices, "launches", lambda *call: launches(*call)[:5])
+    after_one_turn = {result.status for result in decoder.decode(sources, sizes)}
+    assert ZstdStatus.SCRATCH_TOO_SMALL in after_one_turn
 
 
 def test_tiny_blocks_are_decoded(decoder):
@@ -212,7 +230,12 @@ def test_a_few_large_streams_fill_the_gpu_in_few_passes(streams, size, spare_byt
 
 @pytest.mark.parametrize(("streams", "size"), [(1, 256 * KiB), (5000, 256 * KiB), (600, 2 * MiB)])
 def test_small_or_many_streams_launch_nothing_for_spreading(streams, size):
-    assert len(launches_of(streams, size)) == 5
+    assert len({each.kernel for each in launches_of(streams, size)}) == 5
+
+
+def test_a_call_with_room_for_any_streams_has_one_turn():
+    turns = [len(launches_of(400, 256 * KiB, spare)) // 5 for spare in (0, 60 * MiB)]
+    assert turns == [2, 1]
 
 
 def test_scratch_is_less_than_half_of_nvcomps():
