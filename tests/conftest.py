@@ -50,6 +50,7 @@ def emulator(emulated_libraries, monkeypatch):
     """For this test, GPU 0 is the emulated one."""
     from damacy.devices.cuda import kernels, nvcomp
     from damacy.devices.cuda.inflate import program as inflate_program
+    from damacy.devices.cuda.lz4 import program as lz4_program
     from damacy.devices.cuda.zstd import program
 
     fake, decoder = emulated_libraries
@@ -58,6 +59,7 @@ def emulator(emulated_libraries, monkeypatch):
     monkeypatch.setattr(kernels, "compile_for", lambda sm: b"")
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: b"")
     monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
+    monkeypatch.setattr(lz4_program, "compile_for", lambda sm: b"")
     return fake
 
 

@@ -3,6 +3,7 @@ from cli_support import call_damacy, error_of
 
 from damacy.devices.cuda import context, kernels
 from damacy.devices.cuda.inflate import program as inflate_program
+from damacy.devices.cuda.lz4 import program as lz4_program
 from damacy.devices.cuda.zstd import program
 
 
@@ -14,13 +15,14 @@ def compiled(monkeypatch, tmp_path):
     monkeypatch.setattr(kernels, "compile_for", lambda sm: asked.add(("assemble", sm)))
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: asked.add(("zstd", sm)))
     monkeypatch.setattr(inflate_program, "compile_for", lambda sm, _: asked.add(("inflate", sm)))
+    monkeypatch.setattr(lz4_program, "compile_for", lambda sm: asked.add(("lz4", sm)))
     return asked
 
 
 def test_precompile_builds_all_programs_for_each_named_architecture(compiled, tmp_path):
     finished = call_damacy("precompile", "sm_90", "8.6", "120")
     assert (finished.returncode, str(tmp_path) in finished.stdout) == (0, True)
-    names = "assemble", "zstd", "inflate"
+    names = "assemble", "zstd", "inflate", "lz4"
     assert compiled == {(name, sm) for name in names for sm in (86, 90, 120)}
 
 

@@ -20,6 +20,7 @@ import numpy as np
 
 from damacy.devices.cuda import kernels
 from damacy.devices.cuda.inflate import program as inflate_program
+from damacy.devices.cuda.lz4 import program as lz4_program
 from damacy.devices.cuda.zstd import program
 
 POISON = 0xCD
@@ -97,6 +98,11 @@ def build_inflate(tuning=inflate_program.DEFAULT_TUNING, flags=()):
     return build("inflate", inflate_source(tuning), ("-std=c++17", *flags))
 
 
+def build_lz4(flags=()):
+    text = (Path(__file__).parent / "fibers.h").read_text() + lz4_program.source()
+    return build("lz4", text, ("-std=c++17", *flags))
+
+
 def build_kernels():
     text = (Path(__file__).parent / "shim.h").read_text() + kernels.source()
     return build("kernels", text, ("-std=c++20", "-ffp-contract=off"))
@@ -122,7 +128,7 @@ class Driver:
         self.streams = {0: deque(), 1: deque()}
         self.events = {}
         self._captures = {}  # by stream: the calls that have ruined it
-        self._libraries = [ctypes.CDLL(str(path)) for path in (build_kernels(), build_zstd())]
+        self._libraries = {"": build_kernels(), "zstd": build_zstd(), "lz4": build_lz4()}
         self._launchers = {}
         self._callbacks = {}
         self._handles = itertools.count(1000)
@@ -339,9 +345,10 @@ class Driver:
         pass
 
     def _cuModuleGetFunction(self, out, module, name):
-        library = self._libraries[name.startswith(b"zstd_")]
-        if name.startswith(b"inflate_"):  # most tests need none of these, so they are built late
-            library = ctypes.CDLL(str(build_inflate()))
+        decoder = name.decode().partition("_")[0]
+        if decoder == "inflate":  # most tests need none of these, so they are built late
+            self._libraries[decoder] = build_inflate()
+        library = ctypes.CDLL(str(self._libraries.get(decoder, self._libraries[""])))
         out.value = ctypes.cast(library[name.decode()], ctypes.c_void_p).value
         self._launchers[out.value] = library.launch
 

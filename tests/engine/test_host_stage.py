@@ -345,9 +345,9 @@ def host_takes(codec, chunks, decoded, ratio, cores=16):
 
 
 def test_choice_follows_the_number_and_size_of_streams():
-    assert host_takes(Codec.LZ4, 2, 4 * MiB, 2) == 2  # a warp would take each for 90 ms
+    assert host_takes(Codec.LZ4, 2, 4 * MiB, 2) == 2  # a thread block would take each for 8 ms
     assert host_takes(Codec.LZ4, 4000, 300_000, 2) == 0
-    assert 0 < host_takes(Codec.LZ4, 400, MiB, 20) < 400  # both work
+    assert 0 < host_takes(Codec.LZ4, 400, 16 * MiB, 20) < 400  # both work
     for chunks, size in itertools.product((8, 200), (16 * MiB, 50 * MiB)):
         assert host_takes(Codec.ZSTD, chunks, size, 1.5) == 0
     shares = [host_takes(Codec.GZIP, 8, 16 * MiB, 100, cores) for cores in (1, 16, 256)]

@@ -117,8 +117,7 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
 
     try:
         with (gpu := context.primary(_index(case))):
-            for decoder in nvcomp.NvcompDecoder.__subclasses__():
-                decoder(gpu).scratch_bytes(1, _PROBE_BYTES, _PROBE_BYTES)
+            nvcomp.NvcompZstd(gpu).scratch_bytes(1, _PROBE_BYTES, _PROBE_BYTES)
     except (DamacyError, AttributeError) as error:
         yield Check("nvCOMP", Severity.FAILED, str(error).partition("; install")[0], _extra())
     else:

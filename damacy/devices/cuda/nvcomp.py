@@ -7,7 +7,7 @@ import functools
 import importlib.util
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from damacy.devices.cuda.decoder import Decoder, DecoderCall
 from damacy.devices.cuda.driver import Context, Stream
@@ -16,6 +16,8 @@ from damacy.errors import InvalidArgument, NativeCudaError
 
 _SONAMES = ("libnvcomp.so.6", "libnvcomp.so.5")
 _CUDA_BACKEND = 2  # the hardware decoder of newer GPUs reports no errors
+# A stream is one warp's work. Decoded bytes a second: of a stream alone, and of a full card.
+_STREAM_RATE, _CARD_RATE = 25e6, 60e9
 
 
 class _NvcompOptions(ctypes.Structure):
@@ -39,28 +41,24 @@ def _library() -> Any:
     raise InvalidArgument(f"nvCOMP 5 or 6 is not installed; {INSTALL_HINT}")
 
 
-class NvcompDecoder(Decoder):
-    """One of nvCOMP's decoders. It is undefined on damaged input, and verifies no checksum."""
+class NvcompZstd(Decoder):
+    """nvCOMP's zstd decoder. It is undefined on damaged input, and verifies no checksum."""
 
     max_stream_bytes = 4 << 20
     is_safe = False
-    name: ClassVar[str]  # in nvCOMP's functions
-    # A stream is one warp's work. Decoded bytes a second: of a stream alone, and of a full card.
-    stream_rate: ClassVar[float]
-    card_rate: ClassVar[float]
 
     def __init__(self, context: Context) -> None:
         required = (c_size_t * 3)()
         self._call("GetRequiredAlignments", _NvcompOptions(_CUDA_BACKEND), required)
         if max(required[:2]) > 1:
             raise InvalidArgument(
-                f"this nvCOMP wants its {self.name} streams aligned to {required[0]} and"
+                f"this nvCOMP wants its zstd streams aligned to {required[0]} and"
                 f" {required[1]} bytes; {INSTALL_HINT}"
             )
 
     @classmethod
     def seconds(cls, streams: int, stored: int, decoded: int) -> float:
-        return max(decoded / cls.stream_rate, streams * decoded / cls.card_rate)
+        return max(decoded / _STREAM_RATE, streams * decoded / _CARD_RATE)
 
     def scratch_bytes(self, streams: int, longest: int, total: int) -> int:
         size, options = c_size_t(), _NvcompOptions(_CUDA_BACKEND)
@@ -85,14 +83,6 @@ class NvcompDecoder(Decoder):
         )
 
     def _call(self, suffix: str, *arguments: Any) -> None:
-        name = f"nvcompBatched{self.name}Decompress{suffix}"
+        name = f"nvcompBatchedZstdDecompress{suffix}"
         if status := getattr(_library(), name)(*arguments):
             raise NativeCudaError(f"{name} failed with nvCOMP status {status}")
-
-
-class NvcompZstd(NvcompDecoder):
-    name, stream_rate, card_rate = "Zstd", 25e6, 60e9
-
-
-class NvcompLz4(NvcompDecoder):
-    name, stream_rate, card_rate = "LZ4", 45e6, 110e9

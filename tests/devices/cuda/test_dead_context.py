@@ -205,11 +205,12 @@ EMULATED_SET_UP = """
     from emulator.driver import Driver
     from emulator.nvcomp import Nvcomp
     from damacy.devices.cuda import driver, kernels, nvcomp
+    from damacy.devices.cuda.lz4 import program as lz4
     from damacy.devices.cuda.zstd import program
     fake = Driver()
     gpu, decoder = DyingDriver(fake), Nvcomp(nvcomp._library(), fake)
     driver._libraries, nvcomp._library = lambda: (gpu, gpu), lambda: decoder
-    kernels.compile_for = program.compile_for = lambda *arguments: b""
+    kernels.compile_for = program.compile_for = lz4.compile_for = lambda *arguments: b""
     OUTPUT, export = "numpy", damacy.Batch.__dlpack__
     def illegal_access():
         gpu.dead = True

@@ -11,11 +11,14 @@ from pipeline_helpers import EMULATED, read_whole, unavailable, volume, write
 from damacy.devices.cuda import image_cache, kernels, programs
 from damacy.devices.cuda.decoders import decoder_types
 from damacy.devices.cuda.inflate import program as inflate_program
+from damacy.devices.cuda.lz4 import program as lz4_program
 from damacy.devices.cuda.zstd import program
 
 
 @pytest.mark.parametrize(
-    "module", [kernels, program, inflate_program], ids=["assemble", "zstd", "inflate"]
+    "module",
+    [kernels, program, inflate_program, lz4_program],
+    ids=["assemble", "zstd", "inflate", "lz4"],
 )
 def test_kernels_compile_for_the_oldest_gpu(module, tmp_path, monkeypatch):
     if not importlib.util.find_spec("cupy"):
@@ -48,6 +51,7 @@ def test_programs_compile_side_by_side_and_a_terminal_is_told(on_a_terminal, mon
     monkeypatch.setattr(kernels, "compile_for", compile_for)
     monkeypatch.setattr(program, "compile_for", compile_for)
     monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
+    monkeypatch.setattr(lz4_program, "compile_for", lambda sm: b"")
     monkeypatch.setattr(programs, "_QUIET_S", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: asked.set() or on_a_terminal)
     programs.compile_programs(90, decoder_types().values())
@@ -59,6 +63,7 @@ def test_a_job_with_nvcomps_zstd_does_not_compile_ours(monkeypatch):
     monkeypatch.setattr(kernels, "compile_for", lambda sm: compiled.append("assemble"))
     monkeypatch.setattr(program, "compile_for", lambda sm, tuning: compiled.append("zstd"))
     monkeypatch.setattr(inflate_program, "compile_for", lambda sm, tuning: b"")
+    monkeypatch.setattr(lz4_program, "compile_for", lambda sm: b"")
     programs.compile_programs(90, decoder_types("nvcomp").values())
     assert compiled == ["assemble"]
 

@@ -255,7 +255,7 @@ def test_cupy_captures_on_a_stream_that_has_yet_to_read(uri, non_blocking):
 
 
 @pytest.mark.parametrize("decoder", ["lz4", "nvcomp"])
-def test_nvcomp_spares_a_capture(tmp_path, decoder):
+def test_other_decoders_spare_a_capture(tmp_path, decoder):
     values = np.arange(ROWS, dtype=np.float32).repeat(WIDTH).reshape(ROWS, -1)
     codec = blosc("lz4", typesize=4) if decoder == "lz4" else ZSTD
     write(tmp_path, values, (1, 1 << 14), [LITTLE, codec])

@@ -15,6 +15,8 @@ KERNELS = (
 )
 _FILES = (
     "../checksums.cu",
+    "../prefix_sums.cu",
+    "../copy_tiles.cu",
     "scratch.cu",
     "bitstream.cu",
     "frames.cu",

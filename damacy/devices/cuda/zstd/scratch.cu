@@ -3,7 +3,7 @@
 // Literals need no scratch: those of all blocks are decoded to the end of the stream's target, and
 // execution, which fills the target from its start, never overtakes those that it has yet to use.
 
-constexpr u32 MAX_BLOCK_BYTES = 128 << 10, MIN_MATCH = 3, UNSTATED = ~0u, ALL_LANES = ~0u;
+constexpr u32 MAX_BLOCK_BYTES = 128 << 10, MIN_MATCH = 3, UNSTATED = ~0u;
 
 namespace LiteralsType { enum { RAW, RLE, COMPRESSED, TREELESS }; }
 namespace Mode { enum { PREDEFINED, RLE, FSE_COMPRESSED, REPEAT }; }
@@ -62,14 +62,6 @@ static_assert(sizeof(Block) <= BLOCK_BYTES && sizeof(Job) <= JOB_BYTES);
 static_assert(sizeof(Round) == ROUND_BYTES && sizeof(Counters) <= COUNTERS_BYTES);
 
 __device__ __forceinline__ u32 highest_bit(u32 value) { return 31 - __clz(value); }
-__device__ __forceinline__ u32 divide_up(u32 value, u32 by) { return (value + by - 1) / by; }
-
-// A pointer that was read from memory would otherwise be taken to alias shared memory.
-template <typename T>
-__device__ __forceinline__ T* in_global(T* pointer) {
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
-}
 
 __device__ __forceinline__ void prefetch(const u8* at) {
 #ifdef __CUDA_ARCH__

@@ -52,7 +52,7 @@ struct SegmentCells {
     u32 byte, cell;
     __device__ __forceinline__ operator u32() const { return byte | cell; }
   };
-  static constexpr bool HOLDS_LITERALS = false;
+  static constexpr bool HOLDS_LITERALS = false, HAS_LONG_RUNS = false;
   u32 start, stop;
   u32* cells;
   const u8* literals;  // of the current block

@@ -2,7 +2,7 @@
 
 struct TargetBytes {
   using Loaded = u8;
-  static constexpr bool HOLDS_LITERALS = true;
+  static constexpr bool HOLDS_LITERALS = true, HAS_LONG_RUNS = false;
   static constexpr u32 start = 0, stop = ~0u;
   u8* target;
 
@@ -59,7 +59,7 @@ struct WholeStream : Execution<TargetBytes> {
     }
     const bool differs =
         block.checksum_at && checksum_differs(output.address(frame_start), size,
-                                              job.source + block.checksum_at, memory.checksum);
+                                              job.source + block.checksum_at, memory.tiles.other);
     return !differs || fail(Status::CHECKSUM);
   }
 };
