@@ -271,8 +271,9 @@ def test_cf_decoding_is_replayed(tmp_path, device, attributes, clip, version):
     write(tmp_path / "a", values, (16,), (LITTLE, CRC32C), attributes=attributes)
     content = spoil(chunk := tmp_path / "a/c/0")
     options = {"fields": {"image": damacy.Field(decode_cf=True, clip=clip)}, "output": "numpy"}
-    with pytest.raises(damacy.DecodeError) as raised:
-        list(damacy.Loader(damacy.Tiles(tmp_path / "a", (16,)), 1, device="cpu", **options))
+    loader = damacy.Loader(damacy.Tiles(tmp_path / "a", (16,)), 1, device="cpu", **options)
+    with loader, pytest.raises(damacy.DecodeError) as raised:
+        list(loader)
     chunk.write_bytes(content)
     assert raised.value.record["version"] == version
     finished = replay_document(tmp_path, raised.value.record, "--device", device.setting)

@@ -20,6 +20,10 @@ T min(T a, T b) {
   return a < b ? a : b;
 }
 template <typename T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <typename T>
 void atomicMin(T* at, T value) {
   *at = min(*at, value);
 }
@@ -28,6 +32,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 

@@ -1,4 +1,4 @@
-// Casts one voxel, by the same rules as cpu/compiled/convert.py.
+// Casts voxels, by the same rules as cpu/compiled/convert.py.
 
 __device__ __forceinline__ float from_half(u16 bits) {
 #ifdef __CUDA_ARCH__
@@ -64,33 +64,43 @@ __device__ __forceinline__ float to_odd_float(u64 bits, int dtype) {
   return __uint_as_float(fabs((double)nearest) < fabs(value) ? result | 1 : result);
 }
 
-template <int SIZE>
-__device__ __forceinline__ void store(u8* target, int output, u64 bits, int dtype) {
-  if (output == Dtype::F32) {
-    *(float*)target = to_float<SIZE, float>(bits, dtype);
+// Several at once, which share the tests of the output's type. Its bits are the low ones.
+template <typename Voxel, int COUNT>
+__device__ __forceinline__ void cast(const Voxel (&voxels)[COUNT], int dtype, u64 (&bits)[COUNT],
+                                     int output) {
+  constexpr int SIZE = sizeof(Voxel);
+  const auto each = [&](auto convert) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) bits[i] = convert(voxels[i]);
+  };
+  if (output == dtype && output != Dtype::BOOL) {
+    each([](u64 voxel) { return voxel; });
+  } else if (output == Dtype::F32) {
+    each([=](u64 voxel) { return __float_as_uint(to_float<SIZE, float>(voxel, dtype)); });
+  } else if (output == Dtype::BF16) {
+    each([=](u64 voxel) { return to_bfloat(to_odd_float<SIZE>(voxel, dtype)); });
+  } else if (output == Dtype::F16) {
+    each([=](u64 voxel) { return to_half(to_odd_float<SIZE>(voxel, dtype)); });
   } else if (output == Dtype::F64) {
-    *(double*)target = to_float<SIZE, double>(bits, dtype);
-  } else if (output == Dtype::BF16 || output == Dtype::F16) {
-    float value = to_odd_float<SIZE>(bits, dtype);
-    u16 rounded = output == Dtype::F16 ? to_half(value) : to_bfloat(value);
-    *(u16*)target = output == dtype ? bits : rounded;
-  } else if (output == Dtype::I64 || output == Dtype::U64) {
-    *(i64*)target = to_integer(bits, dtype);
-  } else if (output == Dtype::I32 || output == Dtype::U32) {
-    *(u32*)target = to_integer(bits, dtype);
-  } else if (output == Dtype::I16 || output == Dtype::U16) {
-    *(u16*)target = to_integer(bits, dtype);
+    each([=](u64 voxel) { return __double_as_longlong(to_float<SIZE, double>(voxel, dtype)); });
   } else {
-    *target = to_integer(bits, dtype);
+    each([=](u64 voxel) { return to_integer(voxel, dtype); });
   }
 }
 
+__device__ __forceinline__ u32 size_of(int dtype) {
+  if (dtype == Dtype::F32 || dtype == Dtype::I32 || dtype == Dtype::U32) return 4;
+  if (dtype == Dtype::F64 || dtype == Dtype::I64 || dtype == Dtype::U64) return 8;
+  return dtype == Dtype::I8 || dtype == Dtype::U8 || dtype == Dtype::BOOL ? 1 : 2;
+}
+
 __device__ __forceinline__ void store_bits(u8* target, int output, u64 bits) {
-  if (output == Dtype::F32 || output == Dtype::I32 || output == Dtype::U32) {
+  const u32 size = size_of(output);
+  if (size == 4) {
     *(u32*)target = bits;
-  } else if (output == Dtype::F64 || output == Dtype::I64 || output == Dtype::U64) {
+  } else if (size == 8) {
     *(u64*)target = bits;
-  } else if (output == Dtype::I8 || output == Dtype::U8 || output == Dtype::BOOL) {
+  } else if (size == 1) {
     *target = bits;
   } else {
     *(u16*)target = bits;
@@ -120,23 +130,38 @@ struct Scaling {
         more_missing(more_missing),
         n_more_missing(part.n_more_missing) {}
 
-  __device__ __forceinline__ void store(u8* target, int output, double voxel) const {
-    // These two are never fused into one operation, which would round otherwise than the host.
-    double value = __dadd_rn(__dmul_rn(voxel, scale), offset);
-    value = value < low ? low : value;  // unlike fmax, this keeps a NaN
-    value = value > high ? high : value;
-    bool gone = voxel == missing || value != value;
-#pragma unroll 1
-    for (int i = 0; i < n_more_missing; ++i) {
-      gone |= voxel == __longlong_as_double(more_missing[i].target_stride);
+  // As `cast`.
+  template <typename Voxel, int COUNT>
+  __device__ __forceinline__ void apply(const Voxel (&voxels)[COUNT], int dtype,
+                                        u64 (&bits)[COUNT], int output) const {
+    double read[COUNT], values[COUNT];
+    bool gone[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      read[i] = to_float<sizeof(Voxel), double>(voxels[i], dtype);
+      // These two are never fused into one operation, which would round otherwise than the host.
+      double value = __dadd_rn(__dmul_rn(read[i], scale), offset);
+      value = value < low ? low : value;  // unlike fmax, this keeps a NaN
+      values[i] = value > high ? high : value;
+      gone[i] = read[i] == missing || value != value;
     }
+#pragma unroll 1
+    for (int more = 0; more < n_more_missing; ++more) {
+      const double other = __longlong_as_double(more_missing[more].target_stride);
+      for (int i = 0; i < COUNT; ++i) gone[i] |= read[i] == other;
+    }
+    const auto each = [&](auto round) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) bits[i] = gone[i] ? substitute : round(values[i]);
+    };
     if (output == Dtype::F32) {
-      *(u32*)target = gone ? (u32)substitute : __float_as_uint((float)value);
-    } else if (output == Dtype::F64) {
-      *(double*)target = gone ? __longlong_as_double(substitute) : value;
+      each([](double value) { return __float_as_uint((float)value); });
+    } else if (output == Dtype::BF16) {
+      each([](double value) { return to_bfloat((float)value); });
+    } else if (output == Dtype::F16) {
+      each([](double value) { return to_half((float)value); });
     } else {
-      const u16 rounded = output == Dtype::F16 ? to_half((float)value) : to_bfloat((float)value);
-      *(u16*)target = gone ? (u16)substitute : rounded;
+      each([](double value) { return __double_as_longlong(value); });
     }
   }
 };

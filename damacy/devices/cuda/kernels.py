@@ -17,7 +17,7 @@ from damacy.plan import resampling, tables
 
 KERNELS = ("assemble", "read_sizes", "check_streams", "gather", "reveal_framing", "resample")
 _FILES = (
-    *("convert.cu", "assemble.cu", "resample.cu"),
+    *("convert.cu", "chunk.cu", "walk.cu", "assemble.cu", "resample.cu"),
     *("checksums.cu", "check.cu", "gather.cu", "framing.cu"),
 )
 _STRUCTS = {
