@@ -104,7 +104,7 @@ class Engine:
         self.device = device
         self.pace = Pace()
         self._recorder = recorder
-        self._deliver = deliver
+        self._deliver, self._count_ready = deliver, count_ready
         self._closing = threading.Lock()
         self._stopped = False
 
@@ -226,6 +226,7 @@ class Engine:
             for queue in queues:
                 queue.put(AgentClosed())
             self.slots.close()
+            self.pace.hurry()
             self._packer.tables.close()
             parts = self._planners, self._checksums, self._host_stage, self._catalog, self._store
             if self._sharing:  # first, so that it takes no stopped read for a failed one
@@ -365,6 +366,8 @@ class Engine:
         slot = self.slots.take()
         self._recorder.stage("bind_wait", time.perf_counter() - started)
         self.pace.pause_if_asked()
+        if self.device.label != "cpu":
+            self.pace.wait_until_late_in_step(self._count_ready)
         return slot
 
     def _finish(self) -> None:

@@ -1,41 +1,69 @@
-"""Keeps the stages out of the way while a training step starts.
+"""Fits the stages' work around the training steps.
 
 Right after `pop`, the GPU has nothing queued, so it idles whenever the training thread waits for
-the GIL. That is also when the stages would all wake, for a slot has just come free. Later in the
-step the host runs ahead of the GPU, and the same waits cost nothing.
+the GIL. That is also when the stages would all wake, for a slot has just come free. So they pause:
+later in the step the host runs ahead of the GPU, and the same waits cost nothing.
+
+Our kernels are best run in that idle time. A slot's writer waits for what the program has queued,
+so work that is launched late in a step starts as the step ends.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
 
 _SHORTEST_STEP_S = 0.01
 _SHARE_OF_STEP = 1 / 8
 _LONGEST_PAUSE_S = 0.005
+_LATE_IN_STEP = 0.75  # by then, a step that the GPU bounds is all queued
 
 
 class Pace:
-    """Times the training steps, and pauses the stages at the start of each."""
+    """Times the training steps. It acts only after a long one that the engine kept ahead of."""
 
     def __init__(self) -> None:
         self._step_started = math.inf
-        self._quiet_until = 0.0
+        self._long_step = 0.0
+        self._quiet_until = self._late_at = 0.0
+        self._bell: SimpleQueue[None] | None = None
 
     def end_step(self, next_is_ready: bool) -> None:
-        """Ask the stages for a pause, if the engine is ahead and the step was long."""
         now = time.monotonic()
         step = now - self._step_started
-        if next_is_ready and step >= _SHORTEST_STEP_S:
+        self._long_step = step if next_is_ready and step >= _SHORTEST_STEP_S else 0.0
+        if self._long_step:
             self._quiet_until = now + min(step * _SHARE_OF_STEP, _LONGEST_PAUSE_S)
+        self.hurry()
+
+    def start_step(self) -> None:
+        self._step_started = time.monotonic()
+        self._late_at = self._step_started + _LATE_IN_STEP * self._long_step
+        self._long_step = 0.0
 
     @property
     def is_pausing(self) -> bool:
         return self._quiet_until > time.monotonic()
 
-    def start_step(self) -> None:
-        self._step_started = time.monotonic()
-
     def pause_if_asked(self) -> None:
         if (left := self._quiet_until - time.monotonic()) > 0:
             time.sleep(left)
+
+    def wait_until_late_in_step(self, count_ready: Callable[[], int]) -> None:
+        """For one thread. It does not wait unless a batch is ready for the next step."""
+        if self._late_at <= time.monotonic():
+            return
+        self._bell = bell = SimpleQueue()  # before the tests below, so that no `hurry` is missed
+        if (left := self._late_at - time.monotonic()) > 0 and count_ready():
+            with contextlib.suppress(Empty):
+                bell.get(timeout=left)
+        self._bell = None
+
+    def hurry(self) -> None:
+        """End that wait, as the step is over."""
+        self._late_at = 0.0
+        if bell := self._bell:
+            bell.put(None)
