@@ -159,10 +159,6 @@ inline unsigned __brev(unsigned x) {
   x = (x & 0x33333333) << 2 | (x >> 2 & 0x33333333);
   return __builtin_bswap32((x & 0x0F0F0F0F) << 4 | (x >> 4 & 0x0F0F0F0F));
 }
-inline unsigned __dp4a(unsigned left, unsigned right, unsigned sum) {
-  for (int bit = 0; bit < 32; bit += 8) sum += (left >> bit & 0xFF) * (right >> bit & 0xFF);
-  return sum;
-}
 inline unsigned long long joined(unsigned low, unsigned high) { return low | 1ull * high << 32; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned count) {
   return joined(low, high) << count % 32 >> 32;

@@ -64,27 +64,32 @@ __device__ __forceinline__ float to_odd_float(u64 bits, int dtype) {
   return __uint_as_float(fabs((double)nearest) < fabs(value) ? result | 1 : result);
 }
 
+template <typename Value, int COUNT, typename Convert>
+__device__ __forceinline__ void map(const Value (&values)[COUNT], u64 (&bits)[COUNT],
+                                    Convert convert) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) bits[i] = convert(values[i]);
+}
+
 // Several at once, which share the tests of the output's type. Its bits are the low ones.
 template <typename Voxel, int COUNT>
 __device__ __forceinline__ void cast(const Voxel (&voxels)[COUNT], int dtype, u64 (&bits)[COUNT],
                                      int output) {
   constexpr int SIZE = sizeof(Voxel);
-  const auto each = [&](auto convert) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) bits[i] = convert(voxels[i]);
-  };
   if (output == dtype && output != Dtype::BOOL) {
-    each([](u64 voxel) { return voxel; });
+    map(voxels, bits, [](u64 raw) { return raw; });
   } else if (output == Dtype::F32) {
-    each([=](u64 voxel) { return __float_as_uint(to_float<SIZE, float>(voxel, dtype)); });
+    map(voxels, bits,
+        [=](u64 raw) { return __float_as_uint(to_float<SIZE, float>(raw, dtype)); });
   } else if (output == Dtype::BF16) {
-    each([=](u64 voxel) { return to_bfloat(to_odd_float<SIZE>(voxel, dtype)); });
+    map(voxels, bits, [=](u64 raw) { return to_bfloat(to_odd_float<SIZE>(raw, dtype)); });
   } else if (output == Dtype::F16) {
-    each([=](u64 voxel) { return to_half(to_odd_float<SIZE>(voxel, dtype)); });
+    map(voxels, bits, [=](u64 raw) { return to_half(to_odd_float<SIZE>(raw, dtype)); });
   } else if (output == Dtype::F64) {
-    each([=](u64 voxel) { return __double_as_longlong(to_float<SIZE, double>(voxel, dtype)); });
+    map(voxels, bits,
+        [=](u64 raw) { return __double_as_longlong(to_float<SIZE, double>(raw, dtype)); });
   } else {
-    each([=](u64 voxel) { return to_integer(voxel, dtype); });
+    map(voxels, bits, [=](u64 raw) { return to_integer(raw, dtype); });
   }
 }
 
@@ -150,18 +155,15 @@ struct Scaling {
       const double other = __longlong_as_double(more_missing[more].target_stride);
       for (int i = 0; i < COUNT; ++i) gone[i] |= read[i] == other;
     }
-    const auto each = [&](auto round) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) bits[i] = gone[i] ? substitute : round(values[i]);
-    };
     if (output == Dtype::F32) {
-      each([](double value) { return __float_as_uint((float)value); });
+      map(values, bits, [](double value) { return __float_as_uint((float)value); });
     } else if (output == Dtype::BF16) {
-      each([](double value) { return to_bfloat((float)value); });
+      map(values, bits, [](double value) { return to_bfloat((float)value); });
     } else if (output == Dtype::F16) {
-      each([](double value) { return to_half((float)value); });
+      map(values, bits, [](double value) { return to_half((float)value); });
     } else {
-      each([](double value) { return __double_as_longlong(value); });
+      map(values, bits, [](double value) { return __double_as_longlong(value); });
     }
+    for (int i = 0; i < COUNT; ++i) bits[i] = gone[i] ? substitute : bits[i];
   }
 };

@@ -36,6 +36,7 @@ _ENUMS: tuple[type[IntEnum], ...] = (
     tables.Checksum,
     tables.Fault,
 )
+LANGUAGE = "-std=c++17"
 INSTALL_HINT = (
     'install damacy with the extra cu13, or cu12 for a CUDA 12 driver, or pass device="cpu"'
 )
@@ -112,7 +113,7 @@ def compile_source(text: str, sm: int) -> bytes:
 def _compile(nvrtc: Any, text: str, target: str) -> bytes:
     program = nvrtc.createProgram(text, "damacy.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [f"-arch={target}", "-std=c++17"])
+        nvrtc.compileProgram(program, [f"-arch={target}", LANGUAGE])
         image: bytes = nvrtc.getCUBIN(program) if "sm_" in target else nvrtc.getPTX(program)
         return image + b"\0"
     except nvrtc.NVRTCError:

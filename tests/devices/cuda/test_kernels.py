@@ -1,5 +1,6 @@
 """Every kernel compiles, which needs NVRTC but no GPU."""
 
+import ctypes
 import importlib.util
 import sys
 import threading
@@ -7,6 +8,7 @@ import threading
 import pytest
 from format_helpers import GZIP, LITTLE, ZSTD
 from pipeline_helpers import EMULATED, read_whole, unavailable, volume, write
+from stores import SERVERS
 
 from damacy.devices.cuda import image_cache, kernels, programs
 from damacy.devices.cuda.decoders import decoder_types
@@ -14,12 +16,24 @@ from damacy.devices.cuda.inflate import program as inflate_program
 from damacy.devices.cuda.lz4 import program as lz4_program
 from damacy.devices.cuda.zstd import program
 
+PROGRAMS = {"assemble": kernels, "zstd": program, "inflate": inflate_program, "lz4": lz4_program}
 
-@pytest.mark.parametrize(
-    "module",
-    [kernels, program, inflate_program, lz4_program],
-    ids=["assemble", "zstd", "inflate", "lz4"],
-)
+
+@pytest.mark.parametrize("module", PROGRAMS.values(), ids=PROGRAMS)
+def test_kernels_compile_with_the_oldest_nvrtc(module):
+    """Newer ones accept more, and a framework decides which one is installed."""
+    if not (path := SERVERS / "oldest-nvrtc/lib/libnvrtc.so.12").exists():
+        unavailable("the NVRTC of CUDA 12.0 is not installed: make servers")
+    nvrtc, handle = ctypes.CDLL(str(path)), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(handle), module.source().encode(), b"", 0, None, None)
+    options = (ctypes.c_char_p * 2)(b"-arch=sm_90", kernels.LANGUAGE.encode())
+    status = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+    nvrtc.nvrtcGetProgramLog(handle, log := ctypes.create_string_buffer(1 << 20))
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(handle))
+    assert status == 0, log.value.decode()
+
+
+@pytest.mark.parametrize("module", PROGRAMS.values(), ids=PROGRAMS)
 def test_kernels_compile_for_the_oldest_gpu(module, tmp_path, monkeypatch):
     if not importlib.util.find_spec("cupy"):
         unavailable("NVRTC is not installed: make install-cu13")

@@ -90,6 +90,17 @@ struct Checksum {
   }
 
  private:
+  // The sum of each byte times that of `weights`. The NVRTC of CUDA 12.0 lacks `__dp4a`.
+  __device__ __forceinline__ static u32 weigh_bytes(u32 word, u32 weights) {
+    u32 sum = 0;
+#ifdef __CUDA_ARCH__
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(weights));
+#else
+    for (int bit = 0; bit < 32; bit += 8) sum += (word >> bit & 0xFF) * (weights >> bit & 0xFF);
+#endif
+    return sum;
+  }
+
   __device__ __forceinline__ static u32 adler(u32 low, u32 high) {
     return high % MODULUS << 16 | low % MODULUS;
   }
@@ -123,9 +134,9 @@ struct Checksum {
     u64 low = 0, high = 0;
 #pragma unroll 8
     for (u32 i = threadIdx.x; i < count; i += THREADS) {
-      const u32 sum = __dp4a(words[i], 0x01010101u, 0u);
+      const u32 sum = weigh_bytes(words[i], 0x01010101);
       low += sum;
-      high += (u64)sum * (4 * (count - 1 - i)) + __dp4a(words[i], 0x01020304u, 0u);
+      high += (u64)sum * (4 * (count - 1 - i)) + weigh_bytes(words[i], 0x01020304);
     }
     return adler(low % MODULUS, high % MODULUS);
   }

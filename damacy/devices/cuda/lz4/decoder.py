@@ -8,8 +8,8 @@ from damacy.devices.cuda.driver import Context, Stream, result_of
 from damacy.devices.cuda.lz4 import program
 
 # Fitted to tests/benchmarks/lz4_decoder.py. Each pair is in stored, and in decoded, bytes a second.
-_STREAM_RATES = 0.4e9, 1.5e9  # of one thread block
-_CARD_RATES = 100e9, 400e9
+_STREAM_RATES = 0.28e9, 1.6e9  # of one thread block
+_CARD_RATES = 115e9, 430e9
 
 
 def launch_of(call: DecoderCall) -> Launch:
