@@ -18,7 +18,7 @@ _LEAST_RING_BYTES = 128 << 20  # keeps all readers of files busy, however small 
 
 
 class ReadAhead:
-    """The depth starts at what the config asks for, and grows each time the user has to wait."""
+    """The depth starts at what the config asks for, and grows with each wait or long GPU step."""
 
     def __init__(self, config: Config, slots: Slots, most_ring_bytes: int) -> None:
         self._least = math.ceil((config.lookahead_samples or 1) / config.samples_per_batch) + 2

@@ -113,7 +113,10 @@ class Reader:
 
     def end_step(self) -> None:
         """Note that the user's loop asks for a batch. What follows is no part of its step."""
-        self.engine().pace.end_step(self.has_result)
+        pace = self.engine().pace
+        pace.end_step(self.has_result)
+        if pace.is_pausing and self.device != "cpu":  # a GPU's waves are then few and full
+            self.read_ahead.deepen()
         self.start_held()
 
     def start_held(self, no_more_come: bool = False) -> None:
