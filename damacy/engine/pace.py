@@ -56,7 +56,8 @@ class Pace:
         """For one thread. It does not wait unless a batch is ready for the next step."""
         if self._late_at <= time.monotonic():
             return
-        self._bell = bell = SimpleQueue()  # before the tests below, so that no `hurry` is missed
+        bell: SimpleQueue[None] = SimpleQueue()
+        self._bell = bell  # before the tests below, so that no `hurry` is missed
         if (left := self._late_at - time.monotonic()) > 0 and count_ready():
             with contextlib.suppress(Empty):
                 bell.get(timeout=left)

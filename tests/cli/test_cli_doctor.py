@@ -11,16 +11,17 @@ import doctor_probes
 import psutil
 import pytest
 from cli_support import call_damacy
-from format_helpers import v3_document
+from format_helpers import LITTLE, v3_document
+from pipeline_helpers import EMULATED, blosc, read_whole, volume, write
 from pipeline_helpers import store as store_files
-from pipeline_helpers import volume, write
 from stores import program
 
+import damacy
 from damacy.cli.doctor import disk_cache, framework, gpu, machine, node, store, transfer
 from damacy.cli.doctor.check import Case, Probe, Severity
 from damacy.cli.doctor.runner import run_probes
 from damacy.cli.group.etcd_server import local_etcd
-from damacy.devices.cuda import context
+from damacy.devices.cuda import context, nvcomp
 from damacy.plugins.files import cufile, gds
 from damacy.training.outputs import can_use_gpu
 
@@ -154,6 +155,20 @@ def test_stalled_server_fails_the_data_check_in_time(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ok, checks = report(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "--timeout", "0.5")
     assert (ok, checks["data"]["detail"]) == (False, "no answer within 0.5 s")
+
+
+def test_gpu_works_without_nvcomp(emulator, monkeypatch, tmp_path):
+    def not_installed():
+        raise damacy.InvalidArgument("nvCOMP 5 or 6 is not installed")
+
+    monkeypatch.setattr(nvcomp, "_library", not_installed)
+    monkeypatch.setattr(gpu, "cuda_version", lambda: (13, 0))
+    in_this_process(monkeypatch, gpu.nvcomp_library)
+    ok, checks = report("--device", "0")
+    assert (ok, checks["nvCOMP"]["level"]) == (True, "unused")
+    assert "not installed" in checks["nvCOMP"]["detail"]
+    values = write(tmp_path, volume(), (32, 48), [LITTLE, blosc("lz4")])
+    assert (read_whole(EMULATED, tmp_path, values.shape) == values).all()
 
 
 def test_gpu_and_gds_fail_only_if_demanded(monkeypatch, tmp_path):

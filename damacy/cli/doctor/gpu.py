@@ -109,9 +109,10 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
     if not uses_gpu(case):
         yield Check("nvCOMP", Severity.UNUSED, _listed(packages) or "not installed")
         return
+    only_for = 'only zstd_decoder="nvcomp" needs it'
     if "nvidia-libnvcomp-cu13" in packages and cuda_version()[0] < 13:
-        detail = f"{_listed(packages)} needs a driver for CUDA 13"
-        yield Check("nvCOMP", Severity.FAILED, detail, f"uninstall it, and {_extra()}")
+        detail = f"{_listed(packages)} needs a driver for CUDA 13; {only_for}"
+        yield Check("nvCOMP", Severity.UNUSED, detail, f"uninstall it, and {_extra()}")
         return
     from damacy.devices.cuda import nvcomp
 
@@ -119,7 +120,8 @@ def nvcomp_library(case: Case) -> Iterator[Check]:
         with (gpu := context.primary(_index(case))):
             nvcomp.NvcompZstd(gpu).scratch_bytes(1, _PROBE_BYTES, _PROBE_BYTES)
     except (DamacyError, AttributeError) as error:
-        yield Check("nvCOMP", Severity.FAILED, str(error).partition("; install")[0], _extra())
+        detail = f"{str(error).partition('; install')[0]}; {only_for}"
+        yield Check("nvCOMP", Severity.UNUSED, detail, _extra())
     else:
         yield Check("nvCOMP", Severity.OK, _listed(packages) or "the system's library")
 
