@@ -64,7 +64,7 @@ class Pace:
         self._bell = None
 
     def hurry(self) -> None:
-        """End that wait, as the step is over."""
+        """End that wait, as the step is over or the user waits."""
         self._late_at = 0.0
         if bell := self._bell:
             bell.put(None)

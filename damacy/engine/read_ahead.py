@@ -23,6 +23,7 @@ class ReadAhead:
     def __init__(self, config: Config, slots: Slots, most_ring_bytes: int) -> None:
         self._least = math.ceil((config.lookahead_samples or 1) / config.samples_per_batch) + 2
         self._useful = slots.count  # a greater depth gains nothing
+        self._for_full_waves = 0
         self._waves = config.host_buffer_waves or RING_WAVES
         self._slots, self._most_ring_bytes = slots, most_ring_bytes
         self.depth = self._least
@@ -36,6 +37,10 @@ class ReadAhead:
 
     def deepen(self) -> None:
         self.depth = max(self.depth, min(self.depth + self.bundle_size, self._useful))
+
+    def deepen_for_full_waves(self) -> None:
+        """They cost a step least. No further, since a `break` wastes all that is in flight."""
+        self.depth = max(self.depth, min(self.depth + self.bundle_size, self._for_full_waves))
 
     def reset(self) -> None:
         self.depth = self._least
@@ -56,6 +61,9 @@ class ReadAhead:
                 for_ring / max(planned.fetched_bytes, 1),
             )
         )
-        self._useful = min(to_fill + slots.count * self.bundle_size, affordable, MAX_DEPTH)
+        in_slots = slots.count * self.bundle_size
+        self._useful = min(to_fill + in_slots, affordable, MAX_DEPTH)
+        in_waves = math.ceil(_WAVES_OUTSIDE_RING * per_wave)
+        self._for_full_waves = min(in_slots + in_waves, self._useful)
         if self.bundle_size > 1:  # one fills up while the one before lasts
             self.depth = max(self.depth, min(2 * self.bundle_size + 1, self._useful))

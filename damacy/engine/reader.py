@@ -115,8 +115,8 @@ class Reader:
         """Note that the user's loop asks for a batch. What follows is no part of its step."""
         pace = self.engine().pace
         pace.end_step(self.has_result)
-        if pace.is_pausing and self.device != "cpu":  # a GPU's waves are then few and full
-            self.read_ahead.deepen()
+        if pace.is_pausing and self.device != "cpu":
+            self.read_ahead.deepen_for_full_waves()
         self.start_held()
 
     def start_held(self, no_more_come: bool = False) -> None:
@@ -168,6 +168,8 @@ class Reader:
         if time.perf_counter() >= deadline:
             raise self._starved(why)
         self.start_held()
+        if engine := self._engine:
+            engine.pace.hurry()
         bell = threading.Lock()
         bell.acquire()
         self._mailbox.bells.append(bell)

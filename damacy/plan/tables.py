@@ -246,6 +246,7 @@ CODEC_LIMITS = record(
     "stream_bytes",  # fit any wave; 0 without a decoder
     "small_stream_bytes",  # it takes these without a question
     "scratch_percent",  # of the decoded bytes
+    "small_scratch_percent",  # the same, of small streams
     "scratch_per_stream",
 )
 

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from pipeline_helpers import EMULATED, MiB, drain, pipeline_for, to_numpy, write
+from training_data import loader_for
 
 import damacy
 from damacy.engine import pace
+from damacy.engine.read_ahead import ReadAhead
 
 
 @pytest.mark.parametrize(
@@ -74,3 +76,33 @@ def test_a_wait_for_a_steps_end_keeps_no_batch_and_no_close_waiting(
             seen += drain(EMULATED, pipeline).ravel().tolist()
             assert seen == list(range(200))
     assert not caplog.records
+
+
+def test_a_loader_that_replaces_a_sample_does_not_wait_for_a_steps_end(
+    emulator, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pace, "_SHORTEST_STEP_S", 0)
+    monkeypatch.setattr(pace, "_LATE_IN_STEP", 1e6)
+    write(tmp_path, np.arange(400, dtype="u2"), (4,))
+    for chunk in range(30, 100, 10):
+        (tmp_path / f"c/{chunk}").write_bytes(b"damaged")
+    tiles = damacy.Tiles(tmp_path, (4,))
+    with loader_for(tiles, 1, EMULATED, on_error="skip", pop_timeout_s=10) as loader:
+        skipped = []
+        for batch in loader:
+            skipped += batch.skipped
+            time.sleep(0.01)
+    assert len(skipped) >= 7
+
+
+@pytest.mark.parametrize("steps_are_long", [True, False])
+def test_read_ahead_grows_behind_long_steps(emulator, tmp_path, monkeypatch, steps_are_long):
+    monkeypatch.setattr(pace.Pace, "is_pausing", steps_are_long)
+    monkeypatch.setattr(ReadAhead, "deepen", lambda self: None)  # as it would after a wait
+    write(tmp_path, np.arange(200, dtype="u2"), (10,))
+    with pipeline_for(EMULATED, [1], 1, max_gpu_memory_bytes=64 * MiB) as pipeline:
+        pipeline.push(damacy.Sample(tmp_path, [(at, at + 1)]) for at in range(200))
+        for batch in pipeline.batches(10):
+            batch.release()
+        slots, depth = pipeline._reader.slots, pipeline._reader.read_ahead.depth
+        assert (depth >= slots.count * slots.batches_each) == steps_are_long

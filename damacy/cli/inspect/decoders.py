@@ -54,7 +54,7 @@ class GpuChoice:
         codecs = host_decoding().codecs
         codecs[Codec.COPY + 1 :] = 0
         for codec, decoder in decoder_types().items():
-            codecs[codec] = decoder.max_stream_bytes, SMALL_STREAM_BYTES, 0, 0
+            codecs[codec] = decoder.max_stream_bytes, SMALL_STREAM_BYTES, 0, 0, 0
         self.decoding = Decoding(codecs, self._count)
 
     def _count(self, number: int, load: Load, batches: int) -> int:

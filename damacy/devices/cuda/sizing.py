@@ -37,7 +37,8 @@ def size_waves(
     config: Config, budget: Budget, decoders: Decoders, twin_waves: int, cores: int
 ) -> Sizing:
     """`twin_waves` are those that GPUDirect Storage reads ahead into, if it is on."""
-    input_share = 1 / (2 + _USUAL_RATIO * (1 + _scratch_share(decoders[Codec.ZSTD])))
+    usual_scratch = _scratch_share(decoders[Codec.ZSTD], SMALL_STREAM_BYTES)
+    input_share = 1 / (2 + _USUAL_RATIO * (1 + usual_scratch))
     twin_share = max(twin_waves * input_share, 0.5) if twin_waves else 0
     nbytes = min(int(usable_bytes(budget) / (1 + twin_share)), _MAX_ARENA_BYTES) // _PAGE * _PAGE
     wave_input = min(int(nbytes * input_share), _MAX_WAVE_INPUT_BYTES) // _PAGE * _PAGE
@@ -49,11 +50,10 @@ def size_waves(
             continue
         longest = _ordinary_stream_bytes(decoder, nbytes, wave_input)
         min_scratch = max(min_scratch, decoder.scratch_bytes(1, longest, longest))
-        percent, per_stream = (
-            int(100 * _scratch_share(decoder)) + 1,
-            decoder.scratch_bytes(1, 256, 256),
-        )
-        codecs[codec] = longest, min(longest, SMALL_STREAM_BYTES), percent, per_stream
+        sizes = decoder.large_stream_bytes, SMALL_STREAM_BYTES
+        percents = [int(100 * _scratch_share(decoder, size)) + 1 for size in sizes]
+        per_stream = decoder.scratch_bytes(1, 256, 256)
+        codecs[codec] = longest, min(longest, SMALL_STREAM_BYTES), *percents, per_stream
 
     alone = nbytes - min_scratch - PADDING
     limits = Limits(
@@ -85,9 +85,9 @@ def size_waves(
     return Sizing(Arena(nbytes, wave_input, min_scratch), limits, Decoding(codecs, chunks_for_host))
 
 
-def _scratch_share(decoder: Decoder) -> float:
-    """Return the scratch for each decoded byte, in a call with many ordinary streams."""
-    longest, total = decoder.large_stream_bytes, _MANY_STREAMS_BYTES
+def _scratch_share(decoder: Decoder, longest: int) -> float:
+    """Return the scratch for each decoded byte, in a call with many streams of this size."""
+    total = _MANY_STREAMS_BYTES
     return decoder.scratch_bytes(total // longest, longest, total) / total
 
 

@@ -95,7 +95,9 @@ def weigh_chunk(
     """Send it to the host if the device cannot take it, or add it to `loads` if either may."""
     codec, streams, longest = _streams_of(plan, chunk)
     decoder = ref(codecs[codec])
-    chunk.scratch_bytes = chunk.decoded_bytes * decoder.scratch_percent // 100
+    is_small: bint = longest <= decoder.small_stream_bytes
+    percent: i64 = decoder.small_scratch_percent if is_small else decoder.scratch_percent
+    chunk.scratch_bytes = chunk.decoded_bytes * percent // 100
     chunk.scratch_bytes += streams * decoder.scratch_per_stream
     lacks_decoder: bint = chunk.route == Route.HOST or not decoder.stream_bytes
     if chunk.n_ranges and (lacks_decoder or is_too_large(chunk, limits)):

@@ -13,6 +13,7 @@ _ALIGNMENT = 128
 _MIN_MATCH = 3
 _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
+_LONGEST_IN_TURNS = 256 << 10
 _USUAL_SHARE_OF_ROUNDS = 0.58  # noisy 16-bit images take 0.5
 
 
@@ -47,7 +48,7 @@ def _least_rounds(streams: int, longest: int, total: int, spreading: Spreading) 
     stream may take, so two suffice for any bytes.
     """
     _, rounds = _capacity(streams, total)
-    if longest >= spreading.least_bytes:
+    if longest > _LONGEST_IN_TURNS or longest >= spreading.least_bytes:
         return rounds
     for_two_turns = -(-(rounds + _capacity(1, longest)[1]) // 2)
     return min(rounds, max(for_two_turns, int(rounds * _USUAL_SHARE_OF_ROUNDS)))
@@ -74,9 +75,9 @@ def _spread_part_bytes(streams: int, total: int, spreading: Spreading) -> _Sprea
 def scratch_bytes(
     streams: int, longest: int, total: int, spreading: Spreading = DEFAULT_SPREADING
 ) -> int:
-    """At any alignment: 0.8 for each decoded byte of many streams, and 656 for each stream.
+    """At any alignment: 656 for each stream, and 1.37 for each decoded byte, or 0.8 in turns.
 
-    If a stream is long enough to be spread, 1.37 for each byte, and 0.5 more up to 256 MiB.
+    If a stream is long enough to be spread, 0.5 more for each byte, up to 256 MiB.
     """
     rounds = _least_rounds(streams, longest, total, spreading)
     nbytes = _ALIGNMENT + sum(_part_bytes(streams, total, rounds))
