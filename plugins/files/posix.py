@@ -83,9 +83,10 @@ def posix_readers(settings: Settings) -> FileReaders:
     method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
     if settings.threads:
         return FileReaders(method, settings.threads, settings.cpus)
+    # With a reader on every core, whoever holds the GIL is often kept waiting for one.
     cores = core_share(settings.cpus)
-    threads = max(2, min(cores, _MOST_COPYING))
-    # Of 16 readers on 16 cores, 10 read a lone job. With 24 cores, none need be held back.
+    threads = max(2, min(cores - cores // 8, _MOST_COPYING))
+    # Of 14 readers on 16 cores, 11 read a lone job. With 24 cores, none need be held back.
     step = threads // 8 if 2 * cores < 3 * threads else 0
     return FileReaders(method, threads, settings.cpus, _MOST_WAITING, step)
 
