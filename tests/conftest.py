@@ -27,7 +27,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def emulated_libraries():
+def host_compiler():
+    if not shutil.which("g++"):
+        unavailable("the GPU emulator needs g++")
+
+
+@pytest.fixture(scope="session")
+def emulated_libraries(request):
     from emulator.driver import Driver
     from emulator.nvcomp import Nvcomp
 
@@ -35,8 +41,7 @@ def emulated_libraries():
 
     if context.gpu_count():
         pytest.skip("the real driver must never be handed the emulator's handles")
-    if not shutil.which("g++"):
-        unavailable("the GPU emulator needs g++")
+    request.getfixturevalue("host_compiler")
     try:
         library = nvcomp._library()
     except damacy.InvalidArgument:

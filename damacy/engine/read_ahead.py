@@ -36,11 +36,14 @@ class ReadAhead:
         return self.depth - (self.depth - self._least) // 3 - 1
 
     def deepen(self) -> None:
-        self.depth = max(self.depth, min(self.depth + self.bundle_size, self._useful))
+        self._deepen_towards(self._useful)
 
     def deepen_for_full_waves(self) -> None:
         """They cost a step least. No further, since a `break` wastes all that is in flight."""
-        self.depth = max(self.depth, min(self.depth + self.bundle_size, self._for_full_waves))
+        self._deepen_towards(self._for_full_waves)
+
+    def _deepen_towards(self, most: int) -> None:
+        self.depth = max(self.depth, min(self.depth + self.bundle_size, most))
 
     def reset(self) -> None:
         self.depth = self._least

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import gzip
 import itertools
-import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchmarks.decoder_trial import DecoderTrial, KiB, MiB, make_chunk
 from damacy.cli.synthetic import Content
@@ -18,21 +18,14 @@ from damacy.devices.cuda.inflate import GzipDecoder
 
 CONTENTS: tuple[Content, ...] = ("camera", "floats", "labels")
 CALLS = ((32 * KiB, 8192), (256 * KiB, 1), (256 * KiB, 2048), (16 * MiB, 1), (16 * MiB, 32))
-_LEVEL, _REPEATS = 5, 5
+_LEVEL = 5
 
 
 def milliseconds(trial: DecoderTrial, decoder: GzipDecoder) -> dict[str, float]:
     """The median for each kernel."""
-    runs, launches, stream = [], decoder.launches(trial.call), trial.stream
-    for _ in range(_REPEATS):
-        events = [stream.record()]
-        for launch in launches:
-            decoder.launch(launch, stream)
-            events.append(stream.record())
-        stream.synchronize()
-        runs.append([1e3 * end.seconds_since(at) for at, end in itertools.pairwise(events)])
-    times = zip(launches, zip(*runs, strict=True), strict=True)
-    return {launch.kernel: statistics.median(each) for launch, each in times}
+    launches = decoder.launches(trial.call)
+    times = trial.milliseconds(*(partial(decoder.launch, each, trial.stream) for each in launches))
+    return {launch.kernel: ms for launch, ms in zip(launches, times, strict=True)}
 
 
 def main() -> int:
@@ -48,8 +41,8 @@ def main() -> int:
         decoder = GzipDecoder(gpu)
         for content, (size, streams) in itertools.product(CONTENTS, CALLS):
             chunk, stored = chunks[content, size]
-            trial = DecoderTrial(gpu, chunk, stored, streams)
-            is_right, times = trial.is_right(decoder), milliseconds(trial, decoder)
+            trial = DecoderTrial(gpu, [stored], [chunk], streams, [decoder])
+            is_right, times = not trial.wrong_streams(decoder), milliseconds(trial, decoder)
             wrong += not is_right
             taken, estimate = sum(times.values()), decoder.seconds(streams, len(stored), size)
             print(

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import collections
 import itertools
-import statistics
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -19,10 +18,11 @@ import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.decoder_trial import DecoderTrial
 from damacy.cli.synthetic import Content, make_volume
 from damacy.devices.cuda import context, nvcomp, zstd
-from damacy.devices.cuda.decoder import Decoder, DecoderCall, StreamColumns
-from damacy.devices.cuda.driver import Context, DeviceMemory, Stream, call
+from damacy.devices.cuda.decoder import Decoder
+from damacy.devices.cuda.driver import Context
 from damacy.devices.cuda.zstd.launches import launches
 
 # Streams in a call. The last two are a batch's worth; a blosc chunk has 8 streams.
@@ -38,10 +38,7 @@ LARGE_CALLS: tuple[tuple[Content, tuple[int, ...], tuple[int, ...]], ...] = (
     ("floats", (13, 721, 1440), (1, 4, 12)),
     ("labels", (72, 512, 512), (1, 4)),
 )
-_SPARE_SCRATCH_BYTES = 1 << 30  # as a wave of large chunks has in a budget of 6 GiB
 _VOLUME, _CHUNK, _TILE = (128, 256, 256), (32, 64, 64), (1, 128, 128)
-_REPEATS = 5
-_POISON = 0xCD
 _BLOSC_HEADER_BYTES = 16
 
 
@@ -70,74 +67,11 @@ def _small_frames() -> dict[str, list[bytes]]:
     }
 
 
-class _Trial:
-    """One call's buffers. The frames repeat, but each stream has a copy, so none is cached."""
-
-    def __init__(
-        self, gpu: Context, frames: Sequence[bytes], streams: int, decoders: Sequence[Decoder]
-    ) -> None:
-        self.stream = Stream(gpu)
-        self._expected = np.stack(
-            [np.frombuffer(numcodecs.Zstd().decode(frame), np.uint8) for frame in frames]
-        )
-        size = self._expected.shape[1]
-        total = streams * size
-        packed = np.frombuffer(b"".join(frames), np.uint8)
-        self.stored = len(packed) // len(frames)
-        copies = -(-streams // len(frames))
-        lengths = np.tile([len(frame) for frame in frames], copies)[:streams]
-        needed = max(decoder.scratch_bytes(streams, size, total) for decoder in decoders)
-        self._sources, self._targets = (
-            DeviceMemory(gpu, copies * len(packed)),
-            DeviceMemory(gpu, total),
-        )
-        self._scratch = DeviceMemory(gpu, needed + _SPARE_SCRATCH_BYTES)
-        self._table = DeviceMemory(gpu, 6 * 8 * streams)
-        for copy in range(copies):
-            self._upload(self._sources.address + copy * len(packed), packed)
-        table = np.zeros((6, streams), np.int64)
-        table[0], table[1] = self._sources.address + np.cumsum(lengths) - lengths, lengths
-        table[2], table[4] = size, self._targets.address + size * np.arange(streams)
-        self._upload(self._table.address, table)
-        columns = StreamColumns(*(self._table.address + 8 * streams * row for row in range(6)))
-        self.call = DecoderCall(
-            columns, streams, size, total, self._scratch.address, self._scratch.nbytes
-        )
-
-    def _upload(self, address: int, array: NDArray[Any]) -> None:
-        self.stream.upload(address, array.ctypes.data, array.nbytes, pinned=False)
-
-    def _download(self, address: int, count: int, dtype: type) -> NDArray[Any]:
-        array: NDArray[Any] = np.empty(count, dtype)
-        self.stream.download(array.ctypes.data, address, array.nbytes)
-        self.stream.synchronize()
-        return array
-
-    def wrong_streams(self, decoder: Decoder) -> int:
-        columns, streams, size, total, *_ = self.call
-        for memory in self._targets, self._scratch:
-            call("cuMemsetD8Async", memory.address, _POISON, memory.nbytes, self.stream.handle)
-        decoder.decompress(self.call, self.stream)
-        wrong = self._download(columns.statuses, streams, np.int32) != 0
-        wrong |= self._download(columns.actual_bytes, streams, np.int64) != size
-        for first in range(0, streams, len(self._expected)):
-            nbytes = min(self._expected.nbytes, total - first * size)
-            rows = self._download(self._targets.address + first * size, nbytes, np.uint8)
-            differs = rows.reshape(-1, size) != self._expected[: nbytes // size]
-            wrong[first : first + len(differs)] |= differs.any(axis=1)
-        return int(wrong.sum())
-
-    def milliseconds(self, *steps: Callable[[], None]) -> list[float]:
-        """The median for each step."""
-        runs = []
-        for _ in range(_REPEATS):
-            events = [self.stream.record()]
-            for step in steps:
-                step()
-                events.append(self.stream.record())
-            self.stream.synchronize()
-            runs.append([1e3 * end.seconds_since(at) for at, end in itertools.pairwise(events)])
-        return [statistics.median(times) for times in zip(*runs, strict=True)]
+def _trial(
+    gpu: Context, frames: Sequence[bytes], streams: int, decoders: Sequence[Decoder]
+) -> DecoderTrial:
+    chunks = [numcodecs.Zstd().decode(frame) for frame in frames]
+    return DecoderTrial(gpu, frames, chunks, streams, decoders)
 
 
 def _large_frame(content: Content, shape: tuple[int, ...]) -> bytes:
@@ -145,7 +79,7 @@ def _large_frame(content: Content, shape: tuple[int, ...]) -> bytes:
 
 
 def _report(
-    name: str, trial: _Trial, ours: zstd.ZstdDecoder, theirs: Decoder | None = None
+    name: str, trial: DecoderTrial, ours: zstd.ZstdDecoder, theirs: Decoder | None = None
 ) -> bool:
     """Print one line, and return whether our bytes were right."""
     wrong, call = trial.wrong_streams(ours), trial.call
@@ -175,12 +109,12 @@ def main() -> int:
         decoders = zstd.ZstdDecoder(gpu), nvcomp.NvcompZstd(gpu)
         for frame, (content, _, sizes) in zip(large, LARGE_CALLS, strict=True):
             for streams in sizes:
-                trial = _Trial(gpu, [frame.result()], streams, decoders[:1])
+                trial = _trial(gpu, [frame.result()], streams, decoders[:1])
                 name = f"{content}, {trial.call.longest / 1e6:.0f} MB"
                 right.append(_report(name, trial, decoders[0]))
         for name, sizes in CALL_SIZES.items():
             for streams in sizes:
-                trial = _Trial(gpu, small.result()[name], streams, decoders)
+                trial = _trial(gpu, small.result()[name], streams, decoders)
                 right.append(_report(name, trial, *decoders))
     return 0 if all(right) else 1
 

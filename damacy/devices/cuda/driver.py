@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -149,6 +149,18 @@ class DeviceMemory:
         self.nbytes = nbytes
         self.address = result_of("cuMemAlloc_v2", nbytes, waits=True)
         self.free = context.on_release(self, "cuMemFree_v2", self.address, waits=True)
+
+
+class Module:
+    """Compiled kernels, loaded in the current context."""
+
+    def __init__(self, context: Context, image: bytes, names: Iterable[str]) -> None:
+        module = result_of("cuModuleLoadData", image, waits=True)
+        self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
+        self.kernels = {
+            name: result_of("cuModuleGetFunction", module, name.encode(), waits=True)
+            for name in names
+        }
 
 
 class Pinning:

@@ -10,7 +10,7 @@ from typing import Any
 
 from damacy.devices.cuda import image_cache
 from damacy.devices.cuda.context import architecture
-from damacy.devices.cuda.driver import Context, result_of
+from damacy.devices.cuda.driver import Context, Module
 from damacy.dtype import Dtype
 from damacy.errors import InvalidArgument, NativeCudaError
 from damacy.plan import resampling, tables
@@ -42,13 +42,10 @@ INSTALL_HINT = (
 )
 
 
-class Kernels:
+class Kernels(Module):
     def __init__(self, context: Context) -> None:
-        module = result_of("cuModuleLoadData", compile_for(architecture(context)), waits=True)
-        self.unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        functions = [
-            result_of("cuModuleGetFunction", module, name.encode(), waits=True) for name in KERNELS
-        ]
+        super().__init__(context, compile_for(architecture(context)), KERNELS)
+        functions = list(self.kernels.values())
         self.assemble, self.read_sizes, self.check_streams = functions[:3]
         self.gather, self.reveal_framing, self.resample = functions[3:]
 

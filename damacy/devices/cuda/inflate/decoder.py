@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
-from damacy.devices.cuda.driver import Context, Stream, result_of
+from damacy.devices.cuda.driver import Context, Module, Stream
 from damacy.devices.cuda.inflate import program
 from damacy.devices.cuda.inflate.launches import DEFAULT_SPREAD, Spread, launches
 
@@ -35,7 +35,7 @@ class InflateDecoder(Decoder):
         spread: Spread = DEFAULT_SPREAD,
     ) -> None:
         self._context, self._tuning, self._spread = context, tuning, spread
-        self._kernels: dict[str, int] = {}
+        self._module: Module | None = None
 
     @classmethod
     def compile(cls, sm: int) -> None:
@@ -65,22 +65,15 @@ class InflateDecoder(Decoder):
             self.launch(each, stream)
 
     def launch(self, launch: Launch, stream: Stream) -> None:
-        if not self._kernels:
-            self._load()
-        stream.launch(self._kernels[launch.kernel], launch.grid, launch.threads, *launch.words)
+        if not self._module:
+            image = program.compile_for(architecture(self._context), self._tuning)
+            self._module = Module(self._context, image, program.KERNELS)
+        kernel = self._module.kernels[launch.kernel]
+        stream.launch(kernel, launch.grid, launch.threads, *launch.words)
 
     def unload(self) -> None:
-        if self._kernels:
-            self._unload()
-
-    def _load(self) -> None:
-        image = program.compile_for(architecture(self._context), self._tuning)
-        module = result_of("cuModuleLoadData", image, waits=True)
-        self._unload = self._context.on_release(self, "cuModuleUnload", module, waits=True)
-        self._kernels = {
-            name: result_of("cuModuleGetFunction", module, name.encode(), waits=True)
-            for name in program.KERNELS
-        }
+        if self._module:
+            self._module.unload()
 
 
 class GzipDecoder(InflateDecoder):

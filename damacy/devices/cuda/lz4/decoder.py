@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
-from damacy.devices.cuda.driver import Context, Stream, result_of
+from damacy.devices.cuda.driver import Context, Module, Stream
 from damacy.devices.cuda.lz4 import program
 
 # Fitted to tests/benchmarks/lz4_decoder.py. Each pair is in stored, and in decoded, bytes a second.
@@ -24,9 +24,7 @@ class Lz4Decoder(Decoder):
 
     def __init__(self, context: Context) -> None:
         image = program.compile_for(architecture(context))
-        module = result_of("cuModuleLoadData", image, waits=True)
-        self._unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        self._kernel = result_of("cuModuleGetFunction", module, b"lz4_streams", waits=True)
+        self._module = Module(context, image, program.KERNELS)
 
     @classmethod
     def compile(cls, sm: int) -> None:
@@ -42,8 +40,8 @@ class Lz4Decoder(Decoder):
 
     def decompress(self, call: DecoderCall, stream: Stream) -> None:
         """Queue the work. Each stream gets an Lz4Status and its actual size (0 on failure)."""
-        _, grid, threads, words = launch_of(call)
-        stream.launch(self._kernel, grid, threads, *words)
+        name, grid, threads, words = launch_of(call)
+        stream.launch(self._module.kernels[name], grid, threads, *words)
 
     def unload(self) -> None:
-        self._unload()
+        self._module.unload()

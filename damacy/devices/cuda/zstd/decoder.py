@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
-from damacy.devices.cuda.driver import Context, Stream, result_of
+from damacy.devices.cuda.driver import Context, Module, Stream
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches, scratch_bytes
 from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
@@ -28,12 +28,7 @@ class ZstdDecoder(Decoder):
     def __init__(self, context: Context, tuning: program.Tuning = program.DEFAULT_TUNING) -> None:
         self.tuning = tuning
         image = program.compile_for(architecture(context), tuning)
-        module = result_of("cuModuleLoadData", image, waits=True)
-        self._unload = context.on_release(self, "cuModuleUnload", module, waits=True)
-        self._kernels = {
-            name: result_of("cuModuleGetFunction", module, name.encode(), waits=True)
-            for name in program.KERNELS
-        }
+        self._module = Module(context, image, program.KERNELS)
 
     @classmethod
     def compile(cls, sm: int) -> None:
@@ -53,7 +48,7 @@ class ZstdDecoder(Decoder):
         return scratch_bytes(streams, longest, total)
 
     def unload(self) -> None:
-        self._unload()
+        self._module.unload()
 
     def decompress(self, call: DecoderCall, stream: Stream) -> None:
         """Queues the work. Every stream gets a Status and an actual size (0 on failure)."""
@@ -61,4 +56,5 @@ class ZstdDecoder(Decoder):
             self.launch(each, stream)
 
     def launch(self, launch: Launch, stream: Stream) -> None:
-        stream.launch(self._kernels[launch.kernel], launch.grid, launch.threads, *launch.words)
+        kernel = self._module.kernels[launch.kernel]
+        stream.launch(kernel, launch.grid, launch.threads, *launch.words)

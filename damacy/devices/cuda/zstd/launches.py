@@ -6,6 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from damacy.devices.cuda.decoder import DecoderCall, Launch
+from damacy.devices.cuda.host_share import SMALL_STREAM_BYTES
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.spreading import CELL_BYTES, DEFAULT_SPREADING, Spreading
 
@@ -13,7 +14,6 @@ _ALIGNMENT = 128
 _MIN_MATCH = 3
 _FULL_BLOCK_BYTES = 128 << 10
 _DENSE_GRID = 512
-_LONGEST_IN_TURNS = 256 << 10
 _USUAL_SHARE_OF_ROUNDS = 0.58  # noisy 16-bit images take 0.5
 
 
@@ -48,7 +48,7 @@ def _least_rounds(streams: int, longest: int, total: int, spreading: Spreading) 
     stream may take, so two suffice for any bytes.
     """
     _, rounds = _capacity(streams, total)
-    if longest > _LONGEST_IN_TURNS or longest >= spreading.least_bytes:
+    if longest > SMALL_STREAM_BYTES or longest >= spreading.least_bytes:
         return rounds
     for_two_turns = -(-(rounds + _capacity(1, longest)[1]) // 2)
     return min(rounds, max(for_two_turns, int(rounds * _USUAL_SHARE_OF_ROUNDS)))

@@ -1,7 +1,6 @@
 """Our inflate kernels give what zlib gives, on the host and on a GPU."""
 
 import gzip
-import shutil
 import zlib
 
 import deflate
@@ -19,7 +18,6 @@ from inflate_streams import (
     sound_streams,
     wrapped,
 )
-from pipeline_helpers import unavailable
 
 from damacy.devices.cuda.inflate import InflateStatus
 from damacy.devices.cuda.inflate.launches import DEFAULT_SPREAD, Spread
@@ -33,9 +31,7 @@ REPEAT_THREE = 0, 0, 0, 0
 
 
 @pytest.fixture(scope="module")
-def host():
-    if not shutil.which("g++"):
-        unavailable("the GPU emulator needs g++")
+def host(host_compiler):
     return InflateOnHost()
 
 

@@ -1,14 +1,11 @@
 """Our LZ4 kernel gives what liblz4 gives, on the host and on a GPU."""
 
-import shutil
-
 import numpy as np
 import pytest
 from decoder_helpers import KINDS, make_data
 from lz4_blocks import compress, random_block, reference, sequence
 from lz4_devices import Gpu, Host
 from lz4_mutate import check_mutations, run_sanitized
-from pipeline_helpers import unavailable
 
 from damacy.devices.cuda.lz4 import Lz4Status
 
@@ -16,9 +13,7 @@ END = sequence(b"the block's end")
 
 
 @pytest.fixture(scope="module")
-def host():
-    if not shutil.which("g++"):
-        unavailable("the GPU emulator needs g++")
+def host(host_compiler):
     return Host()
 
 

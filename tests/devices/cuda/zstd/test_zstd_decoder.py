@@ -1,11 +1,8 @@
 """Our zstd kernels give what libzstd gives, on the host and on a GPU."""
 
-import shutil
-
 import pytest
 import zstd_devices
 from decoder_helpers import KINDS, make_data
-from pipeline_helpers import unavailable
 from zstd_devices import Gpu, Host, spreading_all
 from zstd_frames import (
     MAGIC,
@@ -32,9 +29,7 @@ KiB, MiB = 2**10, 2**20
 
 
 @pytest.fixture(scope="module")
-def host():
-    if not shutil.which("g++"):
-        unavailable("the GPU emulator needs g++")
+def host(host_compiler):
     return Host()
 
 
@@ -228,9 +223,12 @@ def test_a_few_large_streams_fill_the_gpu_in_few_passes(streams, size, spare_byt
     assert min(widths) > 400 and len(widths) <= 13
 
 
-@pytest.mark.parametrize(("streams", "size"), [(1, 256 * KiB), (5000, 256 * KiB), (600, 2 * MiB)])
-def test_small_or_many_streams_launch_nothing_for_spreading(streams, size):
-    assert len({each.kernel for each in launches_of(streams, size)}) == 5
+@pytest.mark.parametrize(
+    ("streams", "size", "turns"), [(1, 256 * KiB, 1), (5000, 256 * KiB, 2), (600, 2 * MiB, 1)]
+)
+def test_small_or_many_streams_launch_nothing_for_spreading(streams, size, turns):
+    listed = launches_of(streams, size)
+    assert (len(listed), len({each.kernel for each in listed})) == (5 * turns, 5)
 
 
 def test_a_call_with_room_for_any_streams_has_one_turn():
