@@ -133,7 +133,8 @@ def test_sweep_times_each_codec_and_content(tmp_path):
 @pytest.mark.usefixtures("tiny_cells")
 def test_sweep_names_and_profiles_its_worst_cell_and_keeps_no_data(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    printed = call_damacy("bench", "--cell", "gzip/32K", "--seconds", 1e-3).stdout
+    # Long enough to pass the batches that lie ready, whose decoding the profile would lack.
+    printed = call_damacy("bench", "--cell", "gzip/32K", "--seconds", 0.3).stdout
     ratios = dict(re.findall(r"(gzip/\S+) +[\d,]+ +[\d,]+ +([\d.]+) +\d+%", printed))
     assert len(ratios) == 3
     worst = re.search(r"Worst: (\S+),", printed)[1]
