@@ -84,6 +84,7 @@ class NodeCache:
 
     def discard(self, entries: Ints) -> None:
         """They are a MISS from now on. Their room is not used again: others may be reading it."""
+        self.release(entries, DISCARDED)  # a rank may decode what it has read but not yet published
         self._index.change(entries, FILLED, DISCARDED)
 
     def await_writers(self, entries: Ints, timeout_s: float) -> Ints:

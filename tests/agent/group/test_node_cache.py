@@ -132,7 +132,19 @@ def test_bytes_of_another_rank_are_used_only_with_the_index_of_their_version(nod
         first(read, tmp_path, old, TILES[3:11])
 
 
-def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(node, tmp_path):
+def publish_only_after_a_discard():
+    """As when the thread that publishes a read is the last to get a core."""
+    publish, discard, discarded = (
+        filling.Filler._publish,
+        filling.NodeCache.discard,
+        threading.Event(),
+    )
+    filling.Filler._publish = lambda *arguments: discarded.wait(10) and publish(*arguments)
+    filling.NodeCache.discard = lambda *arguments: discard(*arguments) or discarded.set()
+
+
+@pytest.mark.parametrize("is_published_late", [False, True])
+def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(node, tmp_path, is_published_late):
     values, harmed = write(tmp_path, volume((128, 128)), CHUNK), []
 
     def alter(request, reply):
@@ -143,6 +155,8 @@ def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(node, tmp_path):
 
     with RangeServer(tmp_path, alter) as server:
         first, second = node(2)
+        if is_published_late:
+            first(publish_only_after_a_discard)
         with pytest.raises(damacy.DecodeError):
             first(read, server.url, values)
         assert second(read, server.url, values).host_cache_hits == 3
