@@ -97,6 +97,10 @@ class Agent:
         """Return each backend of these blobs, and which of them it reads; None if all."""
         return [(self.backend(uri), chosen) for uri, chosen in _by_scheme(blobs)]
 
+    def server_of(self, uri: str) -> str:
+        """As `Backend.server_of`."""
+        return "" if uri[0] == "/" else self.backend(uri).server_of(uri)
+
     def stat(self, uri: str | os.PathLike[str]) -> Blob | None:
         """Return the size and version of a file, or None if it is absent. Raises TransferError."""
         uri = normalize(uri)

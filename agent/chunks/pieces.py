@@ -52,6 +52,7 @@ class Collection(NamedTuple):
 
     uri: str
     digest: str  # of the metadata that says how its blobs are read
+    server: str = ""  # as `Agent.server_of` gives it
     # Where a key is no blob of its own, but lies in an archive or another file:
     key: str = ""  # the one that is meant
     locate: Locate | None = None  # how this rank finds the blobs of keys

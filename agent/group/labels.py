@@ -1,8 +1,8 @@
 """Names the files that peers may ask the cache for, and checks such names.
 
 A label names one version of one blob: the digest of its collection's metadata, the collection's
-URI, the key in it, the blob's size and version, and the checksum of the index that the asking rank
-has for it. A collection is, say, an array.
+URI, the key in it, the blob's server, size and version, and the checksum of the index that the
+asking rank has for it. A collection is, say, an array.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ class Label(NamedTuple):
 
 def label_of(collection: Collection, blob: Blob, content: Content) -> str:
     key = collection.key or blob.uri[len(collection.uri) + 1 :]
-    identity = identity_of(blob, with_uri=bool(collection.key))
+    identity = identity_of(blob, collection.server, with_uri=bool(collection.key))
     return f"{collection.digest}\0{collection.uri}\0{key}\0{identity}\0{content.index_checksum}"
 
 
-def identity_of(blob: Blob, with_uri: bool) -> str:
+def identity_of(blob: Blob, server: str, with_uri: bool) -> str:
     """Without the inode, which each mount may number in its own way."""
-    identity = f"{blob.size} {blob.version.tag!r} {blob.version.touched}"
+    identity = f"{server!a} {blob.size} {blob.version.tag!r} {blob.version.touched}"
     return f"{identity} {blob.uri}" if with_uri else identity
 
 

@@ -13,14 +13,14 @@ from damacy.agent.arrays import Ints, Ints2
 from damacy.agent.backend import NO_VERSION, Blob
 from damacy.agent.cache import HIT, SKIPPED
 from damacy.agent.chunks.chain import TierChain
-from damacy.agent.chunks.pieces import Blobs, Collection, Content
+from damacy.agent.chunks.pieces import Blobs, Collection, Content, Locate
 from damacy.agent.errors import AgentClosed, AgentError
 from damacy.agent.group.compiled import held_addresses, sort_shared, wanted_pieces
 from damacy.agent.group.labels import DeclaredCollections, Label, identity_of
 from damacy.agent.group.node.cache import CLAIM_ALL, CLAIM_NONE
 from damacy.agent.group.node.filling import Filler, Lookup
 from damacy.agent.group.settings import GroupError, GroupSettings
-from damacy.agent.uris import scheme_of
+from damacy.agent.uris import scheme_of, split_url
 
 _log = logging.getLogger("damacy")
 
@@ -47,6 +47,7 @@ class OwnedChunks:
         self._declared = declared
         self._verified: dict[str, Content] = {}  # by label: declared, and the same to this rank
         self._unchecked: defaultdict[str, set[str]] = defaultdict(set)  # digests, by collection
+        self._reached: set[str] = set()  # buckets
         self._warned: set[str] = set()
 
     def declare(self, collection: Collection) -> None:
@@ -70,7 +71,7 @@ class OwnedChunks:
         contents = [self._verified.get(text, _UNKNOWN) for text in texts]
         if len(self._verified) > _MAX_LABELS:
             self._verified.clear()
-        unknown = defaultdict(list)
+        agent, unknown = self._agent, defaultdict(list)
         for number, text in enumerate(texts):
             if contents[number] is _UNKNOWN and (label := self._allowed(text)):
                 locate = self._declared.locators.get(label.root)
@@ -78,12 +79,14 @@ class OwnedChunks:
         for (_, locate), labels in unknown.items():
             uris, keys = zip(*((label.uri, label.key) for _, label in labels), strict=True)
             try:
-                found = locate(keys) if locate else self._agent.backend(uris[0]).stat(uris)
+                found = self._locate(locate, keys) if locate else agent.backend(uris[0]).stat(uris)
             except AgentError as error:
                 self._warn_once("unreadable", f"cannot serve the group: {error}")
                 continue
             for (number, label), blob in zip(labels, found, strict=True):
-                if isinstance(blob, Blob) and identity_of(blob, bool(locate)) == label.identity:
+                if isinstance(blob, Blob) and label.identity == identity_of(
+                    blob, agent.server_of(blob.uri), bool(locate)
+                ):
                     part = "" if blob.uri == label.uri else label.uri
                     content = Content(blob, part, label.index_checksum)
                     contents[number] = self._verified[texts[number]] = content
@@ -127,6 +130,15 @@ class OwnedChunks:
         blobs = [content.blob for content in contents]
         pieces = wanted_pieces(wanted, np.array([blob.size for blob in blobs], np.int64))
         return self.filler.look_up(Blobs(blobs, contents), pieces, may_claim, self._below.read)
+
+    def _locate(self, locate: Locate, keys: Sequence[str]) -> Sequence[Blob | None]:
+        """That takes another agent. Ours may learn a bucket's server only with a request."""
+        found = locate(keys)
+        for blob in filter(None, found):
+            if scheme_of(blob.uri) and (bucket := split_url(blob.uri).root) not in self._reached:
+                self._agent.stat(blob.uri)
+                self._reached.add(bucket)
+        return found
 
     def _allowed(self, text: str) -> Label | None:
         label = Label.parse(text)

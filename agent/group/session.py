@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from damacy.agent.agent import Agent
 from damacy.agent.chunks.pieces import Collection
 from damacy.agent.fair_share import ranks_on_node
 from damacy.agent.group.labels import DeclaredCollections
@@ -55,11 +56,11 @@ class GroupSession:
             raise GroupError(f"cannot join the group {settings.name!r}: {error}") from None
         self.declared.settled_at = time.monotonic() + settings.peer_timeout_s
 
-    def new_filler(self) -> Filler | None:
+    def new_filler(self, agent: Agent) -> Filler | None:
         """For one more reader of the node's cache, if there is one."""
         if not self.cache:
             return None
-        filler = Filler(self.cache, self._writers)
+        filler = Filler(self.cache, self._writers, agent)
         self._fillers.add(filler)
         return filler
 
@@ -100,6 +101,6 @@ class GroupSession:
             )
         if nbytes:
             self.cache = NodeCache(ranks.files, nbytes, ranks.life)
-        if self.peers:
+        if cluster and self.peers:
             share = NodeShare(first_rank, nbytes)
-            self.peers.serve(self.new_filler(), self.declared, share, is_wanted)
+            self.peers.serve(self.new_filler(cluster.agent), self.declared, share, is_wanted)

@@ -5,7 +5,7 @@ A peer asks for a key, and the owner finds it through its own store, with its ow
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from damacy.agent import Blob
 from damacy.agent.chunks.pieces import Collection
@@ -14,12 +14,17 @@ from damacy.store.kinds.interface import Extent, Store, is_copied
 
 
 def with_key(
-    collection: Collection | None, array: ArrayEntry, number: int, blob: Blob
+    collection: Collection | None,
+    array: ArrayEntry,
+    number: int,
+    blob: Blob,
+    server_of: Callable[[str], str],
 ) -> Collection | None:
     """For one file of the array. Bytes that only a store can give are not shared."""
     if collection is None or is_copied(blob):
         return None
-    return collection._replace(key=array.metadata.key_encoding.key(array.file_position(number)))
+    key = array.metadata.key_encoding.key(array.file_position(number))
+    return collection._replace(key=key, server=server_of(blob.uri))
 
 
 def blobs_of(store: Store, array_uri: str, keys: Sequence[str]) -> list[Blob | None]:

@@ -8,7 +8,7 @@ import re
 import time
 import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from damacy.agent import Agent, AgentError, Blob, Region
 from damacy.agent.agent import CLOSE_TIMEOUT_S
@@ -36,6 +36,7 @@ from damacy.store.locations import snapshots_of
 
 _log = logging.getLogger("damacy")
 
+_SERVERS_KEPT = 1 << 16  # one for each blob
 _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")  # peers get no other file of an array
 
 
@@ -92,10 +93,11 @@ class Sharing:
             agent.close()
             device.close(time.monotonic() + CLOSE_TIMEOUT_S)
             raise
-        filler, peers = session.new_filler(), session.peers
+        filler, peers = session.new_filler(agent), session.peers
         self.node = NodeTier(filler, peers) if filler else None
         self.peers = PeerTier(peers, agent.settings) if peers else None
         self._collections = weakref.WeakKeyDictionary[ArrayEntry, Collection | None]()
+        self._server_of = lru_cache(_SERVERS_KEPT)(agent.server_of)
         self._own_options = StorageOptions(agent.settings.storage_options)
         self._group_options = StorageOptions(peers.storage_options if peers else {})
         self._agreement = SnapshotAgreement()
@@ -106,7 +108,7 @@ class Sharing:
     ) -> list[Collection | None]:
         """Name the array of each file to other nodes; None for one that they are not asked for."""
         return [
-            with_key(self._collection(array), array, number, blob)
+            with_key(self._collection(array), array, number, blob, self._server_of)
             if array.packed_in
             else (None if unless_direct and array.direct else self._collection(array))
             for (array, number), blob in (zip(keys, blobs, strict=True) if self.peers else ())
@@ -157,5 +159,7 @@ class Sharing:
         collection = Collection(array.uri, hashlib.sha256(repr(facts).encode()).hexdigest()[:16])
         if array.packed_in:
             collection = collection._replace(locate=partial(blobs_of, array.packed_in, array.uri))
+        else:
+            collection = collection._replace(server=self._server_of(array.uri))
         self._group.session().declare(collection)
         return collection

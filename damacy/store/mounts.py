@@ -7,7 +7,6 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from damacy.agent import Blob, TransferError
 from damacy.agent.uris import scheme_of
@@ -114,7 +113,7 @@ class Mounts:
             return None if _is_page(root, start) else ZipStore(files, blob, self._inflated)
         has_references = b'"refs"' in start or b'".zgroup"' in start
         if root.lower().endswith(_JSON_NAMES) or (start.lstrip()[:1] == b"{" and has_references):
-            return ReferenceStore(files, root, table_of(blob, partial(JsonReferences, files, blob)))
+            return ReferenceStore(files, root, table_of(files, blob, JsonReferences))
         return None
 
     def _parquet(self, root: str) -> Store | None:

@@ -117,7 +117,7 @@ class DiskTier(Tier):
 
 def _key(agent: Agent, blob: Blob, content: Hashable) -> bytes:
     """KEY and SALT. Another version has others, so nothing that is found is ever stale."""
-    if blob.version.is_weak or not (server := agent.backend(blob.uri).server_of(blob.uri)):
+    if blob.version.is_weak or not (server := agent.server_of(blob.uri)):
         return _NEVER_CACHED
     return hashlib.blake2b(ascii((server, content)).encode(), digest_size=16).digest()
 

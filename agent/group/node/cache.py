@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints, Ints2, record
 from damacy.agent.backend import Blob
 from damacy.agent.cache import MIN_ROOM, CacheLookup
@@ -92,10 +93,16 @@ class NodeCache:
         return self._index.await_writers(entries, int(timeout_s * 1e9))
 
 
-def keys_of(source: Blobs) -> Ints2:
-    """A row for each blob, the same on all ranks that have the same version and index of it."""
-    keys = map(_key_of, source.blobs, map(_INDEX_CHECKSUM, source.contents))
-    return np.frombuffer(bytearray().join(keys), np.int64).reshape(len(source.blobs), 2)
+class NodeKeys:
+    """What the cache knows the blobs of one agent by."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._key_of = functools.lru_cache(_KEYS_KEPT)(functools.partial(_key_of, agent))
+
+    def of(self, source: Blobs) -> Ints2:
+        """A row for each blob, the same on all ranks with the same server, version and index."""
+        keys = map(self._key_of, source.blobs, map(_INDEX_CHECKSUM, source.contents))
+        return np.frombuffer(bytearray().join(keys), np.int64).reshape(len(source.blobs), 2)
 
 
 def can_be_shared(blob: Blob) -> bool:
@@ -103,15 +110,11 @@ def can_be_shared(blob: Blob) -> bool:
     return not (blob.version.is_weak or blob.uri.startswith(f"{NODE_SCHEME}://"))
 
 
-@functools.lru_cache(_KEYS_KEPT)
-def _key_of(blob: Blob, index_checksum: int) -> bytes:
+def _key_of(agent: Agent, blob: Blob, index_checksum: int) -> bytes:
     if not can_be_shared(blob):
         return _NO_KEY
-    tag, touched, inode, _ = blob.version
-    name = f"{blob.uri!a} {blob.size} {str(tag)!a} {touched} {inode} {index_checksum}"
+    server, (tag, touched, inode, _) = agent.server_of(blob.uri), blob.version
+    name = f"{server!a} {blob.uri!a} {blob.size} {str(tag)!a} {touched} {inode} {index_checksum}"
     if blob.uri.startswith(_OWN_PREFIX):
         name += f" {_OWN_TOKEN} {os.getpid()}"
     return hashlib.blake2b(name.encode(), digest_size=_KEY_BYTES).digest()
-
-
-os.register_at_fork(after_in_child=_key_of.cache_clear)

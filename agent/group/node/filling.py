@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints, Ints2, ints
 from damacy.agent.backend import BLOB, Failures
 from damacy.agent.cache import CacheLookup
@@ -22,7 +23,7 @@ from damacy.agent.chunks.pieces import Blobs, Reads, Release
 from damacy.agent.chunks.tiers import Read
 from damacy.agent.compiled import whole_reads
 from damacy.agent.errors import AgentClosed, TransferTimeout
-from damacy.agent.group.node.cache import ABANDONED, DISCARDED, FILLED, NodeCache, keys_of
+from damacy.agent.group.node.cache import ABANDONED, DISCARDED, FILLED, NodeCache, NodeKeys
 from damacy.agent.group.node.ranks import NodeRanks, rank_of
 from damacy.agent.group.settings import GroupSettings
 from damacy.agent.transfer import Transfer
@@ -93,8 +94,9 @@ class Writers:
 class Filler:
     """For one reader of the node's cache, with one way to storage."""
 
-    def __init__(self, cache: NodeCache, writers: Writers) -> None:
+    def __init__(self, cache: NodeCache, writers: Writers, agent: Agent) -> None:
         self.cache = cache
+        self._keys = NodeKeys(agent)
         self._writers = writers
         self._publishers = Workers("node-fill", _PUBLISHERS)
         self.waiters = Workers("node-wait", _WAITERS)
@@ -105,7 +107,7 @@ class Filler:
     def look_up(self, source: Blobs, pieces: Ints2, may_claim: Ints, below: Read) -> Lookup:
         """The rows that it gives as CLAIMED must go to `fill` at once."""
         self._check_open()
-        keys, passed_over = keys_of(source), self._writers.passed_over()
+        keys, passed_over = self._keys.of(source), self._writers.passed_over()
         return Lookup(
             source, pieces, self.cache.look_up(keys, pieces, may_claim, passed_over), below
         )

@@ -11,20 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from damacy.agent import Blob
+from damacy.store.kinds.plain import PlainStore
 
 Table = TypeVar("Table")
 
 DOCUMENT_NAMES = "zarr.json", ".zarray", ".zgroup", ".zattrs"
 _MAX_DEPTH = 64  # of folders; each takes memory for its whole path
 
-_in_use = weakref.WeakValueDictionary[Blob, Any]()
+_in_use = weakref.WeakValueDictionary[tuple[str, Blob], Any]()  # with the blob's server
 
 
-def table_of(blob: Blob, load: Callable[[], Table]) -> Table:
+def table_of(files: PlainStore, blob: Blob, load: Callable[[PlainStore, Blob], Table]) -> Table:
     """What `load` makes of this version of a file, unless someone in the process still has that."""
-    table: Table | None = None if blob.version.is_weak else _in_use.get(blob)
+    key = files.agent.server_of(blob.uri), blob
+    table: Table | None = None if blob.version.is_weak else _in_use.get(key)
     if table is None:
-        table = _in_use[blob] = load()
+        table = _in_use[key] = load(files, blob)
     return table
 
 

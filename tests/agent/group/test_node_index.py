@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+from damacy.agent import Agent
 from damacy.agent.backend import Blob, Version
 from damacy.agent.cache import CLAIMED, CLAIMED_BY_ANOTHER, HIT, MISS, SKIPPED
 from damacy.agent.chunks.pieces import Blobs, Content
@@ -18,9 +19,10 @@ from damacy.agent.group.node.cache import (
     DISCARDED,
     FILLED,
     NodeCache,
-    keys_of,
+    NodeKeys,
 )
 from damacy.agent.group.node.meeting import SharedFiles, _new_file
+from damacy.plugins import select_backend
 
 BLOB = Blob("/a", 1 << 40, Version(1, 2, 3))
 PIECE = 4096
@@ -41,6 +43,12 @@ def view():
     yield view
     for descriptor in files:
         os.close(descriptor)
+
+
+def keys_of(source):
+    agent = Agent(select_backend)
+    agent.server_of = lambda uri: ""
+    return NodeKeys(agent).of(source)
 
 
 def source_of(*blobs):

@@ -33,6 +33,9 @@ class ReferenceStore(Store):
         self._files = files
         self._allowed = allowed_targets(files)
         self._targets = PinnedTargets(files, references.blob)
+        # Inline bytes have no server of their own, by which a node's cache could tell them apart.
+        version, server = references.blob.version, files.agent.server_of(references.blob.uri)
+        self._inline_version = version._replace(tag=f"{server} {version.tag}")
         self._cwd = os.getcwd() if not scheme_of(root) else ""
         self._target_of = functools.lru_cache(REMEMBERED_TARGETS)(self._find_target)
 
@@ -47,7 +50,7 @@ class ReferenceStore(Store):
                 if isinstance(each, Reference):
                     located.append(self._extent(uri, each, blobs[each.url], is_current))
                 elif isinstance(each, bytes):
-                    located.append(Extent.copied(uri, len(each), self._references.blob.version))
+                    located.append(Extent.copied(uri, len(each), self._inline_version))
                 else:
                     located.append(each)
             except (DamacyError, TransferError) as error:
@@ -57,7 +60,7 @@ class ReferenceStore(Store):
     def read(self, uri: str, span: slice) -> tuple[Extent, bytes] | None:
         (found,) = self._references.find([self.key_of(uri)])
         if isinstance(found, bytes):
-            return Extent.copied(uri, len(found), self._references.blob.version), found[span]
+            return Extent.copied(uri, len(found), self._inline_version), found[span]
         (extent,) = self.locate([uri])
         if not isinstance(extent, Extent):
             if extent:

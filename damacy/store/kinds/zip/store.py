@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from functools import partial
 
 from damacy.agent import Blob, TransferError
 from damacy.agent.backend import Version
@@ -79,7 +78,7 @@ class ZipStore(Store):
         return self._read(self._members, uri, span)[0]
 
     def server_of_copies(self) -> str:
-        return self._files.agent.backend(self.root).server_of(self.root)
+        return self._files.agent.server_of(self.root)
 
     def copy(self, blob: Blob, spans: Sequence[Span]) -> Sequence[bytes | memoryview]:
         members, uri = self._members, copied_uri(blob)
@@ -99,7 +98,7 @@ class ZipStore(Store):
         return self._inflated.get_all([(members.blob, entry)], inflate)[0][0].content
 
     def _open(self, blob: Blob) -> ZipMembers:
-        self.shared = directory = table_of(blob, partial(read_directory, self._files, blob))
+        self.shared = directory = table_of(self._files, blob, read_directory)
         return ZipMembers(self._files, directory)
 
     def _refresh(self) -> ZipMembers:
