@@ -101,6 +101,11 @@ class Agent:
         """As `Backend.server_of`."""
         return "" if uri[0] == "/" else self.backend(uri).server_of(uri)
 
+    def forget_listings(self) -> None:
+        """As `Backend.forget_listings`, of all backends."""
+        for backend in list(self._backends.values()):
+            backend.forget_listings()
+
     def stat(self, uri: str | os.PathLike[str]) -> Blob | None:
         """Return the size and version of a file, or None if it is absent. Raises TransferError."""
         uri = normalize(uri)

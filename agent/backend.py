@@ -121,6 +121,9 @@ class Backend(ABC):
         """As `stat`, with nothing taken from what the backend remembers."""
         return self.stat(uris)
 
+    def forget_listings(self) -> None:  # noqa: B027
+        """Take nothing that it remembers now for a later `stat`. This must not block."""
+
     def stat_to_read(self, uris: Sequence[str], nbytes: int) -> list[Blob | TransferError | None]:
         """As `stat`, for blobs that will be read whole, and should have at most `nbytes`.
 

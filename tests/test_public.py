@@ -19,6 +19,7 @@ NOT_CONSTRUCTED = {"Array", "Batch", "FieldBatch", "Group", "Transfer"}
 # Shared between layers, and undocumented.
 INTERNAL = {
     "Agent.backend",
+    "Agent.forget_listings",
     "Agent.server_of",
     "Blob.has_changed",
     "Blob.may_have_changed",

@@ -111,6 +111,10 @@ class ObjectStore(Backend):
     def stat_to_read(self, uris: Sequence[str], nbytes: int) -> list[Blob | TransferError | None]:
         return self._stat(uris, lambda opened, keys: opened.sizes_by_reading(keys, nbytes))
 
+    def forget_listings(self) -> None:
+        for opened in list(self._buckets.values()):
+            opened.sizes.forget_listings()
+
     def _stat(
         self, uris: Sequence[str], ask: Callable[[OpenBucket, list[str]], list[Answer]]
     ) -> list[Blob | TransferError | None]:

@@ -65,6 +65,9 @@ class Sizes:
         """With no listing at all."""
         return self._find(keys, _Search(len(keys) + 1))
 
+    def forget_listings(self) -> None:
+        self._listed = {}
+
     def _find(
         self, keys: Sequence[str], search: _Search, look_up: LookUp | None = None
     ) -> list[Answer]:
@@ -119,11 +122,13 @@ class Sizes:
 
     def _list(self, folder: str, keys: list[str]) -> tuple[dict[str, Entry], bool]:
         pages = min(1 + len(keys) // _KEYS_WORTH_ANOTHER_PAGE, _MAX_PAGES)
+        listed = self._listed  # so that a listing which is under way is forgotten too
         entries, ended = self._bucket.listing(folder, pages)
         with self._lock:
-            if len(self._listed) + len(self._too_large) > _MAX_REMEMBERED:
-                self._listed, self._too_large = {}, set()
-            self._listed.update(entries)
+            if len(listed) + len(self._too_large) > _MAX_REMEMBERED:
+                listed.clear()
+                self._too_large.clear()
+            listed.update(entries)
             if not ended:
                 self._too_large.add(folder)
         return entries, ended

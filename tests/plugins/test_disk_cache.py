@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from changing import TILES, write_in_place, write_moved
+from changing import TILE, TILES, gives, write_in_place, write_moved
 from cli_support import call_damacy, environment, error_of
 from format_helpers import LITTLE, ZSTD
 from loopback_http import PASSING_FAULTS, RangeServer
@@ -186,6 +186,21 @@ def test_rewritten_object_is_never_stale(server, cache, writer, versions):
     server.alter = alter
     for version in 0, 1, 0:
         job(cache, f"{server.url}/a", writer(server.folder / "a", version), TILES)
+
+
+def test_listing_of_an_earlier_round_does_not_vouch_for_cached_chunks(open_store, tmp_path, cache):
+    place = open_store("s3-obstore")
+    options = {"storage_options": place.options, "dtype": "uint16", "disk_cache": cache}
+    old = write_in_place(tmp_path / "a", 0, shards=None)
+    uri = place.upload(tmp_path / "a", "a")
+    job(cache, uri, old, TILES, storage_options=place.options)
+    with pipeline_for(CPU, TILE, 8, **options) as pipeline:
+        place.proxy.requests.clear()
+        assert gives(CPU, pipeline, uri, old, TILES[::2])
+        assert any("list-type" in request.path for request in place.proxy.requests)
+        new = write_in_place(tmp_path / "a", 1, shards=None)
+        place.upload(tmp_path / "a", "a")
+        assert gives(CPU, pipeline, uri, new, TILES[1::2])
 
 
 def test_same_uri_and_etag_on_another_endpoint_is_another_object(tmp_path, cache):

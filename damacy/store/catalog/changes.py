@@ -49,6 +49,8 @@ class Changes:
         self._changed_before = 0  # a round; whatever was checked in an earlier one is suspect
 
     def look_again(self) -> None:
+        if not self._reads_new_files:  # so no read would show a listed version to be outdated
+            self._requests.agent.forget_listings()
         self._round += 1
         self._round_ends_at = time.monotonic() + _ROUND_S
 
