@@ -99,6 +99,7 @@ class FaultProxy(_Server):
         self.upstream_port = upstream_port
         self.choose = lambda request: None
         self.stall_s = 60
+        self.reply_headers = {}  # in place of the server's
         self.injected = Counter()
         self.stalling = threading.Event()
         super().__init__(_Proxying, tls)
@@ -136,6 +137,7 @@ class _Proxying(_Handler):
         response = self.upstream.getresponse()
         status, body = response.status, response.read()
         headers = {name.lower(): value for name, value in response.getheaders()}
+        headers |= self.server.reply_headers
         headers.pop("transfer-encoding", None)
         length = headers.get("content-length")
         half = len(body) // 2

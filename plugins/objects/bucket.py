@@ -48,7 +48,7 @@ class Bucket:
     def head(self, key: str, failed: FailedAttempt | None = None) -> Entry:
         """Its ABSENT may also mean that the bucket is, since a reply to HEAD has no body."""
         try:
-            return entry_of(self.session.request(lambda store: store.head(key), failed=failed))
+            return self.entry_of(self.session.request(lambda store: store.head(key), failed=failed))
         except RequestFault as fault:
             if fault.kind not in (FaultKind.REFUSED, FaultKind.NEEDS_URLLIB3):
                 raise
@@ -99,11 +99,14 @@ class Bucket:
                 if classify(error, ()).kind not in (FaultKind.BAD_RANGE, FaultKind.RANGE_IGNORED):
                     raise
                 reply = store.get(key, options={})
-            entry, encoding = entry_of(reply.meta), reply.attributes.get("Content-Encoding", "")
+            entry, encoding = (
+                self.entry_of(reply.meta),
+                reply.attributes.get("Content-Encoding", ""),
+            )
             if 0 < entry[0] < nbytes and compressions(encoding):
                 return entry, decoded(bytes(reply.bytes()), encoding, nbytes)
             if reply.range[1] <= nbytes:
-                return entry, bytes(_received(reply)[1])
+                return entry, bytes(self._received(reply)[1])
             return entry, of_length(next(reply.stream(nbytes), b"")[:nbytes], nbytes)
 
         needs_urllib3 = self.connector.documents_need_urllib3
@@ -143,7 +146,7 @@ class Bucket:
                 with contextlib.suppress(StopAsyncIteration):
                     for _ in range(pages):
                         page = self._list_within(page_s, next_page)
-                        entries.update({each["path"]: entry_of(each) for each in page})
+                        entries.update({each["path"]: self.entry_of(each) for each in page})
             except Exception as error:
                 if classify(error, ()).is_throttling:
                     self._learn_wait(prefix)
@@ -162,6 +165,24 @@ class Bucket:
             Via.OBSTORE_ONLY,
         )
         return sorted(each.rpartition("/")[2] for each in found["common_prefixes"])
+
+    def entry_of(self, meta: Mapping[str, Any]) -> Entry:
+        """Some listings leave out the quotes of an ETag.
+
+        Last-Modified is no tag: mirrors differ in it, and some servers give the request's time.
+        """
+        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        if tag and self.connector.has_exact_etags:
+            return meta["size"], Version(tag)
+        written = int(meta["last_modified"].timestamp())  # 0 if the server does not say
+        is_recent = time.time() - written < SAME_SECOND_S
+        if tag:
+            return meta["size"], Version(tag, is_weak=is_recent)
+        return meta["size"], Version(0, written, is_weak=is_recent or not written)
+
+    def _received(self, reply: Any) -> tuple[Entry, memoryview]:
+        start, stop = reply.range
+        return self.entry_of(reply.meta), of_length(memoryview(reply.bytes()), stop - start)
 
     def _list_within(self, seconds: float, start: Callable[[], ObstoreCall]) -> Any:
         """obstore follows empty pages for as long as the server sends them."""
@@ -182,7 +203,7 @@ class Bucket:
         self, key: str, options: Any, failed: FailedAttempt | None = None
     ) -> tuple[Entry, memoryview]:
         return self.session.request(
-            lambda store: _received(store.get(key, options=options)), failed=failed
+            lambda store: self._received(store.get(key, options=options)), failed=failed
         )
 
 
@@ -192,11 +213,6 @@ def change_since(blob: Blob, entry: Entry) -> RequestFault | None:
     return None
 
 
-def _received(reply: Any) -> tuple[Entry, memoryview]:
-    start, stop = reply.range
-    return entry_of(reply.meta), of_length(memoryview(reply.bytes()), stop - start)
-
-
 def of_length(content: Body, nbytes: int) -> Body:
     """obstore holds a body to its Content-Length, but not to its Content-Range."""
     if len(content) != nbytes:
@@ -204,15 +220,3 @@ def of_length(content: Body, nbytes: int) -> Body:
             FaultKind.TRANSIENT, f"the server sent {len(content)} bytes in place of {nbytes}"
         )
     return content
-
-
-def entry_of(meta: Mapping[str, Any]) -> Entry:
-    """Some listings leave out the quotes of an ETag.
-
-    Last-Modified is no tag: mirrors differ in it, and some servers give the time of the request.
-    """
-    if tag := meta["e_tag"]:
-        return meta["size"], Version(tag.removeprefix("W/").strip('"'))
-    written = int(meta["last_modified"].timestamp())  # 0 if the server does not say
-    is_weak = not written or time.time() - written < SAME_SECOND_S
-    return meta["size"], Version(0, written, is_weak=is_weak)

@@ -58,6 +58,7 @@ class Connector(ABC):
 
     has_suffix_ranges: ClassVar[bool] = True
     has_if_match: ClassVar[bool] = True
+    has_exact_etags: ClassVar[bool] = True  # each write gives another, however soon it comes
     has_listings: ClassVar[bool] = True
     has_s3_listings: ClassVar[bool] = False
     documents_need_urllib3: ClassVar[bool] = False  # as a rule, and not just now and then

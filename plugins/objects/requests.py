@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from damacy.agent import AgentClosed, TransferError
 from damacy.agent.errors import Refusal
 from damacy.plugins.compiled import ObstoreCall, ObstoreLoop, is_claimed, land_row
-from damacy.plugins.objects.bucket import Bucket, Entry, change_since, entry_of, of_length
+from damacy.plugins.objects.bucket import Bucket, Entry, change_since, of_length
 from damacy.plugins.objects.bucket_client import FailedAttempt
 from damacy.plugins.objects.clients import ObstoreClient
 from damacy.plugins.objects.faults import RequestFault
@@ -89,7 +89,7 @@ class RangeRead(ObjectRequest):
         return self.job.outage
 
     def send(self, loop: ObstoreLoop, client: ObstoreClient, bucket: Bucket) -> ObstoreCall:
-        self._awaits_body = False
+        self._awaits_body, self._bucket = False, bucket
         loop.expect(self)
         options = bucket.read_options(self._blob, self._offset, self.nbytes)
         return client.start_get(self.job.keys[self._number], options)
@@ -99,7 +99,7 @@ class RangeRead(ObjectRequest):
             of_length(call.value, self.nbytes)
             self._has_landed = call.has_landed
             return None
-        entry = entry_of(call.value.meta)
+        entry = self._bucket.entry_of(call.value.meta)
         if fault := change_since(self._blob, entry):
             raise fault
         self.job.note_version(self._number, entry[1])
@@ -181,7 +181,7 @@ class ObjectLookup(ObjectRequest):
         return self._lookups.outage
 
     def send(self, loop: ObstoreLoop, client: ObstoreClient, bucket: Bucket) -> ObstoreCall:
-        self._awaits_body = False
+        self._awaits_body, self._bucket = False, bucket
         loop.expect(self)
         if self._lookups.read_bytes:
             return client.start_get(self._key, {})
@@ -191,7 +191,8 @@ class ObjectLookup(ObjectRequest):
         if self._awaits_body:
             self._found = Found(self._found.entry, of_length(call.value, self.nbytes))
             return None
-        self._found = Found(entry_of(call.value.meta if self._lookups.read_bytes else call.value))
+        meta = call.value.meta if self._lookups.read_bytes else call.value
+        self._found = Found(self._bucket.entry_of(meta))
         if not 0 < self._found.entry[0] <= self._lookups.read_bytes:
             return None
         self._awaits_body, self.nbytes = True, self._found.entry[0]

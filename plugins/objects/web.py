@@ -39,6 +39,7 @@ class Web(ObjectStore):
 
 class _WebConnector(Connector):
     has_if_match = False
+    has_exact_etags = False  # nginx makes them of the size and the time, in whole seconds
     has_listings = False
     documents_need_urllib3 = True
     fix_for_denial = (

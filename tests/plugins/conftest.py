@@ -74,7 +74,8 @@ def open_store(request, tmp_path, monkeypatch):
         server = request.getfixturevalue("s3_server")
         writer = server.store(bucket)
         proxy = proxy_for(server.port, writer, bucket, tls)
-        if kind == "http":
+        if kind == "http":  # on a web server, a file that was just written has a weak version
+            proxy.reply_headers = {"last-modified": "Wed, 01 Jan 2020 00:00:00 GMT"}
             return Objects(f"{proxy.url}/{bucket}", writer, proxy, "obstore", {})
         if kind == "gcs":  # its XML API reads as S3's does
             monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.url)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from email.utils import formatdate
 from pathlib import Path
 
 import numpy as np
@@ -186,6 +187,20 @@ def test_rewritten_object_is_never_stale(server, cache, writer, versions):
     server.alter = alter
     for version in 0, 1, 0:
         job(cache, f"{server.url}/a", writer(server.folder / "a", version), TILES)
+
+
+def test_file_that_is_rewritten_within_the_second_of_its_etag_is_never_stale(server, cache):
+    written = int(time.time()) + 600  # so that its second does not end during the test
+
+    def as_nginx(request, reply):
+        reply.headers["etag"] = f'"{written:x}-80"'
+        reply.headers["last-modified"] = formatdate(written, usegmt=True)
+
+    server.alter = as_nginx
+    for shards in None, (32, 32):
+        for version in 0, 1:
+            values = write_in_place(server.folder / str(bool(shards)), version, shards)
+            job(cache, f"{server.url}/{bool(shards)}", values, TILES)
 
 
 def test_listing_of_an_earlier_round_does_not_vouch_for_cached_chunks(open_store, tmp_path, cache):
