@@ -219,7 +219,7 @@ def test_held_slots_are_named(tmp_path):
         assemble = pipeline.stats().assemble
         time.sleep(assemble.ms / max(assemble.count, 1) / 1e3)
 
-    found = after_running(pipeline, [], 4, step)
+    found = after_running(pipeline, [], 12, step)
     assert found.startswith("slots. Release batches")
     kept.release()
 

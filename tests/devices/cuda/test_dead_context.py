@@ -99,6 +99,7 @@ def test_finished_batches_are_not_handed_out_of_a_dead_context(gpu, uri):
         while pipeline.stats().assemble.count < 3:
             threading.Event().wait(0.001)
         batch.__dlpack__()
+        gpu.only_for = threading.current_thread()  # a stage may be in its last call
         gpu.dead = True
         batch.release(5)
         with pytest.raises(damacy.NativeCudaError, match="the thread MainThread") as caught:

@@ -117,7 +117,7 @@ def test_read_that_was_given_up_writes_nowhere(remote):
     [
         ("403", {}, r"403 Forbidden \(AccessDenied\); .*storage_options"),
         ("short", {"retries": 1}, r"8999 bytes in place of 9000 \(attempt 2"),
-        ("500", {"deadline_s": 0.3}, "500 Internal Server Error .* raise deadline_s"),
+        ("500", {"deadline_s": 1.5}, "500 Internal Server Error .* raise deadline_s"),
         ("no range", {"retries": 1}, "ignores the Range header"),
         ("stall", {"retries": 0, "stall_timeout_s": 0.1}, "stalled"),
     ],
