@@ -81,7 +81,7 @@ class NixlRoute:
         self._jobs: dict[int, ObjectJob] = {}  # keeps the memory that the clients point into
         self._clients: list[_ClientThread] = []
         self._allowed = 0
-        self._failures_in_a_row = self._successes_before_those = 0
+        self._failures_in_a_row = self._successes_at_last_refusal = 0
         self._rest_until = 0.0
         self._stopped = False
         width = min(most_requests, CLIENT_REQUESTS)
@@ -138,8 +138,8 @@ class NixlRoute:
 
     def note_needless_refusal(self, refusal: Refusal) -> None:
         """obstore has read at once what NIXL did not."""
-        if self._queue.successes != self._successes_before_those:
-            self._failures_in_a_row, self._successes_before_those = 0, self._queue.successes
+        if self._queue.successes != self._successes_at_last_refusal:
+            return  # NIXL has read since, so the store was only busy for a moment
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _FAILURES_BEFORE_A_REST:
             self._rest("keeps failing", refusal.of(self._bucket.connector.url))
@@ -214,8 +214,12 @@ class NixlRoute:
             job.note_last_row()
         elif event == RowEvent.SLOW:
             self._fallback.note_late(job, row)
+        elif event == RowEvent.REFUSED:
+            if self._queue.successes != self._successes_at_last_refusal:
+                self._failures_in_a_row, self._successes_at_last_refusal = 0, self._queue.successes
+            self._fallback.read_again(job, row, refusal)
         else:
-            self._fallback.read_again(job, row, refusal if event == RowEvent.REFUSED else None)
+            self._fallback.read_again(job, row, None)
 
     def _do_without(self, error: Exception) -> None:
         """A client has not started. At a limit on threads, those that run are enough."""

@@ -12,9 +12,10 @@ from pipeline_helpers import CPU, check_crops, store, volume, write
 from stores import UNTOUCHED
 
 from damacy.agent import Agent, Settings
-from damacy.agent.errors import BlobChanged
+from damacy.agent.errors import BlobChanged, NixlStatus, Refusal
 from damacy.plugins import select_backend
 from damacy.plugins.objects import backend, confirm, early_reads, hedging
+from damacy.plugins.objects.tables import RowEvent
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 40_000, np.uint8)
 LONGER_THAN_ANY_TEST = {"stall_timeout_s": 1000, "deadline_s": 1000}
@@ -144,6 +145,26 @@ def test_requests_in_flight_fall_when_the_store_throttles(open_store, caplog, ki
         assert place.proxy.injected[status]
         assert min(limits) <= 24
     assert "keeps failing" not in caplog.text
+
+
+@pytest.mark.parametrize("has_read_since", [True, False])
+def test_a_burst_of_refusals_rests_nixl_only_if_it_has_read_nothing_since(
+    open_store, monkeypatch, has_read_since
+):
+    place, refusal = open_store("s3-nixl"), Refusal("OBJ", NixlStatus.BACKEND)
+    with place.agent(**LONGER_THAN_ANY_TEST) as agent:
+        blob = agent.stat(place.put("blob", CONTENT))
+        read_in_parts(place, agent, blob, 1)
+        (opened,) = agent.backend(place.root)._buckets.values()
+        route = opened._traffic.route
+        monkeypatch.setattr(opened._traffic, "read_again", lambda job, row, refusal: None)
+        for row in range(20):
+            route._pass_on(None, row, RowEvent.REFUSED, refusal)
+        if has_read_since:
+            read_in_parts(place, agent, blob, 1)
+        for _ in range(20):
+            route.note_needless_refusal(refusal)
+        assert route.is_usable == has_read_since
 
 
 @pytest.mark.parametrize("kind", ["s3-obstore", "azure", "http"])
