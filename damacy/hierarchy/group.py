@@ -66,7 +66,8 @@ class Group(Mapping[str, Any]):
 
         Returns:
             A view, whose members are views. An array that is longer or shorter on such an axis
-            than the others raises when it is taken, unless its length there is 1.
+            than the others raises when it is taken, unless its length there is 1, or it is a
+            coarser level and gives the voxels within a slice.
 
         Raises:
             InvalidArgument: An axis or an index is not there, or nothing is selected.
@@ -216,13 +217,19 @@ class _GroupView:
             member = self.whole._find(name)
             try:
                 if isinstance(member, Array):
-                    member = member_view(member, self.choices)
+                    member = member_view(member, self.choices, self._finest_beside(name))
                 elif isinstance(member, Group):
                     member = member._narrowed(self.choices)
             except InvalidArgument as error:
                 member = error
             self.members[name] = member
         return self.members[name]
+
+    def _finest_beside(self, name: str) -> Array | None:
+        """If the member is a coarser level of an image."""
+        levels = Ome(self.whole.attrs).levels.valid
+        finest = self.whole._find(levels[0]) if name in levels[1:] else None
+        return finest if isinstance(finest, Array) else None
 
 
 @dataclass

@@ -81,7 +81,7 @@ def bind(
     rotate, zoom = (stated.rotate, stated.zoom) if isinstance(stated, RandomCrops) else ({}, None)
     warps = Warps(rotate, zoom, sources, fields, frame, window)
     if isinstance(stated, ListedDraws):
-        grids = stored_grids(sources, frame)
+        grids = stored_grids(sources, fields, frame, window)
     else:
         sizes = enumerate(frame.per_axis(stated.spacing or {}, "spacing"))
         spacing = {axis: size for axis, size in sizes if size}
@@ -120,13 +120,15 @@ def bind(
 def _check_samples_fit(layout: BatchLayout) -> None:
     if len(cramped := np.argwhere(layout.bounds.high < layout.bounds.low)):
         source, axis = cramped[0]
-        array = layout.sources[source][layout.frame.members[0]]
+        reference = layout.frame.members[0]
+        array, stand_in = layout.grids[source].stored[reference], layout.sources[source][reference]
+        resampled = f" ({stand_in.shape} in output voxels)" * (stand_in is not array)
         is_shifted = any(at.start for (_, a), at in layout.positions[source].items() if a == axis)
         where = ", where it overlaps the source's other arrays" * is_shifted
         raise InvalidArgument(
             f"no sample fits on {layout.frame.label(axis)} of {array._label}, of shape"
-            f" {array.shape}{where}; use a smaller shape or offsets, give each field a pad, or"
-            f" leave that source (number {source}) out",
+            f" {array.shape}{resampled}{where}; use a smaller shape or offsets, give each field a"
+            f" pad, or leave that source (number {source}) out",
             "create",
         )
 

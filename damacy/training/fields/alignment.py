@@ -43,7 +43,11 @@ def align_axis(
         elif pick.pad is Pad.NONE:
             start, stop = max(start, shift), min(stop, shift + pick.length)
 
-    if not extent and any(position.shift for _, position in placed):
+    is_any_a_part = any(
+        at.shift or (at.shift == 0 and at.is_stated and use.picks[axis].length != base[1])
+        for use, at in placed
+    )
+    if not extent and is_any_a_part:
         if start >= stop or any(position.shift is None for _, position in placed):
             raise InvalidArgument(
                 f"the arrays that go with {base[0].uri} share no voxels on {frame.label(axis)}, by"

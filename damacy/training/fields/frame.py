@@ -69,8 +69,8 @@ class Frame:
     def axis(self, key: object, option: str) -> int:
         if isinstance(key, str) and (number := self._number(key)) is not None:
             return number
-        if isinstance(key, int) and is_integer(key) and -self._own_rank <= key < self._own_rank:
-            return key % self._own_rank
+        if is_integer(key) and -self._own_rank <= int(key) < self._own_rank:
+            return int(key) % self._own_rank
         named = f"the axes {self.names}" if self.names else f"{self.rank} axes with no names"
         raise InvalidArgument(
             f"{option} names the axis {key!r}, but {self.reference.uri} has {named};"

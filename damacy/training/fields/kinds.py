@@ -44,8 +44,7 @@ class SourceKind:
             if not (self._frame.shares(array, own) or axis in picker.select):
                 picks[axis] = Pick(range(array.shape[own]), array.shape[own])
                 continue
-            position = self._positions.get((name, axis))
-            broadcasts = self.lengths[axis] > 1 and not (position and position.start)
+            broadcasts = self.lengths[axis] > 1 and (name, axis) not in self._positions
             picks[axis] = picker.pick(array, own, axis, broadcasts)
         return Use(picker, name, array, picks)
 

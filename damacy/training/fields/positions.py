@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from damacy.diagnostics.log import log
@@ -81,9 +81,9 @@ def bases_of(source: Source, frame: Frame) -> dict[int, tuple[str, int]]:
     return bases
 
 
-def positions_in(sources: Sequence[Source], frame: Frame) -> list[Positions]:
-    """Place the fields' arrays and the mask, in each source."""
-    found = [_positions_in(source, frame) for source in sources]
+def warn_of_lone_translation(
+    sources: Sequence[Source], found: Sequence[Positions], frame: Frame
+) -> None:
     pairs = (_lone_translation(*each, frame) for each in zip(sources, found, strict=True))
     if pair := next(filter(None, pairs), None):
         log.warning(
@@ -91,7 +91,6 @@ def positions_in(sources: Sequence[Source], frame: Frame) -> list[Positions]:
             " against each other; %s",
             *(pair[0].uri, pair[1].uri, REMEDY),
         )
-    return found
 
 
 def _lone_translation(
@@ -108,11 +107,17 @@ def _lone_translation(
     return None
 
 
-def _positions_in(source: Source, frame: Frame) -> Positions:
+def positions_in(
+    source: Source, frame: Frame, slices: Collection[tuple[str, int]] = ()
+) -> Positions:
+    """Place the fields' arrays and the mask. `slices` are known to be one slice of that axis."""
     if len(source) < 2 or len(placed := {n: a for n, a in source.items() if a.placement}) < 2:
         return {}
     _check_transformations(list(placed.values()))
-    stated = {name: _axes_of(array, frame) for name, array in placed.items()}
+    stated = {
+        name: _axes_of(array, frame, [axis for each, axis in slices if each == name])
+        for name, array in placed.items()
+    }
     for name, other in itertools.permutations(stated, 2):
         is_label = _is_label_of(source[name], source[other])
         stated[name] = _without_defaults(stated[name], stated[other], is_label)
@@ -124,7 +129,14 @@ def _positions_in(source: Source, frame: Frame) -> Positions:
         on_axis = {name: axes[axis] for name, axes in stated.items() if axis in axes}
         found = _positions_on(axis, on_axis, base, source, frame)
         positions |= {(name, axis): position for name, position in found.items()}
-    return positions
+    if any(array._view for array in placed.values()):
+        return positions
+    # A translation that shifts one axis is meant on all, also where it is 0 at a scale of 1.
+    shifted = {name for (name, _), at in positions.items() if at.start and at.is_stated}
+    return {
+        (name, axis): at._replace(is_stated=True) if name in shifted and at.shift == 0 else at
+        for (name, axis), at in positions.items()
+    }
 
 
 def _positions_on(
@@ -136,11 +148,10 @@ def _positions_on(
         return {}
     anchor = stated[next((name for name in placed if lengths[name] == lengths[base]), placed[0])]
     found = {name: _position(each, anchor) for name, each in stated.items()}
-    # A single voxel of another size, such as a projection, stands for the whole axis.
     found = {
         name: _between_views(position, stated[name], anchor, frame.label(axis))
         for name, position in found.items()
-        if position.step == 1 or 1 not in (stated[name].length, anchor.length)
+        if not _is_whole_axis(position, stated[name], anchor)
     }
     for name in (name for name in frame.members if name not in stated):
         alike = {found[n][:2]: n for n in placed if n in found and lengths[n] == lengths[name]}
@@ -157,7 +168,15 @@ def _positions_on(
     return found if base in found else {}
 
 
-def _axes_of(array: Array, frame: Frame) -> dict[int, _Axis]:
+def _is_whole_axis(position: Position, own: _Axis, anchor: _Axis) -> bool:
+    """Whether it is a single voxel of another size, such as a projection, that stands for all."""
+    if position.step == 1:
+        return False
+    return anchor.length == 1 or (own.length == 1 and position.covers(1, anchor.length))
+
+
+def _axes_of(array: Array, frame: Frame, sliced: Collection[int] = ()) -> dict[int, _Axis]:
+    """A single voxel at 0 has no place, unless it is known to be a slice."""
     placement = array._axes.placement
     assert placement
     finest = placement.finest_scale or placement.scale
@@ -166,11 +185,15 @@ def _axes_of(array: Array, frame: Frame) -> dict[int, _Axis]:
         _Axis(array, a.indices, a.stored_length, scale, at, unit, size, placement.has_translation)
         for a, scale, at, unit, size in zip(*columns, strict=True)
     ]
-    return {
-        axis: each
-        for own, (axis, each) in enumerate(zip(frame.axes_of(array), axes, strict=True))
-        if own != array._channel_axis and each.scale and not (each.length == 1 and each.is_at_zero)
-    }
+    found = {}
+    for own, (axis, each) in enumerate(zip(frame.axes_of(array), axes, strict=True)):
+        if own == array._channel_axis or not each.scale:
+            continue
+        if each.length != 1 or not each.is_at_zero:
+            found[axis] = each
+        elif axis in sliced:
+            found[axis] = each._replace(has_translation=True)
+    return found
 
 
 def _check_transformations(arrays: Sequence[Array]) -> None:
@@ -258,7 +281,7 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
     if is_coarse and abs(start) < max(step, 1) / 2 - 1e-6:
         start = 0.0
     is_stated = any(
-        each.has_translation and (each.finest_scale != 1 or not each.is_at_zero)
+        each.has_translation and (each.finest_scale != 1 or not each.is_at_zero or each.length == 1)
         for each in (own, anchor)
     )
     return Position(_whole(start), step, is_stated, (stated - _whole(start)) * (step != 1))
@@ -306,8 +329,10 @@ def _between_views(stored: Position, own: _Axis, anchor: _Axis, axis: str) -> Po
     step = stored.step * ours.step / theirs.step
     centre = (stored.start + stored.step * (ours.start + 0.5) - theirs.start - 0.5) / theirs.step
     start = centre + (1 - step) / 2
-    rounding = start + stored.rounding / theirs.step - _whole(start)
-    return Position(_whole(start), step, is_known, rounding * (step != 1))
+    stated = start + stored.rounding / theirs.step
+    if step == 1:
+        return Position(_whole(stated), step, is_known)
+    return Position(_whole(start), step, is_known, stated - _whole(start))
 
 
 def _factor(own: _Axis, to: _Axis) -> float:

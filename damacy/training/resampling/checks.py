@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import Array, is_packed, packing_of
+from damacy.training.fields.field import statistic_tables
 from damacy.training.fields.layout import BatchLayout
 from damacy.training.fields.selection import Picker, Use
 from damacy.training.fields.world.warps import Warps
 from damacy.training.resampling.parts import PART_AXES
+
+_MARKERS = {"_FillValue", "missing_value"}
 
 
 def resampled_axes(layout: BatchLayout, warps: Warps) -> list[int]:
@@ -39,7 +42,9 @@ def window_indices(layout: BatchLayout, source: int, use: Use, axis: int) -> lis
 
 def check_markers_are_decoded(picker: Picker, array: Array) -> None:
     """For a linear field: a stored value that stands for a missing one would be mixed in unseen."""
-    is_marked = is_packed(array) or array.attrs.keys() & {"_FillValue", "missing_value"}
+    # In Zarr 2, xarray keeps _FillValue as the array's fill value. In an image that is background.
+    is_xarrays = "_ARRAY_DIMENSIONS" in array.attrs and not array.placement
+    is_marked = is_packed(array) or is_xarrays or array.attrs.keys() & _MARKERS
     if picker.field.decode_cf is None and is_marked and (markers := packing_of(array).missing):
         raise picker.refusal(
             f"is interpolated, and {array.uri} has {markers[0]:g} for a missing value; pass"
@@ -53,6 +58,13 @@ def _check_use(layout: BatchLayout, source: int, use: Use, axes: set[int], warps
         raise refusal(
             f"has channels or a select on {label(min(clash))}, which is resampled; leave that axis"
             " out of spacing, rotate and zoom, or give the source an isel()"
+        )
+    field, frame = use.picker.field, layout.frame
+    stack = None if field.channel_axis is None else frame.axis(field.channel_axis, "channel_axis")
+    if stack in axes and any(table.shape[1] > 1 for table in statistic_tables(field).values()):
+        raise refusal(
+            f"has a mean, std or clip for each place on {label(stack)}, which is resampled; give"
+            " one value for all, or leave that axis out of spacing, rotate and zoom"
         )
     for a, b in [*warps.planes, *([turn] if turn else [])]:
         if use.follows(a) != use.follows(b):

@@ -107,11 +107,16 @@ class RandomDraws(Draws):
         assert self._foreground
         return self._foreground.choose(shared[:, [0, 2, -2, -1]], shared[:, 3 + self._rank : -2])
 
+    def _margins(self, source: Ints) -> Ints2:
+        assert self._foreground
+        margins: Ints2 = self._foreground.margins[source]
+        return margins
+
     def _on_foreground(self, shared: Floats, own: Floats) -> tuple[Ints, Ints2]:
         source, point, known = self._foreground_points(shared)
-        around = np.clip(
-            point - below(own, self._window), self._low[source], self._stop[source] - 1
-        )
+        margin = np.minimum(self._margins(source), (self._window - 1) // 2)
+        around = point - margin - below(own, self._window - 2 * margin)
+        around = np.clip(around, self._low[source], self._stop[source] - 1)
         elsewhere = self._anywhere(source, shared[:, 3 : 3 + self._rank], own)
         return source, np.where(known, around, elsewhere)
 

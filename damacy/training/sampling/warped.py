@@ -83,7 +83,8 @@ class WarpedDraws(RandomDraws):
         """Origins whose windows hold the points. If an edge is in the way, the nearest to them."""
         centre, inverse = self._centres[source], np.linalg.inv(warp).astype(np.float64)
         # What is left of the window when the origin has been rounded.
-        room = np.maximum(centre - np.abs(inverse).sum(axis=2) / 2, 0)
+        off_by = 0.5 + self._margins(source).astype(np.float64)
+        room = np.maximum(centre - _times(np.abs(inverse), off_by), 0)
         away = _times(warp, (2 * own - 1) * room)
         origin = np.clip(np.rint(point - centre - away), *bounds)
         in_window = np.abs(_times(inverse, point - centre - origin))

@@ -77,6 +77,21 @@ def test_a_whole_axis_shrinks_to_what_the_arrays_share(boxed):
         np.testing.assert_array_equal(np.dstack(field), WORLD[3:9, 4:12, 8:20])
 
 
+@pytest.mark.parametrize("pad", [None, -1])
+def test_a_box_at_the_first_voxel_cuts_a_whole_axis_or_is_padded(tmp_path, pad):
+    label = ome_image(tmp_path / "label", WORLD[:5, 4:], translation=[0, 4, 0])
+    tiles = Tiles({"image": ome_image(tmp_path / "image", WORLD), "label": label}, {"y": 4})
+    batch = only_batch(tiles, fields={"image": Field(), "label": Field(pad=pad)})
+    assert batch["label"].shape[1] == batch["image"].shape[1] == (12 if pad else 5)
+    np.testing.assert_array_equal(batch["label"][-1, :5], batch["image"][-1, :5])
+    assert (batch["label"][:, 5:] == -1).all()
+
+
+def test_axes_may_be_numbered_by_numpy(tmp_path):
+    batch = only_batch(Tiles(save(tmp_path, WORLD), {np.int64(-1): 12}))
+    np.testing.assert_array_equal(np.dstack(batch["image"]), WORLD)
+
+
 def test_a_window_larger_than_the_overlap_is_refused(boxed):
     with pytest.raises(damacy.InvalidArgument, match=r"axis 'y'.*where it overlaps"):
         loader_for(Tiles(boxed, (2, 9, 2)))

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -244,7 +246,7 @@ def test_coordinates_in_metres_place_arrays_on_axes_of_any_name_and_beside_ome_z
                     loader_for(crops)
 
 
-@pytest.mark.parametrize(("marker", "version"), [(-9999, 2), (-9999, 3), (0, 3)])
+@pytest.mark.parametrize(("marker", "version"), [(-9999, 2), (-9999, 3), (0, 2), (0, 3)])
 def test_a_marker_of_missing_values_is_not_interpolated_unasked(tmp_path, marker, version):
     values = np.where(noise((30, 30)) > 80, np.nan, 1).astype("f4")
     xarray.Dataset({"v": (("y", "x"), values)}).to_zarr(
@@ -301,6 +303,46 @@ def test_views_and_offsets_compose_with_a_rotation(tmp_path):
         assert_linear(batch["wide"][row][None], seen, matrix @ to_world([1, 2, 1], [2, -4, -3]), 5)
 
 
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_strided_view_meets_a_level_that_has_its_voxels(tmp_path, first):
+    values = noise((32, 40))
+    fine, coarse = damacy.open(ome_image(tmp_path, values, "yx", levels=2)).levels
+    view = fine.isel(y=slice(first, None, 2), x=slice(None, None, 2))
+    (batch,) = loader_for(RandomCrops({"a": view, "b": coarse}, (4, 4), 20), 20)
+    np.testing.assert_array_equal(batch["b"], batch["a"])
+
+
+def test_a_view_of_an_image_reads_the_part_of_a_coarser_level_that_is_within_it(volume):
+    source, raw, _ = volume
+    view = damacy.open(source["raw"]).isel(y=slice(10, 43))
+    (batch,) = loader_for(Tiles(view, {}, spacing={"y": 16, "x": 16}))
+    np.testing.assert_array_equal(batch["image"][0], raw[2][:, 3:10])
+    np.testing.assert_allclose(batch.transform[0, 1], [0, 4, 0, 13.5 - 10])
+
+
+def test_a_level_that_is_absent_is_named_and_one_that_is_damaged_raises(volume, caplog):
+    source, raw, _ = volume
+    tiles, level = Tiles(source["raw"], {}, spacing={"y": 16, "x": 16}), Path(source["raw"], "2")
+    (level / ".zarray").write_text("{")
+    with pytest.raises(damacy.DecodeError, match="raw/2"):
+        loader_for(tiles)
+    (batch,) = loader_for(Tiles(source["raw"], {}, spacing={"y": 8, "x": 8}))
+    np.testing.assert_array_equal(batch["image"][0], raw[1])
+    assert not caplog.text
+    shutil.rmtree(level)
+    (batch,) = loader_for(tiles, fields={"image": Field(dtype="f32")})
+    assert_linear(batch["image"][0], raw[1], on_level(batch.transform[0], 1))
+    assert "1 coarser levels are missing" in caplog.text
+
+
+def test_statistics_for_each_slice_are_refused_where_slices_are_resampled(volume):
+    crops = RandomCrops(volume[0]["raw"], (3, 4, 4), 4, spacing={"z": 5})
+    with pytest.raises(InvalidArgument, match="for each place on axis 'z', which is resampled"):
+        loader_for(crops, fields={"image": Field(channel_axis="z", mean=[1, 2, 3])})
+    (batch,) = loader_for(crops, fields={"image": Field(channel_axis="z", mean=2)})
+    assert_linear(batch["image"][0], volume[1][0] - 2.0, batch.transform[0])
+
+
 def test_transform_of_plain_crops_has_their_flips_and_turns(tmp_path):
     values = noise((5, 20, 20), "i4")
     crops = RandomCrops(save(tmp_path, values), (None, 6, 6), 32, flip=(0, 2), turn=(2, 1))
@@ -322,6 +364,43 @@ def test_foreground_is_in_each_rotated_crop(tmp_path):
     (batch,) = loader_for(RandomCrops(source, (8, 24), 200, **options), 200)
     assert batch["mask"].any(axis=(1, 2)).all()
     assert len(np.unique(batch.origin, axis=0)) > 100
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "spacing"),
+    [((4, 4), 1, 0.7), ((1, 2), 1, 0.7), ((1, 2), 1, 0.3), ((3, 4), 3, 2.4)],
+    ids=str,
+)
+def test_foreground_is_in_each_crop_with_a_spacing(tmp_path, shape, size, spacing):
+    mask = np.zeros((60, 60), "u1")
+    mask[21 : 21 + size, 33 : 33 + size] = 1
+    source = {"mask": pyramid(tmp_path, [mask], "yx", [1, 1])}
+    crops = RandomCrops(source, shape, 400, spacing=(spacing, spacing), foreground="mask")
+    (batch,) = loader_for(crops, 400)
+    assert batch["mask"].any(axis=(1, 2)).all()
+
+
+@pytest.mark.parametrize(
+    ("days", "fits"),
+    [(range(0, 12, 3), True), (range(2, 12, 3), True), (range(6), False), (range(1, 12), False)],
+    ids=str,
+)
+def test_a_mask_is_stretched_only_over_its_own_dates(tmp_path, days, fits):
+    source = {}
+    for name, its_days in ("image", range(12)), ("mask", days):
+        values = np.zeros((len(its_days), 4), "u1")
+        values[-1] = 1
+        dates = np.datetime64("2020-01-01", "ns") + np.array(its_days) * np.timedelta64(1, "D")
+        data = xarray.Dataset({"v": (("time", "x"), values)}, {"time": dates})
+        data.to_zarr(tmp_path / name, consolidated=False)
+        source[name] = str(tmp_path / name / "v")
+    crops, fields = RandomCrops(source, (1, 4), 50, foreground="mask"), {"image": Field()}
+    if fits:
+        (batch,) = loader_for(crops, 50, fields=fields)
+        assert set(batch.origin[:, 0]) == {9, 10, 11}
+    else:
+        with pytest.raises(InvalidArgument, match="has other labels, from 2020-01-0"):
+            loader_for(crops, fields=fields)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -399,6 +478,12 @@ def test_what_does_not_fit_the_data_is_refused(volume, options, field, message):
         loader_for(crops, fields={"raw": Field(**field)})
 
 
+@pytest.mark.parametrize("spacing", [5e-324, 1e308])
+def test_a_spacing_past_all_counting_is_refused(volume, spacing):
+    with pytest.raises(InvalidArgument, match="check the spacing"):
+        loader_for(RandomCrops(volume[0], (2, 2, 2), 4, spacing={"x": spacing}))
+
+
 def test_spacing_needs_a_size_and_zoom_needs_its_axes(tmp_path):
     bare = save(tmp_path / "a", noise((8, 30, 30)))
     with pytest.raises(InvalidArgument, match="does not say how large its voxels are"):
@@ -418,6 +503,9 @@ def test_spacing_needs_a_size_and_zoom_needs_its_axes(tmp_path):
         *({"spacing": each} for each in (8, (0, 1), {"x": np.nan}, "88")),
         *({"rotate": each} for each in (90, {"y": 5}, {(0, 1): (5, 1)}, {(0, 1): -5})),
         *({"zoom": each} for each in (0, (2, 1), (1, np.inf), {}, {(): 2}, "2")),
+        {"spacing": np.array(2.0)},
+        {"zoom": np.array(2.0)},
+        {"rotate": {(0, 1): 1e308}},
         {"within": 3},
     ],
     ids=str,

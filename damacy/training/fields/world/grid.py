@@ -11,17 +11,20 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from damacy.errors import InvalidArgument
+from damacy.diagnostics.log import log
+from damacy.errors import DamacyError, InvalidArgument
 from damacy.formats.units import conversion
 from damacy.hierarchy.array import Array
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.positions import Position, Positions, positions_in
+from damacy.training.fields.positions import Position, Positions, warn_of_lone_translation
+from damacy.training.fields.slices import positions_with_slices
 from damacy.training.fields.sources import Levels, Source
 from damacy.training.fields.world.levels import coarsest_level
 from damacy.training.fields.world.lines import AxisLine, SourceLines, rulers_from_coordinates
 
 _ROUNDING = 1e-6  # of a voxel
+_MOST_VOXELS = 2**53  # that a float counts exactly
 
 
 @dataclass
@@ -62,9 +65,21 @@ class GridOptions:
     turned: Collection[int]
 
 
-def stored_grids(sources: Sequence[Source], frame: Frame) -> list[SourceGrid]:
+def stored_grids(
+    sources: Sequence[Source],
+    fields: Mapping[str, Field],
+    frame: Frame,
+    window: Sequence[int | None],
+) -> list[SourceGrid]:
     """The arrays as they are."""
-    pairs = zip(sources, positions_in(sources, frame), strict=True)
+    followed, with_offsets = _followed_axes(fields, frame), _axes_with_offsets(fields, frame)
+
+    def moves(name: str, axis: int) -> bool:
+        return bool(window[axis] or axis in with_offsets) and axis in followed.get(name, [axis])
+
+    found = positions_with_slices(sources, frame, moves)
+    warn_of_lone_translation(sources, found, frame)
+    pairs = zip(sources, found, strict=True)
     return [SourceGrid(source, source, positions) for source, positions in pairs]
 
 
@@ -76,9 +91,11 @@ def lay_grids(
     window: Sequence[int | None],
     options: GridOptions,
 ) -> list[SourceGrid]:
-    plain = stored_grids(sources, frame)
+    plain = stored_grids(sources, fields, frame, window)
     sized = {*options.spacing, *(axis for plane in options.planes for axis in plane)}
-    followed = _followed_axes(fields, frame, options)
+    _check_selections(fields, frame, {*options.spacing, *options.warped})
+    followed = _followed_axes(fields, frame)
+    followed |= {name: set(range(frame.rank)) for name in (options.within, options.mask) if name}
     cropped = {axis for axis, extent in enumerate(window) if extent}
     rulers = rulers_from_coordinates(sources, frame, followed, cropped, sized)
     axes = {*sized, *options.warped}
@@ -113,10 +130,13 @@ def lay_grids(
         axes |= misfitting(lines, space)
     in_order = sorted({*axes, *options.turned})
     units = {axis: _voxel_size(placed[0], frame, axis)[1] for axis in options.spacing}
+    lacking: list[DamacyError] = []
     grids = [
-        _grid_of(lines, its_levels, frame, in_order, options, units)
+        _grid_of(lines, its_levels, frame, in_order, options, units, lacking)
         for lines, its_levels in zip(placed, levels, strict=True)
     ]
+    if lacking:
+        log.warning("%d coarser levels are missing, and so not read: %s", len(lacking), lacking[0])
     if options.within and options.within not in frame.members:
         for grid in grids:
             _check_holds_window(grid, options.within, frame, window)
@@ -154,23 +174,28 @@ def _check_holds_window(
             )
 
 
-def _followed_axes(
-    fields: Mapping[str, Field], frame: Frame, options: GridOptions
-) -> dict[str, set[int]]:
-    """By array, the axes on which it moves with the origin."""
-    every = set(range(frame.rank))
-    followed = {name: set(every) for name in (options.within, options.mask) if name}
+def _selected_axes(name: str, field: Field, frame: Frame) -> set[int]:
+    return set(frame.by_axis(field.select, f"select of the field {name!r}"))
+
+
+def _followed_axes(fields: Mapping[str, Field], frame: Frame) -> dict[str, set[int]]:
+    """By the name of a field's array, the axes on which it moves with the origin."""
+    followed: dict[str, set[int]] = {}
     for name, each in fields.items():
-        selected = frame.by_axis(each.select, f"select of the field {name!r}").keys()
-        if clash := selected & {*options.spacing, *options.warped}:
+        axes = set(range(frame.rank)) - _selected_axes(name, each, frame)
+        for array in arrays_of(name, each):
+            followed.setdefault(array, set()).update(axes)
+    return followed
+
+
+def _check_selections(fields: Mapping[str, Field], frame: Frame, resampled: set[int]) -> None:
+    for name, each in fields.items():
+        if clash := _selected_axes(name, each, frame) & resampled:
             raise InvalidArgument(
                 f"the field {name!r} selects stored indices on {frame.label(min(clash))}, which"
                 " spacing, rotate or zoom resamples; give the source an isel(), or use offsets",
                 "create",
             )
-        for array in arrays_of(name, each):
-            followed.setdefault(array, set()).update(every - selected)
-    return followed
 
 
 def _grid_of(
@@ -180,12 +205,19 @@ def _grid_of(
     axes: Sequence[int],
     options: GridOptions,
     units: Mapping[int, str | None],
+    lacking: list[DamacyError],
 ) -> SourceGrid:
     source = placed.source
     steps = dict.fromkeys(axes, 1.0)
     for axis, spacing in options.spacing.items():
         size, unit = _voxel_size(placed, frame, axis)
         steps[axis] = spacing * _factor(units[axis], unit, placed, axis) / size
+        if not 1 / _MOST_VOXELS < steps[axis] < _MOST_VOXELS:
+            raise InvalidArgument(
+                f"a spacing of {spacing:g} on {frame.label(axis)} is {steps[axis]:.3g} voxels of"
+                f" {_base(placed, axis)._label}; check the spacing, and its units",
+                "create",
+            )
     finest: dict[str, dict[int, AxisLine]] = {}
     for name in source:
         is_mask = name not in (*frame.members, options.within)
@@ -199,6 +231,7 @@ def _grid_of(
             levels[name],
             {own.index(axis): line for axis, line in finest[name].items()},
             {own.index(axis): steps[axis] for axis in finest[name]},
+            lacking,
         )
         lines[name] = {own[i]: line for i, line in chosen.items()}
         frame.treat_like(stored[name], source[name])
@@ -242,7 +275,7 @@ def _add_stand_in(grid: SourceGrid, name: str, lines: Mapping[int, AxisLine], fr
         own = frame.axes_of(array).index(axis)
         line = grid.lines[name, axis] = on_base.on(grid.axes[axis]).rounded(shape[own])
         first, stop = (math.ceil(edge - _ROUNDING) for edge in line.edges(shape[own]))
-        if name in frame.members and not 0 < stop - first < 2**53:
+        if name in frame.members and not 0 < stop - first < _MOST_VOXELS:
             raise InvalidArgument(
                 f"{array._describe(own)} is {abs(line.step) * shape[own]:.3g} output voxels long;"
                 " check the spacing, and its units",

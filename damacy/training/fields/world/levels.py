@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from damacy.errors import DamacyError, StorageError
+from damacy.errors import DamacyError, InvalidArgument, NotFound
 from damacy.hierarchy.array import Array
 from damacy.training.fields.world.lines import AxisLine
 
@@ -17,15 +17,22 @@ def coarsest_level(
     levels: Sequence[Array],
     lines: Mapping[int, AxisLine],
     steps: Mapping[int, float],
+    lacking: list[DamacyError],
 ) -> tuple[Array, dict[int, AxisLine]]:
     """The coarsest whose voxels are no larger than `steps`, or else than the finest's.
 
     `lines` and `steps` are by the array's own axes; on its other axes a level must be the same.
+    `lacking` gets the errors of levels that a copy of the pyramid, or a view of it, does not have.
     """
     best, best_lines = finest, dict(lines)
-    if all(abs(line.step) * _SCALE_ROUNDING > steps[own] for own, line in lines.items()):
-        return best, best_lines
-    for level in _readable(levels):
+    for number in range(1, len(levels)):
+        if all(abs(line.step) * _SCALE_ROUNDING > steps[own] for own, line in best_lines.items()):
+            break
+        try:
+            level = levels[number]
+        except (NotFound, InvalidArgument) as error:
+            lacking.append(error)
+            continue
         if not (on_finest := _lines_on(level, finest)):
             continue
         others = [own for own in range(len(finest.shape)) if own not in lines]
@@ -39,16 +46,6 @@ def coarsest_level(
         if is_fine and _volume(found) > _volume(best_lines):
             best, best_lines = level, found
     return best, best_lines
-
-
-def _readable(levels: Sequence[Array]) -> Iterator[Array]:
-    """Those after the first. Copies of a pyramid often lack some."""
-    for number in range(1, len(levels)):
-        try:
-            yield levels[number]
-        except DamacyError as error:
-            if isinstance(error, StorageError):
-                raise
 
 
 def _lines_on(level: Array, finest: Array) -> list[AxisLine] | None:

@@ -238,7 +238,7 @@ class SourceLines:
         if axis not in axes or not frame.shares(array, axes.index(axis)):
             return None
         length, (base_name, base_length) = self._length(name, axis), self.bases[axis]
-        if length == 1 < base_length and not (position and position.start):
+        if length == 1 < base_length and not position:
             return None
         if not position and length == base_length:
             return AxisLine()

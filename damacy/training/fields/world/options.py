@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from damacy.hierarchy.indexing import Axis
 
@@ -63,7 +65,7 @@ def checked_zoom(value: Any) -> Zoom | None:
 def _checked_spacing(value: Any) -> Spacing | None:
     if value is None:
         return None
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+    if np.iterable(value) and not isinstance(value, str | bytes):
         given = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
         if all(size is None or (_is_number(size) and size > 0) for size in given.values()):
             sizes = {axis: size and float(size) for axis, size in given.items()}
@@ -79,7 +81,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _range(value: Any) -> Range | None:
-    ends = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else []
-    if len(ends) == 2 and all(map(_is_number, ends)) and ends[0] <= ends[1]:
-        return float(ends[0]), float(ends[1])
+    ends = list(value) if np.iterable(value) and not isinstance(value, Mapping) else []
+    if len(ends) == 2 and all(map(_is_number, ends)):
+        low, high = map(float, ends)
+        return (low, high) if 0 <= high - low < math.inf else None
     return None

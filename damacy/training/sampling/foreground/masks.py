@@ -59,6 +59,11 @@ class Mask:
             self.tells_places[axis] = True
             self._limit(axis, own == self.array._channel_axis, position)
         self._offsets = part.offsets()
+        # Where its voxels cut through those of a grid, an output voxel has the value at its centre.
+        self.cuts_voxels = [
+            (name, axis) in layout.grids[source].mask_positions and bool(start % 1 or step % 1)
+            for axis, (start, step) in enumerate(zip(self.starts, self.steps, strict=True))
+        ]
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -92,9 +97,11 @@ class Mask:
 
     def _position(self, axis: int) -> Position | None:
         position = self._positions.get((self._name, axis))
-        if position is None or (self.shape[axis] == 1 and not position.start):
+        if position is None:
             return None
         covers = position.covers(self.shape[axis], self._kind.lengths[axis])
+        if self.shape[axis] == 1 and covers:
+            return None
         if not (math.isfinite(position.start) and (position.is_stated or covers)):
             frame = self._layout.frame
             raise InvalidArgument(

@@ -44,6 +44,8 @@ class Points(ABC):
         self._strides = np.array([mask.strides for mask in masks])
         self._starts = np.array([mask.starts for mask in masks])
         self._cells = np.array([mask.steps for mask in masks])
+        # How far from a point the nearest output voxel that shows its object may lie.
+        self.margins = np.array([mask.cuts_voxels for mask in masks], np.int64)
         self._volumes = np.abs(self._cells).prod(axis=1)
         self._known = np.array([mask.tells_places for mask in masks]) & has_some[:, None]
         has_weight = np.full(len(masks), True) if weights is None else weights > 0
@@ -71,7 +73,16 @@ class Points(ABC):
         source, voxel = self._voxels(fractions)
         cell = voxel[:, None] // self._strides[source] % self._shapes[source]
         point = np.floor(self._starts[source] + (cell + within) * self._cells[source])
+        if self.margins.any():
+            point = self._with_centre_in(cell, source, point)
         return source, point.astype(np.int64), self._known[source]
+
+    def _with_centre_in(self, cell: Ints2, source: Ints, point: Floats) -> Floats:
+        """Move each point to an output voxel whose centre is in the mask's voxel, if one is."""
+        edges = self._starts[source] + np.array([cell, cell + 1]) * self._cells[source]
+        first, stop = np.ceil(np.sort(edges, axis=0) - 0.5)
+        has_one = (self.margins[source] > 0) & (first < stop)
+        return np.where(has_one, np.clip(point, first, stop - 1), point)
 
     @abstractmethod
     def _voxels(self, fractions: Floats) -> tuple[Ints, Ints]:
