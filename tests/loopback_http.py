@@ -43,6 +43,19 @@ def refusal(status, code, headers=()):
     return Reply(status, dict(headers), f"<Error><Code>{code}</Code></Error>".encode())
 
 
+def damage_one_long_reply(nbytes):
+    """An `alter` that zeroes the first body of over `nbytes`."""
+    harmed = []
+
+    def alter(request, reply):
+        if request.method == "GET" and len(reply.body) > nbytes and not harmed:
+            harmed.append(request)
+            return reply._replace(body=bytes(len(reply.body)))
+        return None
+
+    return alter
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 

@@ -30,6 +30,8 @@ class MemoryCache(MemoryTier):
 
 
 class _HeldInCache(Held):
+    hits_have_decoded = True
+
     def __init__(self, cache: ChunkCache, found: CacheLookup, first: int) -> None:
         self.transfers = []
         self._cache, self._found, self._first = cache, found, first

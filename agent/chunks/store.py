@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from damacy.agent.agent import Agent
 from damacy.agent.arrays import Ints
+from damacy.agent.backend import BLOB, OFFSET, Blob
 from damacy.agent.chunks.chain import TierChain
 from damacy.agent.chunks.pieces import CacheUse, Pieces, Reads, Release
 from damacy.agent.chunks.ring import Ring
@@ -89,6 +91,7 @@ class ChunkStore:
         self._memory = memory
         self._gpu_twin = gpu_twin and agent.register(gpu_twin)
         self._chain = TierChain(agent, tiers)
+        self._damaged: set[tuple[Blob, int]] = set()  # with the offset of each piece
         self.request_bytes = self._chain.request_bytes
 
     def acquire(self, pieces: Pieces, first: int = 0, stop: int | None = None) -> Acquired:
@@ -143,6 +146,7 @@ class ChunkStore:
     def reject(self, pieces: Pieces, acquired: Acquired, damaged: Sequence[int]) -> None:
         """Drop the claims of pieces that will not be decoded, and all copies of damaged ones."""
         rows = [row for row in damaged if row in acquired.rows]
+        rows = sorted({*rows, *self._suspects(pieces, acquired, rows)})
         if acquired.held:
             acquired.held.reject(rows)
         if rows:
@@ -154,6 +158,22 @@ class ChunkStore:
 
     def join(self, deadline: float) -> bool:
         return self._chain.join(deadline)
+
+    def _suspects(self, pieces: Pieces, acquired: Acquired, damaged: list[int]) -> list[int]:
+        """The pieces that may have come in one reply with a damaged one.
+
+        One that fails again is damaged in storage, and is no reason to drop others each time.
+        """
+        table, blobs = pieces.table, []
+        for blob, offset in table[damaged][:, [BLOB, OFFSET]].tolist():
+            if (piece := (pieces.source.blobs[blob], offset)) not in self._damaged:
+                self._damaged.add(piece)
+                blobs.append(blob)
+        rows, held = acquired.rows, acquired.held
+        is_suspect = np.isin(table[rows.start : rows.stop, BLOB], blobs)
+        if held and held.hits_have_decoded:
+            is_suspect &= held.is_hit == 0
+        return list(itertools.compress(rows, is_suspect))
 
 
 def _registered(agent: Agent, tiers: Sequence[Tier], block: Region) -> Region:

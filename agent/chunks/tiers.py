@@ -45,7 +45,7 @@ class Tier(ABC):
         """See rows that have landed and are surely of their version, unless it gave them all."""
 
     def discard(self, reads: Reads) -> None:  # noqa: B027
-        """Never give these bytes again: they are whole pieces that did not decode."""
+        """Never give these bytes again: they are whole pieces that may be damaged."""
 
     def stop(self) -> None:  # noqa: B027
         """Drop the work that has not started, and wake all who wait."""
@@ -61,6 +61,7 @@ class Held(ABC):
     addresses: Ints  # where the whole piece lies once the transfers have ended; 0 for nowhere
     is_hit: Ints  # this rank reads nothing for it
     transfers: Transfers
+    hits_have_decoded = False  # else they may only have landed
 
     @abstractmethod
     def confirm(self, rows: range) -> tuple[int, int]:

@@ -82,9 +82,11 @@ class PeerTier(Tier):
         """Their owners may hold copies that were damaged on their way."""
         view, table = self._peers.view(), reads.table[reads.table[:, LENGTH] > 0]
         table[:, LENGTH] = 1  # any part names its piece
-        for row, owner in enumerate(owners_in(view, reads.source, table, PIECE_OFFSET).tolist()):
+        owners = owners_in(view, reads.source, table, PIECE_OFFSET)
+        dealt, requests = deal(table, owners, len(view.owners))
+        for owner, first, stop in requests.tolist():
             if peer := self._asked_of(view, owner):
-                request = _request(reads._replace(table=table), np.array([row]))
+                request = _request(reads._replace(table=table), dealt[first:stop])
                 self._peers.exchange.tell(peer, request._replace(kind=MessageKind.DAMAGED))
 
     def stop(self) -> None:

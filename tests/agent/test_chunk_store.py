@@ -186,6 +186,15 @@ def test_damaged_piece_leaves_every_tier(agent, blobs):
     assert store.acquire(pieces).held.is_hit.tolist() == [1, 0]
 
 
+def test_damaged_piece_takes_those_of_its_file_along_the_first_time_only(agent, blobs):
+    store = open_store(agent, tiers=[tier := Watching()])
+    pieces = pieces_of(blobs, [whole(1, 0, 10), whole(1, 10, 10), whole(2, 0, 10)])
+    for expected in [[1, 0, 10], [1, 10, 10]], [[1, 10, 10]]:
+        tier.discarded = []
+        store.reject(pieces, *fetch_and_check(store, pieces), [1])
+        assert tier.discarded == expected
+
+
 def test_bytes_stay_while_they_are_held(agent, blobs):
     store = open_store(agent)
     pieces = pieces_of(blobs, [whole(0, 0, 1000)])

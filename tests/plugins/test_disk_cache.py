@@ -17,7 +17,7 @@ import pytest
 from changing import TILE, TILES, gives, write_in_place, write_moved
 from cli_support import call_damacy, environment, error_of
 from format_helpers import LITTLE, ZSTD
-from loopback_http import PASSING_FAULTS, RangeServer
+from loopback_http import PASSING_FAULTS, RangeServer, damage_one_long_reply
 from pipeline_helpers import (
     CPU,
     MiB,
@@ -279,6 +279,15 @@ def test_chunk_that_was_damaged_on_its_way_does_not_stay(server, cache):
     server.alter = lambda request, reply: None
     job(cache, uri, values)
     assert job(cache, uri, values).bytes_from_storage == 0
+
+
+def test_reply_that_was_damaged_on_its_way_fails_one_job_only(server, cache):
+    uri, values = serve(server, codecs=[LITTLE, ZSTD])
+    server.alter = damage_one_long_reply(50_000)
+    with pytest.raises(damacy.DecodeError):
+        job(cache, uri, values, GRID[:8])
+    job(cache, uri, values, GRID[:8])
+    assert job(cache, uri, values, GRID[:8]).bytes_from_storage == 0
 
 
 def test_data_set_that_is_too_large_keeps_the_part_that_fits(server, cache):

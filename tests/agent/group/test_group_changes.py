@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from changing import TILE, TILES, keep_times, write_moved
-from loopback_http import RangeServer
-from pipeline_helpers import write
-from ranks import PATIENT, here, leave, on_all, read, session
+from loopback_http import RangeServer, damage_one_long_reply
+from pipeline_helpers import camera, write
+from ranks import CHUNK, PATIENT, eventually, here, leave, on_all, read, session
 
 import damacy
+from damacy.agent.group.node.cache import DISCARDED
 
 
 def test_owner_does_not_serve_a_new_shard_for_an_old_index(form, tmp_path):
@@ -74,6 +75,22 @@ def test_chunk_that_was_damaged_on_its_way_leaves_the_cache(spawn, name, tmp_pat
         with pytest.raises(damacy.DecodeError):
             ranks[finder](total)
         assert [ranks[finder](total), ranks[1 - finder](total)] == [1024, 1024]
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"], ids=["one node", "two nodes"])
+def test_reply_that_was_damaged_on_its_way_fails_one_batch_only(form, tmp_path, nodes):
+    values = write(tmp_path, camera((64, 512)), CHUNK, shards=(64, 512))
+    with RangeServer(tmp_path, damage_one_long_reply(20_000)) as server:
+        variables = [{"NODE": node} for node in nodes]
+        finder, other = form(2, [{"cache": 0}, {}], variables, data=server.url)
+        with pytest.raises(damacy.DecodeError):
+            finder(read, server.url, values)
+        eventually(lambda: other(has_discarded))  # a peer's word takes a moment
+        other(read, server.url, values)
+
+
+def has_discarded():
+    return DISCARDED in session().cache.await_writers(np.arange(8), 0)
 
 
 @pytest.mark.parametrize("nodes", ["aa", "ab"])
