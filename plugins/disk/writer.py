@@ -15,16 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.arrays import Ints2, Records
-from damacy.agent.backend import BLOB, LENGTH, OFFSET
+from damacy.agent.arrays import Ints, Ints2, Records
+from damacy.agent.backend import BLOB, LENGTH, OFFSET, TARGET
 from damacy.agent.checksums import crc32
+from damacy.agent.chunks.pieces import PIECE_OFFSET
 from damacy.agent.errors import AgentClosed
+from damacy.agent.memory import Region
 from damacy.agent.workers import Workers
 from damacy.plugins.compiled import append_ranges
 from damacy.plugins.disk.contents import DiskContents
 from damacy.plugins.disk.folder import CacheFolder, opened
 from damacy.plugins.disk.space import DiskSpace, Room
-from damacy.plugins.disk.tables import DISK_RECORD
+from damacy.plugins.disk.tables import DISK_RECORD, KEY, SALT
 
 _log = logging.getLogger("damacy")
 
@@ -52,6 +54,7 @@ class DiskWriter:
         self._folder, self._contents, self._space = folder, contents, space
         self._thread = Workers("disk-cache", 1, cpus)
         self._waiting: deque[Landed] = deque()
+        self._spoiled: set[int] = set()  # the hashes of pieces
         self._paused_until = 0.0
         self._ends_at = math.inf
         self._has_warned = False
@@ -83,9 +86,14 @@ class DiskWriter:
                 written.result()
 
     def spoil(self, keys: Ints2, table: Ints2) -> None:
-        """Overwrite what is here of these rows, so that it fails its check in every process."""
+        """Make these whole pieces fail their check in every process, and never write them again.
+
+        Other reads of the same bytes may yet end, or wait to be written.
+        """
+        new = self._unspoiled(keys, table)
+        self._spoiled.update(_piece_hashes(keys, new).tolist())
         with contextlib.suppress(AgentClosed, OSError):  # a TimeoutError is one
-            self._thread.submit(self._spoil, keys, table).result(_SPOIL_WAIT_S)
+            self._thread.submit(self._spoil, keys, table, new).result(_SPOIL_WAIT_S)
 
     def stop(self) -> None:
         """It still writes for a moment, since the next job would else fetch that again."""
@@ -110,7 +118,7 @@ class DiskWriter:
         batch = list(self._waiting.copy())
         try:
             if batch and self.is_taking:
-                self._write(batch)
+                self._write([it._replace(table=self._unspoiled(it.keys, it.table)) for it in batch])
         except OSError as error:
             self._paused_until = time.monotonic() + _PAUSE_S
             if not self._has_warned:
@@ -158,7 +166,24 @@ class DiskWriter:
             raise OSError(problem, os.strerror(problem))
         return finished
 
-    def _spoil(self, keys: Ints2, table: Ints2) -> None:
+    def _unspoiled(self, keys: Ints2, table: Ints2) -> Ints2:
+        if not self._spoiled:
+            return table
+        return table[~np.isin(_piece_hashes(keys, table), list(self._spoiled))]
+
+    def _fill_with_unsound(self, keys: Ints2, table: Ints2) -> None:
+        """What is not here yet of these pieces. Other ranks then drop their writes of it."""
+        if not (self.is_taking and len(self._contents.writes(keys, table, 0))):
+            return
+        keys, table = keys.copy(), table.copy()
+        keys[:, SALT] ^= 1
+        table[:, TARGET] = 0
+        zeros = Region.of(np.zeros(table[:, LENGTH].max(), np.uint8))
+        with contextlib.suppress(AgentClosed, OSError):
+            self._write([Landed(keys, table, zeros.address, tuple)])
+
+    def _spoil(self, keys: Ints2, table: Ints2, new: Ints2) -> None:
+        self._fill_with_unsound(keys, new)
         self._contents.catch_up()
         ranges, checks, paths, _ = self._contents.find(keys, table, in_part=True)
         self._contents.forget(checks)
@@ -166,3 +191,9 @@ class DiskWriter:
             with contextlib.suppress(FileNotFoundError), open(paths[row[BLOB]], "r+b") as data:
                 data.seek(row[OFFSET])
                 data.write(os.urandom(row[LENGTH]))
+
+
+def _piece_hashes(keys: Ints2, table: Ints2) -> Ints:
+    """Of the piece that each row lies in."""
+    hashes: Ints = keys[table[:, BLOB], KEY] ^ table[:, PIECE_OFFSET]
+    return hashes

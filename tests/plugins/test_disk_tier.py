@@ -98,6 +98,29 @@ def test_bytes_that_fail_their_check_do_not_count_for_the_disk(open_tier, tmp_pa
     assert movers(tier, *rows) == {"disk": 3 * KiB, "storage": KiB}
 
 
+@pytest.mark.parametrize("was_kept", [False, True])
+def test_discarded_piece_does_not_return_with_a_read_that_ends_later(open_tier, was_kept):
+    tier, damaged, sound = open_tier(), (0, KiB, 0), (MiB, 3 * KiB, KiB)
+    if was_kept:
+        keep(tier, damaged)
+    tier.discard(reads_of(damaged))
+    assert movers(tier, damaged) == {"storage": KiB}
+    keep(tier, damaged, sound)
+    assert movers(open_tier(), damaged, sound) == {"storage": KiB, "disk": 3 * KiB}
+
+
+def test_discarded_piece_does_not_return_with_the_queued_write_of_another_rank(open_tier):
+    slow, finder, damaged = open_tier(), open_tier(), (0, KiB, 0)
+    slow._writer._thread.submit((turn := threading.Event()).wait, 60)
+    slow.keep(filled(reads_of(damaged)))
+    finder.discard(reads_of(damaged))
+    turn.set()
+    assert close(slow)
+    assert movers(next_job := open_tier(), damaged) == {"storage": KiB}
+    keep(next_job, damaged)
+    assert movers(open_tier(), damaged) == {"disk": KiB}
+
+
 def test_ranges_are_found_while_the_index_is_numbered_anew(open_tier, monkeypatch):
     tier, other = open_tier(), open_tier()
     keep(tier, (0, KiB, 0), wanted := (4 * MiB, 4 * MiB, KiB))
