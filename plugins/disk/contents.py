@@ -14,6 +14,7 @@ import numpy as np
 from damacy.agent.arrays import Ints, Ints2, Records
 from damacy.plugins.compiled import DiskIndex
 from damacy.plugins.disk.folder import CacheFolder, FolderNews
+from damacy.plugins.disk.holds import SegmentHolds
 from damacy.plugins.disk.tables import DISK_RECORD
 
 _MARK_EVERY_S = 30.0
@@ -41,6 +42,7 @@ class DiskContents:
         self._taken_in = 0  # records, of all segments that there ever were
         self._news: FolderNews | None = None
         self._catching_up = threading.Lock()
+        self.holds = SegmentHolds(folder)
         self._marked: set[str] = set()
         self._marks_end_at = 0.0
 
@@ -83,11 +85,12 @@ class DiskContents:
             self._news = news
 
     def mark_used(self, data_paths: Iterable[str]) -> None:
-        """A data file's time tells every job that the segment is in use."""
+        """A data file's time tells every job when the segment was in use, and a hold that it is."""
         if (now := time.monotonic()) > self._marks_end_at:
             self._marked, self._marks_end_at = set(), now + _MARK_EVERY_S
         for path in set(data_paths) - self._marked:
             self._marked.add(path)
+            self.holds.add(path)
             with contextlib.suppress(OSError):
                 os.utime(path)
 

@@ -100,7 +100,9 @@ class DiskTier(Tier):
         self._writer.stop()
 
     def join(self, deadline: float) -> bool:
-        return all([self._writer.join(deadline), self._readers.join(deadline)])
+        ended = [self._writer.join(deadline), self._readers.join(deadline)]
+        self._contents.holds.close()
+        return all(ended)
 
     def _note_misses(self, rows: int, misses: int) -> None:
         """While they are rare, parts of chunks are planned as finely as for a local file."""

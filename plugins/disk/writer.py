@@ -156,6 +156,7 @@ class DiskWriter:
             self._folder.index_path(room.segment),
         )
         with opened(data_path) as data, opened(index_path) as index:
+            self._contents.mark_used([data_path])
             position = os.fstat(data).st_size
             count, finished, problem = append_ranges(
                 data, position, min(room.nbytes, _MOST_BYTES_A_CALL), writes, records, crc32()

@@ -25,6 +25,7 @@ from pipeline_helpers import (
     camera,
     crops_of,
     drain,
+    eventually,
     pipeline_for,
     random_boxes,
     run_script,
@@ -305,6 +306,35 @@ def test_new_data_set_displaces_an_old_one(server, cache):
         job(cache, uri, values, disk_cache_bytes=3 * MiB)
         assert job(cache, uri, values, disk_cache_bytes=3 * MiB).bytes_from_storage == 0
         assert size_of(cache) <= 3 * MiB
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["it wrote them", "it read them"])
+def test_new_job_displaces_nothing_that_a_running_job_uses(server, cache, is_warm):
+    (uri, values), other = serve(server), serve(server, "other", 1)
+    settings = {"dtype": "uint16", "disk_cache": cache, "disk_cache_bytes": 3 * MiB}
+    if is_warm:
+        job(cache, uri, values, disk_cache_bytes=3 * MiB)
+    with pipeline_for(CPU, CHUNK, 8, **settings) as running:
+        assert gives(CPU, running, uri, values, GRID)
+        eventually(lambda: not running._reader._engine._store._chain._tiers[0]._writer._waiting)
+        time.sleep(0.02)  # a tick of the files' clock
+        job(cache, *other, disk_cache_bytes=3 * MiB)
+        running.stats_reset()
+        assert gives(CPU, running, uri, values, GRID)
+        assert running.stats().bytes_from_storage == 0
+
+
+def test_job_that_misses_for_long_displaces_what_an_idle_job_has_used(server, cache, monkeypatch):
+    monkeypatch.setattr(space, "_MISSED_SIZES", 1)
+    (old, old_values), (new, values) = serve(server, "old"), serve(server, "new", 1)
+    settings = {"dtype": "uint16", "disk_cache": cache, "disk_cache_bytes": MiB}
+    with pipeline_for(CPU, CHUNK, 8, **settings) as idle:
+        assert gives(CPU, idle, old, old_values, GRID)
+        with pipeline_for(CPU, CHUNK, 8, **settings) as busy:
+            for _ in range(32):
+                assert gives(CPU, busy, new, values, GRID[:32])
+                time.sleep(0.01)  # a tick of the files' clock
+        assert job(cache, new, values, GRID[:32], disk_cache_bytes=MiB).bytes_from_storage == 0
 
 
 def test_job_that_moves_on_to_other_data_makes_room_in_the_end(server, cache, monkeypatch):

@@ -116,7 +116,8 @@ def test_discarded_piece_does_not_return_with_the_queued_write_of_another_rank(o
     finder.discard(reads_of(damaged))
     turn.set()
     assert close(slow)
-    assert movers(next_job := open_tier(), damaged) == {"storage": KiB}
+    next_job = open_tier()
+    assert movers(next_job, damaged) == {"storage": KiB}
     keep(next_job, damaged)
     assert movers(open_tier(), damaged) == {"disk": KiB}
 

@@ -11,11 +11,11 @@ import os
 import struct
 from typing import NamedTuple
 
+from damacy.agent.byte_locks import is_locked, try_lock
 from damacy.agent.group.node.meeting import Meeting
 from damacy.agent.group.settings import MAX_WORLD_SIZE
 
 _RECORD = struct.Struct("<qqq")
-_LOCK = struct.Struct("hhqqi4x")  # struct flock
 # As <fcntl.h> has them. A Python that was built for an old C library, as conda's is, lacks them.
 _ADD_SEALS, _GET_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1034, 2, 4
 _SEALS = _SEAL_SHRINK | _SEAL_GROW
@@ -76,16 +76,8 @@ class RankTable:
         return {rank: record for rank in held if (record := self.read(rank)).pid}
 
     def try_lock(self, byte: int) -> bool:
-        try:
-            self._lock_call(fcntl.F_OFD_SETLK, byte)
-        except BlockingIOError:
-            return False
-        return True
+        return try_lock(self._meeting.own_ranks_file, byte)
 
     def is_locked(self, byte: int) -> bool:
         """By another process."""
-        return self._lock_call(fcntl.F_OFD_GETLK, byte) != fcntl.F_UNLCK
-
-    def _lock_call(self, command: int, byte: int) -> int:
-        lock = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
-        return int(_LOCK.unpack(fcntl.fcntl(self._meeting.own_ranks_file, command, lock))[0])
+        return is_locked(self._meeting.own_ranks_file, byte)
