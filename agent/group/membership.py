@@ -10,7 +10,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from damacy.agent.errors import AgentError
 from damacy.agent.group.records import (
@@ -69,12 +69,19 @@ class Membership:
     def last_exporter(self, name: str) -> Member | None:
         return self._roster.known_exports.get(name)
 
-    def join(self, is_wanted: Callable[[], bool]) -> None:
-        """Returns when all ranks have come, or a live member says that they once had.
+    def exporting_ranks(self) -> set[int]:
+        """One for each export."""
+        with self._changed:
+            return {member.rank for member in self._roster.known_exports.values()}
+
+    def join(self, is_wanted: Callable[[], bool], excused: Set[int]) -> None:
+        """Returns when all but the excused have come, or a live member says that they once had.
 
         Raises AgentClosed once it is not wanted: Ctrl-C reaches no thread but the main one.
         """
         deadline = time.monotonic() + self._settings.join_timeout_s
+        self._roster.arrived |= excused
+        self._roster.unseen |= excused
         self._until_reachable(self._start, deadline, is_wanted)
         self._until_reachable(self._take_rank, deadline, is_wanted)
         self._await_others(deadline, is_wanted)

@@ -52,6 +52,7 @@ class Roster:
         self.members: dict[int, Member] = {}  # the others that fit this one
         self.misfits: dict[int, str] = {}  # the rest, each with the reason
         self.arrived = {own.rank}
+        self.unseen: set[int] = set()  # that were not waited for, and may yet come to read
         self.spoke: set[int] = set()
         self.formed = False  # a live member is past joining
         self.conflict: str | None = None  # with a live process
@@ -65,7 +66,7 @@ class Roster:
 
     @property
     def others_are_done(self) -> bool:
-        return all(self.value(rank, STATE) == DONE for rank in self.members)
+        return not self.unseen and all(self.value(rank, STATE) == DONE for rank in self.members)
 
     @property
     def others_serve(self) -> bool:
@@ -148,6 +149,7 @@ class Roster:
                 self.misfits[rank] = reason
             else:
                 self.members[rank] = member
+                self.unseen.discard(rank)
                 self.known_exports.update(dict.fromkeys(member.exports, member))
         if live and (rank in self.misfits or (self.formed and self._greets(rank))):
             self.should_speak = True

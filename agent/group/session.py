@@ -11,6 +11,7 @@ from collections.abc import Callable
 from damacy.agent.agent import Agent
 from damacy.agent.chunks.pieces import Collection
 from damacy.agent.fair_share import ranks_on_node
+from damacy.agent.group.formation import Formation
 from damacy.agent.group.labels import DeclaredCollections
 from damacy.agent.group.node.cache import NodeCache
 from damacy.agent.group.node.filling import Filler, Writers
@@ -27,8 +28,11 @@ _CLOSE_TIMEOUT_S = 1.0
 class GroupSession:
     """Joins the group. It has no `cluster` if all ranks are on this node.
 
-    `keys` are the files of a collection that peers may ask for.
+    `keys` are the files of a collection that peers may ask for. `earlier` is the `formation` of
+    this process's last session with the same settings.
     """
+
+    formation: Formation
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class GroupSession:
         keys: re.Pattern[str],
         cluster: Cluster | None,
         is_wanted: Callable[[], bool],
+        earlier: Formation | None,
     ) -> None:
         self.settings = settings
         self.cache_bytes = cache_bytes  # this rank's part
@@ -48,7 +53,7 @@ class GroupSession:
             self._ranks = NodeRanks(settings, cache_bytes, is_wanted)
             self._writers = Writers(settings, self._ranks)
             try:
-                self._join(cluster, is_wanted)
+                self._join(cluster, is_wanted, earlier)
             except BaseException:
                 self.close()
                 raise
@@ -82,16 +87,21 @@ class GroupSession:
             filler.join(deadline, reads_ended=False)
         self._ranks.close(deadline + _CLOSE_TIMEOUT_S)
 
-    def _join(self, cluster: Cluster | None, is_wanted: Callable[[], bool]) -> None:
-        ranks = self._ranks
+    def _join(
+        self, cluster: Cluster | None, is_wanted: Callable[[], bool], earlier: Formation | None
+    ) -> None:
+        ranks, excused = self._ranks, earlier.excused if earlier else set()
         if cluster:
             self.peers = Peers(self.settings, cluster, ranks.node, self.cache_bytes)
-            self.peers.membership.join(is_wanted)
-            expected = 1 if ranks.table.is_settled else ranks_on_node() or 1
+            self.peers.membership.join(is_wanted, excused)
+            expected = 1 if earlier or ranks.table.is_settled else ranks_on_node() or 1
             parts = self.peers.membership.await_neighbours(expected, is_wanted)
         else:
-            parts = ranks.await_all(is_wanted)
-        first_rank, nbytes = ranks.table.settle(parts)
+            parts = ranks.await_all(is_wanted, excused)
+        all_parts = (earlier.expected_parts(self.cache_bytes) if earlier else {}) | parts
+        first_rank, nbytes = ranks.table.settle(all_parts)
+        exporters = self.peers.membership.exporting_ranks() if self.peers else set()
+        self.formation = Formation(self.settings, all_parts, exporters)
         if sum(parts.values()) > nbytes:
             _log.warning(
                 "the cache of this node keeps the %d bytes that its first ranks gave it, though"

@@ -17,6 +17,7 @@ from functools import partial
 from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
 from damacy.agent.chunks.tiers import Tier
+from damacy.agent.group.formation import Formation
 from damacy.agent.group.peers import Cluster, Peers
 from damacy.agent.group.records import DONE, READING
 from damacy.agent.group.session import GroupSession
@@ -35,6 +36,7 @@ class _SharedSession:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while it joins or leaves
         self.session: GroupSession | None = None
+        self.formation: Formation | None = None  # of the last session
         self.users: set[object] = set()
 
     @property
@@ -152,9 +154,14 @@ class GroupHandle:
                 Agent(select_backend, self._agent_settings),
                 self._open_tiers,
             )
-        return GroupSession(
-            settings, self._cache_bytes, self._keys, cluster, lambda: bool(shared.users)
+        earlier = shared.formation
+        if earlier and earlier.settings != settings:
+            earlier = None
+        session = GroupSession(
+            settings, self._cache_bytes, self._keys, cluster, lambda: bool(shared.users), earlier
         )
+        shared.formation = session.formation
+        return session
 
     def _check_same(self, settings: GroupSettings, session: GroupSession) -> None:
         held = session.cache_bytes

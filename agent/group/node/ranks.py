@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from damacy.agent.group.node.meeting import Meeting, meet
 from damacy.agent.group.node.rank_table import RankRecord, RankTable
@@ -48,13 +48,15 @@ class NodeRanks:
             self._meeting.close()
             raise
 
-    def await_all(self, is_wanted: Callable[[], bool]) -> dict[int, int]:
-        """Wait until all ranks are here, or once were. Returns the cache bytes of each that is."""
+    def await_all(
+        self, is_wanted: Callable[[], bool], excused: Set[int] = frozenset()
+    ) -> dict[int, int]:
+        """Wait until all but the excused are here, or were. Returns the cache bytes by rank."""
         settings = self._settings
         deadline = time.monotonic() + settings.join_timeout_s
         while True:
             records = self.table.others() | {settings.rank: self._record}
-            if len(records) == settings.world_size or self.table.is_settled:
+            if len(records.keys() | excused) == settings.world_size or self.table.is_settled:
                 return {rank: record.cache_bytes for rank, record in records.items()}
             if time.monotonic() > deadline:
                 raise GroupError(missing_ranks(settings, records, "on this node"))

@@ -1,0 +1,86 @@
+"""Ranks that are slower or faster than the others, or whose store is slow."""
+
+import threading
+
+import pytest
+from pipeline_helpers import MiB
+from ranks import eventually, join, leave, logged, on_all, read, session
+
+import damacy
+
+NODES = pytest.mark.parametrize("nodes", ["", "aa", "ab"], ids=["no etcd", "one node", "two nodes"])
+
+
+@pytest.fixture
+def pair(request, start_rank, name):
+    """Two ranks that have joined, on these nodes. With "", on one node and without etcd."""
+
+    def pair(nodes, each=({}, {}), **arguments):
+        start = request.getfixturevalue("spawn") if nodes else start_rank
+        count = str(2 // len(set(nodes or "a")))
+        ranks = [start(NODE=node, LOCAL_WORLD_SIZE=count) for node in nodes or "aa"]
+        for number, rank in enumerate(ranks):
+            rank.start(join, name, number, 2, **arguments | each[number])
+        for rank in ranks:
+            rank.result()
+        return ranks
+
+    return pair
+
+
+def cache_bytes():
+    return session().cache.region.nbytes
+
+
+@NODES
+def test_slower_rank_joins_again_after_the_faster_has_gone(pair, name, array, nodes):
+    fast, slow = pair(nodes, join_timeout_s=5)
+    fast(leave)
+    fast(join, name, 0, 2, join_timeout_s=5)
+    fast(leave)
+    slow(leave)
+    slow(join, name, 1, 2, join_timeout_s=5)
+    slow(read, *array)
+
+
+@pytest.mark.parametrize("nodes", ["", "aa"], ids=["no etcd", "etcd"])
+@pytest.mark.parametrize(("parts", "total"), [((1, 3), 4), ((5, 5), 10)], ids=["same", "larger"])
+def test_first_rank_to_join_again_leaves_room_for_the_others(pair, name, nodes, parts, total):
+    ranks = pair(nodes, [{"cache": MiB}, {"cache": 3 * MiB}], join_timeout_s=5)
+    on_all(ranks, leave)
+    for number, rank in enumerate(ranks):
+        rank(join, name, number, 2, cache=parts[number] * MiB, join_timeout_s=5)
+    assert on_all(ranks, cache_bytes) == [total * MiB] * 2
+    assert not any(on_all(ranks, logged))
+
+
+def test_rank_that_joins_again_still_waits_for_those_with_exports(pair, name, tmp_path):
+    reader, exporter = pair("ab", [{}, {"exports": {"n": tmp_path}}], join_timeout_s=2)
+    reader(leave)
+    exporter(leave)
+    eventually(lambda: exporter(has_left))
+    with pytest.raises(damacy.InvalidArgument, match="missing: 1;"):
+        reader(join, name, 0, 2, join_timeout_s=2)
+
+
+def test_exporter_that_joins_again_serves_on_for_a_rank_that_is_not_back_yet(pair, name, array):
+    exports = {"exports": {"n": array[0]}}
+    reader, exporter = pair("ab", [{}, exports], join_timeout_s=5)
+    reader(leave)
+    exporter(leave)
+    eventually(lambda: exporter(has_left))
+    exporter(join, name, 1, 2, join_timeout_s=5, **exports)
+    assert not exporter(others_are_done)
+    exporter(leave)
+    reader(join, name, 0, 2, join_timeout_s=5)
+    reader(read, "node://n", array[1])
+    reader(leave)
+    eventually(lambda: exporter(has_left))
+
+
+def others_are_done():
+    return session().peers.membership.await_others_done(0)
+
+
+def has_left():
+    return not any(each.name.startswith("damacy-group") for each in threading.enumerate())
