@@ -82,7 +82,7 @@ class GroupSession:
         if self.peers:
             self.peers.close()
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S
-        for filler in list(self._fillers):  # at the exit, their engines may still run
+        for filler in list(self._fillers):  # another thread may still be closing their engines
             filler.stop()
             filler.join(deadline, reads_ended=False)
         self._ranks.close(deadline + _CLOSE_TIMEOUT_S)

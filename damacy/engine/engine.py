@@ -175,6 +175,8 @@ class Engine:
         self._step_jobs = SimpleQueue()
         self._unstarted: deque[WaveRun] = deque()  # those of `_prepared`
         self._threads: list[threading.Thread] = []
+        if sharing:
+            sharing.close_at_exit(self.close)
 
     def submit(self, request: BatchRequest) -> None:
         self._start_requests(self._add, request)

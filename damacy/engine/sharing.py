@@ -7,7 +7,7 @@ import logging
 import re
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 from damacy.agent import Agent, AgentError, Blob, Region
@@ -117,6 +117,10 @@ class Sharing:
     def agree_on_snapshot(self, named: str, pinned: str) -> None:
         """Raise if another rank has pinned the same branch to another snapshot."""
         self._agreement.check(named, snapshots_of([pinned]), self._group.session().post)
+
+    def close_at_exit(self, close_engine: Callable[[], None]) -> None:
+        """Have this method called before the process leaves the group."""
+        self._group.close_reader = weakref.WeakMethod(close_engine)
 
     def stop(self) -> None:
         if self.node:

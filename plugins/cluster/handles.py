@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import logging
 import os
@@ -16,6 +15,7 @@ from functools import partial
 
 from damacy.agent import Agent, AgentClosed, Settings
 from damacy.agent.agent import CLOSE_TIMEOUT_S
+from damacy.agent.at_exit import ExitTurn, call_at_exit
 from damacy.agent.chunks.tiers import Tier
 from damacy.agent.group.formation import Formation
 from damacy.agent.group.peers import Cluster, Peers
@@ -78,6 +78,7 @@ class GroupHandle:
         agent_settings: Settings,
         open_tiers: Callable[[Agent], Sequence[Tier]],
     ) -> None:
+        self.close_reader: weakref.WeakMethod[Callable[[], None]] | None = None  # for the exit
         self._open_tiers = open_tiers
         self._agent_settings = agent_settings
         self._find_settings = find_settings
@@ -139,8 +140,7 @@ class GroupHandle:
                 raise
         session.declared.add(self._uris)
         self._session = session
-        atexit.unregister(_end_at_exit)
-        atexit.register(_end_at_exit)
+        call_at_exit(_end_at_exit, ExitTurn.GROUPS)
 
     def _join(self, settings: GroupSettings, shared: _SharedSession) -> GroupSession:
         cluster = None
@@ -202,6 +202,11 @@ def _end_at_exit() -> None:
     """A rank with exports stays until the others are done, unless it ends by an exception."""
     sessions = [shared for (pid, _), shared in _sessions.items() if pid == os.getpid()]
     failed = hasattr(sys, "last_value")
+    for shared in sessions:
+        shared.users.add(_end_at_exit)  # so that closing a reader does not leave the group yet
+    for handle in open_handles():  # other ranks can take over only claims whose reads have ended
+        if close_reader := handle.close_reader and handle.close_reader():
+            close_reader()
     for shared in sessions:
         shared.users.clear()
         if peers := shared.exporter:

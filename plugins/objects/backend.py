@@ -14,7 +14,6 @@ obstore where that cannot make a request (clients.py).
 
 from __future__ import annotations
 
-import atexit
 import itertools
 import os
 import resource
@@ -35,6 +34,7 @@ from damacy.agent import (
     Settings,
     TransferError,
 )
+from damacy.agent.at_exit import ExitTurn, call_at_exit, cancel_at_exit
 from damacy.agent.backend import BLOB, Job, Ranges
 from damacy.agent.fair_share import memory_share
 from damacy.agent.uris import split_url
@@ -189,7 +189,7 @@ class ObjectStore(Backend):
 
     def join(self, deadline: float) -> bool:
         """Always true: a request that is stuck writes to its own buffer, and ends by itself."""
-        atexit.unregister(self._end_at_exit)
+        cancel_at_exit(self._end_at_exit)
         deadline = min(deadline, time.monotonic() + _PATIENCE_AT_CLOSE_S)
         for threads in self._resources.threads:
             threads.join(deadline)
@@ -223,7 +223,7 @@ class ObjectStore(Backend):
                 connector = self.connector(url, self._options.of(url))
                 if not self._buckets:
                     resources.dispatcher.start()
-                    atexit.register(self._end_at_exit)
+                    call_at_exit(self._end_at_exit, ExitTurn.BACKENDS)
                 self._buckets[url] = OpenBucket(connector, resources)
             return self._buckets[url]
 

@@ -1,10 +1,13 @@
 """Ranks that are slower or faster than the others, or whose store is slow."""
 
+import atexit
 import threading
+from pathlib import Path
 
 import pytest
+from loopback_http import RangeServer
 from pipeline_helpers import MiB
-from ranks import eventually, join, leave, logged, on_all, read, session
+from ranks import eventually, here, join, leave, logged, on_all, read, session, tiles
 
 import damacy
 
@@ -84,3 +87,33 @@ def others_are_done():
 
 def has_left():
     return not any(each.name.startswith("damacy-group") for each in threading.enumerate())
+
+
+def push_without_taking(uri, values):
+    here.pipeline.push(damacy.Sample(uri, box) for box in tiles(values.shape))
+
+
+def run_exit_functions():
+    """As the interpreter does at its exit, and multiprocessing does not."""
+    atexit._run_exitfuncs()
+
+
+@pytest.mark.parametrize("nodes", ["", "aa"], ids=["no etcd", "etcd"])
+def test_rank_that_exits_amid_its_reads_leaves_their_room_to_the_others(pair, array, nodes):
+    asked, gate = threading.Event(), threading.Event()
+
+    def hold_back(request, reply):
+        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
+            asked.set()
+            gate.wait(60)
+
+    with RangeServer(Path(array[0]), hold_back) as server:
+        first, second = pair(nodes)
+        first(push_without_taking, server.url, array[1])
+        assert asked.wait(60)
+        first(run_exit_functions)
+        first.kill()
+        gate.set()
+        second(read, server.url, array[1])
+        assert second(read, server.url, array[1]).bytes_from_storage == 0
+    assert not second(logged)
