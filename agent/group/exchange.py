@@ -61,6 +61,7 @@ class _Peer:
     reading: list[_PeerRead] = field(default_factory=list)
     heard: float = 0.0
     progressed: float = 0.0
+    advances: int = 0  # as its last PONG had them
     next_ping: float = 0.0
     connects: int = 0  # since it was last heard
     shunned_until: float = 0.0
@@ -74,10 +75,11 @@ class _Peer:
 class Exchange:
     """`ask`, `read` and `tell` are safe from any thread. Each callback is called exactly once."""
 
-    def __init__(self, settings: GroupSettings, link: Link) -> None:
+    def __init__(self, settings: GroupSettings, link: Link, advances: Callable[[], int]) -> None:
         self.down: set[str] = set()  # agents that are not worth asking now
         self._settings = settings
         self._link = link
+        self._advances = advances
         self._warning_s = ucx_warning_timeout_s()
         self._landing = Landing(link)
         self._orders: deque[Callable[[], None]] = deque()
@@ -245,12 +247,17 @@ class Exchange:
             self.down.remove(sender)
             _log.info("%s answers again", peer.member)
         if message.kind == MessageKind.PING:
-            self._tell(sender, Message(MessageKind.PONG))
+            self._tell(sender, Message(MessageKind.PONG, number=self._advances()))
+        elif message.kind == MessageKind.PONG:
+            # A slow store explains a late answer, but not a read of its memory that is stuck.
+            if message.number != peer.advances and not peer.reading:
+                peer.progressed = now
+            peer.advances = message.number
         elif message.kind in ANSWERS:
             if answered := peer.questions.pop(message.number, None):
                 peer.progressed = now
                 answered(message)
-        elif message.kind != MessageKind.PONG:
+        else:
             serve(peer.member, message)
 
     def _queue_read(
@@ -338,7 +345,10 @@ class Exchange:
             elif now - peer.progressed > settings.patience_s:
                 peer.shunned_until = now + settings.patience_s
                 self._give_up(peer, f"it completed no request in {settings.patience_s:g} s", 0)
-            elif now - peer.heard > settings.peer_timeout_s / 4:
+            elif (
+                now - peer.heard > settings.peer_timeout_s / 4
+                or now - peer.progressed > settings.patience_s / 2
+            ):
                 self._tell(agent, Message(MessageKind.PING))
 
     def _give_up(

@@ -31,7 +31,7 @@ _NO_TABLE = np.empty((0, 0), np.int64)
 
 class MessageKind(IntEnum):
     PING = 0
-    PONG = 1
+    PONG = 1  # its number goes up while the sender's reads from storage move on
     RELEASE = 2  # the places of an answer are no longer needed
     CHUNKS = 3  # a request to the cache
     FILES = 4  # a request to the exports

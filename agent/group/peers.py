@@ -49,7 +49,12 @@ class Peers:
     server: Server  # from `serve` on
 
     def __init__(
-        self, settings: GroupSettings, cluster: Cluster, node: str, cache_bytes: int
+        self,
+        settings: GroupSettings,
+        cluster: Cluster,
+        node: str,
+        cache_bytes: int,
+        advances: Callable[[], int],
     ) -> None:
         crc32()  # so that its absence is an error now
         self.settings = settings
@@ -79,7 +84,7 @@ class Peers:
         self._below = TierChain(self._agent, ())
         self._pools: tuple[Workers, ...] = ()
         self._link = cluster.open_link(own.agent)
-        self.exchange = Exchange(settings, self._link)
+        self.exchange = Exchange(settings, self._link, advances)
 
     def serve(
         self,

@@ -92,7 +92,9 @@ class GroupSession:
     ) -> None:
         ranks, excused = self._ranks, earlier.excused if earlier else set()
         if cluster:
-            self.peers = Peers(self.settings, cluster, ranks.node, self.cache_bytes)
+            self.peers = Peers(
+                self.settings, cluster, ranks.node, self.cache_bytes, self._writers.advances
+            )
             self.peers.membership.join(is_wanted, excused)
             expected = 1 if earlier or ranks.table.is_settled else ranks_on_node() or 1
             parts = self.peers.membership.await_neighbours(expected, is_wanted)

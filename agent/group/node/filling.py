@@ -49,6 +49,7 @@ class _Watched:
     """Times are counted in looks, so that they stand still while this process does."""
 
     beats: int = -1
+    advances: int = -1
     pieces: int = -1
     silent_s: float = 0.0
     idle_s: float = 0.0
@@ -58,10 +59,15 @@ class Writers:
     """The lives of this node that are not worth waiting for. Safe between threads."""
 
     def __init__(self, settings: GroupSettings, ranks: NodeRanks) -> None:
-        self.is_alive = ranks.is_alive
+        self.is_alive, self.own_reads = ranks.is_alive, ranks.reads
         self._settings = settings
         self._ranks = ranks
         self._stalled: dict[int, tuple[int, float]] = {}  # its beats then, and until when
+        self._seen_advances = 0
+
+    def advances(self) -> int:
+        """It goes up while the reads move on that this rank makes, or waits for."""
+        return self._ranks.advances + self._seen_advances
 
     def passed_over(self) -> Ints:
         for life, (beats, until) in list(self._stalled.items()):
@@ -74,8 +80,11 @@ class Writers:
         """Call it after each look, with the number of pieces that are still awaited of it."""
         settings, record = self._settings, self._ranks.record_of(life)
         watched.silent_s = watched.silent_s + _LOOK_S if record.beats == watched.beats else 0
-        watched.idle_s = watched.idle_s + _LOOK_S if pieces == watched.pieces else 0
-        watched.beats, watched.pieces = record.beats, pieces
+        # Its pieces are published only when all of their read has landed, which may take long.
+        has_moved = (pieces, record.advances) != (watched.pieces, watched.advances)
+        self._seen_advances += has_moved
+        watched.idle_s = 0 if has_moved else watched.idle_s + _LOOK_S
+        watched.beats, watched.advances, watched.pieces = record.beats, record.advances, pieces
         if watched.silent_s > settings.peer_timeout_s:
             shunned_s, reason = 0.0, f"it was silent for {settings.peer_timeout_s:g} s"
         elif watched.idle_s > settings.patience_s:
@@ -124,10 +133,14 @@ class Filler:
             region = self.cache.region
             reads = whole_reads(lookup.pieces, rows, lookup.found.address, region.address)
             transfer = lookup.below(Reads(lookup.source, reads, region, hold=self._hold))
-            return transfer, self._publishers.submit(self._publish, claim, reads, transfer)
+            published = self._publishers.submit(self._publish, claim, reads, transfer)
         except BaseException:
             self._lose(claim)
             raise
+        own_reads = self._writers.own_reads
+        own_reads.add(transfer)
+        published.add_done_callback(lambda _: own_reads.discard(transfer))
+        return transfer, published
 
     def wait(self, lookup: Lookup, rows: Ints) -> Ints:
         """For rows that others have claimed. Returns those that will not be there."""

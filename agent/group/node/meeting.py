@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 from damacy.agent.group.settings import GroupError, GroupSettings, check_wanted
 
-FORMAT = 1  # of the greeting, and of the shared files
+FORMAT = 2  # of the greeting, and of the shared files
 
 _GREETING = struct.Struct("<qq16s256p")  # the format, the world size, the node's id, the job
 _CREDENTIALS = struct.Struct("iII")  # process, user, group

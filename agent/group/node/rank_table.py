@@ -15,7 +15,7 @@ from damacy.agent.byte_locks import is_locked, try_lock
 from damacy.agent.group.node.meeting import Meeting
 from damacy.agent.group.settings import MAX_WORLD_SIZE
 
-_RECORD = struct.Struct("<qqq")
+_RECORD = struct.Struct("<qqqq")
 # As <fcntl.h> has them. A Python that was built for an old C library, as conda's is, lacks them.
 _ADD_SEALS, _GET_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1034, 2, 4
 _SEALS = _SEAL_SHRINK | _SEAL_GROW
@@ -27,6 +27,7 @@ class RankRecord(NamedTuple):
     pid: int  # 0 if the rank has not come
     cache_bytes: int  # what it gives to the node's cache
     beats: int  # goes up while it is awake
+    advances: int  # goes up while its reads into the cache move on
 
 
 class RankTable:

@@ -16,6 +16,7 @@ from damacy.agent.group.settings import (
     check_wanted,
     missing_ranks,
 )
+from damacy.agent.transfer import Transfer
 from damacy.agent.workers import join_threads, start_thread
 
 _BEATS_PER_TIMEOUT = 8
@@ -23,7 +24,7 @@ _RETRY_S = 0.01
 
 
 class NodeRanks:
-    """Meets the others. Its thread greets those that come later, and shows that it is awake."""
+    """Meets the others. Its thread greets those that come later, and shows what this one does."""
 
     def __init__(self, settings: GroupSettings, cache_bytes: int, is_wanted: Callable[[], bool]):
         # With etcd, a rank whose neighbours are all frozen can be a node by itself.
@@ -35,8 +36,9 @@ class NodeRanks:
         self.files, self.node = self._meeting.files, self._meeting.node.hex()
         self.table = RankTable(self._meeting)
         self.life = (1 + secrets.randbits(40)) * MAX_WORLD_SIZE + settings.rank
+        self.reads: set[Transfer] = set()  # into the cache, which others may be waiting for
         self._settings = settings
-        self._record = RankRecord(os.getpid(), cache_bytes, 0)
+        self._record = RankRecord(os.getpid(), cache_bytes, 0, 0)
         self._stopped = False
         try:
             self.table.try_lock(self.life)
@@ -62,6 +64,10 @@ class NodeRanks:
                 raise GroupError(missing_ranks(settings, records, "on this node"))
             check_wanted(is_wanted)
             time.sleep(_RETRY_S)
+
+    @property
+    def advances(self) -> int:
+        return self._record.advances
 
     def is_alive(self, life: int) -> bool:
         return life == self.life or self.table.is_locked(life)
@@ -94,9 +100,12 @@ class NodeRanks:
             time.sleep(_RETRY_S)
 
     def _run(self) -> None:
+        progress: object = {}
         while not self._stopped:
             self._meeting.greet(self._settings.peer_timeout_s / _BEATS_PER_TIMEOUT)
-            self._record = self._record._replace(beats=self._record.beats + 1)
+            before, progress = progress, {id(read): read.progress() for read in self.reads.copy()}
+            beats, advances = self._record.beats + 1, self._record.advances + (progress != before)
+            self._record = self._record._replace(beats=beats, advances=advances)
             self.table.write(self._settings.rank, self._record)
 
 

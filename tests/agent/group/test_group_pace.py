@@ -2,12 +2,13 @@
 
 import atexit
 import threading
+import time
 from pathlib import Path
 
 import pytest
 from loopback_http import RangeServer
-from pipeline_helpers import MiB
-from ranks import eventually, here, join, leave, logged, on_all, read, session, tiles
+from pipeline_helpers import MiB, volume, write
+from ranks import CHUNK, eventually, here, join, leave, logged, on_all, read, session, tiles
 
 import damacy
 
@@ -117,3 +118,49 @@ def test_rank_that_exits_amid_its_reads_leaves_their_room_to_the_others(pair, ar
         second(read, server.url, array[1])
         assert second(read, server.url, array[1]).bytes_from_storage == 0
     assert not second(logged)
+
+
+def shorten_patience(seconds):
+    """But not the time for which a rank may be silent, which a busy machine could exceed."""
+    type(session().settings).patience_s = seconds
+
+
+@pytest.mark.parametrize("nodes", ["", "ab"], ids=["neighbour", "owner"])
+def test_rank_whose_store_is_slow_is_waited_for(pair, tmp_path, nodes):
+    """Its read takes twice the others' patience, in steps of a sixteenth."""
+    values, asked = write(tmp_path, volume((64, 64 * 32)), CHUNK), []
+    config = {"storage_options": {"max_requests": 1}, "max_gpu_memory_bytes": 256 * MiB}
+    whole = [[(0, length) for length in values.shape]]
+
+    def delay(request, reply):
+        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
+            asked.append(request.path)
+            time.sleep(2 / 16)
+
+    with RangeServer(tmp_path, delay) as server:
+        settings = {"config": config, "shape": values.shape, "data": server.url}
+        filler, waiter = ranks = pair(nodes, [{}, {"cache": 0}], peer_timeout_s=2, **settings)
+        on_all(ranks, shorten_patience, 2)
+        if not nodes:
+            filler.start(read, server.url, values, whole)
+            eventually(lambda: asked)
+        assert waiter(read, server.url, values, whole).bytes_from_storage == 0
+    assert not waiter(logged)
+
+
+def test_neighbour_whose_store_hangs_is_done_without(pair, array):
+    asked, gate = threading.Event(), threading.Event()
+
+    def hold_back(request, reply):
+        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
+            asked.set()
+            gate.wait(60)
+
+    with RangeServer(Path(array[0]), hold_back) as server:
+        stuck, waiter = pair("", peer_timeout_s=2)
+        waiter(shorten_patience, 0.5)
+        stuck(push_without_taking, server.url, array[1])
+        assert asked.wait(60)
+        waiter(push_without_taking, server.url, array[1])
+        eventually(lambda: "it completed no read in 0.5 s" in waiter(logged))
+        gate.set()
