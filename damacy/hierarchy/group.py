@@ -66,8 +66,8 @@ class Group(Mapping[str, Any]):
 
         Returns:
             A view, whose members are views. An array that is longer or shorter on such an axis
-            than the others raises when it is taken, unless its length there is 1, or it is a
-            coarser level and gives the voxels within a slice.
+            than the others raises when it is taken, unless its length there is 1, a translation
+            says where it lies, or it is a coarser level whose voxels a slice does not cut.
 
         Raises:
             InvalidArgument: An axis or an index is not there, or nothing is selected.

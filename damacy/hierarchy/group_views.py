@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from damacy.errors import InvalidArgument
-from damacy.formats.units import conversion
 from damacy.hierarchy.array import Array
 from damacy.hierarchy.indexing import Axis, LabelSearch
+from damacy.hierarchy.places import (
+    SingleVoxel,
+    is_translated,
+    may_be_shifted,
+    single_voxel,
+    start_and_step,
+)
 from damacy.plan.subsets import Indices
 
 _ROUNDING = 0.02  # of a voxel
@@ -65,15 +72,16 @@ def member_view(array: Array, choices: Sequence[AxisChoice], finest: Array | Non
         if choice.indices is None:
             choice = choice.resolved_in(array)
         assert choice.indices is not None
-        indices: Indices | None = None
+        indices: Indices | None
         if finest and array.shape[own] != finest.shape[finest._axis(choice.axis)]:
             indices = _part_of_level(array, own, finest, choice)
-        elif array.shape[own] in (1, choice.length):
+        else:
             indices = _same_indices(array, own, choice)
         if indices is None:
+            for_level = "slice at the edges of its voxels, or " * bool(finest)
             raise InvalidArgument(
                 f"{array._describe(own)} has the length {array.shape[own]}, but the view of its"
-                f" group counts on one of {choice.length}; {_REMEDY}",
+                f" group counts on one of {choice.length}; {for_level}{_REMEDY}",
                 "select",
             )
         chosen[own] = indices
@@ -81,62 +89,77 @@ def member_view(array: Array, choices: Sequence[AxisChoice], finest: Array | Non
 
 
 def _same_indices(array: Array, own: int, choice: AxisChoice) -> Indices | None:
-    """A length of 1 stands for the whole axis."""
-    taken, length = choice.indices, array.shape[own]
-    if not isinstance(taken, int):
-        return taken if length == choice.length else range(1)
+    """None if it has none. A length of 1 stands for the whole axis, unless it is a slice."""
+    taken, length, image = choice.indices, array.shape[own], choice.reference
+    assert image
+    placed = _placed(array, own, choice)
     # One index drops the axis, and with it the translation that a loader would go by.
-    assert choice.reference
-    on_reference = _placed_on(choice.reference, array, choice.axis)
-    if not (on_reference and _is_translation_meant(array, own, choice.reference)):
-        return taken if length == choice.length else 0
-    start, step = on_reference
-    is_rounded = abs(step - 1) * length < 1 < length
-    index = math.floor((taken + 0.5 - start) / (1 if is_rounded else step))
-    if not 0 <= index < length:
+    if placed and isinstance(taken, int):
+        index = math.floor((taken + 0.5 - placed[0]) / placed[1])
+        found: Indices | None = index if 0 <= index < length else None
+    elif placed and isinstance(taken, range) and placed[1] == 1 and _is_whole(placed[0]):
+        found = _inside(taken, round(placed[0]), length) or None
+    elif length == choice.length:
+        return taken
+    elif length == 1:
+        return 0 if isinstance(taken, int) else range(1)
+    else:
+        return None
+    if found is None:
         raise InvalidArgument(
-            f"by its translation, {array._describe(own)} has no voxel at index {taken} of"
-            f" {choice.reference._label}; {_REMEDY}",
+            f"by its translation, {array._describe(own)} has no voxel at {choice.given!r:.80} of"
+            f" {image._label}; {_REMEDY}",
             "select",
         )
-    return index
+    return found
 
 
-def _is_translation_meant(array: Array, own: int, reference: Array) -> bool:
-    """A label often leaves out that of its image, and a projection has 0 on its axis."""
-    stored, dims = array._axes.placement, array.dims or ()
-    assert stored
-    pairs = zip(stored.translation, stored.scale, strict=True)
-    moved = [axis for axis, (at, size) in enumerate(pairs) if abs(at) >= abs(size) / 2]
-    if own in moved or not (dims and dims[own].lower() in ("z", "y", "x")):
-        return own in moved
-    shared = [dims[axis] for axis in moved if reference._find_axis(dims[axis]) is not None]
-    return any((at := _placed_on(reference, array, name)) and abs(at[0]) > 0.5 for name in shared)
+def _placed(array: Array, own: int, choice: AxisChoice) -> tuple[float, float] | None:
+    """Its start and step on the reference, if its translation says where it lies."""
+    image, length = choice.reference, array.shape[own]
+    assert image
+    other = image._axis(choice.axis)
+    if array._subset.axes[own].stored_length == 1:
+        has_place = single_voxel(array, own, image, other) is not SingleVoxel.WHOLE_AXIS
+    else:  # a label often leaves out the translation of its image
+        has_place = is_translated(array, own)
+        if not has_place and isinstance(choice.indices, int) and may_be_shifted(array, own, image):
+            raise InvalidArgument(
+                f"{image.uri} has a translation on axis {choice.axis!r} and {array.uri} has none,"
+                f" so it is unclear whether the second is shifted; {_REMEDY}",
+                "select",
+            )
+    if not (has_place and (placed := start_and_step(array.placement, own, image.placement, other))):
+        return None
+    start, step = placed
+    is_rounded = length == choice.length > 1 and abs(step - 1) * length < 1
+    return start, 1 if is_rounded else step
+
+
+def _inside(taken: range, start: int, length: int) -> range:
+    """Those of the indices that an array which begins at `start` has, as its own."""
+    rising = taken[:: 1 if taken.step > 0 else -1]
+    kept = rising[bisect_left(rising, start) : bisect_left(rising, start + length)]
+    return range(kept.start - start, kept.stop - start, kept.step)[:: 1 if taken.step > 0 else -1]
 
 
 def _part_of_level(level: Array, own: int, finest: Array, choice: AxisChoice) -> range | None:
-    """The voxels of a coarser level that lie wholly within a slice of the finest."""
-    taken, on_finest = choice.indices, _placed_on(finest, level, choice.axis)
-    if not (isinstance(taken, range) and taken.step == 1 and on_finest and on_finest[1] > 1):
+    """The voxels of a coarser level that are just a slice of the finest; None if it cuts one."""
+    other = finest._axis(choice.axis)
+    taken = _same_indices(finest, other, choice)
+    placed = start_and_step(level.placement, own, finest.placement, other)
+    if not (isinstance(taken, range) and taken.step == 1 and placed):
         return None
-    if finest.shape[finest._axis(choice.axis)] != choice.length:
+    start, step = placed
+    # Writers disagree on whether a coarse level's first voxel has its centre moved.
+    if abs(start) >= step / 2:
         return None
-    start, step = on_finest
-    if abs(start) < step / 2:  # writers disagree on whether its first centre is moved
-        start = 0
-    first = max(math.ceil((taken.start - start) / step - _ROUNDING), 0)
-    stop = max(math.floor((taken.stop - start) / step + _ROUNDING), 0)
-    return range(level.shape[own])[first : None if taken.stop == choice.length else stop] or None
+    first = taken.start / step
+    stop = level.shape[own] if taken.stop == finest.shape[other] else taken.stop / step
+    if not (_is_whole(first) and _is_whole(stop)):
+        return None
+    return range(level.shape[own])[round(first) : round(stop)] or None
 
 
-def _placed_on(base: Array, array: Array, axis: Axis) -> tuple[float, float] | None:
-    """Where an array's first voxel starts, and its size, in voxels of `base`; None if unknown."""
-    ours, theirs = array.placement, base.placement
-    own, other = array._axis(axis), base._axis(axis)
-    if not (ours and theirs and ours.scale[own] and theirs.scale[other]):
-        return None
-    if not (factor := conversion(ours.units[own], theirs.units[other])):
-        return None
-    step = ours.scale[own] * factor / theirs.scale[other]
-    centre = (ours.translation[own] * factor - theirs.translation[other]) / theirs.scale[other]
-    return (centre + (1 - step) / 2, step) if step and math.isfinite(centre + step) else None
+def _is_whole(voxels: float) -> bool:
+    return abs(voxels - round(voxels)) < _ROUNDING

@@ -181,4 +181,5 @@ def _span_the_same(ours: Any, theirs: Any) -> bool:
     ratio = len(fine) / len(coarse)
     centres = (np.arange(len(coarse)) + 0.5) * ratio - 0.5
     misfit = np.abs(coarse - np.interp(centres, np.arange(len(fine)), fine))
-    return bool((misfit <= ratio - 0.5 + _ROUNDING).all())
+    step = (coarse[-1] - coarse[0]) / (len(coarse) - 1)
+    return bool((misfit <= ratio - 0.5 + _ROUNDING).all() and step > ratio / 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from damacy.diagnostics.log import log
@@ -12,6 +12,7 @@ from damacy.errors import InvalidArgument
 from damacy.formats.units import conversion
 from damacy.hierarchy.array import Array
 from damacy.training.fields.frame import Frame
+from damacy.training.fields.slices import Slices
 from damacy.training.fields.sources import Source
 
 REMEDY = "if that metadata is wrong, pass array.without_placement()"
@@ -107,15 +108,15 @@ def _lone_translation(
     return None
 
 
-def positions_in(
-    source: Source, frame: Frame, slices: Collection[tuple[str, int]] = ()
-) -> Positions:
-    """Place the fields' arrays and the mask. `slices` are known to be one slice of that axis."""
+def positions_in(source: Source, frame: Frame, slices: Slices) -> Positions:
+    """Place the fields' arrays and the mask. One that stands for a whole axis has no position."""
     if len(source) < 2 or len(placed := {n: a for n, a in source.items() if a.placement}) < 2:
         return {}
     _check_transformations(list(placed.values()))
     stated = {
-        name: _axes_of(array, frame, [axis for each, axis in slices if each == name])
+        name: _axes_of(
+            array, frame, {a: is_slice for (n, a), is_slice in slices.items() if n == name}
+        )
         for name, array in placed.items()
     }
     for name, other in itertools.permutations(stated, 2):
@@ -151,7 +152,7 @@ def _positions_on(
     found = {
         name: _between_views(position, stated[name], anchor, frame.label(axis))
         for name, position in found.items()
-        if not _is_whole_axis(position, stated[name], anchor)
+        if position.step == 1 or anchor.length != 1  # one voxel has no size to compare with
     }
     for name in (name for name in frame.members if name not in stated):
         alike = {found[n][:2]: n for n in placed if n in found and lengths[n] == lengths[name]}
@@ -168,15 +169,7 @@ def _positions_on(
     return found if base in found else {}
 
 
-def _is_whole_axis(position: Position, own: _Axis, anchor: _Axis) -> bool:
-    """Whether it is a single voxel of another size, such as a projection, that stands for all."""
-    if position.step == 1:
-        return False
-    return anchor.length == 1 or (own.length == 1 and position.covers(1, anchor.length))
-
-
-def _axes_of(array: Array, frame: Frame, sliced: Collection[int] = ()) -> dict[int, _Axis]:
-    """A single voxel at 0 has no place, unless it is known to be a slice."""
+def _axes_of(array: Array, frame: Frame, is_slice: Mapping[int, bool]) -> dict[int, _Axis]:
     placement = array._axes.placement
     assert placement
     finest = placement.finest_scale or placement.scale
@@ -187,12 +180,9 @@ def _axes_of(array: Array, frame: Frame, sliced: Collection[int] = ()) -> dict[i
     ]
     found = {}
     for own, (axis, each) in enumerate(zip(frame.axes_of(array), axes, strict=True)):
-        if own == array._channel_axis or not each.scale:
-            continue
-        if each.length != 1 or not each.is_at_zero:
+        has_place = is_slice.get(axis, each.length != 1 or not each.is_at_zero)
+        if has_place and each.scale and own != array._channel_axis:
             found[axis] = each
-        elif axis in sliced:
-            found[axis] = each._replace(has_translation=True)
     return found
 
 
@@ -227,9 +217,9 @@ def _without_defaults(
 
 def has_default_scale(array: Array, axis: int, source: Source, frame: Frame) -> bool:
     """Whether the scale of a placed array says nothing, beside that of another."""
-    axes = _axes_of(array, frame)
+    axes = _axes_of(array, frame, {})
     return axis in axes and any(
-        axis not in _without_defaults(axes, _axes_of(other, frame), _is_label_of(array, other))
+        axis not in _without_defaults(axes, _axes_of(other, frame, {}), _is_label_of(array, other))
         for other in source.values()
         if other.placement
     )
@@ -278,12 +268,17 @@ def _position(own: _Axis, anchor: _Axis) -> Position:
     start = stated = centre + (1 - step) / 2
     # Writers disagree on whether a coarse level's first voxel has its centre moved.
     is_coarse = step != 1 or any(each.scale != each.finest_scale for each in (own, anchor))
-    if is_coarse and abs(start) < max(step, 1) / 2 - 1e-6:
+    is_slab = own.length == 1 and step != 1
+    if is_coarse and not is_slab and abs(start) < max(step, 1) / 2 - 1e-6:
         start = 0.0
     is_stated = any(
-        each.has_translation and (each.finest_scale != 1 or not each.is_at_zero or each.length == 1)
+        each.length == 1
+        or (each.has_translation and (each.finest_scale != 1 or not each.is_at_zero))
         for each in (own, anchor)
     )
+    # A scale of 1 with no translation, on an array as long as the other, may well be a default.
+    if step != 1 and own.finest_scale == 1 and own.length == anchor.length:
+        is_stated = is_stated and own.has_translation
     return Position(_whole(start), step, is_stated, (stated - _whole(start)) * (step != 1))
 
 

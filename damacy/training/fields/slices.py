@@ -1,89 +1,71 @@
-"""Tells an array that is one slice of an axis from one that stands for all of it.
-
-At the first voxel, the metadata of the two look alike: a projection has no translation on that
-axis, or has its image's.
-"""
+"""Tells the arrays that are one slice of an axis from those that stand for all of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from damacy.errors import InvalidArgument
 from damacy.hierarchy.array import Array
+from damacy.hierarchy.places import SingleVoxel, single_voxel
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.positions import Position, Positions, bases_of, positions_in
 from damacy.training.fields.sources import Source
 
+# By an array's name and the frame's axis, for those that are stored with one voxel there.
+Slices = dict[tuple[str, int], bool]
 
-def positions_with_slices(
+
+class _Single(NamedTuple):
+    name: str
+    axis: int
+    meaning: SingleVoxel
+    image: Array
+
+
+def slices_in(
     sources: Sequence[Source], frame: Frame, moves: Callable[[str, int], bool]
-) -> list[Positions]:
-    """A slice has a position on its axis; an array that stands for the whole axis has none.
+) -> list[Slices]:
+    """`moves` says whether the origin picks the voxels of an array on an axis."""
+    singles = [list(_singles(source, frame)) for source in sources]
+    sliced = {each[:2] for found in singles for each in found if each.meaning is SingleVoxel.SLICE}
+    slices: list[Slices] = [{} for _ in sources]
+    for source, found, its_slices in zip(sources, singles, slices, strict=True):
+        for name, axis, meaning, image in found:
+            placement = source[name]._axes.placement
+            if (name, axis) in sliced:  # sources are alike, so this one has the first slice
+                is_stated = placement and placement.has_translation
+                meaning = SingleVoxel.SLICE if is_stated else SingleVoxel.UNCLEAR
+            if meaning is SingleVoxel.UNCLEAR and frame.lengths_of(image)[axis] == 1:
+                meaning = SingleVoxel.SLICE  # right either way, or else they do not overlap
+            if meaning is SingleVoxel.UNCLEAR and moves(name, axis):
+                raise unclear_slice(source[name], image, frame, axis)
+            its_slices[name, axis] = meaning is SingleVoxel.SLICE
+    return slices
 
-    `moves` says whether the origin picks the voxels of an array on an axis.
-    """
-    found = [positions_in(source, frame) for source in sources]
-    single = [(n, key) for n, each in enumerate(sources) for key in _single_voxels(each, frame)]
-    slices = {key for n, key in single if _is_clearly_slice(sources[n], found[n], *key, frame)}
-    if slices:
-        found = [positions_in(source, frame, slices) for source in sources]
-    for number, (name, axis) in single:
-        if (name, axis) in slices or (name, axis) not in found[number]:
-            continue
-        del found[number][name, axis]
-        if moves(name, axis):
-            source = sources[number]
-            raise unclear_slice(source[name], source[bases_of(source, frame)[axis][0]], frame, axis)
-    return found
 
-
-def unclear_slice(array: Array, base: Array, frame: Frame, axis: int) -> InvalidArgument:
+def unclear_slice(array: Array, image: Array, frame: Frame, axis: int) -> InvalidArgument:
     return InvalidArgument(
         f"{array._label} has one voxel on {frame.label(axis)}, which its metadata puts at one of"
-        f" {base._label}, so it is unclear whether it goes with the others too; if it does, pass"
-        " array.without_placement(); if not, select that slice of both with isel()",
+        f" {image._label}, so it is unclear whether it goes with the others too; if it does, pass"
+        " array.without_placement(); if not, give the second a slice of that voxel with isel()",
         "create",
     )
 
 
-def _single_voxels(source: Source, frame: Frame) -> Iterator[tuple[str, int]]:
-    """The arrays that have one voxel on an axis where others have more."""
-    if len(source) < 2:
-        return
-    for name, array in source.items():
-        if 1 in array.shape:
-            lengths = frame.lengths_of(array)
-            bases = bases_of(source, frame).items()
-            yield from ((name, a) for a, (_, length) in bases if lengths.get(a) == 1 < length)
+def _singles(source: Source, frame: Frame) -> Iterator[_Single]:
+    """The placed arrays that are stored with one voxel on an axis where a field's has more."""
+    flat = [name for name, array in source.items() if len(source) > 1 and 1 in array.shape]
+    images = [source[name] for name in frame.members if flat and source[name].placement]
+    for name in (name for name in flat if source[name].placement):
+        for own, axis in enumerate(frame.axes_of(source[name])):
+            if _stored_length(source[name], axis, frame) != 1:
+                continue
+            if image := next((a for a in images if _stored_length(a, axis, frame) > 1), None):
+                other = frame.axes_of(image).index(axis)
+                if other != image._channel_axis:
+                    yield _Single(name, axis, single_voxel(source[name], own, image, other), image)
 
 
-def _is_clearly_slice(
-    source: Source, positions: Positions, name: str, axis: int, frame: Frame
-) -> bool:
-    """If it is in one source, it is in all."""
-    array, (base, length) = source[name], bases_of(source, frame)[axis]
-    if position := positions.get((name, axis)):
-        is_view = array._subset.axes[frame.axes_of(array).index(axis)].stored_length > 1
-        if is_view or not _is_at_first_voxel(position):
-            return True
-    ours, theirs = array.placement, source[base].placement
-    if not (ours and theirs and ours.has_translation and frame.is_space(axis)):
-        return False
-    # Its translation was worked out, not copied, if it is a box in the other axes.
-    starts = [
-        [positions.get((each, other), Position()).start for each in (name, base)]
-        for other in filter(frame.is_space, frame.axes_of(array))
-        if other != axis and (name, other) in positions
-    ]
-    if any(start != base_start for start, base_start in starts):
-        return True
-    # A translation of 0 is a place like any other where the image starts below it.
-    own = frame.axes_of(source[base]).index(axis)
-    voxels_below = theirs.scale[own] and -theirs.translation[own] / theirs.scale[own]
-    return not position and 0.5 < voxels_below < length
-
-
-def _is_at_first_voxel(position: Position) -> bool:
-    """A voxel of another size may share the first one's centre or its edge."""
-    centre = position.start + (position.step - 1) / 2
-    return position.start == 0 or (position.step != 1 and abs(centre) < 0.5)
+def _stored_length(array: Array, axis: int, frame: Frame) -> int:
+    axes = frame.axes_of(array)
+    return array._subset.axes[axes.index(axis)].stored_length if axis in axes else 0

@@ -70,6 +70,7 @@ class RandomDraws(Draws):
             ("random", crops.n, crops.seed, given, *layout.moves, *["fixed"] * crops.fixed),
             (crops.crops_per_region, crops.mix, self._regions),
             self._foreground and (float(crops.foreground_share), self._foreground.settings),
+            *([foreground.margins] if foreground and foreground.margins.any() else []),
         )
 
     def draw(self, epoch: int, indices: Ints, attempt: int = 0) -> Drawn:

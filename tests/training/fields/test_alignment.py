@@ -158,6 +158,12 @@ def test_what_the_metadata_does_not_place_is_refused(tmp_path, label, shape, mes
     np.testing.assert_array_equal(batch["a"], batch["b"])
 
 
+def test_a_scale_of_1_that_may_be_a_default_is_not_resampled(tmp_path):
+    image = ome_image(tmp_path / "image", WORLD, scale=[1, 0.5, 0.5], translation=[0, 0, 0])
+    with pytest.raises(damacy.InvalidArgument, match="how they line up on axis 'y'"):
+        loader_for(Tiles({"a": image, "b": ome_image(tmp_path / "label", WORLD)}, (2, 2, 2)))
+
+
 def test_a_smaller_array_needs_a_translation_to_count_as_a_part(tmp_path):
     image = ome_image(tmp_path / "image", WORLD)
     label = ome_image(tmp_path / "label", WORLD[:, ::2, ::2], translation=[0, 0, 0])

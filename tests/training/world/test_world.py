@@ -312,12 +312,16 @@ def test_a_strided_view_meets_a_level_that_has_its_voxels(tmp_path, first):
     np.testing.assert_array_equal(batch["b"], batch["a"])
 
 
-def test_a_view_of_an_image_reads_the_part_of_a_coarser_level_that_is_within_it(volume):
+@pytest.mark.parametrize(("first", "level"), [(12, 2), (10, 1), (9, 0)])
+def test_a_view_of_an_image_reads_a_level_whose_voxels_it_does_not_cut(volume, first, level):
     source, raw, _ = volume
-    view = damacy.open(source["raw"]).isel(y=slice(10, 43))
-    (batch,) = loader_for(Tiles(view, {}, spacing={"y": 16, "x": 16}))
-    np.testing.assert_array_equal(batch["image"][0], raw[2][:, 3:10])
-    np.testing.assert_allclose(batch.transform[0, 1], [0, 4, 0, 13.5 - 10])
+    view = damacy.open(source["raw"]).isel(y=slice(first, first + 32))
+    tiles = Tiles(view, {}, spacing={"y": 16, "x": 16})
+    (batch,) = loader_for(tiles, fields={"image": Field(dtype="f32")})
+    assert batch["image"].shape == (1, 24, 8, 16)
+    np.testing.assert_allclose(batch.transform[0, 1], [0, 4, 0, 1.5])
+    on_whole = to_world([1, 1, 1], [0, first, 0]) @ batch.transform[0]
+    assert_linear(batch["image"][0], raw[level], on_level(on_whole, level))
 
 
 def test_a_level_that_is_absent_is_named_and_one_that_is_damaged_raises(volume, caplog):
@@ -382,7 +386,13 @@ def test_foreground_is_in_each_crop_with_a_spacing(tmp_path, shape, size, spacin
 
 @pytest.mark.parametrize(
     ("days", "fits"),
-    [(range(0, 12, 3), True), (range(2, 12, 3), True), (range(6), False), (range(1, 12), False)],
+    [
+        (range(0, 12, 3), True),
+        (range(2, 12, 3), True),
+        (range(6), False),
+        (range(1, 12), False),
+        (range(5, 8), False),
+    ],
     ids=str,
 )
 def test_a_mask_is_stretched_only_over_its_own_dates(tmp_path, days, fits):

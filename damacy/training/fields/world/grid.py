@@ -17,8 +17,13 @@ from damacy.formats.units import conversion
 from damacy.hierarchy.array import Array
 from damacy.training.fields.field import Field, arrays_of
 from damacy.training.fields.frame import Frame
-from damacy.training.fields.positions import Position, Positions, warn_of_lone_translation
-from damacy.training.fields.slices import positions_with_slices
+from damacy.training.fields.positions import (
+    Position,
+    Positions,
+    positions_in,
+    warn_of_lone_translation,
+)
+from damacy.training.fields.slices import slices_in
 from damacy.training.fields.sources import Levels, Source
 from damacy.training.fields.world.levels import coarsest_level
 from damacy.training.fields.world.lines import AxisLine, SourceLines, rulers_from_coordinates
@@ -77,7 +82,8 @@ def stored_grids(
     def moves(name: str, axis: int) -> bool:
         return bool(window[axis] or axis in with_offsets) and axis in followed.get(name, [axis])
 
-    found = positions_with_slices(sources, frame, moves)
+    slices = zip(sources, slices_in(sources, frame, moves), strict=True)
+    found = [positions_in(source, frame, its_slices) for source, its_slices in slices]
     warn_of_lone_translation(sources, found, frame)
     pairs = zip(sources, found, strict=True)
     return [SourceGrid(source, source, positions) for source, positions in pairs]

@@ -99,9 +99,14 @@ class Mask:
         position = self._positions.get((self._name, axis))
         if position is None:
             return None
-        covers = position.covers(self.shape[axis], self._kind.lengths[axis])
-        if self.shape[axis] == 1 and covers:
+        length = self._kind.lengths[axis]
+        if (
+            self.shape[axis] == 1
+            and position.start <= 0
+            and position.start + position.step >= length
+        ):
             return None
+        covers = position.covers(self.shape[axis], length)
         if not (math.isfinite(position.start) and (position.is_stated or covers)):
             frame = self._layout.frame
             raise InvalidArgument(
