@@ -9,12 +9,15 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import psutil
+from loopback_http import RangeServer
 from pipeline_helpers import CPU, GPU, MiB, crops_of, drain, pipeline_for
 
 import damacy
@@ -142,3 +145,21 @@ def members():
 
 def logged():
     return "\n".join(here.logged)
+
+
+def push_without_taking(uri, values):
+    here.pipeline.push(damacy.Sample(uri, box) for box in tiles(values.shape))
+
+
+@contextlib.contextmanager
+def gated_server(folder):
+    """Gives a server that holds chunks back, an event that one was asked for, and the gate."""
+    asked, gate = threading.Event(), threading.Event()
+
+    def hold_back(request, reply):
+        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
+            asked.set()
+            gate.wait(60)
+
+    with RangeServer(Path(folder), hold_back) as server:
+        yield server, asked, gate

@@ -3,12 +3,22 @@
 import atexit
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from loopback_http import RangeServer
 from pipeline_helpers import MiB, volume, write
-from ranks import CHUNK, eventually, here, join, leave, logged, on_all, read, session, tiles
+from ranks import (
+    CHUNK,
+    eventually,
+    gated_server,
+    join,
+    leave,
+    logged,
+    on_all,
+    push_without_taking,
+    read,
+    session,
+)
 
 import damacy
 
@@ -90,10 +100,6 @@ def has_left():
     return not any(each.name.startswith("damacy-group") for each in threading.enumerate())
 
 
-def push_without_taking(uri, values):
-    here.pipeline.push(damacy.Sample(uri, box) for box in tiles(values.shape))
-
-
 def run_exit_functions():
     """As the interpreter does at its exit, and multiprocessing does not."""
     atexit._run_exitfuncs()
@@ -101,14 +107,7 @@ def run_exit_functions():
 
 @pytest.mark.parametrize("nodes", ["", "aa"], ids=["no etcd", "etcd"])
 def test_rank_that_exits_amid_its_reads_leaves_their_room_to_the_others(pair, array, nodes):
-    asked, gate = threading.Event(), threading.Event()
-
-    def hold_back(request, reply):
-        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
-            asked.set()
-            gate.wait(60)
-
-    with RangeServer(Path(array[0]), hold_back) as server:
+    with gated_server(array[0]) as (server, asked, gate):
         first, second = pair(nodes)
         first(push_without_taking, server.url, array[1])
         assert asked.wait(60)
@@ -149,14 +148,7 @@ def test_rank_whose_store_is_slow_is_waited_for(pair, tmp_path, nodes):
 
 
 def test_neighbour_whose_store_hangs_is_done_without(pair, array):
-    asked, gate = threading.Event(), threading.Event()
-
-    def hold_back(request, reply):
-        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
-            asked.set()
-            gate.wait(60)
-
-    with RangeServer(Path(array[0]), hold_back) as server:
+    with gated_server(array[0]) as (server, asked, gate):
         stuck, waiter = pair("", peer_timeout_s=2)
         waiter(shorten_patience, 0.5)
         stuck(push_without_taking, server.url, array[1])

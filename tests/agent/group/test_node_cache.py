@@ -20,7 +20,20 @@ from cli_support import call_damacy, error_of
 from format_helpers import LITTLE
 from loopback_http import RangeServer
 from pipeline_helpers import MiB, blosc, check_crops, pipeline_for, random_boxes, volume, write
-from ranks import CHUNK, PATIENT, eventually, here, join, leave, logged, on_all, read, tiles
+from ranks import (
+    CHUNK,
+    PATIENT,
+    eventually,
+    gated_server,
+    here,
+    join,
+    leave,
+    logged,
+    on_all,
+    push_without_taking,
+    read,
+    tiles,
+)
 
 import damacy
 from damacy.agent.group.node import filling, meeting
@@ -218,10 +231,6 @@ def test_frozen_writer_is_done_without_until_it_thaws(node, array):
     assert reader(read, *array).bytes_from_storage == 0
 
 
-def push_without_taking(uri, values):
-    here.pipeline.push(damacy.Sample(uri, box) for box in tiles(values.shape))
-
-
 def test_rank_whose_loop_stands_still_holds_up_nobody(node, array):
     idle, busy = node(2)
     idle(push_without_taking, *array)
@@ -230,14 +239,7 @@ def test_rank_whose_loop_stands_still_holds_up_nobody(node, array):
 
 
 def test_rank_that_closes_amid_its_reads_leaves_their_room_to_the_others(node, array):
-    asked, gate = threading.Event(), threading.Event()
-
-    def hold_back(request, reply):
-        if request.method == "GET" and "/c/" in request.path and len(reply.body) > 1000:
-            asked.set()
-            gate.wait(60)
-
-    with RangeServer(Path(array[0]), hold_back) as server:
+    with gated_server(array[0]) as (server, asked, gate):
         first, second = node(2, cache=HALF)
         first(push_without_taking, server.url, array[1])
         assert asked.wait(60)
