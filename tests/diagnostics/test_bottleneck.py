@@ -127,15 +127,25 @@ def test_one_backend_is_named_without_repeating_the_number():
     assert "Moved: 1.0 kB by POSIX, 2.0 kB by OBJ." in two
 
 
-def after_running(pipeline, samples, batches=8, step=lambda batch: None):
-    """The conclusion, without the start-up, and as if there had been batches enough."""
+def after_running(pipeline, samples, batches=8, step=lambda batch: None, least_s=1.5):
+    """The conclusion, without the start-up, and as if there had been batches enough.
+
+    It runs for so long that a pause of this process in some other stage changes nothing.
+    """
+
+    def run():
+        for batch in pipeline.batches(batches):
+            with batch:
+                step(batch)
+
     with pipeline:
         pipeline.push(samples)
-        for _ in "warm-up", "timed":
-            pipeline.stats_reset()
-            for batch in pipeline.batches(batches):
-                with batch:
-                    step(batch)
+        run()
+        pipeline.stats_reset()
+        end = time.monotonic() + least_s
+        run()
+        while time.monotonic() < end:
+            run()
         stats = pipeline.stats()
     return conclusion(report(stats, stats._window._replace(is_warm=True)))
 
@@ -163,11 +173,12 @@ def test_a_slow_iterable_is_named(uri):
 
 
 def test_slow_metadata_is_named(tmp_path):
-    write(tmp_path, volume((64, 4)), (1, 4), shards=(1, 4))
+    write(tmp_path, volume((128, 4)), (1, 4), shards=(1, 4))
     latency = damacy.LatencyModel(baseline_ns=int(DELAY_S * 1e9))
     pipeline = pipeline_for(CPU, (1, 4), metadata_latency=latency, metadata_io_concurrency=1)
-    samples = (damacy.Sample(tmp_path, [(row, row + 1), (0, 4)]) for row in range(64))
-    assert after_running(pipeline, samples, 4).startswith("metadata. Raise metadata_io_concurrency")
+    samples = (damacy.Sample(tmp_path, [(row, row + 1), (0, 4)]) for row in range(128))
+    found = after_running(pipeline, samples, 16, least_s=0)
+    assert found.startswith("metadata. Raise metadata_io_concurrency")
 
 
 def test_slow_storage_under_a_loader_is_named_and_the_advice_works(uri):
