@@ -13,13 +13,13 @@ from damacy.hierarchy.indexing import Axis, LabelSearch
 from damacy.hierarchy.places import (
     SingleVoxel,
     is_translated,
+    is_whole,
     may_be_shifted,
     single_voxel,
     start_and_step,
 )
 from damacy.plan.subsets import Indices
 
-_ROUNDING = 0.02  # of a voxel
 _REMEDY = "take it from the whole group, and select on it alone"
 
 
@@ -97,7 +97,7 @@ def _same_indices(array: Array, own: int, choice: AxisChoice) -> Indices | None:
     if placed and isinstance(taken, int):
         index = math.floor((taken + 0.5 - placed[0]) / placed[1])
         found: Indices | None = index if 0 <= index < length else None
-    elif placed and isinstance(taken, range) and placed[1] == 1 and _is_whole(placed[0]):
+    elif placed and isinstance(taken, range) and placed[1] == 1 and is_whole(placed[0]):
         found = _inside(taken, round(placed[0]), length) or None
     elif length == choice.length:
         return taken
@@ -156,10 +156,6 @@ def _part_of_level(level: Array, own: int, finest: Array, choice: AxisChoice) ->
         return None
     first = taken.start / step
     stop = level.shape[own] if taken.stop == finest.shape[other] else taken.stop / step
-    if not (_is_whole(first) and _is_whole(stop)):
+    if not (is_whole(first) and is_whole(stop)):
         return None
     return range(level.shape[own])[round(first) : round(stop)] or None
-
-
-def _is_whole(voxels: float) -> bool:
-    return abs(voxels - round(voxels)) < _ROUNDING

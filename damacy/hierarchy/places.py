@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from enum import Enum, auto
 
 from damacy.formats.placement import Placement
@@ -47,15 +48,19 @@ def single_voxel(array: Array, own: int, image: Array, other: int) -> SingleVoxe
     if step > length - 1 and abs(start) <= step / 2:
         return SingleVoxel.WHOLE_AXIS
     is_first = min(abs(start), abs(start + (step - 1) / 2)) < (_ROUNDING if step == 1 else 0.5)
-    is_inside = _is_space(array, own) and -step < start < length
     if is_first and not _is_space(array, own):  # such as a mask for all frames
         return SingleVoxel.WHOLE_AXIS
-    if abs(ours.translation[own]) > _ROUNDING * abs(ours.scale[own]):
-        is_clear = not is_first or (is_inside and _is_box(array, own, image))
-        return SingleVoxel.SLICE if is_clear else SingleVoxel.UNCLEAR
-    if is_inside and _is_box(array, own, image):
+    is_inside = _is_space(array, own) and -step < start < length
+    is_at_zero = abs(ours.translation[own]) <= _ROUNDING * abs(ours.scale[own])
+    if not (is_at_zero or is_first) or (is_inside and _is_box(array, own, image)):
         return SingleVoxel.SLICE
-    return SingleVoxel.UNCLEAR if is_inside and not is_first else SingleVoxel.WHOLE_AXIS
+    if is_at_zero and (is_first or not is_inside):
+        return SingleVoxel.WHOLE_AXIS
+    return SingleVoxel.UNCLEAR
+
+
+def is_whole(voxels: float) -> bool:
+    return abs(voxels - round(voxels)) < _ROUNDING
 
 
 def is_translated(array: Array, own: int) -> bool:
@@ -67,16 +72,12 @@ def is_translated(array: Array, own: int) -> bool:
 def may_be_shifted(array: Array, own: int, image: Array) -> bool:
     """Whether an array without the image's translation could be meant to lie whole voxels apart."""
     starts = {}
-    for axis, name in enumerate(array.dims or ()):
-        other = image._find_axis(name)
-        if other is not None and array._subset.axes[axis].stored_length > 1:
-            placed = start_and_step(array._axes.placement, axis, image._axes.placement, other)
-            start, step = placed or (0, 1)
-            if abs(start) >= array._subset.axes[axis].stored_length * step:
+    for axis, start, step in _shared_axes(array, image):
+        if (length := array._subset.axes[axis].stored_length) > 1:
+            if abs(start) >= length * step:
                 return False
             starts[axis] = start if abs(start) >= step / 2 else 0
-    is_whole = all(abs(start - round(start)) < _ROUNDING for start in starts.values())
-    return is_whole and bool(starts.get(own))
+    return all(map(is_whole, starts.values())) and bool(starts.get(own))
 
 
 def _is_space(array: Array, own: int) -> bool:
@@ -85,10 +86,17 @@ def _is_space(array: Array, own: int) -> bool:
 
 def _is_box(array: Array, own: int, image: Array) -> bool:
     """If it lies apart from the image on another axis, its translation is no copy or default."""
+    return any(
+        is_translated(array, axis) and abs(start) >= max(step, 1) / 2
+        for axis, start, step in _shared_axes(array, image)
+        if axis != own and _is_space(array, axis)
+    )
+
+
+def _shared_axes(array: Array, image: Array) -> Iterator[tuple[int, float, float]]:
+    """Each axis on which both are placed, with its `start_and_step` as they are stored."""
+    ours, theirs = array._axes.placement, image._axes.placement
     for axis, name in enumerate(array.dims or ()):
         other = image._find_axis(name)
-        if axis != own and other is not None and _is_space(array, axis):
-            placed = start_and_step(array._axes.placement, axis, image._axes.placement, other)
-            if placed and is_translated(array, axis) and abs(placed[0]) >= max(placed[1], 1) / 2:
-                return True
-    return False
+        if other is not None and (placed := start_and_step(ours, axis, theirs, other)):
+            yield axis, *placed

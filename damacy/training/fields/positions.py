@@ -113,12 +113,7 @@ def positions_in(source: Source, frame: Frame, slices: Slices) -> Positions:
     if len(source) < 2 or len(placed := {n: a for n, a in source.items() if a.placement}) < 2:
         return {}
     _check_transformations(list(placed.values()))
-    stated = {
-        name: _axes_of(
-            array, frame, {a: is_slice for (n, a), is_slice in slices.items() if n == name}
-        )
-        for name, array in placed.items()
-    }
+    stated = {name: _axes_of(array, frame, slices.get(name, {})) for name, array in placed.items()}
     for name, other in itertools.permutations(stated, 2):
         is_label = _is_label_of(source[name], source[other])
         stated[name] = _without_defaults(stated[name], stated[other], is_label)

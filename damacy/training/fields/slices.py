@@ -11,8 +11,8 @@ from damacy.hierarchy.places import SingleVoxel, single_voxel
 from damacy.training.fields.frame import Frame
 from damacy.training.fields.sources import Source
 
-# By an array's name and the frame's axis, for those that are stored with one voxel there.
-Slices = dict[tuple[str, int], bool]
+# By an array's name, then the frame's axis, for those that are stored with one voxel there.
+Slices = dict[str, dict[int, bool]]
 
 
 class _Single(NamedTuple):
@@ -39,7 +39,7 @@ def slices_in(
                 meaning = SingleVoxel.SLICE  # right either way, or else they do not overlap
             if meaning is SingleVoxel.UNCLEAR and moves(name, axis):
                 raise unclear_slice(source[name], image, frame, axis)
-            its_slices[name, axis] = meaning is SingleVoxel.SLICE
+            its_slices.setdefault(name, {})[axis] = meaning is SingleVoxel.SLICE
     return slices
 
 
