@@ -84,8 +84,12 @@ class WaveRun(ABC):
         """Start what need not wait for the last wave, which has started and still lacks steps."""
 
     @abstractmethod
-    def start(self) -> None:
-        """Start what can be done before a slot is free. The waves before must have all started."""
+    def start(self, await_next_step: Callable[[], bool] | None) -> None:
+        """Start what can be done before a slot is free. The waves before must have all started.
+
+        Behind long training steps, `await_next_step` returns shortly before one more of them ends,
+        or with False if there is no time to spare.
+        """
 
     @abstractmethod
     def assemble(self, number: int, slot: Slot) -> Outcome:

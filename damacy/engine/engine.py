@@ -185,7 +185,8 @@ class Engine:
         """Start the requests that wait to be bundled, if few batches are left before them."""
         bundler = self._bundler
         if bundler.holds_any:
-            self._start_requests(bundler.start_all if no_more_come else bundler.start_if_due)
+            with contextlib.suppress(AgentClosed):  # by another thread, which the next call notices
+                self._start_requests(bundler.start_all if no_more_come else bundler.start_if_due)
 
     def _add(self, request: BatchRequest) -> None:
         if not self._threads:
@@ -338,14 +339,15 @@ class Engine:
         self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
-        slot, scratch = None, self.device.box_scratch
+        slot, scratch, pace = None, self.device.box_scratch, self.pace
+        await_next = partial(pace.wait_until_late_in_next_step, self._count_ready)
         for item in self._items(self._prepared):
             if isinstance(item, Failed):
                 self._assembling.put(item)
                 continue
             run, steps = item.run, itertools.count()
             if run:
-                self._unstarted.popleft().start()
+                self._unstarted.popleft().start(await_next if pace.follows_long_step else None)
                 self._recorder.count(waves_emitted=1)
             for segment in item.segments:
                 outcome = None

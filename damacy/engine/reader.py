@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from damacy.agent import AgentClosed
 from damacy.config import Config
 from damacy.devices.choice import open_device
-from damacy.devices.cuda.dead_context import explain_if_dead
+from damacy.devices.cuda import dead_context
 from damacy.devices.interface import Slot
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder, Stats
@@ -121,8 +121,7 @@ class Reader:
 
     def start_held(self, no_more_come: bool = False) -> None:
         """Start the requests that need wait no longer to be bundled."""
-        with suppress(AgentClosed):  # by another thread, which the next call notices
-            self.engine().start_held(no_more_come)
+        self.engine().start_held(no_more_come)
 
     def take(self) -> Slot | DamacyError:
         """Wait for the next request's slot, or its error. One that ends the engine is raised."""
@@ -145,6 +144,8 @@ class Reader:
         if result is None:
             return None
         suspect = not isinstance(result, Finished)
+        if not (suspect or dead_context.sightings):
+            return result
         return engine.fatal_error(self._batches_in_flight(), suspect) or result
 
     def next_slot(self) -> Slot | None:
@@ -204,7 +205,7 @@ class Reader:
     def explain(self, error: BaseException) -> None:
         """Add to the user's error what is known of a CUDA context that has died."""
         if (engine := self._engine) and os.getpid() == self.pid:
-            explain_if_dead(error, engine.device, self._batches_in_flight())
+            dead_context.explain_if_dead(error, engine.device, self._batches_in_flight())
 
     def raise_if_dead(self) -> None:
         """Check the device, after a fault in the batch that was just taken."""

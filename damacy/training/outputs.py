@@ -85,7 +85,8 @@ class Lender:
         copy = len(self._lent) >= self._slots
         if views and not copy:
             if self._on_gpu:
-                stream = self._framework.cuda.current_stream(self._device).cuda_stream
+                # As Triton does. The public call takes a fifth of the time between two steps.
+                stream = self._framework._C._cuda_getCurrentRawStream(self._device)
                 slot.note_export(slot.address, stream or LEGACY_STREAM)
             return views
         tensors = {}

@@ -1,12 +1,14 @@
+import itertools
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from pipeline_helpers import EMULATED, MiB, drain, pipeline_for, to_numpy, write
+from pipeline_helpers import CPU, EMULATED, MiB, camera, drain, pipeline_for, to_numpy, write
 from training_data import loader_for
 
 import damacy
+from damacy.devices.cuda.zstd import ZstdDecoder
 from damacy.engine import pace
 from damacy.engine.read_ahead import ReadAhead
 
@@ -57,6 +59,80 @@ def test_launch_waits_for_a_steps_end_only_with_a_batch_to_spare(
     monkeypatch.setattr(pace, "SimpleQueue", lambda: bell)
     during_a_step(monkeypatch, step, was_ready).wait_until_late_in_step(lambda: ready)
     assert waits == ([pytest.approx(wait)] if wait else [])
+
+
+@pytest.mark.parametrize(
+    ("step", "elapsed", "ready", "wait"),
+    [
+        (0.1, 0.01, 3, 0.065),
+        (0.1, 0.08, 3, 0.095),  # this step's end is taken
+        (0.1, 0.08, 2, None),
+        (0.1, 0.2, 3, None),  # the loop has stopped
+        (0.004, 0.001, 3, None),
+    ],
+)
+def test_a_decoder_waits_for_one_more_steps_end_only_with_batches_to_spare(
+    monkeypatch, step, elapsed, ready, wait
+):
+    stages, now, waits = during_a_step(monkeypatch, step), [100 + step + elapsed], []
+
+    def get(timeout):
+        waits.append(timeout)
+        now[0] += timeout + 1e-9
+
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(pace, "SimpleQueue", lambda: SimpleNamespace(get=get))
+    assert stages.wait_until_late_in_next_step(lambda: ready) == bool(wait)
+    assert waits == ([pytest.approx(wait)] if wait else [])
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_woken"), [([True], False), ([False], True), ([True, True], True)]
+)
+def test_that_wait_lasts_through_one_steps_end_unless_no_batch_is_ready(
+    monkeypatch, steps, is_woken
+):
+    stages, now, rings = during_a_step(monkeypatch, 0.1), [100.18], []
+
+    def get(timeout):
+        monkeypatch.setattr(bell, "get", lambda timeout: None)
+        for next_is_ready in steps:
+            now[0] += 0.02
+            stages.end_step(next_is_ready)
+            stages.start_step()
+
+    bell = SimpleNamespace(get=get, put=rings.append)
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(pace, "SimpleQueue", lambda: bell)
+    assert stages.wait_until_late_in_next_step(lambda: 3) == steps[-1]
+    assert bool(rings) == is_woken
+
+
+@pytest.mark.parametrize("names_events", [False, True])
+def test_zstd_is_executed_in_parts_at_the_ends_of_steps(
+    device, tmp_path, monkeypatch, names_events
+):
+    """A program that names the events to wait for is never waited for otherwise."""
+    if device is CPU:
+        pytest.skip("it has no idle times")
+    has_time, launch, parts = itertools.cycle([True, True, False]), ZstdDecoder.launch, []
+
+    def noted(decoder, each, stream):
+        parts.extend(each.words[-1:] * (each.kernel == "zstd_execute"))
+        launch(decoder, each, stream)
+
+    monkeypatch.setattr(ZstdDecoder, "launch", noted)
+    monkeypatch.setattr("damacy.devices.cuda.zstd.decoder._PART_BYTES", 1000)
+    monkeypatch.setattr(pace.Pace, "follows_long_step", True)
+    monkeypatch.setattr(pace.Pace, "wait_until_late_in_next_step", lambda *_: next(has_time))
+    values = write(tmp_path, camera((200, 1280)), (1, 128))
+    with pipeline_for(device, (1, 1280), dtype="u16", max_chunks_per_wave=10) as pipeline:
+        pipeline.push(damacy.Sample(tmp_path, [(y, y + 1), (0, 1280)]) for y in range(200))
+        for row, batch in zip(values, pipeline, strict=True):
+            batch.__dlpack__()
+            np.testing.assert_array_equal(to_numpy(device, batch).ravel(), row)
+            batch.release(SimpleNamespace(cuda_stream=1) if names_events else None)
+    assert set(parts) == ({0} if names_events else {0, 4, 8})
 
 
 @pytest.mark.parametrize("ending", ["pop", "close"])

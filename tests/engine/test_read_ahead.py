@@ -139,10 +139,10 @@ def test_small_batches_fill_a_wave_while_the_gpu_is_busy(emulator, tmp_path, mon
         if len(packed) >= 64:  # the last bundle may wait for more batches
             enough_packed.set()
 
-    def start_late(run):
+    def start_late(run, *arguments):
         enough_packed.wait(20)
         waves.append(len(run._wave.work.sources))
-        start(run)
+        start(run, *arguments)
 
     monkeypatch.setattr(packer.Packer, "add", add_and_count)
     monkeypatch.setattr(packer, "_PATIENCE_S", 60)
@@ -159,11 +159,11 @@ def test_next_wave_is_uploaded_while_one_waits_for_a_slot(emulator, tmp_path, mo
     calls, is_planned = [], threading.Semaphore(0)
     plan, upload, decode = CudaRun.__init__, CudaRun._upload, CudaRun._decode
 
-    def decode_once_two_more_are_planned(run):
+    def decode_once_two_more_are_planned(*arguments):
         for _ in range(3) if not calls.count("decode") else ():
             assert is_planned.acquire(timeout=20)
         calls.append("decode")
-        decode(run)
+        decode(*arguments)
 
     monkeypatch.setattr(CudaRun, "__init__", lambda *a: plan(*a) or is_planned.release())
     monkeypatch.setattr(CudaRun, "_upload", lambda *a: calls.append("upload") or upload(*a))

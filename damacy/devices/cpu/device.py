@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from damacy.agent import Region
@@ -122,7 +123,7 @@ class _CpuRun(WaveRun):
     def upload_ahead(self) -> None:
         """Do nothing: chunks are decoded where they lie."""
 
-    def start(self) -> None:
+    def start(self, await_next_step: Callable[[], bool] | None) -> None:
         """Do nothing: decoding is part of `assemble`."""
 
     @traced("assemble")

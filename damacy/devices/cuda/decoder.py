@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from damacy.devices.cuda.driver import Context, Stream
@@ -36,6 +37,8 @@ class DecoderCall(NamedTuple):
     total: int  # of their target sizes
     scratch: int  # its address
     scratch_bytes: int  # at least what the decoder asked for
+    # Holds back what is queued next until a training step ends. False if there is no time for that.
+    await_idle_gpu: Callable[[], bool] | None = None
 
 
 class Launch(NamedTuple):

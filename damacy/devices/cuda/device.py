@@ -81,6 +81,7 @@ class CudaDevice(Device):
             compute=driver.Stream(context),
             arena_address=self._memory.address,
             pinned=self._pinned,
+            readers=readers,
             verdicts=Pool(verdicts, _WAVES_IN_FLIGHT),
             recorder=recorder,
         )

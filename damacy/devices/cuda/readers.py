@@ -34,6 +34,7 @@ class StreamReaders:
     """Tracks the streams that may read the batches on one GPU."""
 
     def __init__(self, context: driver.Context) -> None:
+        self.follows_program = False  # slots wait for all its work, not for events that it names
         self._context = context
         self._torch_streams: frozenset[int] = frozenset()
         self._gone = program_streams.look(context.index).gone  # whose work is known to be done
@@ -56,6 +57,7 @@ class StreamReaders:
 
     def hold_back(self, writer: driver.Stream, exports: Sequence[StreamExport]) -> None:
         """Make `writer` wait for all that the program has queued. The context must be current."""
+        self.follows_program = True
         for device in {each.jax_device for each in exports if each.jax_device}:
             _wait_for_jax(writer, device)
         now = program_streams.look(self._context.index)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -22,8 +24,11 @@ from damacy.devices.cuda.decoders import Decoders
 from damacy.devices.cuda.driver import Context, Event, Stream
 from damacy.devices.cuda.kernels import Kernels
 from damacy.devices.cuda.pinning import PinnedRegions
+from damacy.devices.cuda.readers import StreamReaders
 from damacy.devices.cuda.slot import CudaSlot
+from damacy.devices.cuda.stream_waits import wait_for_streams
 from damacy.devices.cuda.upload import WaveUpload, gather_rows
+from damacy.devices.dlpack import LEGACY_STREAM
 from damacy.devices.interface import Outcome, Slot, StagedWave, WaveRun
 from damacy.diagnostics.nvtx import traced
 from damacy.diagnostics.stats import Recorder
@@ -61,6 +66,7 @@ class Queues:
     compute: Stream
     arena_address: int
     pinned: PinnedRegions
+    readers: StreamReaders
     verdicts: Pool
     recorder: Recorder
     last_decoded: Event | None = None
@@ -89,6 +95,14 @@ def input_bytes(wave: StagedWave) -> int:
     return _tables_start(wave) + _work_bytes(wave) + 8 * sum(_tail_words(wave))
 
 
+def _await_idle(compute: Stream, await_next_step: Callable[[], bool], marks: list[Event]) -> bool:
+    """Hold the stream back until a step has ended, if it runs on the default stream as most do."""
+    marks.append(compute.record())
+    is_held = await_next_step() and wait_for_streams(compute, [LEGACY_STREAM])
+    marks.append(compute.record())
+    return is_held
+
+
 class CudaRun(WaveRun):
     """One wave on a GPU: upload, decode, assemble."""
 
@@ -99,7 +113,7 @@ class CudaRun(WaveRun):
         self._is_uploading = False
         self._input = queues.arena_address + layout.input
         self._decoded = queues.arena_address + layout.decoded
-        self._times: list[tuple[str, Event, Event, int, int]] = []
+        self._times: list[tuple[str, Sequence[Event], int, int]] = []
         self._tables_on_host = address_of(wave.tables)
         self._shift = self._input + _tables_start(wave) - self._tables_on_host
         self._tables = _TableAddresses(*map(self._on_device, wave.work))
@@ -134,13 +148,13 @@ class CudaRun(WaveRun):
         if not self._is_uploading and self._fits_beside_last_wave():
             self._upload(self._queues.ends[-1])
 
-    def start(self) -> None:
+    def start(self, await_next_step: Callable[[], bool] | None) -> None:
         queues = self._queues
         if not self._is_uploading:
             # The wave before last used this end of the arena.
             self._upload(queues.ends[0 if self._fits_beside_last_wave() else -1])
         queues.free_bytes = self._layout.free_bytes
-        self._decode()
+        self._decode(await_next_step if queues.readers.follows_program else None)
 
     def _fits_beside_last_wave(self) -> bool:
         return self._layout.input_bytes <= self._queues.free_bytes
@@ -160,7 +174,7 @@ class CudaRun(WaveRun):
                 copy.upload(self._input + offset, address_of(voxels), voxels.nbytes, pinned=False)
             self._uploaded = copy.record()
         nbytes = wave.fetched_bytes + self._table_bytes
-        self._time("input_transfer", start, self._uploaded, nbytes, nbytes)
+        self._time("input_transfer", (start, self._uploaded), nbytes, nbytes)
         queues.uploads.put(self)
 
     def release_host_memory(self) -> None:
@@ -170,28 +184,30 @@ class CudaRun(WaveRun):
         self._wave.release()
 
     @traced("decode")
-    def _decode(self) -> None:
+    def _decode(self, await_next_step: Callable[[], bool] | None) -> None:
         queues, wave = self._queues, self._wave
         compute = queues.compute
         with queues.context.stage("decode"):
             compute.wait(self._uploaded.handle)
             if len(wave.work.streams):
-                self._decode_streams()
+                self._decode_streams(await_next_step)
 
-    def _decode_streams(self) -> None:
+    def _decode_streams(self, await_next_step: Callable[[], bool] | None) -> None:
         queues, wave = self._queues, self._wave
         compute, streams = queues.compute, wave.work.streams
         addresses = [self._columns + 8 * len(streams) * row for row in range(DEVICE_COLUMNS)]
         table = StreamColumns(*addresses[: columns.STREAM_OF_ROW])
         scratch = queues.arena_address + self._layout.scratch, self._layout.scratch_bytes
-        start = compute.record()
+        marks = [compute.record()]
+        await_idle_gpu = await_next_step and partial(_await_idle, compute, await_next_step, marks)
         if queues.safe_codecs:
             described = self._tables.streams, len(streams), addresses[columns.STREAM_OF_ROW]
             grid, sizes = (-(-len(streams) // _CHECK_THREADS), 1), table.source_bytes
             kernel = queues.kernels.read_sizes
             compute.launch(kernel, grid, _CHECK_THREADS, *described, self._input, sizes)
         for decoder, rows, longest, total in self._calls:
-            call = DecoderCall(table.from_row(rows.start), len(rows), longest, total, *scratch)
+            own = table.from_row(rows.start)
+            call = DecoderCall(own, len(rows), longest, total, *scratch, await_idle_gpu)
             decoder.decompress(call, compute)
         decoded = compute.record()
         compute.launch(
@@ -209,10 +225,11 @@ class CudaRun(WaveRun):
             self._verdicts,
         )
         compute.download(self._read_back.address, self._verdicts, 8 * len(wave.steps))
-        self._time("decode", start, decoded, wave.fetched_bytes, wave.decoded_bytes)
-        self._time("post_decode", decoded, compute.record(), wave.decoded_bytes, wave.decoded_bytes)
+        nbytes = wave.decoded_bytes
+        self._time("decode", (*marks, decoded), wave.fetched_bytes, nbytes)
+        self._time("post_decode", (decoded, compute.record()), nbytes, nbytes)
         if queues.last_decoded:
-            self._time("decode_gap", queues.last_decoded, start, 0, 0)
+            self._time("decode_gap", (queues.last_decoded, marks[0]), 0, 0)
         queues.last_decoded = decoded
 
     @traced("assemble")
@@ -235,15 +252,16 @@ class CudaRun(WaveRun):
             end = compute.record()
         if is_last:
             queues.ends.append(end)
-        self._time("assemble", start, end, step.output_bytes, step.output_bytes)
+        self._time("assemble", (start, end), step.output_bytes, step.output_bytes)
         times, self._times = self._times, []
 
         @traced("finish")
         def outcome() -> tuple[int, Fault] | None:
             with queues.context:
                 end.synchronize()
-                for name, first, last, *sizes in times:
-                    queues.recorder.stage(name, last.seconds_since(first), *sizes)
+                for name, marks, *sizes in times:
+                    seconds = sum(map(Event.seconds_since, marks[1::2], marks[::2]))
+                    queues.recorder.stage(name, seconds, *sizes)
             verdict = int(self._read_back.bytes.view(np.int64)[number])
             if is_last:
                 self._read_back.release()
@@ -251,8 +269,9 @@ class CudaRun(WaveRun):
 
         return outcome
 
-    def _time(self, stage: str, start: Event, end: Event, taken: int, given: int) -> None:
-        self._times.append((stage, start, end, taken, given))
+    def _time(self, stage: str, marks: Sequence[Event], taken: int, given: int) -> None:
+        """`marks` are the start and the end of each of its parts."""
+        self._times.append((stage, marks, taken, given))
 
     def _on_device(self, table: NDArray[Any]) -> int:
         return address_of(table) + self._shift

@@ -31,6 +31,7 @@ class CudaSlot(Slot):
         self._exports.setdefault(address, {})[stream] = self._readers.identify(stream)
 
     def wait_for(self, address: int, mark: Mark) -> None:
+        self._readers.follows_program = False
         with self._context:
             if mark.kind == "event":
                 self._fence.wait(mark.handle)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from damacy.devices.cuda.context import architecture
 from damacy.devices.cuda.decoder import Decoder, DecoderCall, Launch
 from damacy.devices.cuda.driver import Context, Module, Stream
+from damacy.devices.cuda.host_share import SMALL_STREAM_BYTES
 from damacy.devices.cuda.zstd import program
 from damacy.devices.cuda.zstd.launches import launches, scratch_bytes
 from damacy.devices.cuda.zstd.spreading import DEFAULT_SPREADING
@@ -16,6 +20,7 @@ _CARD_RATES = 85e9, 400e9
 _SPREAD_RATES = 90e9, 160e9
 _PARSE_RATE = 100e9  # decoded, of a stream that is spread
 _BLOCK_BYTES = 128 << 10
+_PART_BYTES = 132 << 20  # fill an H100 once, for about as long as it idles between two steps
 
 
 class ZstdDecoder(Decoder):
@@ -52,9 +57,26 @@ class ZstdDecoder(Decoder):
 
     def decompress(self, call: DecoderCall, stream: Stream) -> None:
         """Queues the work. Every stream gets a Status and an actual size (0 on failure)."""
+        is_paced = call.longest <= SMALL_STREAM_BYTES  # a longer one outlasts an idle time
+        await_idle_gpu = call.await_idle_gpu if is_paced else None
         for each in launches(call, self.tuning):
-            self.launch(each, stream)
+            if await_idle_gpu and each.kernel == "zstd_execute":
+                self._execute_in_parts(each, call.total, await_idle_gpu, stream)
+                await_idle_gpu = None  # a second turn has little to do
+            else:
+                self.launch(each, stream)
 
     def launch(self, launch: Launch, stream: Stream) -> None:
         kernel = self._module.kernels[launch.kernel]
         stream.launch(kernel, launch.grid, launch.threads, *launch.words)
+
+    def _execute_in_parts(
+        self, whole: Launch, total: int, await_idle_gpu: Callable[[], bool], stream: Stream
+    ) -> None:
+        """This kernel leaves no room for the program's, while the others run beside those."""
+        streams, first = whole.grid[0], 0
+        usual = math.ceil(streams / max(math.ceil(total / _PART_BYTES), 1))
+        while left := streams - first:
+            count = min(usual, left) if await_idle_gpu() else left
+            self.launch(whole._replace(grid=(count, 1), words=(*whole.words[:-1], first)), stream)
+            first += count

@@ -88,11 +88,11 @@ extern "C" __global__ void __launch_bounds__(32)
   }
 }
 
-// A thread block for each stream.
+// A thread block for each stream, from `first` on.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
-    zstd_execute(const Job* jobs, const Block* blocks, const Round* rounds) {
+    zstd_execute(const Job* jobs, const Block* blocks, const Round* rounds, u64 first) {
   __shared__ ExecutionMemory memory;
-  const Job& job = jobs[blockIdx.x];
+  const Job& job = jobs[first + blockIdx.x];
   if (job.method != Method::WHOLE || has_failed(job)) return;
   WholeStream whole(job, memory);
   for (u32 i = 0; i < job.blocks; ++i) {

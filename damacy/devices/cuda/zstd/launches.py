@@ -111,7 +111,7 @@ def launches(
     each_turn = [
         Launch("zstd_parse", (parse_grid, 1), program.PARSE_THREADS, parsed),
         Launch("zstd_entropy", (groups, 2), 32, (*described, rounds)),
-        Launch("zstd_execute", (streams, 1), tuning.threads, (jobs, blocks, rounds)),
+        Launch("zstd_execute", (streams, 1), tuning.threads, (jobs, blocks, rounds, 0)),
         Launch("zstd_dense", (dense_grid, 1), tuning.threads, (counters, jobs, streams, rounds)),
     ]
     listed = []

@@ -31,7 +31,7 @@ static int decode(const std::vector<u8>& source, std::vector<u8>& target, bool s
   run(zstd_parse, 1, 1, PARSE_THREADS, &counters, &job, blocks.data(), max_blocks, max_rounds, 1,
       &source_at, &source_bytes, &size, &actual, &target_at, &status, spread);
   run(zstd_entropy, 1, 2, 32, &counters, &job, blocks.data(), max_blocks, rounds.data());
-  run(zstd_execute, 1, 1, THREADS, &job, blocks.data(), rounds.data());
+  run(zstd_execute, 1, 1, THREADS, &job, blocks.data(), rounds.data(), 0);
   run(zstd_dense, 1, 1, THREADS, &counters, &job, 1, rounds.data());
   if (spread) {
     const u32 log = highest_bit(size / 8 + 16), max_segments = 1 + (size >> log);
