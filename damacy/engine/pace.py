@@ -18,8 +18,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 _SHORTEST_STEP_S = 0.01
-_SHARE_OF_STEP = 1 / 8
-_LONGEST_PAUSE_S = 0.005
+_SHARE_OF_STEP = 1 / 3  # the forward pass, which needs the GIL
+_LONGEST_PAUSE_S = 0.008
 _LATE_IN_STEP = 0.75  # by then, a step that the GPU bounds is all queued
 _SPARE_BATCHES = 3  # for the step that is awaited, and for two in which the wave is finished
 

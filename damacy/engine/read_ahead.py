@@ -9,7 +9,7 @@ from damacy.devices.interface import RING_WAVES
 from damacy.engine.planner import MAX_PLACEMENTS, PlannedBatch
 from damacy.engine.slots import Slots
 
-MAX_DEPTH = 64  # unless `lookahead_samples` asks for more
+MAX_DEPTH = 128  # unless `lookahead_samples` asks for more
 WHOLE_ARRAY_DEPTH = 32  # fixed, since every piece of such an array is sure to be wanted
 _BUNDLES_IN_FLIGHT = 16  # whose plans must be affordable together
 _WAVES_OUTSIDE_RING = 3  # one that is planned, and two on the device

@@ -7,8 +7,8 @@ Copying from the page cache takes a core for each reader, while storage wants ma
 once. So each piece that had to wait allows one more reader, and each that did not, one fewer.
 Those that have not been allowed for a while end.
 
-The last cores are worth more to whoever holds the GIL, who else waits for a reader's time slice to
-end, and all others with it. So readers take them only while jobs pile up.
+Whoever holds the GIL runs more slowly beside many readers, and all others wait for it. So readers
+take the last cores only while jobs pile up.
 """
 
 import cython

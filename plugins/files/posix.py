@@ -83,11 +83,11 @@ def posix_readers(settings: Settings) -> FileReaders:
     method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
     if settings.threads:
         return FileReaders(method, settings.threads, settings.cpus)
-    # With a reader on every core, whoever holds the GIL is often kept waiting for one.
+    # With a reader on each of 16 cores, the stages slowed down, and blosc by 7% with them.
     cores = core_share(settings.cpus)
-    threads = max(2, min(cores - cores // 8, _MOST_COPYING))
-    # Of 14 readers on 16 cores, 11 read a lone job. With 24 cores, none need be held back.
-    step = threads // 8 if 2 * cores < 3 * threads else 0
+    threads = max(2, min(cores - 1 if cores >= 8 else cores, _MOST_COPYING))
+    # Of 15 readers on 16 cores, 9 read a lone job. With 24 cores, none need be held back.
+    step = threads // 7 if 2 * cores < 3 * threads else 0
     return FileReaders(method, threads, settings.cpus, _MOST_WAITING, step)
 
 

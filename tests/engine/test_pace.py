@@ -15,7 +15,7 @@ from damacy.engine.read_ahead import ReadAhead
 
 @pytest.mark.parametrize(
     ("step", "next_is_ready", "pause"),
-    [(1.0, True, 0.005), (0.016, True, 0.002), (0.004, True, None), (1.0, False, None)],
+    [(1.0, True, 0.008), (0.015, True, 0.005), (0.004, True, None), (1.0, False, None)],
 )
 def test_stages_pause_only_after_a_long_step_that_they_kept_ahead_of(
     monkeypatch, step, next_is_ready, pause
