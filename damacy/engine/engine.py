@@ -104,6 +104,7 @@ class Engine:
         self.device = device
         self.pace = Pace()
         self._recorder = recorder
+        self._debug_sync = config.debug_sync  # then a stage that waits holds up all pipelines
         self._deliver, self._count_ready = deliver, count_ready
         self._closing = threading.Lock()
         self._stopped = False
@@ -347,7 +348,8 @@ class Engine:
                 continue
             run, steps = item.run, itertools.count()
             if run:
-                self._unstarted.popleft().start(await_next if pace.follows_long_step else None)
+                may_wait = pace.follows_long_step and not self._debug_sync
+                self._unstarted.popleft().start(await_next if may_wait else None)
                 self._recorder.count(waves_emitted=1)
             for segment in item.segments:
                 outcome = None

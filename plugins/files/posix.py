@@ -86,8 +86,8 @@ def posix_readers(settings: Settings) -> FileReaders:
     # With a reader on each of 16 cores, the stages slowed down, and blosc by 7% with them.
     cores = core_share(settings.cpus)
     threads = max(2, min(cores - 1 if cores >= 8 else cores, _MOST_COPYING))
-    # Of 15 readers on 16 cores, 9 read a lone job. With 24 cores, none need be held back.
-    step = threads // 7 if 2 * cores < 3 * threads else 0
+    # Of 15 readers on 16 cores, 9 read a lone job. None is held back with 8 cores, or with 24.
+    step = 2 * threads // 15 if 2 * cores < 3 * threads else 0
     return FileReaders(method, threads, settings.cpus, _MOST_WAITING, step)
 
 

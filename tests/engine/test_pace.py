@@ -1,4 +1,5 @@
 import itertools
+import threading
 import time
 from types import SimpleNamespace
 
@@ -8,7 +9,9 @@ from pipeline_helpers import CPU, EMULATED, MiB, camera, drain, pipeline_for, to
 from training_data import loader_for
 
 import damacy
+from damacy.devices.cuda import driver, run
 from damacy.devices.cuda.zstd import ZstdDecoder
+from damacy.devices.dlpack import LEGACY_STREAM
 from damacy.engine import pace
 from damacy.engine.read_ahead import ReadAhead
 
@@ -108,31 +111,89 @@ def test_that_wait_lasts_through_one_steps_end_unless_no_batch_is_ready(
     assert bool(rings) == is_woken
 
 
-@pytest.mark.parametrize("names_events", [False, True])
-def test_zstd_is_executed_in_parts_at_the_ends_of_steps(
-    device, tmp_path, monkeypatch, names_events
-):
-    """A program that names the events to wait for is never waited for otherwise."""
+@pytest.mark.parametrize("program", ["plain", "names events", "debug_sync"])
+def test_zstd_is_executed_in_parts_at_the_ends_of_steps(device, tmp_path, monkeypatch, program):
     if device is CPU:
         pytest.skip("it has no idle times")
-    has_time, launch, parts = itertools.cycle([True, True, False]), ZstdDecoder.launch, []
+    has_time, calls = itertools.cycle([True, True, False]), []
+    launch, wait = ZstdDecoder.launch, run.wait_for_streams
 
     def noted(decoder, each, stream):
-        parts.extend(each.words[-1:] * (each.kernel == "zstd_execute"))
+        calls.extend(each.words[-1:] * (each.kernel == "zstd_execute"))
         launch(decoder, each, stream)
 
     monkeypatch.setattr(ZstdDecoder, "launch", noted)
+    monkeypatch.setattr(run, "wait_for_streams", lambda *a: calls.append(a[1]) or wait(*a))
     monkeypatch.setattr("damacy.devices.cuda.zstd.decoder._PART_BYTES", 1000)
     monkeypatch.setattr(pace.Pace, "follows_long_step", True)
     monkeypatch.setattr(pace.Pace, "wait_until_late_in_next_step", lambda *_: next(has_time))
     values = write(tmp_path, camera((200, 1280)), (1, 128))
-    with pipeline_for(device, (1, 1280), dtype="u16", max_chunks_per_wave=10) as pipeline:
+    settings = {"dtype": "u16", "max_chunks_per_wave": 10, "debug_sync": program == "debug_sync"}
+    with pipeline_for(device, (1, 1280), **settings) as pipeline:
         pipeline.push(damacy.Sample(tmp_path, [(y, y + 1), (0, 1280)]) for y in range(200))
         for row, batch in zip(values, pipeline, strict=True):
             batch.__dlpack__()
             np.testing.assert_array_equal(to_numpy(device, batch).ravel(), row)
-            batch.release(SimpleNamespace(cuda_stream=1) if names_events else None)
-    assert set(parts) == ({0} if names_events else {0, 4, 8})
+            batch.release(SimpleNamespace(cuda_stream=1) if program == "names events" else None)
+    if program == "plain":  # two parts that are held, and the rest
+        held = [LEGACY_STREAM]
+        assert calls[calls.index(held) :][:5] == [held, 0, held, 4, 8]
+    else:
+        assert calls and not any(calls)
+
+
+def test_waits_for_steps_do_not_count_as_decoding(emulator, tmp_path, monkeypatch):
+    now, record = [0.0], driver.Stream.record
+
+    def stamped(stream):
+        event = record(stream)
+        event.at = now[0]
+        return event
+
+    def wait_a_second(*arguments):
+        now[0] += 1
+        return True
+
+    monkeypatch.setattr(driver.Stream, "record", stamped)
+    monkeypatch.setattr(driver.Event, "seconds_since", lambda end, start: end.at - start.at)
+    monkeypatch.setattr(pace.Pace, "follows_long_step", True)
+    monkeypatch.setattr(pace.Pace, "wait_until_late_in_next_step", wait_a_second)
+    write(tmp_path, np.arange(2000, dtype="u2"), (10,))
+    with pipeline_for(EMULATED, [10], 1, max_chunks_per_wave=1) as pipeline:
+        pipeline.push(damacy.Sample(tmp_path, [(at, at + 10)]) for at in range(0, 2000, 10))
+        for batch in pipeline:
+            batch.__dlpack__()
+        stats = pipeline.stats()
+    assert now[0] and stats.decode.count and not stats.decode.ms
+
+
+@pytest.mark.parametrize("ending", ["pop", "close"])
+def test_a_decoders_wait_keeps_no_batch_and_no_close_waiting(
+    emulator, tmp_path, monkeypatch, caplog, ending
+):
+    is_waiting = threading.Event()
+
+    def wait_for_hours(stages, count_ready):
+        if is_waiting.is_set() or count_ready() < 2:
+            return False
+        stages._late_at, stages._awaits_next_step = time.monotonic(), True
+        is_waiting.set()
+        stages._sleep_past_late(1e4)
+        return False
+
+    monkeypatch.setattr(pace.Pace, "follows_long_step", True)
+    monkeypatch.setattr(pace.Pace, "wait_until_late_in_next_step", wait_for_hours)
+    write(tmp_path, np.arange(200, dtype="u2"), (1,))
+    with pipeline_for(EMULATED, [1], 1, max_chunks_per_wave=1) as pipeline:
+        pipeline.push(damacy.Sample(tmp_path, [(at, at + 1)]) for at in range(200))
+        seen = []
+        while not is_waiting.wait(0.03):
+            with pipeline.pop() as batch:
+                batch.__dlpack__()
+                seen.append(to_numpy(EMULATED, batch).item())
+        if ending == "pop":
+            assert seen + drain(EMULATED, pipeline).ravel().tolist() == list(range(200))
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("ending", ["pop", "close"])
