@@ -7,7 +7,7 @@ import psutil
 
 # Pools of threads and connections start theirs as they are needed, and a stall holds one more.
 TOLERANCES = {"memory (MiB)": 16, "threads": 4, "descriptors": 6, "GPU memory (MiB)": 8}
-SETTLE_S = 5
+SETTLE_S = 15  # the clients' idle threads end after 10 s
 
 
 class Usage:
@@ -19,11 +19,14 @@ class Usage:
         return len(self._samples)
 
     def settle(self):
-        """A stalled request keeps its closed pipeline's connections for a while. A leak stays."""
-        least = min((descriptors for _, _, descriptors, *_ in self._samples), default=0)
-        deadline = time.monotonic() + (SETTLE_S if least else 0)
+        """A stalled request's threads and connections outlive its pipeline. Only a leak stays."""
+        if not self._samples:
+            return
+        most_threads = min(sample[1] for sample in self._samples) + TOLERANCES["threads"]
+        most_descriptors = min(sample[2] for sample in self._samples) + TOLERANCES["descriptors"]
+        process, deadline = psutil.Process(), time.monotonic() + SETTLE_S
         while time.monotonic() < deadline:
-            if psutil.Process().num_fds() <= least + TOLERANCES["descriptors"]:
+            if process.num_threads() <= most_threads and process.num_fds() <= most_descriptors:
                 return
             time.sleep(0.05)
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -51,3 +52,14 @@ def test_a_leak_is_noticed():
             leaked.enter_context(open(os.devnull))
             usage.sample()
     assert "descriptors" in usage.grown()
+
+
+def test_threads_that_end_soon_are_no_leak():
+    usage = Usage()
+    for _ in range(3):
+        usage.sample()
+    for _ in range(20):
+        threading.Timer(0.5, int).start()
+    usage.settle()
+    usage.sample()
+    assert "threads" not in usage.grown()
