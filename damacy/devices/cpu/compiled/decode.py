@@ -2,8 +2,8 @@
 
 import cython
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, pointer, struct, void
-from cython.cimports.damacy.agent.arrays import byte_at, call_c, call_c_int, copy_bytes, i64
+from cython import bint, cast, cfunc, declare, nogil, pointer, sizeof, struct, void
+from cython.cimports.damacy.agent.arrays import byte_at, call_c, call_c_int, copy_bytes, i64, u8
 from cython.cimports.damacy.formats.codec_library import DEFLATE_NO_ROOM, GZIP_MAGIC, CodecLibrary
 from cython.cimports.damacy.plan.tables import (
     Axis,
@@ -14,6 +14,7 @@ from cython.cimports.damacy.plan.tables import (
     Source,
     Stream,
 )
+from cython.cimports.libc.string import memset
 
 if not cython.compiled:
     from .snappy import decode_snappy
@@ -32,6 +33,7 @@ Codecs = struct(library=CodecLibrary, zstd=i64, deflate=i64)
 _ZSTD_CHECKSUM_WRONG = declare(i64, -22)
 _ZSTD_DICTIONARY_WRONG = declare(i64, -32)
 _ZSTD_TARGET_TOO_SMALL = declare(i64, -70)
+_INFLATE_SLACK = declare(i64, 64)
 
 
 @cfunc
@@ -57,24 +59,57 @@ def close_codecs(codecs: pointer[Codecs]) -> void:
 
 @cfunc
 @nogil
-def _inflate(
-    codecs: pointer[Codecs], is_gzip: bint, start: i64, stored: i64, target: i64, room: i64
+def _inflate_members(
+    codecs: pointer[Codecs],
+    is_gzip: bint,
+    start: i64,
+    stored: i64,
+    slack: i64,
+    target: i64,
+    room: i64,
 ) -> i64:
-    """As `inflate` in formats/codecs/deflate.py. Returns a Fault, or 0."""
+    """As `inflate` in formats/codecs/deflate.py. Returns a Fault, or 0.
+
+    The `slack` bytes behind the stream may be read, but are no part of it.
+    """
     function = codecs.library.gzip_decompress if is_gzip else codecs.library.zlib_decompress
     sizes = declare(i64[2])  # taken and given
     while True:
         sizes[1] = -1
         at = cast(i64, ref(sizes[0]))
-        status = call_c_int(function, codecs.deflate, start, stored, target, room, at, at + 8)
+        readable = stored + slack
+        status = call_c_int(function, codecs.deflate, start, readable, target, room, at, at + 8)
         if status == DEFLATE_NO_ROOM:
             return Fault.SIZE
         if status:
             return Fault.CHECKSUM if sizes[1] >= 0 else Fault.STREAM
+        if sizes[0] > stored:
+            return Fault.STREAM
         start, stored = start + sizes[0], stored - sizes[0]
         target, room = target + sizes[1], room - sizes[1]
         if not (is_gzip and stored >= 2 and byte_at(start) | byte_at(start + 1) << 8 == GZIP_MAGIC):
             return Fault.SIZE if room else 0
+
+
+@cfunc
+@nogil
+def _inflate(
+    codecs: pointer[Codecs], is_gzip: bint, start: i64, stored: i64, target: i64, room: i64
+) -> i64:
+    """Returns a Fault, or 0.
+
+    Near the end of its input, libdeflate copies byte by byte. In labels, those last 25 bytes can
+    stand for 25 KB. So a short stream is copied to where it has slack behind it.
+    """
+    copy = declare(u8[16384])
+    if stored + _INFLATE_SLACK <= cast(i64, sizeof(copy)):
+        copied = cast(i64, ref(copy[0]))
+        copy_bytes(copied, start, stored)
+        memset(ref(copy[stored]), 0, _INFLATE_SLACK)
+        if not _inflate_members(codecs, is_gzip, copied, stored, _INFLATE_SLACK, target, room):
+            return 0
+    # After a fault too: with slack, a cut stream would look like other damage.
+    return _inflate_members(codecs, is_gzip, start, stored, 0, target, room)
 
 
 @cfunc
