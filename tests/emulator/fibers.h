@@ -163,6 +163,9 @@ inline unsigned long long joined(unsigned low, unsigned high) { return low | 1ul
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned count) {
   return joined(low, high) << count % 32 >> 32;
 }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned count) {
+  return joined(low, high) << min(count, 32u) >> 32;
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned count) {
   return joined(low, high) >> count % 32;
 }

@@ -107,8 +107,19 @@ struct Reader {
 
   __device__ __forceinline__ void fetch() {
     const int offset = lowest - LINE_BYTES;
-    if (!stream.holds(offset, LINE_BYTES)) return;
-    for (int i = 0; i < LINE_QUADS; ++i) next[i] = stream.load<uint4>(offset + 16 * i);
+    if (stream.holds(offset, LINE_BYTES)) {
+      const uint4* line = (const uint4*)(stream.origin + (i64)offset);
+      for (int i = 0; i < LINE_QUADS; ++i) next[i] = __ldg(line + i);
+      return;
+    }
+    // Each word enters at the end, since registers cannot be indexed.
+#pragma unroll 1
+    for (int at = 0; at < LINE_BYTES; at += 4) {
+      const u32 word = stream.word_at_edge(offset + at);
+      for (int i = 0; i < LINE_QUADS; ++i) {
+        next[i] = {next[i].y, next[i].z, next[i].w, i + 1 < LINE_QUADS ? next[i + 1].x : word};
+      }
+    }
   }
 
   __device__ __forceinline__ void refill() {
@@ -116,21 +127,15 @@ struct Reader {
     while ((position >> 3) - lowest < RING_BYTES - LINE_BYTES) {
       lowest -= LINE_BYTES;
       const int place = lowest & (RING_BYTES - 1);
-      if (stream.holds(lowest, LINE_BYTES)) {
-        for (int i = 0; i < LINE_QUADS; ++i) ring.quads[1 + place / 16 + i] = next[i];
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < LINE_BYTES; i += 4) {
-          ring.words[4 + (place + i) / 4] = stream.word_at_edge(lowest + i);
-        }
-      }
-      if (place + LINE_BYTES == RING_BYTES) ring.quads[0] = ring.quads[RING_WORDS / 4];
+      for (int i = 0; i < LINE_QUADS; ++i) ring.quads[1 + place / 16 + i] = next[i];
+      if (place + LINE_BYTES == RING_BYTES) ring.quads[0] = next[LINE_QUADS - 1];
       fetch();
     }
   }
 
   __device__ __forceinline__ Window window() const {
-    const u32* words = ring.words + 1 + (position >> 5 & (RING_WORDS - 1));
+    const u32 place = (u32)(position & (8 * RING_BYTES - 32)) / 8;
+    const u32* words = (const u32*)((const u8*)(ring.words + 1) + place);
     return {__funnelshift_r(words[2], words[3], position),
             __funnelshift_r(words[1], words[2], position),
             __funnelshift_r(words[0], words[1], position)};

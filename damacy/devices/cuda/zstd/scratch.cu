@@ -29,6 +29,7 @@ struct Block {
 // A sequence as the serial stage leaves it: from the top, its match length code (6 bits), literals
 // length code (6) and offset code (5), and the low bits of the position of its additional bits.
 constexpr u32 POSITION_BITS = 15, POSITION_MASK = (1 << POSITION_BITS) - 1;
+constexpr u32 LITERALS_CODE_SHIFT = POSITION_BITS + 5, MATCH_CODE_SHIFT = LITERALS_CODE_SHIFT + 6;
 struct Round {
   uint4 records[ROUND_SEQUENCES / 4];
 };

@@ -88,14 +88,32 @@ __device__ __forceinline__ u32 build_sequence_tables(const u8* source, const Blo
     if (!cursor) return 0;
     if (!repeated) at = cursor;
     memory.accuracy_logs[kind] = memory.distribution.accuracy_log;
-    const bool is_match = kind == Code::MATCH_LENGTH;
-    const u32* lengths = is_match ? LENGTH_CODES.match : LENGTH_CODES.literals;
+    const u32* lengths = kind == Code::MATCH_LENGTH ? LENGTH_CODES.match : LENGTH_CODES.literals;
     build_table(memory.distribution, memory.cells + ALPHABETS[kind].first_cell, [=](u32 code) {
       if (kind == Code::OFFSET) return code;
-      return (__ldg(lengths + code) & 0xFF) | code << (SYMBOL_SHIFT + is_match * SYMBOL_BITS);
+      return (__ldg(lengths + code) & 0xFF) | code << SYMBOL_SHIFT;
     });
   }
   return at;
+}
+
+// Weights for the two counts of a cell, as signed bytes.
+constexpr int ADDITIONAL_BITS = 1, STATE_BITS = 1 << STATE_BITS_SHIFT, LESS_ALL_BITS = 0xFFFF;
+
+__device__ __forceinline__ int add_bits(int weights, u32 cell, int sum = 0) {
+#if __CUDA_ARCH__ >= 610  // CUDA 12.0's NVRTC lacks `__dp4a`
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(cell), "r"(weights));
+  return sum;
+#else
+  return sum + (signed char)weights * (u8)cell + (signed char)(weights >> 8) * (u8)(cell >> 8);
+#endif
+}
+
+// From a sequence's cells. An offset's code is its number of additional bits.
+__device__ __forceinline__ u32 record_of(u32 literals, u32 match, u32 offset, int position) {
+  return (match >> SYMBOL_SHIFT) << MATCH_CODE_SHIFT |
+         (literals >> SYMBOL_SHIFT & SYMBOL_MASK) << LITERALS_CODE_SHIFT |
+         (offset & 31) << POSITION_BITS | (position & POSITION_MASK);
 }
 
 // Runs on to the end of the last round; the records past the block's count mean nothing.
@@ -115,20 +133,22 @@ __device__ __forceinline__ void follow_states(const Bitstream& stream, Sequences
     const u32 literals = memory.cells[literals_state];
     const u32 match = (memory.cells + MATCH_CELLS)[match_state];
     const u32 offset = (memory.cells + OFFSET_CELLS)[offset_state];
-    const u32 sum = literals + match + offset;
-    u32 bits = sum & 32 ? __funnelshift_l(window.low, window.middle, sum)
-                        : __funnelshift_l(window.middle, window.high, sum);
-    const auto successor = [&](u32 cell) {
-      const u32 state = __funnelshift_l(bits, cell >> BASELINE_SHIFT, cell >> STATE_BITS_SHIFT);
-      bits = __funnelshift_l(0, bits, cell >> STATE_BITS_SHIFT);
-      return state;
+    // The additional bits come first: up to 32 of the lengths, and up to 31 of the offset.
+    const u32 length_bits = add_bits(ADDITIONAL_BITS, match, add_bits(ADDITIONAL_BITS, literals));
+    const u32 bits = __funnelshift_l(__funnelshift_lc(window.low, window.middle, length_bits),
+                                     __funnelshift_lc(window.middle, window.high, length_bits),
+                                     offset);
+    const auto successor = [&](u32 cell, u32 skipped) {
+      return __funnelshift_l(bits << skipped, cell >> BASELINE_SHIFT, add_bits(STATE_BITS, cell));
     };
-    literals_state = successor(literals);
-    match_state = successor(match);
-    offset_state = successor(offset);
-    const u32 record = ((literals | match) << (32 - BASELINE_SHIFT) & ~0u << (POSITION_BITS + 5)) |
-                       (offset & 31) << POSITION_BITS | (reader.position & POSITION_MASK);
-    reader.position -= (int)((sum & 63) + (sum >> STATE_BITS_SHIFT & 31));
+    const u32 literals_bits = add_bits(STATE_BITS, literals);
+    literals_state = successor(literals, 0);
+    match_state = successor(match, literals_bits);
+    offset_state = successor(offset, add_bits(STATE_BITS, match, literals_bits));
+    const u32 record = record_of(literals, match, offset, reader.position);
+    reader.position = add_bits(LESS_ALL_BITS, literals, reader.position);
+    reader.position = add_bits(LESS_ALL_BITS, match, reader.position);
+    reader.position = add_bits(LESS_ALL_BITS, offset, reader.position);
     return record;
   };
 #pragma unroll 1
@@ -168,8 +188,8 @@ __device__ __forceinline__ Sequence read_sequence(const Bitstream& stream, u32 r
                                                   int earlier) {
   const int position = earlier - (int)((earlier - record) & POSITION_MASK);
   const u32 offset_bits = record >> POSITION_BITS & 31;
-  const u32 literals = __ldg(&LENGTH_CODES.literals[record >> (POSITION_BITS + 5) & SYMBOL_MASK]);
-  const u32 match = __ldg(&LENGTH_CODES.match[record >> (32 - SYMBOL_BITS)]);
+  const u32 literals = __ldg(&LENGTH_CODES.literals[record >> LITERALS_CODE_SHIFT & SYMBOL_MASK]);
+  const u32 match = __ldg(&LENGTH_CODES.match[record >> MATCH_CODE_SHIFT]);
   Window window = stream.short_window(position);
   Sequence sequence;
   sequence.offset_value = (1u << offset_bits) + window.take(offset_bits);
