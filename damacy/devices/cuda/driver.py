@@ -17,14 +17,7 @@ from typing import Any, NoReturn
 from damacy.agent import Region
 from damacy.agent.arrays import c_function
 from damacy.devices.cuda import dead_context
-from damacy.devices.cuda.compiled import (
-    Borrowed,
-    call_function,
-    call_with_int,
-    elapsed_ms,
-    launch_kernel,
-    pop_context,
-)
+from damacy.devices.cuda.compiled import Borrowed, QuickCalls
 from damacy.devices.finalizers import when_gone
 from damacy.errors import DamacyError, InvalidArgument, NativeCudaError, OutOfMemory
 
@@ -62,12 +55,6 @@ def call(name: str, *arguments: Any, waits: bool = False) -> None:
         _raise(name, status)
 
 
-def _call_quickly(name: str, *arguments: int, waits: bool = False) -> None:
-    """As `call`, for up to four integers."""
-    if status := call_function(address_of(name), arguments, waits):
-        _raise(name, status)
-
-
 def _raise(name: str, status: int) -> NoReturn:
     problem = _describe(name, status)
     if status == _OUT_OF_MEMORY:
@@ -99,10 +86,6 @@ class _CaptureModes(threading.local):
 _capture_modes = _CaptureModes()
 
 
-def _exchange_capture_mode(mode: int) -> int:
-    return call_with_int(address_of("cuThreadExchangeStreamCaptureMode"), mode)
-
-
 class Context:
     """A CUDA context. Within `with`, it is the calling thread's.
 
@@ -113,16 +96,14 @@ class Context:
     def __init__(self, handle: int, index: int) -> None:
         self.handle = handle
         self.index = index
+        self.calls = QuickCalls(address_of, _raise)
         self.idle_events: list[int] = []  # a wave records a dozen, so they are used again
 
     def __enter__(self) -> None:
-        _call_quickly("cuCtxPushCurrent_v2", self.handle)
-        _capture_modes.earlier.append(_exchange_capture_mode(_RELAXED_CAPTURE))
+        _capture_modes.earlier.append(self.calls.push_context(self.handle, _RELAXED_CAPTURE))
 
     def __exit__(self, *exception: object) -> None:
-        _exchange_capture_mode(_capture_modes.earlier.pop())
-        if status := pop_context(address_of("cuCtxPopCurrent_v2")):
-            _raise("cuCtxPopCurrent_v2", status)
+        self.calls.pop_context(_capture_modes.earlier.pop())
 
     def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
         """As `with self`, around the queueing of one stage's work. See debug_sync.py."""
@@ -188,23 +169,18 @@ class Event:
             self.handle = result_of("cuEventCreate", _BLOCKING_SYNC_EVENT)
             context.on_release(context, "cuEventDestroy_v2", self.handle)
         self._borrowed = Borrowed(context.idle_events, self.handle)
-        _call_quickly("cuEventRecord", self.handle, stream)
+        context.calls.call("cuEventRecord", self.handle, stream)
 
     def synchronize(self) -> None:
-        # Asked first, since a wait gives up the GIL even if the event has passed.
-        if call_function(address_of("cuEventQuery"), (self.handle,), False):
-            _call_quickly("cuEventSynchronize", self.handle, waits=True)
+        self._context.calls.wait_for_event(self.handle)
 
     def seconds_since(self, start: Event) -> float:
-        status, ms = elapsed_ms(address_of("cuEventElapsedTime"), start.handle, self.handle)
-        if status:
-            _raise("cuEventElapsedTime", status)
-        return ms / 1e3
+        return self._context.calls.seconds_between(start.handle, self.handle)
 
 
 class Stream:
     def __init__(self, context: Context, urgent: bool = False) -> None:
-        self._context = context
+        self._context, self._calls = context, context.calls
         priority = ctypes.c_int(_HIGHEST_PRIORITY if urgent else 0)
         self.handle = result_of("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, priority)
         context.on_release(self, "cuStreamDestroy_v2", self.handle)
@@ -216,7 +192,7 @@ class Stream:
         return Event(self._context, self.handle)
 
     def wait(self, event: int) -> None:
-        _call_quickly("cuStreamWaitEvent", self.handle, event, 0)
+        self._calls.call("cuStreamWaitEvent", self.handle, event, 0)
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle, waits=True)
@@ -237,16 +213,16 @@ class Stream:
 
         Unless the source is pinned, this returns only when it has been read.
         """
-        _call_quickly("cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned)
+        self._calls.call(
+            "cuMemcpyHtoDAsync_v2", target, source, nbytes, self.handle, waits=not pinned
+        )
 
     def download(self, target: int, source: int, nbytes: int) -> None:
-        _call_quickly("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
+        self._calls.call("cuMemcpyDtoHAsync_v2", target, source, nbytes, self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.handle)
 
     def launch(self, kernel: int, grid: tuple[int, int], threads: int, *words: int) -> None:
         """Queue a kernel. Every parameter of our kernels is 64 bits wide."""
-        function = address_of("cuLaunchKernel")
-        if status := launch_kernel(function, kernel, *grid, threads, self.handle, words):
-            _raise("cuLaunchKernel", status)
+        self._calls.launch(kernel, grid, threads, self.handle, words)
