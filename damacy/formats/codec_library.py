@@ -1,7 +1,7 @@
 """Addresses of the C functions of the usual codecs, for compiled code to call.
 
-They come from the copies inside zstandard (whose zstd is the newest, and on noisy images a third
-faster), numcodecs, deflate and google-crc32c, or else from the system's libraries. The
+They come from the copies inside Python packages, or else from the system's libraries. The zstd of
+backports.zstd is the fastest, since it has the assembly loops, but it ends with Python 3.13. The
 system's zstd is never taken: 1.5.4, for one, passes damage that zarr-python's copy finds.
 """
 
@@ -47,7 +47,7 @@ def codec_library() -> CodecLibrary:
     deflate = ["libdeflate_alloc_decompressor", "libdeflate_free_decompressor"]
     deflate += [f"libdeflate_{name}_decompress_ex" for name in ("deflate", "gzip", "zlib")]
     return CodecLibrary(
-        *_find(zstd, ["zstandard._cffi", "numcodecs.zstd"]),
+        *_find(zstd, ["backports.zstd._zstd", "zstandard._cffi", "numcodecs.zstd"]),
         *_find(["LZ4_decompress_safe"], ["numcodecs.lz4"], "liblz4.so.1"),
         *_find(["blosclz_decompress"], ["numcodecs.blosc"]),
         *_find(deflate, ["deflate._deflate"], "libdeflate.so.0"),
@@ -67,7 +67,7 @@ def _find(names: list[str], modules: list[str], *system_libraries: str) -> list[
 def _file_of(module: str) -> str | None:
     """Not from `sys.modules`, where another thread's import may have left it half made."""
     try:
-        package = importlib.import_module(module.partition(".")[0])
+        package = importlib.import_module(module.rpartition(".")[0])
     except ImportError:
         return None
     spec = PathFinder.find_spec(module, package.__path__)
