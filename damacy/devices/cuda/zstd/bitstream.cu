@@ -108,6 +108,7 @@ struct Reader {
   __device__ __forceinline__ void fetch() {
     const int offset = lowest - LINE_BYTES;
     if (stream.holds(offset, LINE_BYTES)) {
+      // Not `load`, which would work out a 64-bit address for each quad.
       const uint4* line = (const uint4*)(stream.origin + (i64)offset);
       for (int i = 0; i < LINE_QUADS; ++i) next[i] = __ldg(line + i);
       return;
@@ -134,6 +135,7 @@ struct Reader {
   }
 
   __device__ __forceinline__ Window window() const {
+    // In bytes, since an index of words makes the serial loops two instructions longer.
     const u32 place = (u32)(position & (8 * RING_BYTES - 32)) / 8;
     const u32* words = (const u32*)((const u8*)(ring.words + 1) + place);
     return {__funnelshift_r(words[2], words[3], position),

@@ -1,8 +1,8 @@
 // FSE table descriptions and decoding tables (RFC 8878, 4.1.1). One lane builds a table.
 
 // A cell, from its lowest bit: the symbol's number of additional bits (a byte), Number_of_Bits (a
-// byte), the symbol (7 bits), and Baseline >> Number_of_Bits (9). So one instruction adds either
-// count or both to a sum, and one funnel shift gives a state's successor.
+// byte), the symbol (6 bits), a spare bit, and Baseline >> Number_of_Bits (9). So one instruction
+// adds either count or both to a sum, and one funnel shift gives a state's successor.
 constexpr u32 STATE_BITS_SHIFT = 8, SYMBOL_SHIFT = 16, SYMBOL_BITS = 6, BASELINE_SHIFT = 23;
 constexpr u32 SYMBOL_MASK = (1 << SYMBOL_BITS) - 1;
 constexpr int LESS_THAN_ONE = -1;
