@@ -175,6 +175,7 @@ class Engine:
         self._step_jobs: SimpleQueue[weakref.WeakMethod[Callable[[], None]] | Exception]
         self._step_jobs = SimpleQueue()
         self._unstarted: deque[WaveRun] = deque()  # those of `_prepared`
+        self._awaits_slot = False
         self._threads: list[threading.Thread] = []
         if sharing:
             sharing.close_at_exit(self.close)
@@ -337,6 +338,8 @@ class Engine:
         run = self.device.plan_run(staged) if staged else None
         if run:
             self._unstarted.append(run)
+            if self._awaits_slot and len(self._unstarted) == 1:
+                self.slots.wake()
         self._prepared.put(_Prepared(wave.segments, run))
 
     def _launch(self) -> None:
@@ -366,15 +369,21 @@ class Engine:
                 slot = None if segment.ends_batch else slot
 
     def _take_slot(self) -> Slot:
-        if self._unstarted:  # else the device would wait for the next upload, after the slot
-            self._unstarted[0].upload_ahead()
+        self._awaits_slot = True
+        self._upload_ahead()
         started = self._recorder.begin("bind_wait")
-        slot = self.slots.take()
+        slot = self.slots.take(self._upload_ahead)
+        self._awaits_slot = False
         self._recorder.stage("bind_wait", time.perf_counter() - started)
         self.pace.pause_if_asked()
         if self.device.label != "cpu":
             self.pace.wait_until_late_in_step(self._count_ready)
         return slot
+
+    def _upload_ahead(self) -> None:
+        """Else the next wave's upload would wait for this one's slot."""
+        if self._unstarted:
+            self._unstarted[0].upload_ahead()
 
     def _finish(self) -> None:
         for item in self._items(self._assembling):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -56,13 +56,20 @@ class Slots:
     def are_all_out(self) -> bool:
         return len(self._out) == self.count
 
-    def take(self) -> Slot:
+    def take(self, when_woken: Callable[[], None]) -> Slot:
+        """Wait for a free slot. Meanwhile, call `when_woken` after each `wake`."""
         while self._slots and not (self._idle and self._free.empty()):
-            self._idle.append(self._free.get())
+            if address := self._free.get():
+                self._idle.append(address)
+            elif self._slots:
+                when_woken()
         slot = self._slots.get(self._next_idle()) if self._slots else None
         if slot is None:
             raise AgentClosed("the slots are closed")
         return slot
+
+    def wake(self) -> None:
+        self._free.put(0)
 
     def hand_out(self, slot: Slot, batches: int) -> Sequence[Slot]:
         """Split a slot into its batches. It is free again when all are gone, or given back."""
@@ -81,4 +88,4 @@ class Slots:
 
     def close(self) -> None:
         self._slots = {}
-        self._free.put(0)  # wakes `take`
+        self.wake()

@@ -26,6 +26,7 @@ from damacy.agent.backend import LENGTH, Job
 from damacy.agent.chunks.store import ChunkStore
 from damacy.agent.chunks.tiers import Tier, TierGaveUp
 from damacy.agent.transfer import Transfer, TransferPart
+from damacy.devices import budget
 from damacy.devices.cuda.run import CudaRun
 from damacy.engine import chunk_store, packer
 from damacy.engine.slots import Slots
@@ -169,12 +170,31 @@ def test_next_wave_is_uploaded_while_one_waits_for_a_slot(emulator, tmp_path, mo
     monkeypatch.setattr(CudaRun, "_upload", lambda *a: calls.append("upload") or upload(*a))
     monkeypatch.setattr(CudaRun, "_decode", decode_once_two_more_are_planned)
     take = Slots.take
-    monkeypatch.setattr(Slots, "take", lambda slots: calls.append("slot") or take(slots))
+    monkeypatch.setattr(Slots, "take", lambda *a: calls.append("slot") or take(*a))
     settings = {"lookahead_samples": 40, "dtype": "u16", "max_chunks_per_wave": 1}
     with pipeline_for(EMULATED, (1, 64), 1, **settings) as pipeline:
         pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
         assert_same_bits(drain(EMULATED, pipeline), crops_of(values, boxes))
     assert calls[:4] == ["upload", "decode", "upload", "slot"]
+
+
+def test_wave_that_comes_during_the_wait_for_a_slot_is_uploaded(emulator, tmp_path, monkeypatch):
+    values = write(tmp_path, camera((40, 64)), (1, 64))
+    boxes = [[(row, row + 1), (0, 64)] for row in range(40)]
+    samples = [damacy.Sample(tmp_path, box) for box in boxes]
+    calls, upload, take = [], CudaRun._upload, Slots.take
+    monkeypatch.setattr(budget, "_MAX_BUNDLE", 1)
+    monkeypatch.setattr(CudaRun, "_upload", lambda *a: calls.append("upload") or upload(*a))
+    monkeypatch.setattr(Slots, "take", lambda *a: calls.append("slot") or take(*a))
+    settings = {"lookahead_samples": 40, "dtype": "u16", "max_chunks_per_wave": 1}
+    with pipeline_for(EMULATED, (1, 64), 1, **settings) as pipeline:
+        one_too_many = pipeline._reader._engine.slots.count + 1
+        pipeline.push(samples[:one_too_many])
+        eventually(lambda: calls.count("slot") == one_too_many)
+        pipeline.push(samples[one_too_many:])
+        eventually(lambda: calls.count("upload") == one_too_many + 1)
+        assert calls.count("slot") == one_too_many
+        assert_same_bits(drain(EMULATED, pipeline), crops_of(values, boxes))
 
 
 class GivingUp(Tier):
