@@ -25,7 +25,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 # Slowest first.
-PACKAGES = ["plan", "devices.cpu", "plugins", "agent.group", "agent", "devices.cuda", "training"]
+PACKAGES = [
+    *("plan", "devices.cpu", "plugins", "agent.group", "agent"),
+    *("devices.cuda", "training", "devices"),
+]
 DIRECTIVES = {
     "language_level": 3,
     "infer_types": True,  # `total = 0` is a 64-bit integer
