@@ -8,7 +8,8 @@ from damacy.errors import BudgetExceeded
 
 _MIN_SLOTS, _MAX_SLOTS = 2, 8
 _BUNDLE_SLOTS, _MAX_BUNDLE, _MAX_BUNDLE_BYTES = 4, 8, 512 << 20  # see engine/bundles.py
-_MIN_WAVE_MEMORY = 256 << 10
+_LONG_BUNDLE = 4
+_MIN_WAVE_MEMORY, _AMPLE_WAVE_MEMORY = 256 << 10, 600 << 20
 _DEFAULT_WAVE_MEMORY = (1 << 30, 4 << 30)  # least and most
 _SLOT_ALIGNMENT = 512
 _MAX_DEFAULT_BOX_BYTES = 16 << 30
@@ -42,7 +43,8 @@ def divide_budget(batch_bytes: int, cache_bytes: int, total_bytes: int | None) -
         )
     rest = total_bytes - cache_bytes
     bundle = _batches_in_a_slot(rest, batch_bytes)
-    slots, slot_bytes = _slot_count(rest, batch_bytes, bundle), bundle * batch_bytes
+    slots = _slot_count(rest, batch_bytes, bundle)
+    slot_bytes = _stretched(bundle, rest, slots * batch_bytes) * batch_bytes
     wave_memory = rest - slots * slot_bytes
     return Budget(total_bytes, slots, slot_bytes, batch_bytes, cache_bytes, wave_memory)
 
@@ -75,6 +77,16 @@ def _batches_in_a_slot(memory: int, batch_bytes: int) -> int:
     """
     fitting = _share_of_slots(memory) // _BUNDLE_SLOTS // batch_bytes
     return min(max(fitting, 1), _largest_bundle(batch_bytes))
+
+
+def _stretched(bundle: int, memory: int, bytes_each: int) -> int:
+    """Lengthen a long bundle by up to half, as far as waves can spare the memory.
+
+    Such batches are so small that the cost of a request bounds them, and not the size of a wave.
+    """
+    if bundle < _LONG_BUNDLE:
+        return bundle
+    return max(bundle, min(bundle * 3 // 2, (memory - _AMPLE_WAVE_MEMORY) // bytes_each))
 
 
 def _slot_count(memory: int, batch_bytes: int, bundle: int) -> int:

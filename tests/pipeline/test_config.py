@@ -113,3 +113,11 @@ def test_a_larger_budget_never_gives_fewer_slots(batch_bytes):
     counts = [divide_budget(batch_bytes, 0, total).slots for total in totals]
     assert counts == sorted(counts)
     assert (counts[0], counts[-1]) == (2, 8)
+
+
+@pytest.mark.parametrize(("crops", "total", "bundle"), [(2, None, 7), (16, 1 << 30, 1)])
+def test_small_batches_get_long_bundles_and_waves_keep_their_memory(crops, total, bundle):
+    budget = divide_budget(crops * 4 * 128**3, 0, total)
+    assert budget.slot_bytes == bundle * budget.batch_bytes
+    assert budget.wave_memory >= 600 << 20
+    assert budget.slots * budget.slot_bytes + budget.wave_memory == budget.total_bytes
