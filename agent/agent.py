@@ -7,21 +7,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from operator import attrgetter, itemgetter
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from damacy.agent.backend import BLOB, Backend, Blob, Ranges, Settings
-from damacy.agent.compiled import prepare_ranges, total_length
+from damacy.agent.compiled import are_paths, prepare_ranges, total_length
 from damacy.agent.errors import AgentClosed, BackendUnavailable, TransferError
 from damacy.agent.memory import Region
 from damacy.agent.transfer import Transfer, TransferPart
 from damacy.agent.uris import normalize, scheme_of
 
 CLOSE_TIMEOUT_S = 4.0
-_URI, _FIRST = attrgetter("uri"), itemgetter(0)
 
 
 class Agent:
@@ -233,7 +231,7 @@ def _as_table(ranges: ArrayLike, columns: int) -> Ranges:
 
 def _by_scheme(blobs: Sequence[Blob]) -> list[tuple[str, NDArray[np.bool_] | None]]:
     """For each scheme a URI, and which blobs have it; None if all do."""
-    if set(map(_FIRST, map(_URI, blobs))) == {"/"}:  # files alone, without a Python loop
+    if blobs and are_paths(blobs if isinstance(blobs, list) else list(blobs)):
         return [(blobs[0].uri, None)]
     schemes = ["" if blob.uri[0] == "/" else scheme_of(blob.uri) for blob in blobs]
     examples = dict(zip(schemes, blobs, strict=True))

@@ -21,7 +21,7 @@ ctypedef uint8_t[::1] Flags
 
 cdef enum:
     FEW_ROWS = 512  # take about a tenth of a millisecond, which is not worth giving up the GIL
-    FEW_LIGHT_ROWS = 4096  # the same, where a loop only copies or adds a few of a row's numbers
+    FEW_LIGHT_ROWS = 2048  # the same, where a loop only copies or adds a few of a row's numbers
 
 cdef extern from * nogil:
     """

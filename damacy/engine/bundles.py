@@ -173,5 +173,5 @@ def _stacked(parts: tuple[Ints, ...]) -> Ints:
     """Concatenate the parts, without giving up the GIL as np.concatenate would."""
     if not len(parts[0]):
         return parts[0]
-    joined = bytearray().join([part.data for part in parts])
+    joined = bytearray().join(parts)  # type: ignore[arg-type]
     return np.frombuffer(joined, np.int64).reshape(-1, *parts[0].shape[1:])

@@ -22,7 +22,6 @@ from damacy.diagnostics.stats import Recorder
 from damacy.dtype import Dtype, can_deliver
 from damacy.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, RankMismatch
 from damacy.plan.compiled import (
-    absent_chunks,
     choose_ranges,
     count_placements,
     decoded_pieces,
@@ -148,7 +147,8 @@ class Planner:
         blobs = list(map(_BLOB, found))
         window_bytes = self._ask_backends(blobs, owners, table)
         collections = self._collections(keys, blobs) if self._collections else ()
-        source, use = Blobs(blobs, list(map(_CACHED_AS, found)), collections), _cache_use(request)
+        cached_as = list(map(_CACHED_AS, found)) if self._catalog.is_caching else ()
+        source, use = Blobs(blobs, cached_as, collections), _cache_use(request)
         planned, decoded, cache = len(placements), _NO_CACHE, self._gpu_cache
         if cache:
             look_up = cache.look_up if use is CacheUse.FILL else cache.peek
@@ -168,7 +168,7 @@ class Planner:
         plan = Plan(table, chunks, ranges, placements, axes)
 
         parts = ranges.view(np.int64).reshape(-1, RANGE.itemsize // 8)
-        pieces = Pieces(source, list_pieces(table, chunks, direct, decoded.state), parts, use)
+        pieces = Pieces(source, list_pieces(plan, direct, decoded.state), parts, use)
         fetched = needs.fetched_bytes
         waves = max(
             max(fetched, needs.packed_bytes) / limits.input_bytes,
@@ -262,8 +262,7 @@ def _cache_use(request: BatchRequest) -> CacheUse:
 
 
 def _locate_in(files: list[ChunkFile], chunks: Chunks) -> tuple[int, Ints]:
-    locate(chunks, ints(map(_ADDRESS, files)))
-    return absent_chunks(chunks)
+    return locate(chunks, ints(map(_ADDRESS, files)))
 
 
 def _geometry(arrays: Sequence[ArrayEntry], rank: int, mixed_ranks: bool) -> Ints3:

@@ -1,10 +1,12 @@
 """What identifies a file: its size, and the fields of a `Version`."""
 
 from cython import address as ref
-from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, struct
+from cython import bint, cast, cfunc, declare, nogil, p_char, p_void, pointer, struct
 from cython.cimports.cpython.long import PyLong_AsUnsignedLongLongMask
+from cython.cimports.cpython.object import PyObject
 from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, new_table
 from cython.cimports.damacy.agent.backend import SAME_SECOND_S
+from cython.cimports.damacy.agent.objects import prefetch_items
 from cython.cimports.damacy.plugins.system import (
     AT_EMPTY_PATH,
     AT_FDCWD,
@@ -99,6 +101,9 @@ def string_starts(text: i64, count: i64):
 def known_identities(blobs: list):
     """A row for each, as in `identities`. That of a remote one means nothing."""
     table: Ints2 = new_table(len(blobs), 5)
+    for blob in blobs:  # so that the waits for memory overlap
+        version = cast(tuple, cast(tuple, blob)[2])
+        prefetch_items(cast(pointer[PyObject], version))
     for row in range(len(blobs)):
         blob = cast(tuple, blobs[row])
         version = cast(tuple, blob[2])

@@ -14,6 +14,7 @@ from pipeline_helpers import (
     MiB,
     blosc,
     check_crops,
+    random_boxes,
     read_crops,
     run_script,
     store,
@@ -29,6 +30,13 @@ from damacy.formats.limits import MAX_CHUNK_BYTES
 def test_one_voxel_chunks_are_read(device, tmp_path, shards):
     values = write(tmp_path, volume((12, 12)), (1, 1), shards=shards)
     check_crops(device, tmp_path, values, [[(1, 12), (0, 11)]])
+
+
+def test_large_plans_in_flight_do_not_share_recycled_tables(tmp_path):
+    values = write(tmp_path, volume((128, 128)), (1, 1), [LITTLE], (128, 128))
+    for side in 40, 100, 60:
+        boxes = random_boxes(np.random.default_rng(side), (128, 128), 24, (side, side))
+        check_crops(CPU, tmp_path, values, boxes, batch=2, lookahead_samples=12)
 
 
 @pytest.mark.parametrize("compressor", [[], [ZSTD], [blosc("lz4")]], ids=["raw", "zstd", "blosc"])

@@ -20,7 +20,7 @@ class Borrowed:
 
 # compiled/columns.py
 def fill_columns(
-    streams: Streams, columns: Ints2, staged: int, decoded: int, safe_codecs: int
+    table: Streams, columns: Ints2, staged: int, decoded: int, safe_codecs: int
 ) -> Ints2: ...
 
 # compiled/moves.py

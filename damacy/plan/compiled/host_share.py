@@ -3,7 +3,7 @@
 import cython
 from cython import address as ref
 from cython import bint, cast, cfunc, declare, exceptval, nogil, pointer, sizeof, void
-from cython.cimports.damacy.agent.arrays import Ints, Ints2, i64, new_ints, round_up
+from cython.cimports.damacy.agent.arrays import Ints, Ints2, first_row, i64, new_ints, round_up
 from cython.cimports.damacy.formats.metadata import Compression
 from cython.cimports.damacy.plan.blosc import BLOCK_BYTES, CODEC, SPLITS
 from cython.cimports.damacy.plan.decoding import Load
@@ -124,7 +124,7 @@ def share_loads(
     So each wave has work for both. Returns their number.
     """
     loads = cast(pointer[Load], ref(table[0, 0]))
-    codecs: CodecLimits[::1] = decoding.codecs
+    codecs = cast(pointer[CodecLimits], first_row(decoding.codecs, sizeof(CodecLimits)))
     counts: Ints = new_ints(2 * LOADS)
     taken, owed = ref(counts[0]), ref(counts[LOADS])
     total: i64 = 0
@@ -136,7 +136,7 @@ def share_loads(
     for row in range(plan.n_chunks if total else 0):
         chunk = ref(plan.chunks[row])
         codec, _, longest = _streams_of(plan, chunk)
-        number = _load_of(chunk, limits, ref(codecs[0]), codec, longest)
+        number = _load_of(chunk, limits, codecs, codec, longest)
         if number >= 0 and not chunk.host_bytes:
             owed[number] += taken[number]
             if owed[number] >= loads[number].chunks:

@@ -49,17 +49,18 @@ def _needs_only_headers_on_host(array: pointer[Array], chunk: pointer[Chunk]) ->
     return chunk.route in (Route.RAW_RUNS, Route.BLOSC_BLOCKS)
 
 
-def list_pieces(arrays: Array[::1], chunks: Chunk[::1], direct: Flags, decoded: Ints):
+def list_pieces(tables, direct: Flags, decoded: Ints):
     """A piece for each chunk. `direct` is by array.
 
     `decoded` has each chunk's state in the cache of decoded chunks, if there is one. What is or
     will be held there need not be held twice.
     """
-    pieces: Ints2 = np.empty((len(chunks), PIECE_COLUMNS), np.int64)
-    left = leave_gil_if(len(chunks) >= FEW_LIGHT_ROWS)
-    for row in range(len(chunks)):
-        chunk, piece = ref(chunks[row]), ref(pieces[row, 0])
-        array = ref(arrays[chunk.array])
+    plan = PlanView(*tables)
+    pieces: Ints2 = np.empty((plan.n_chunks, PIECE_COLUMNS), np.int64)
+    left = leave_gil_if(plan.n_chunks >= FEW_LIGHT_ROWS)
+    for row in range(plan.n_chunks):
+        chunk, piece = ref(plan.chunks[row]), ref(pieces[row, 0])
+        array = ref(plan.arrays[chunk.array])
         piece[BLOB], piece[OFFSET], piece[LENGTH] = chunk.file, chunk.offset, chunk.nbytes
         is_wanted: bint = chunk.n_ranges != 0 and (len(decoded) == 0 or decoded[row] == MISS)
         piece[ROOM] = chunk.nbytes if is_wanted else 0

@@ -30,6 +30,7 @@ from cython.cimports.libc.string import memset
 from damacy.plan.tables import AXIS, CHUNK, PLACEMENT
 
 if not cython.compiled:
+    from .recycling import recycled
     from .sorting import Keyed, sort_by_key
     from .views import CropsView
 
@@ -227,8 +228,8 @@ def _most_axes(crops: CropsView) -> i64:
 def place(table, geometry: Ints3, count: i64):
     """The files, as rows of (array, number in its grid); the chunks; and their placements."""
     crops = CropsView(table)
-    unsorted, placements = np.empty(count, PLACEMENT), np.empty(count, PLACEMENT)
-    axis_table, chunk_table = np.empty(count * _most_axes(crops), AXIS), np.empty(count, CHUNK)
+    unsorted, placements = recycled(count, PLACEMENT), recycled(count, PLACEMENT)
+    axis_table, chunk_table = recycled(count * _most_axes(crops), AXIS), recycled(count, CHUNK)
     parts = cast(pointer[Placement], first_row(unsorted, sizeof(Placement)))
     by_chunk = cast(pointer[Placement], first_row(placements, sizeof(Placement)))
     axes = cast(pointer[Axis], first_row(axis_table, sizeof(Axis)))

@@ -6,7 +6,6 @@ from cython import NULL, bint, cast, cfunc, declare, nogil, pointer, sizeof, voi
 from cython import address as ref
 from cython.cimports.damacy.agent.arrays import (
     FEW_LIGHT_ROWS,
-    FEW_ROWS,
     Flags,
     Ints,
     Ints2,
@@ -14,7 +13,6 @@ from cython.cimports.damacy.agent.arrays import (
     i64,
     ints_at,
     leave_gil_if,
-    new_ints,
     new_table,
     retake_gil,
     round_up,
@@ -52,11 +50,12 @@ from cython.cimports.libc.stdlib import free, realloc
 from cython.cimports.libc.string import memcpy
 
 from damacy.plan import decoding as described
-from damacy.plan.tables import RANGE
+from damacy.plan.tables import AXIS, CHUNK, RANGE
 
 if not cython.compiled:
     from .blosc import block_span, layout_field, max_streams
     from .host_share import LOADS, share_loads, weigh_chunk
+    from .recycling import recycled
     from .sorting import Keyed, sort_by_key
     from .views import PlanView
     from .waves import is_too_large
@@ -64,6 +63,7 @@ if not cython.compiled:
 
 _RAW_BLOCK_BYTES = declare(i64, 8 << 10)
 _LARGE_CHUNK_BYTES = declare(i64, 4 << 20)
+_NO_RANGES, _NO_AXES = np.empty(0, RANGE), np.empty(0, AXIS)
 
 
 @cfunc
@@ -85,47 +85,55 @@ def _sort_by_offset(
         chunks[row] = spare[order[row].row]
 
 
-def locate(chunks: Chunk[::1], indexes: Ints):
+def locate(table, indexes: Ints):
     """Look each chunk up in its file's index, given by address; 0 is an absent file.
 
-    A file's chunks end up in the order of their offsets.
+    A file's chunks end up in the order of their offsets. Returns how many are absent, and the
+    files that would hold those.
     """
-    spare: Ints2 = np.empty((len(chunks), sizeof(Chunk) // 8), np.int64)
-    room: Ints2 = np.empty((2 * len(chunks), 2), np.int64)
-    left = leave_gil_if(len(chunks) >= FEW_ROWS)
-    copies = cast(pointer[Chunk], ref(spare[0, 0]))
-    _locate(chunks, indexes, copies, cast(pointer[Keyed], ref(room[0, 0])))
+    count: i64 = len(table)
+    chunks = cast(pointer[Chunk], first_row(table, sizeof(Chunk)))
+    spare, room = recycled(count, CHUNK), np.empty(4 * count, np.int64)
+    copies = cast(pointer[Chunk], first_row(spare, sizeof(Chunk)))
+    keyed = cast(pointer[Keyed], first_row(room, 8))
+    files: Ints = np.empty(len(indexes), np.int64)
+    left = leave_gil_if(count >= FEW_LIGHT_ROWS)
+    _locate(chunks, count, indexes, copies, keyed)
+    absent, with_holes = _list_absent(chunks, count, files)
     retake_gil(left)
+    return absent, files.base[:with_holes]
 
 
 @cfunc
 @nogil
-def _locate(chunks: Chunk[::1], indexes: Ints, spare: pointer[Chunk], room: pointer[Keyed]) -> void:
+def _locate(
+    chunks: pointer[Chunk], count: i64, indexes: Ints, spare: pointer[Chunk], room: pointer[Keyed]
+) -> void:
     first: i64 = 0
-    for row in range(len(chunks)):
+    for row in range(count):
         chunk = ref(chunks[row])
         chunk.offset, chunk.nbytes, chunk.layout = -1, -1, 0
         if indexes[chunk.file]:
             entry = ints_at(indexes[chunk.file]) + 3 * chunk.inner
             chunk.offset, chunk.nbytes = entry[INDEX_OFFSET], entry[INDEX_NBYTES]
             chunk.layout = entry[INDEX_LAYOUT]
-        if row + 1 == len(chunks) or chunks[row + 1].file != chunk.file:
+        if row + 1 == count or chunks[row + 1].file != chunk.file:
             _sort_by_offset(ref(chunks[first]), row + 1 - first, spare, room)
             first = row + 1
 
 
-def absent_chunks(chunks: Chunk[::1]):
-    """How many are, and the files that would hold them."""
-    files: Ints = new_ints(len(chunks))
-    count: i64 = 0
-    total: i64 = 0
-    for row in range(len(chunks)):
+@cfunc
+@nogil
+def _list_absent(chunks: pointer[Chunk], count: i64, files: Ints) -> tuple[i64, i64]:
+    absent: i64 = 0
+    listed: i64 = 0
+    for row in range(count):
         if chunks[row].nbytes < 0:
-            total += 1
-            if count == 0 or files[count - 1] != chunks[row].file:
-                files[count] = chunks[row].file
-                count += 1
-    return total, files.base[:count]
+            absent += 1
+            if listed == 0 or files[listed - 1] != chunks[row].file:
+                files[listed] = chunks[row].file
+                listed += 1
+    return absent, listed
 
 
 @cfunc
@@ -136,31 +144,28 @@ def _is_divisible(array: pointer[Array], compression: i64) -> bint:
     return array.compression == compression and whole == 0
 
 
-def lacking_layouts(
-    arrays: Array[::1], chunks: Chunk[::1], placements: Placement[::1], direct: Flags
-):
+def lacking_layouts(arrays, chunks, placements, direct: Flags):
     """The blosc chunks whose block table is worth a request, and how many have theirs already.
 
     A chunk that goes `direct` to the GPU (this is by array) always needs it. So does a large one,
     whose blocks may be too long for the device.
     """
+    plan = PlanView(arrays, chunks, _NO_RANGES, placements, _NO_AXES)
     rows: Ints = np.empty(len(chunks), np.int64)
-    left = leave_gil_if(len(placements) >= FEW_ROWS)
-    count, known = _list_lacking(arrays, chunks, placements, direct, rows)
+    left = leave_gil_if(len(placements) >= FEW_LIGHT_ROWS)
+    count, known = _list_lacking(plan, direct, rows)
     retake_gil(left)
     return rows.base[:count], known
 
 
 @cfunc
 @nogil
-def _list_lacking(
-    arrays: Array[::1], chunks: Chunk[::1], placements: Placement[::1], direct: Flags, rows: Ints
-) -> tuple[i64, i64]:
+def _list_lacking(plan: PlanView, direct: Flags, rows: Ints) -> tuple[i64, i64]:
     count: i64 = 0
     known: i64 = 0
-    for row in range(len(chunks)):
-        chunk = ref(chunks[row])
-        array = ref(arrays[chunk.array])
+    for row in range(plan.n_chunks):
+        chunk = ref(plan.chunks[row])
+        array = ref(plan.arrays[chunk.array])
         if chunk.route == Route.CACHED:
             continue
         if chunk.layout:
@@ -168,7 +173,7 @@ def _list_lacking(
         elif _is_divisible(array, Compression.BLOSC) and chunk.nbytes > 0:
             wanted: i64 = 0
             for i in range(chunk.n_placements):
-                wanted += placements[chunk.first_placement + i].size * array.itemsize
+                wanted += plan.placements[chunk.first_placement + i].size * array.itemsize
             saves: bint = wanted < array.chunk_bytes and chunk.nbytes > 2 * array.request_bytes
             if saves or direct[chunk.array] or array.chunk_bytes > _LARGE_CHUNK_BYTES:
                 rows[count] = row
@@ -343,7 +348,7 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
     """Set each chunk's route and needs, and who decodes it. Returns the ranges, and the Needs."""
     limits: Limits = device_limits._asdict()
     codecs = cast(pointer[CodecLimits], first_row(decoding.codecs, sizeof(CodecLimits)))
-    plan = PlanView(arrays, chunks, np.empty(0, RANGE), placements, axes)
+    plan = PlanView(arrays, chunks, _NO_RANGES, placements, axes)
     marks: Flags = new_marks(plan)
     table: Ints2 = new_table(LOADS, sizeof(Load) // 8)
     loads = cast(pointer[Load], ref(table[0, 0]))
@@ -363,7 +368,7 @@ def choose_ranges(arrays, chunks, placements, axes, device_limits, decoding, bat
                 _choose(plan, chunk, ref(marks[0]))
                 weigh_chunk(plan, chunk, ref(limits), codecs, loads)
                 count += chunk.n_ranges
-        ranges = np.empty(count, RANGE)
+        ranges = recycled(count, RANGE)
         kept = first_row(ranges, sizeof(Range))
         share_loads(plan, ref(limits), decoding, table, batches)
         left = leave_gil_if(count >= FEW_LIGHT_ROWS)

@@ -46,9 +46,9 @@ class Catalog:
         self._files = LruCache[FileKey, ChunkFile](
             config.n_shard_index_cache or _MAX_FILES, _CACHE_BYTES
         )
-        is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or gather_headers)
+        self.is_caching = bool(config.host_cache_bytes or config.gpu_cache_bytes or gather_headers)
         reads_new_files = not (gather_headers or config.disk_cache)  # which may have them already
-        self.changes = Changes(requests, self._files, is_caching, reads_new_files)
+        self.changes = Changes(requests, self._files, self.is_caching, reads_new_files)
         self._swept_at = 0  # evictions of arrays
         self._layouts = LayoutReader(requests.agent, threads)
 

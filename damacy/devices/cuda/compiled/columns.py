@@ -1,11 +1,12 @@
 """Fills the columns that cuda/columns.py describes."""
 
 from cython import address as ref
-from cython import cfunc, nogil, void
+from cython import cast, cfunc, nogil, pointer, sizeof, void
 from cython.cimports.damacy.agent.arrays import (
     FEW_LIGHT_ROWS,
     Ints,
     Ints2,
+    first_row,
     i64,
     leave_gil_if,
     new_ints,
@@ -24,20 +25,15 @@ from cython.cimports.damacy.devices.cuda.columns import (
 from cython.cimports.damacy.plan.tables import CODECS, Checksum, Stream
 
 
-def fill_columns(
-    streams: Stream[::1],
-    columns: Ints2,
-    staged: i64,
-    decoded: i64,
-    safe_codecs: i64,
-):
+def fill_columns(table, columns: Ints2, staged: i64, decoded: i64, safe_codecs: i64):
     """`staged` and `decoded` are the addresses of those spaces on the GPU.
 
     Returns for each codec its first row, its end, and the most and all bytes that it decodes.
     """
     groups: Ints2 = new_table(CODECS, 4)
     counts: Ints = new_ints(CODECS + 1)
-    left = leave_gil_if(len(streams) >= FEW_LIGHT_ROWS)
+    streams = cast(pointer[Stream], first_row(table, sizeof(Stream)))
+    left = leave_gil_if(len(table) >= FEW_LIGHT_ROWS)
     _fill(streams, columns, staged, decoded, safe_codecs, groups, counts)
     retake_gil(left)
     return groups.base
@@ -46,7 +42,7 @@ def fill_columns(
 @cfunc
 @nogil
 def _fill(
-    streams: Stream[::1],
+    streams: pointer[Stream],
     columns: Ints2,
     staged: i64,
     decoded: i64,
@@ -54,12 +50,12 @@ def _fill(
     groups: Ints2,
     counts: Ints,
 ) -> void:
-    for number in range(len(streams)):
+    for number in range(columns.shape[1]):
         counts[streams[number].codec + 1] += 1
     for codec in range(CODECS):
         counts[codec + 1] += counts[codec]
         groups[codec, 0] = groups[codec, 1] = counts[codec]
-    for number in range(len(streams)):
+    for number in range(columns.shape[1]):
         stream = ref(streams[number])
         codec, source = stream.codec, stream.source
         row = groups[codec, 1]
