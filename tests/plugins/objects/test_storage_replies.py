@@ -387,7 +387,8 @@ def test_endless_empty_pages_end_at_the_deadline(server, bucket):
 
     server.alter = empty_page
     with agent_with(options, deadline_s=1) as agent:
-        with pytest.raises(TransferError, match="listing does not end within deadline_s"):
+        # The deadline may pass between two pages, or within one.
+        with pytest.raises(TransferError, match=r"not end within deadline_s|sends too slowly"):
             agent.backend(root).children(f"{root}/g", 9)
         before = next(pages)
         uris = [f"{root}/array/c/{y}/{x}" for y in range(3) for x in range(3)]
