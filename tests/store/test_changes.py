@@ -237,6 +237,19 @@ def test_array_packed_anew_is_not_decoded_with_the_old_packing(tmp_path, zarr_fo
                 decoded(loader)
 
 
+def test_late_failure_of_the_last_pass_does_not_keep_the_next_from_new_files(tmp_path, monkeypatch):
+    kind, look_again = changes.Changes, changes.Changes.look_again
+    array = write_packed(tmp_path, 3, 0.5)
+    with decoding_loader(tmp_path) as loader:
+        assert decoded(loader) == list(range(16))
+        array[:] = 0
+        with pytest.raises(damacy.StorageError, match="changed while in use"):
+            decoded(loader)
+        # As when a batch that the failed pass had read ahead ends only now.
+        monkeypatch.setattr(kind, "look_again", lambda it: look_again(it) or it.note_change())
+        assert decoded(loader) == [0] * 16
+
+
 def test_array_made_anew_with_its_axes_exchanged_is_not_read(tmp_path):
     values = write(tmp_path, volume((32, 32)), TILE, dimension_names=["y", "x"])
     with tiles_pipeline() as pipeline:

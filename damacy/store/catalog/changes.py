@@ -47,10 +47,13 @@ class Changes:
         self._round = 0
         self._round_ends_at = time.monotonic() + _ROUND_S
         self._changed_before = 0  # a round; whatever was checked in an earlier one is suspect
+        self._has_failed = False  # whether a batch has, for a change, since this round began
 
     def look_again(self) -> None:
         if not self._reads_new_files:  # so no read would show a listed version to be outdated
             self._requests.agent.forget_listings()
+        if self._has_failed:
+            self._changed_before, self._has_failed = self._round + 1, False
         self._round += 1
         self._round_ends_at = time.monotonic() + _ROUND_S
 
@@ -61,7 +64,7 @@ class Changes:
 
     def note_change(self) -> None:
         """A batch has failed for one. The next round takes the files as they are by then."""
-        self._changed_before = self._round + 1
+        self._has_failed = True
 
     def note_damage(self, file: ChunkFile) -> None:
         """Its index or a block table may have been damaged on its way."""
@@ -74,7 +77,7 @@ class Changes:
         arrays = [array for array in owners if not array.is_just_read(now)]
         checks = self._requests.start(check_documents, self._requests, arrays) if arrays else None
         # After a change, what a backend remembers from its listings may be outdated too.
-        again = self._changed_before > 0
+        again = self._has_failed or self._changed_before > 0
         files = load_files(self._requests, keys, now, again, self._reads_new_files)
         faults = checks.result() if checks else {}
         for array, check in packings.items():
@@ -94,7 +97,7 @@ class Changes:
             due |= {number for number, file in enumerate(files) if file.checked_in == _DAMAGED}
         files = self._checked(keys, files, sorted(due), now)
 
-        newest = self._changed_before if self._changed_before <= now else 0
+        newest = self._changed_before
         if self._is_caching:  # else old cached chunks could go with files that are newer
             newest = max(newest, max(map(_SEEN_IN, files)))
         if oldest < newest and min(map(_CHECKED_IN, files)) < newest:
@@ -105,7 +108,7 @@ class Changes:
     def retry(self, keys: Sequence[FileKey], files: list[ChunkFile]) -> list[ChunkFile]:
         """For samples of a batch that has failed. If a change did that, the next round starts."""
         now = self.current_round()
-        if self._changed_before <= now:
+        if not self._has_failed:
             return files
         checked = self._checked(keys, files, list(range(len(files))), now)
         if not all(map(ChunkFile.has_content_of, files, checked)):
