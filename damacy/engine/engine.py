@@ -119,7 +119,7 @@ class Engine:
         sharing = self._sharing
         try:
             self._store = open_chunk_store(config, self._agent, device, sharing)
-            self._packer = Packer(device, count_ready)
+            self._packer = Packer(device)
         except BaseException:
             if sharing:
                 sharing.close(time.monotonic(), reads_ended=True)

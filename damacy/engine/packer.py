@@ -26,11 +26,11 @@ _PATIENCE_S = 0.05  # that an idle device may wait for reads which would fill a 
 class Packer:
     """One thread adds chunks, and so calls `send` with each wave. Another notes their ends."""
 
-    def __init__(self, device: Device, count_ready: Callable[[], int]) -> None:
+    def __init__(self, device: Device) -> None:
         table_bytes = min(device.limits.input_bytes, _MAX_TABLE_BYTES)
         tables = allocate(device, WAVES_AHEAD * table_bytes, "max_gpu_memory_bytes")
         self.tables = Pool(tables, WAVES_AHEAD)
-        self._limits, self._count_ready = device.limits, count_ready
+        self._limits = device.limits
         self._rules = WaveRules(table_bytes, lists_moves=device.label != "cpu")
         self._wave: Wave | None = None
         self._due_at = 0.0
@@ -43,12 +43,6 @@ class Packer:
     @property
     def device_needs_work(self) -> bool:
         return not self._rules.lists_moves or self._sent - self._ended < _WAVES_FOR_A_BUSY_GPU
-
-    @property
-    def _gpu_is_the_bound(self) -> bool:
-        """Waves queue up for it while no batch is ready. Then even a little more in each pays."""
-        has_backlog = self._sent - self._ended > _WAVES_FOR_A_BUSY_GPU
-        return self._rules.lists_moves and has_backlog and not self._count_ready()
 
     def add(self, fetched: Fetched, on_host: HostJob | None, send: Callable[[Wave], None]) -> None:
         """Wait for these chunks and the host stage, and pack them. The last wave may stay open."""
@@ -75,7 +69,6 @@ class Packer:
             self._wave
             and self._wave.segments[-1].ends_batch
             and self._wave.fullness >= _NEARLY_FULL
-            and not self._gpu_is_the_bound
         ):
             self.flush(send)
 

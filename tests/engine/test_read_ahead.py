@@ -154,28 +154,6 @@ def test_small_batches_fill_a_wave_while_the_gpu_is_busy(emulator, tmp_path, mon
     assert sum(waves[:3]) >= 64  # two keep the GPU busy, and the third takes all that comes
 
 
-def test_nearly_full_wave_is_filled_up_when_waves_queue_up(emulator, tmp_path, monkeypatch):
-    values = write(tmp_path, camera((20, 64)), (1, 64))
-    boxes = [[(row, row + 1), (0, 64)] for row in range(20)]
-    packed, waves = [], []
-    decode, add = CudaRun._decode, packer.Packer.add
-
-    def decode_late(run, *arguments):
-        eventually(lambda: len(packed) == 20)
-        waves.append(len(run._wave.work.sources))
-        decode(run, *arguments)
-
-    monkeypatch.setattr(budget, "_MAX_BUNDLE", 1)
-    monkeypatch.setattr(packer, "_NEARLY_FULL", 0)
-    monkeypatch.setattr(packer, "_PATIENCE_S", 60)
-    monkeypatch.setattr(packer.Packer, "add", lambda *a: packed.append(add(*a)))
-    monkeypatch.setattr(CudaRun, "_decode", decode_late)
-    with pipeline_for(EMULATED, (1, 64), 1, lookahead_samples=20, dtype="u16") as pipeline:
-        pipeline.push(damacy.Sample(tmp_path, box) for box in boxes)
-        assert_same_bits(drain(EMULATED, pipeline), crops_of(values, boxes))
-    assert waves == [1, 1, 1, 17]
-
-
 def test_next_wave_is_uploaded_while_one_waits_for_a_slot(emulator, tmp_path, monkeypatch):
     values = write(tmp_path, camera((40, 64)), (1, 64))
     boxes = [[(row, row + 1), (0, 64)] for row in range(40)]
