@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from damacy.agent.errors import AgentClosed, AgentError, AgentForked
@@ -35,6 +36,9 @@ Result = TypeVar("Result")
 _SHARE_BYTES = 32 << 20
 _SPARE_THREADS = 16  # that a pool or a library leaves to the other pools
 _UNCHECKED_THREADS = 4  # of a pool; after those, it checks for room once in `_SPARE_THREADS`
+_IDLE_S = 10.0  # after which a pool's thread ends, unless it is the last
+
+_Job = tuple[Future[Any], Callable[[], Any]]
 
 
 class ThreadRefused(AgentError):
@@ -124,19 +128,20 @@ def join_threads(threads: Iterable[threading.Thread], deadline: float) -> bool:
 class Workers:
     """Runs jobs in order on up to `count` threads, each started when first needed.
 
-    It makes do with fewer where the limits of the process allow no more.
+    Those that a burst of jobs has left idle end again. It makes do with fewer where the limits of
+    the process allow no more.
     """
 
     def __init__(self, name: str, count: int, cpus: frozenset[int] = frozenset()) -> None:
         self.count = count
         self._name = name
         self._cpus = cpus
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._jobs: deque[_Job] = deque()
         self._unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
-        # Entered by itself: Ctrl-C within a Condition's own `with` can leave the lock held.
+        # The idle threads' bells. The latest is rung first, so that a surplus stays idle.
+        self._bells: dict[SimpleQueue[None], None] = {}
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
         self._stopped = False
         self._process = _process
         self._most_threads = count
@@ -153,7 +158,9 @@ class Workers:
                 self._grow()
             self._unfinished.add(future)
             self._jobs.append((future, partial(job, *args, **kwargs)))
-            self._changed.notify()
+            if self._bells:
+                next(reversed(self._bells)).put(None)  # first, in case Ctrl-C comes between these
+                self._bells.popitem()
         return future
 
     def check_process(self) -> None:
@@ -171,7 +178,8 @@ class Workers:
             self._stopped = True
             self._jobs.clear()
             abandoned, self._unfinished = self._unfinished, set()
-            self._changed.notify_all()
+            for bell in self._bells:
+                bell.put(None)
         for future in abandoned:
             future.set_exception(AgentClosed(f"the {self._name} threads have stopped"))
 
@@ -191,15 +199,40 @@ class Workers:
         self._most_threads = count
 
     def _work(self) -> None:
-        while self._run_next():
+        bell = SimpleQueue[None]()
+        while self._run_next(bell):
             pass
 
-    def _run_next(self) -> bool:
-        with self._lock:
-            self._changed.wait_for(lambda: self._jobs or self._stopped)
-            if self._stopped:
-                return False
-            future, job = self._jobs.popleft()
+    def _take_job(self, bell: SimpleQueue[None]) -> _Job | None:
+        """Wait for a job. None says that this thread is to end."""
+        has_idled = False
+        while True:
+            with self._lock:
+                self._bells.pop(bell, None)
+                if self._stopped:
+                    return None
+                if self._jobs:
+                    return self._jobs.popleft()
+                if has_idled and self._retire():
+                    return None
+                self._bells[bell] = None
+            try:
+                bell.get(timeout=_IDLE_S)
+                has_idled = False
+            except Empty:
+                has_idled = True
+
+    def _retire(self) -> bool:
+        """The last thread stays, since a limit on threads might refuse another."""
+        others = [thread for thread in self._threads if thread is not threading.current_thread()]
+        if others:
+            self._threads = others
+        return bool(others)
+
+    def _run_next(self, bell: SimpleQueue[None]) -> bool:
+        if not (taken := self._take_job(bell)):
+            return False
+        future, job = taken
         try:
             finish = partial(future.set_result, job())
         except BaseException as error:

@@ -1,6 +1,13 @@
-"""Thread pools after a fork, and under a limit on address space."""
+"""Thread pools after a burst, after a fork, and under a limit on address space."""
 
-from pipeline_helpers import run_script
+import random
+import threading
+import time
+
+from pipeline_helpers import eventually, run_script
+
+from damacy.agent import workers
+from damacy.agent.workers import Workers
 
 LIMIT = """
     import resource, threading
@@ -65,3 +72,40 @@ def test_inherited_pool_refuses_jobs_and_a_new_one_runs_them():
             print(Workers("test", 1).submit(len, "abc").result())
     """
     assert printed_by(script) == "3\n"
+
+
+def test_a_burst_leaves_no_threads_behind_while_jobs_go_on(monkeypatch):
+    def threads():
+        return sum(each.name.startswith("damacy-burst-") for each in threading.enumerate())
+
+    monkeypatch.setattr(workers, "_IDLE_S", 0.2)
+    pool = Workers("burst", 16)
+    try:
+        for _ in range(2):
+            together = threading.Barrier(17, timeout=60)
+            burst = [pool.submit(together.wait) for _ in range(16)]
+            assert threads() == 16
+            together.wait()
+            for future in burst:
+                future.result()
+            eventually(lambda: pool.submit(threads).result() <= 2)
+        eventually(lambda: threads() == 1)
+        time.sleep(0.5)
+        assert threads() == 1
+    finally:
+        pool.stop()
+    assert pool.join(time.monotonic() + 60)
+
+
+def test_no_job_is_lost_while_threads_end(monkeypatch):
+    monkeypatch.setattr(workers, "_IDLE_S", 1e-4)
+    pool, rng = Workers("ending", 4), random.Random(0)
+    try:
+        for _ in range(500):
+            count = rng.randint(1, 4)
+            together = threading.Barrier(count, timeout=60)
+            futures = [pool.submit(together.wait) for _ in range(count)]
+            assert sorted(each.result(60) for each in futures) == list(range(count))
+            time.sleep(rng.uniform(0, 3e-4))
+    finally:
+        pool.stop()
