@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from soak_data import CROP, faulty_stores, loopback_etcd, write_arrays
 from soak_group import OtherRanks, rank_settings
-from soak_usage import Usage
+from soak_usage import Usage, obstore_threads_end
 
 import damacy
 
@@ -211,7 +211,10 @@ def main():
         soak.cycle(arguments.cycles, arguments.pause, cycling)
         print(f"{arguments.cycles} cycles.\n{cycling}\n")
     slack = 4 if arguments.seconds < WARM_S else 1
-    if grown := streaming.grown(slack) + cycling.grown():
+    grown = streaming.grown(slack) + cycling.grown()
+    if not obstore_threads_end():
+        grown.append("obstore's threads")
+    if grown:
         sys.exit(f"Not flat: {', '.join(grown)}")
 
 

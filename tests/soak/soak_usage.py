@@ -2,12 +2,39 @@
 
 import statistics
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from damacy.agent.workers import usable_cores
 
 # Pools of threads and connections start theirs as they are needed, and a stall holds one more.
 TOLERANCES = {"memory (MiB)": 16, "threads": 4, "descriptors": 6, "GPU memory (MiB)": 8}
 SETTLE_S = 15  # the clients' idle threads end after 10 s
+
+
+def thread_counts():
+    """obstore's threads, and all others."""
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # it has just ended
+            names.append((task / "comm").read_text())
+    of_obstore = sum(name.startswith("tokio-") for name in names)
+    return of_obstore, len(names) - of_obstore
+
+
+def obstore_threads_end():
+    """It starts one for each reply that waits for the GIL, and keeps them while requests go on.
+
+    So their number is that of the largest burst so far. Only a rest tells that from a leak.
+    """
+    deadline = time.monotonic() + SETTLE_S
+    while thread_counts()[0] > usable_cores():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 class Usage:
@@ -26,13 +53,13 @@ class Usage:
         most_descriptors = min(sample[2] for sample in self._samples) + TOLERANCES["descriptors"]
         process, deadline = psutil.Process(), time.monotonic() + SETTLE_S
         while time.monotonic() < deadline:
-            if process.num_threads() <= most_threads and process.num_fds() <= most_descriptors:
+            if thread_counts()[1] <= most_threads and process.num_fds() <= most_descriptors:
                 return
             time.sleep(0.05)
 
     def sample(self):
         process = psutil.Process()
-        held = [process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()]
+        held = [process.memory_info().rss / 2**20, thread_counts()[1], process.num_fds()]
         if self._gpu:
             import torch
 

@@ -9,8 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import soak_usage
 from cli_support import environment
 from soak_usage import Usage
+
+from damacy.agent.workers import usable_cores
 
 FOLDER = Path(__file__).parent
 
@@ -52,6 +55,24 @@ def test_a_leak_is_noticed():
             leaked.enter_context(open(os.devnull))
             usage.sample()
     assert "descriptors" in usage.grown()
+
+
+def test_obstore_threads_that_stay_are_noticed(monkeypatch):
+    named, end = threading.Semaphore(0), threading.Event()
+
+    def stay():
+        Path("/proc/thread-self/comm").write_text("tokio-rt-worker")
+        named.release()
+        end.wait()
+
+    monkeypatch.setattr(soak_usage, "SETTLE_S", 0.1)
+    try:
+        for _ in range(usable_cores() + 1):
+            threading.Thread(target=stay).start()
+            assert named.acquire(timeout=60)
+        assert not soak_usage.obstore_threads_end()
+    finally:
+        end.set()
 
 
 def test_threads_that_end_soon_are_no_leak():
