@@ -387,7 +387,7 @@ def test_endless_empty_pages_end_at_the_deadline(server, bucket):
 
     server.alter = empty_page
     with agent_with(options, deadline_s=1) as agent:
-        # The deadline may pass between two pages, or within one.
+        # On a busy machine, one page alone may take that long.
         with pytest.raises(TransferError, match=r"not end within deadline_s|sends too slowly"):
             agent.backend(root).children(f"{root}/g", 9)
         before = next(pages)
