@@ -84,6 +84,7 @@ class Settings:
         cpus: Where I/O threads run. Default: anywhere.
         gds: Read files with GPUDirect Storage. Default: False.
         storage_options: How object stores are reached. Default: none.
+        niceness: How much nicer than the main thread those that read files are. Default: 0.
     """
 
     threads: int | None = None
@@ -92,6 +93,7 @@ class Settings:
     cpus: frozenset[int] = frozenset()
     gds: bool = False
     storage_options: Mapping[str, object] = field(default_factory=dict, repr=False)
+    niceness: int = 0
 
 
 class Backend(ABC):

@@ -90,11 +90,17 @@ def start_thread(name: str, run: Callable[[], None], cpus: frozenset[int]) -> th
     raise ThreadRefused(f"the thread {thread.name}")
 
 
-def wake_without_preempting() -> None:
-    """For a thread that computes for long. Else it takes the core of its waker, who has the GIL."""
+def give_way(niceness: int) -> None:
+    """For a thread that computes for long. It becomes so much nicer than the main thread.
+
+    Nor does it take the core of its waker, who has the GIL.
+    """
     with contextlib.suppress(OSError):  # sandboxes refuse it
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if niceness:  # on Linux, each thread has its own
+            of_main = os.getpriority(os.PRIO_PROCESS, os.getpid())
+            os.setpriority(os.PRIO_PROCESS, 0, of_main + niceness)
 
 
 @contextlib.contextmanager

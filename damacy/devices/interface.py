@@ -123,6 +123,7 @@ class Device(ABC):
     slots: list[Slot]
     box_scratch: Slot | None = None  # a batch that is resampled is assembled here first
     cpus: frozenset[int]  # near the device; empty for any
+    niceness = 0  # of the threads that read files or decode for it
     committed_bytes: int
 
     def allocate_pinned(self, nbytes: int) -> Region:

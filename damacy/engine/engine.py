@@ -445,8 +445,8 @@ class Engine:
 
 
 def _start_agent(config: Config, device: Device) -> Agent:
-    settings = replace(agent_settings(config), cpus=device.cpus, gds=bool(device.direct))
-    agent = Agent(select_backend, settings)
+    settings = replace(agent_settings(config), cpus=device.cpus, niceness=device.niceness)
+    agent = Agent(select_backend, replace(settings, gds=bool(device.direct)))
     if device.direct:
         try:
             agent.backend("/")

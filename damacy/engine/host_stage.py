@@ -111,7 +111,7 @@ class HostStage:
 
     def __init__(self, device: Device, recorder: Recorder) -> None:
         most_bytes = memory_share() // _SHARES_OF_MEMORY
-        self._threads = ChunkThreads("host_decode", device.cpus, most_bytes)
+        self._threads = ChunkThreads("host_decode", device.cpus, most_bytes, device.niceness)
         self._starter = Workers("host", 1, device.cpus)  # waits for reads, and writes tables
         self._pool = Ring(Region.of(bytearray()), partial(another_block, device), most_bytes)
         self._run_bytes = min(device.limits.input_bytes, _RUN_BYTES, most_bytes // _RUNS_IN_POOL)

@@ -51,7 +51,7 @@ class Gds(Posix):
             _log.warning("cuFile is in compatibility mode: reads pass through the host's memory")
         # One agent, with threads of its own, since cuFile lets a buffer be registered only once.
         method = Method(self._new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, self._read_file_by_file)
-        self._direct = FileReaders(method, 1, settings.cpus)
+        self._direct = FileReaders(method, 1, settings)
 
     def register(self, region: Region) -> None:
         if region.kind is MemoryKind.HOST:

@@ -82,13 +82,13 @@ def posix_readers(settings: Settings) -> FileReaders:
     new_agent = partial(_new_agent, _working_queue())
     method = Method(new_agent, os.O_RDONLY, _MAX_PIECE_BYTES, _read_one_by_one)
     if settings.threads:
-        return FileReaders(method, settings.threads, settings.cpus)
+        return FileReaders(method, settings.threads, settings)
     # With a reader on each of 16 cores, the stages slowed down, and blosc by 7% with them.
     cores = core_share(settings.cpus)
     threads = max(2, min(cores - 1 if cores >= 8 else cores, _MOST_COPYING))
     # Of 15 readers on 16 cores, 9 read a lone job. None is held back with 8 cores, or with 24.
     step = 2 * threads // 15 if 2 * cores < 3 * threads else 0
-    return FileReaders(method, threads, settings.cpus, _MOST_WAITING, step)
+    return FileReaders(method, threads, settings, _MOST_WAITING, step)
 
 
 def _may_be_folder(entry: os.DirEntry[str]) -> bool:

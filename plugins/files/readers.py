@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damacy.agent import AgentClosed, AgentError, Blob, Region, TransferError
+from damacy.agent import AgentClosed, AgentError, Blob, Region, Settings, TransferError
 from damacy.agent.arrays import Records
 from damacy.agent.backend import BLOB, Failures, Job, Ranges
 from damacy.agent.checksums import crc32
 from damacy.agent.compiled import address_of, total_length
 from damacy.agent.errors import Refusal
-from damacy.agent.workers import join_threads, start_thread, wake_without_preempting
+from damacy.agent.workers import give_way, join_threads, start_thread
 from damacy.plugins.compiled import (
     JobQueue,
     end_rows,
@@ -106,13 +106,13 @@ class FileReaders:
     """
 
     def __init__(
-        self, method: Method, count: int, cpus: frozenset[int], most: int = 0, step: int = 0
+        self, method: Method, count: int, settings: Settings, most: int = 0, step: int = 0
     ) -> None:
         open_files = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096))
         self.count, most = min(count, open_files), min(max(count, most), open_files)
         self._piece_files = open_files // most
         self._method = method
-        self._cpus = cpus
+        self._cpus, self._niceness = settings.cpus, settings.niceness
         self._queue = JobQueue(self.count, most, step if self.count == count else 0)
         self._regions: list[Region] = []
         self._region_changes = 0
@@ -211,7 +211,7 @@ class FileReaders:
                 del self._jobs[address]
 
     def _work(self) -> None:
-        wake_without_preempting()
+        give_way(self._niceness)
         agent = None
         files, flags = self._piece_files, self._method.open_flags | os.O_CLOEXEC
         piece = self._queue.take_piece(files, had_one=False)

@@ -13,7 +13,7 @@ from damacy.agent import AgentClosed, Region
 from damacy.agent.arrays import Ints2
 from damacy.agent.fair_share import core_share
 from damacy.agent.memory import allocate_host
-from damacy.agent.workers import Workers, wake_without_preempting
+from damacy.agent.workers import Workers, give_way
 from damacy.devices.cpu import compiled
 from damacy.errors import OutOfMemory
 from damacy.formats.codec_library import codec_library
@@ -83,8 +83,10 @@ class ChunkThreads:
     They need the GIL only for Python codecs, and for scratch that is too large to keep.
     """
 
-    def __init__(self, name: str, cpus: frozenset[int], scratch_bytes: int) -> None:
-        self.count = core_share(cpus)
+    def __init__(
+        self, name: str, cpus: frozenset[int], scratch_bytes: int, niceness: int = 0
+    ) -> None:
+        self.count, self._niceness = core_share(cpus), niceness
         self._workers, self._serving = Workers(name, self.count, cpus), 0
         self._most_kept_bytes = scratch_bytes // _SHARES_OF_SCRATCH // self.count
         self._scratch = _Scratch(scratch_bytes - self.count * self._most_kept_bytes)
@@ -117,7 +119,7 @@ class ChunkThreads:
         return ended
 
     def _serve(self, server: compiled.ChunkServer) -> None:
-        wake_without_preempting()
+        give_way(self._niceness)
         kept = Region.of(bytearray())
         while address := server.serve(kept.address, kept.nbytes):
             job = self._jobs[address]

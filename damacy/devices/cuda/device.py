@@ -39,6 +39,9 @@ _PAGE = 4096
 class CudaDevice(Device):
     """Decodes and assembles on one GPU. Construct it with `context` current."""
 
+    # Else the stages wait for a core behind the readers, and the GPU waits for the stages.
+    niceness = 10
+
     def __init__(
         self, context: driver.Context, config: Config, budget: Budget, gds: bool, recorder: Recorder
     ) -> None:
