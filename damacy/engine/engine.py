@@ -17,56 +17,39 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import threading
 import time
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
-from damacy.agent import Agent, AgentClosed, BackendUnavailable
+from damacy.agent import AgentClosed
 from damacy.agent.agent import CLOSE_TIMEOUT_S
-from damacy.agent.cache import ChunkCache
-from damacy.agent.fair_share import core_share
-from damacy.agent.workers import ThreadRefused, Workers, join_threads, start_thread
+from damacy.agent.workers import ThreadRefused, join_threads, start_thread
 from damacy.config import Config
 from damacy.devices.interface import Device, Outcome, Slot, WaveRun
 from damacy.diagnostics.log import log
 from damacy.diagnostics.nvtx import traced
-from damacy.diagnostics.replay.record import with_record
 from damacy.diagnostics.stats import Recorder
-from damacy.diagnostics.window import Setup
-from damacy.engine.agent_settings import agent_settings
 from damacy.engine.bundles import Bundler
-from damacy.engine.chunk_store import open_chunk_store, read_headers
 from damacy.engine.damage import damaged
-from damacy.engine.doubts import Doubts, Outdated
+from damacy.engine.doubts import Outdated
 from damacy.engine.fetch import Fetched
-from damacy.engine.host_stage import HostJob, HostStage
+from damacy.engine.host_stage import HostJob
 from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
-from damacy.engine.packer import Packer
-from damacy.engine.planner import PlannedBatch, Planner
-from damacy.engine.prepare import Preparer
-from damacy.engine.read_ahead import ReadAhead
+from damacy.engine.parts import Parts
+from damacy.engine.planner import PlannedBatch
 from damacy.engine.results import Failed, Finished, Result, interrupted
-from damacy.engine.slots import Slots
 from damacy.engine.wave import Segment, Wave
-from damacy.errors import DamacyError, InvalidArgument, typed
+from damacy.errors import DamacyError, typed
 from damacy.plan.request import BatchRequest
-from damacy.plugins import select_backend
-from damacy.store.catalog.catalog import Catalog
-from damacy.store.requests import Requests
 
 Item = TypeVar("Item")
-
-_PLANNERS = 4
-_METADATA_CONCURRENCY = 32
 
 
 class _Fetching(NamedTuple):
@@ -109,64 +92,9 @@ class Engine:
         self._closing = threading.Lock()
         self._stopped = False
 
-        cpus = device.cpus
-        self._agent = _start_agent(config, device)
-        self._sharing = None
-        if config.group:
-            from damacy.engine.sharing import Sharing  # loads more compiled code
-
-            self._sharing = Sharing(config, self._agent, device)
-        sharing = self._sharing
-        try:
-            self._store = open_chunk_store(config, self._agent, device, sharing)
-            self._packer = Packer(device)
-        except BaseException:
-            if sharing:
-                sharing.close(time.monotonic(), reads_ended=True)
-            self._agent.close()
-            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
-            raise
-        self._gpu_cache = ChunkCache(device.gpu_cache) if device.gpu_cache else None
-        # After what may fail, which frees them.
-        self.slots = Slots(device.slots, device.budget, device.label == "cpu")
-        self.read_ahead = ReadAhead(config, self.slots, self._store.ring.most_bytes)
-        concurrency = config.metadata_io_concurrency or _METADATA_CONCURRENCY
-        recorder.setup = Setup(
-            on_gpu=device.label != "cpu",
-            host_cache_bytes=config.host_cache_bytes,
-            gpu_cache_bytes=config.gpu_cache_bytes,
-            metadata_io_concurrency=concurrency,
-            pop_timeout_s=config.pop_timeout_s or math.inf,
-        )
-        recorder.count(
-            gpu_bytes_committed=device.committed_bytes, read_ahead_bytes=self._store.ring.nbytes
-        )
-        requests = Requests(self._agent, concurrency, recorder, config.metadata_latency, cpus)
-        if sharing:
-            requests.mounts.on_pinned = sharing.agree_on_snapshot
-        has_tiers = self._store.has_tiers or sharing
-        headers = partial(read_headers, self._store, sharing) if has_tiers else None
-        self._catalog = Catalog(requests, config, recorder, _PLANNERS, headers)
-        planner = Planner(
-            self._catalog,
-            self._agent,
-            device.limits,
-            device.decoding,
-            core_share(cpus),
-            recorder,
-            config.max_chunk_uncompressed_bytes,
-            self._gpu_cache,
-            sharing.collections if sharing else None,
-            self._store.request_bytes if self._store.has_tiers else None,
-        )
-        self._with_record = partial(with_record, config, device.label, planner.pinned_uri)
-        self._planners = Workers("plan", _PLANNERS, cpus)
-        self._checksums = Workers("crc32c", core_share(cpus), cpus)
-        self._host_stage = HostStage(device, recorder)
-        self._doubts = Doubts(self._catalog, self._store, self._gpu_cache)
-        self._preparer = Preparer(device, self._host_stage, self._checksums)
-
-        self._intake = Intake(planner, self._planners, self.pace)
+        self._parts = parts = Parts(config, device, recorder)
+        self.slots, self.read_ahead = parts.slots, parts.read_ahead
+        self._intake = Intake(parts.planner, parts.planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver, count_ready)
         # None says that a wave has ended.
         self._fetching: SimpleQueue[_Fetching | Failed | Exception | None] = SimpleQueue()
@@ -177,8 +105,8 @@ class Engine:
         self._unstarted: deque[WaveRun] = deque()  # those of `_prepared`
         self._awaits_slot = False
         self._threads: list[threading.Thread] = []
-        if sharing:
-            sharing.close_at_exit(self.close)
+        if parts.sharing:
+            parts.sharing.close_at_exit(self.close)
 
     def submit(self, request: BatchRequest) -> None:
         self._start_requests(self._add, request)
@@ -213,7 +141,7 @@ class Engine:
 
     def look_again(self) -> None:
         """Make the batches submitted from now on check what was found absent before."""
-        self._catalog.changes.look_again()
+        self._parts.catalog.changes.look_again()
 
     def fatal_error(self, in_flight: range, suspect: bool) -> DamacyError | None:
         """Return a dead device's error, with the record of the oldest unfinished batch."""
@@ -232,16 +160,7 @@ class Engine:
                 queue.put(AgentClosed())
             self.slots.close()
             self.pace.hurry()
-            self._packer.tables.close()
-            parts = self._planners, self._checksums, self._host_stage, self._catalog, self._store
-            if self._sharing:  # first, so that it takes no stopped read for a failed one
-                self._sharing.stop()
-            for part in *parts, self.device:
-                part.stop()
-            ended = [self._agent.close(deadline - time.monotonic())]
-            ended += [part.join(deadline) for part in parts]
-            if self._sharing:
-                self._sharing.close(deadline, reads_ended=all(ended))
+            parts_ended = self._parts.stop(deadline)
             if stages_ended := join_threads(self._threads, deadline):
                 self.device.close(deadline)
                 self._intake.undelivered.clear()
@@ -251,7 +170,7 @@ class Engine:
                         while True:
                             queue.get_nowait()
                     queue.put(AgentClosed())  # for a stage whose start Ctrl-C kept us from noting
-            if not (stages_ended and all(ended)):
+            if not (stages_ended and parts_ended):
                 log.warning("closed while storage or the GPU is stuck; its memory stays allocated")
 
     def _start_stages(self) -> None:
@@ -298,26 +217,26 @@ class Engine:
                 continue
             batch, first = planned.result(), 0
             self.read_ahead.fit_to(batch)
-            self._store.ring.wanted_bytes = self.read_ahead.ring_bytes
+            self._parts.store.ring.wanted_bytes = self.read_ahead.ring_bytes
             if self.read_ahead.bundle_size != self._bundler.size:
                 self._bundler.resize(self.read_ahead.bundle_size)
             while first < len(batch.plan.chunks):
                 first = self._acquire(batch, first)
-            self._recorder.peak("read_ahead_bytes", self._store.ring.nbytes)
+            self._recorder.peak("read_ahead_bytes", self._parts.store.ring.nbytes)
 
     @traced("fetch")
     def _acquire(self, batch: PlannedBatch, first: int) -> int:
         """Start to fetch chunks from `first` on, once there is room. Returns the first left."""
-        host = self._host_stage if batch.has_host_chunks else None
+        host = self._parts.host_stage if batch.has_host_chunks else None
         stop = host.run_end(batch, first) if host else None
-        acquired = self._store.acquire(batch.pieces, first, stop)
+        acquired = self._parts.store.acquire(batch.pieces, first, stop)
         batch.acquired.append(acquired)
-        fetched = Fetched(batch, acquired, self._doubts, self._recorder)
+        fetched = Fetched(batch, acquired, self._parts.doubts, self._recorder)
         self._fetching.put(_Fetching(fetched, host.start(fetched) if host else None))
         return acquired.rows.stop
 
     def _prepare(self) -> None:
-        packer = self._packer
+        packer = self._parts.packer
         try:
             for item in self._items(self._fetching):
                 if isinstance(item, _Fetching):
@@ -334,7 +253,7 @@ class Engine:
 
     def _prepare_wave(self, wave: Wave) -> None:
         self.pace.pause_if_asked()
-        staged = self._preparer.prepare(wave)
+        staged = self._parts.preparer.prepare(wave)
         run = self.device.plan_run(staged) if staged else None
         if run:
             self._unstarted.append(run)
@@ -388,7 +307,7 @@ class Engine:
     def _finish(self) -> None:
         for item in self._items(self._assembling):
             if isinstance(item, Failed):
-                self._doubts.note_error(item.error)
+                self._parts.doubts.note_error(item.error)
                 self._end_batch(Failed(item.request, self._of_next_batch(item.error)))
                 continue
             segment, slot, outcome, ends_wave = item
@@ -399,15 +318,15 @@ class Engine:
                 batch.error = batch.error or damaged(batch, row, fault)
             self.pace.pause_if_asked()  # a wave that had to wait for a step ends with it
             if ends_wave:
-                self._packer.note_wave_ended()
-                if self._packer.has_open_wave:
+                self._parts.packer.note_wave_ended()
+                if self._parts.packer.has_open_wave:
                     self._fetching.put(None)
             if not batch.error:
                 self._confirm(segment)
             if not segment.ends_batch:
                 continue
             if batch.error:
-                self._doubts.note_failure(batch)
+                self._parts.doubts.note_failure(batch)
                 if slot:
                     self.slots.take_back_unused(slot)
             if isinstance(batch.error, Outdated):
@@ -421,11 +340,11 @@ class Engine:
 
     def _confirm(self, segment: Segment) -> None:
         """Let the caches keep these chunks, which have passed their checks and were decoded."""
-        if self._store.has_memory_tier:
-            hits, misses = self._store.confirm(segment.batch.acquired, segment.rows)
+        if self._parts.store.has_memory_tier:
+            hits, misses = self._parts.store.confirm(segment.batch.acquired, segment.rows)
             self._recorder.count(host_cache_hits=hits, host_cache_misses=misses)
-        if self._gpu_cache:
-            hits, misses = self._gpu_cache.confirm(segment.batch.in_gpu_cache, segment.rows)
+        if self._parts.gpu_cache:
+            hits, misses = self._parts.gpu_cache.confirm(segment.batch.in_gpu_cache, segment.rows)
             self._recorder.count(gpu_cache_hits=hits, gpu_cache_misses=misses)
 
     def _end_batch(self, result: Finished | Failed) -> None:
@@ -441,20 +360,7 @@ class Engine:
         jobs = self._intake.undelivered.copy()  # another thread may take from it
         if not jobs:
             return typed(error)
-        return self._with_record(typed(error), jobs[0].request, jobs[0].planned_chunks())
-
-
-def _start_agent(config: Config, device: Device) -> Agent:
-    settings = replace(agent_settings(config), cpus=device.cpus, niceness=device.niceness)
-    agent = Agent(select_backend, replace(settings, gds=bool(device.direct)))
-    if device.direct:
-        try:
-            agent.backend("/")
-        except BackendUnavailable as error:
-            agent.close()
-            device.close(time.monotonic() + CLOSE_TIMEOUT_S)
-            raise InvalidArgument(f"{error}, or set enable_gds=False", "create") from None
-    return agent
+        return self._parts.with_record(typed(error), jobs[0].request, jobs[0].planned_chunks())
 
 
 def _run_stage(stage: Callable[[], None], report: Callable[[Exception], None]) -> None:

@@ -113,7 +113,7 @@ def test_files_of_evicted_arrays_do_not_pile_up(tmp_path):
             pipeline.push([damacy.Sample(uri, [(0, 8), (0, 8)]) for uri in uris])
             np.testing.assert_array_equal(drain(CPU, pipeline), [values] * 2)
         assert pipeline.stats().array_meta_misses == 24
-        assert 4 <= pipeline._reader._engine._catalog._files.count <= 6
+        assert 4 <= pipeline._reader._engine._parts.catalog._files.count <= 6
 
 
 @pytest.mark.parametrize(
@@ -130,4 +130,4 @@ def test_gpu_cache_passes_over_a_chunk_too_large_for_a_wave(tmp_path, codecs, sp
             np.testing.assert_array_equal(drain(EMULATED, pipeline), [values[:8]])
         assert pipeline.stats().gpu_cache_misses == 2
         if spare < 0:  # it took no room
-            assert pipeline._reader._engine._gpu_cache.free_bytes == 3 * MiB
+            assert pipeline._reader._engine._parts.gpu_cache.free_bytes == 3 * MiB

@@ -190,7 +190,7 @@ def test_pool_is_used_again_within_its_bound(safe_device, tmp_path, monkeypatch)
     ) as pipeline:
         pipeline.push(damacy.Sample(uri, box) for box in boxes)
         assert_same_bits(drain(safe_device, pipeline), crops_of(values, boxes))
-        assert 0 < pipeline._reader._engine._host_stage._pool.nbytes <= 64 * 1024
+        assert 0 < pipeline._reader._engine._parts.host_stage._pool.nbytes <= 64 * 1024
 
 
 def test_pool_that_cannot_be_allocated_is_out_of_memory(tmp_path, monkeypatch):
@@ -214,7 +214,7 @@ def test_closing_does_not_wait_for_queued_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(Bz2, "decode", held_up)
     uri, _ = write_bz2(tmp_path, 8)
     with pipeline_for(CPU, (8, 9)) as pipeline:
-        stage = pipeline._reader._engine._host_stage
+        stage = pipeline._reader._engine._parts.host_stage
         stop = stage.stop
         monkeypatch.setattr(stage, "stop", lambda: [stop(), closing.set()])
         pipeline.push([damacy.Sample(uri, [(0, 8), (0, 9)])])

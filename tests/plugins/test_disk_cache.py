@@ -316,7 +316,9 @@ def test_new_job_displaces_nothing_that_a_running_job_uses(server, cache, is_war
         job(cache, uri, values, disk_cache_bytes=3 * MiB)
     with pipeline_for(CPU, CHUNK, 8, **settings) as running:
         assert gives(CPU, running, uri, values, GRID)
-        eventually(lambda: not running._reader._engine._store._chain._tiers[0]._writer._waiting)
+        eventually(
+            lambda: not running._reader._engine._parts.store._chain._tiers[0]._writer._waiting
+        )
         time.sleep(0.02)  # a tick of the files' clock
         job(cache, *other, disk_cache_bytes=3 * MiB)
         running.stats_reset()

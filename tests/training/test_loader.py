@@ -299,7 +299,7 @@ def test_close_during_a_submit_is_a_shutdown_error(stored):
     batches = iter(loader)
     next(batches)
     request = loader._layout.request(loader._draws.draw(0, np.arange(4)))
-    loader._reader._engine._planners.stop()
+    loader._reader._engine._parts.planners.stop()
     with pytest.raises(damacy.ShutdownError):
         loader._reader.submit(dataclasses.replace(request, alone=True))  # so it starts at once
 

@@ -62,7 +62,7 @@ class IntoEmulatedGpu(Posix):
 def gpu(request, monkeypatch):
     if request.param is EMULATED:
         request.getfixturevalue("emulator")
-        monkeypatch.setattr("damacy.engine.engine.select_backend", lambda *_: IntoEmulatedGpu)
+        monkeypatch.setattr("damacy.engine.parts.select_backend", lambda *_: IntoEmulatedGpu)
     else:
         request.getfixturevalue("udev_record")
     return request.param
