@@ -42,7 +42,7 @@ from damacy.engine.fetch import Fetched
 from damacy.engine.host_stage import HostJob
 from damacy.engine.intake import Intake
 from damacy.engine.pace import Pace
-from damacy.engine.parts import Parts
+from damacy.engine.parts import EngineParts
 from damacy.engine.planner import PlannedBatch
 from damacy.engine.results import Failed, Finished, Result, interrupted
 from damacy.engine.wave import Segment, Wave
@@ -92,7 +92,7 @@ class Engine:
         self._closing = threading.Lock()
         self._stopped = False
 
-        self._parts = parts = Parts(config, device, recorder)
+        self._parts = parts = EngineParts(config, device, recorder)
         self.slots, self.read_ahead = parts.slots, parts.read_ahead
         self._intake = Intake(parts.planner, parts.planners, self.pace)
         self._bundler = Bundler(self.slots, self._intake.start, deliver, count_ready)

@@ -35,7 +35,7 @@ _PLANNERS = 4
 _METADATA_CONCURRENCY = 32
 
 
-class Parts:
+class EngineParts:
     """The agent, the stores, and the worker of each stage."""
 
     def __init__(self, config: Config, device: Device, recorder: Recorder) -> None:
