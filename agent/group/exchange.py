@@ -64,6 +64,7 @@ class _Peer:
     advances: int = 0  # as its last PONG had them
     next_ping: float = 0.0
     connects: int = 0  # since it was last heard
+    reconnect_at: float = 0.0  # if its connection has broken since it was last heard
     shunned_until: float = 0.0
     warning: tuple[float, str] | None = None  # when it is due, and the reason
 
@@ -222,11 +223,14 @@ class Exchange:
             return
         try:
             if not peer.connected:
+                if time.monotonic() < peer.reconnect_at:
+                    return
                 peer.connects += 1
                 self._link.connect(agent, peer.metadata)
                 peer.connected = True
             self._link.send(agent, messages.encode(message))
         except PeerError as error:
+            self._delay_reconnecting(peer)
             self._disconnect(peer)
             self._give_up(peer, str(error))
 
@@ -242,7 +246,7 @@ class Exchange:
         peer.heard = self._heard_at = now = time.monotonic()
         if peer.connects > 1:
             peer.next_ping = now
-        peer.connects = 0
+        peer.connects, peer.reconnect_at = 0, 0.0
         if sender in self.down and message.kind == MessageKind.PONG and now >= peer.shunned_until:
             self.down.remove(sender)
             _log.info("%s answers again", peer.member)
@@ -297,6 +301,7 @@ class Exchange:
             read.warn_at = time.monotonic() + self._warning_s
         except PeerError as error:
             place.let_go()
+            self._delay_reconnecting(peer)
             self._disconnect(peer)
             self._give_up(peer, str(error))
         return True
@@ -309,6 +314,7 @@ class Exchange:
         if problem or not (landed and place.lease):  # else the lease goes to the reader
             place.let_go()
         if problem:
+            self._delay_reconnecting(peer)
             self._give_up(peer, reason, was_awaited=was_awaited)
         elif landed:
             peer.heard = peer.progressed = time.monotonic()
@@ -332,7 +338,6 @@ class Exchange:
                 self._warn(peer, peer.warning[1])
             if agent in self.down:
                 if now >= max(peer.next_ping, peer.shunned_until):
-                    # UCX prints an error for each connect that is refused, and may leak a socket.
                     backoff = 2 ** min(max(peer.connects - 1, 0), _MAX_DOUBLINGS)
                     peer.next_ping = now + backoff * settings.peer_timeout_s / 2
                     self._tell(agent, Message(MessageKind.PING))
@@ -383,6 +388,14 @@ class Exchange:
             callback(PeerError(reason))
         for callback in started:
             callback(ReadStuck(reason))
+
+    def _delay_reconnecting(self, peer: _Peer) -> None:
+        """UCX leaks a socket for each connect that is refused. So let a dead peer's lease run out.
+
+        One with exports is tried on, since nothing else has their bytes.
+        """
+        if not (peer.reconnect_at or peer.member.exports):
+            peer.reconnect_at = time.monotonic() + self._settings.lease_s + _NEWS_S
 
     def _disconnect(self, peer: _Peer) -> None:
         peer.broken = bool(peer.reading)

@@ -26,6 +26,7 @@ from ranks import (
 
 import damacy
 from damacy.agent.group import pull
+from damacy.agent.group.settings import PeerError
 
 HASTY = {"peer_timeout_s": 0.5}
 TRANSPORTS = pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp,self"}], ids=["shm", "tcp"])
@@ -69,11 +70,39 @@ def connects_within(seconds):
     return len(tried)
 
 
-def test_a_dead_peer_is_tried_ever_more_rarely(form, array):
-    survivor, victim = form(2, data=array[0], peer_timeout_s=0.02)
+def test_a_dead_peer_costs_no_sockets(form, array):
+    survivor, victim = form(2, variables={"UCX_TLS": "tcp,self"}, data=array[0], **HASTY)
+    eventually(lambda: is_served(survivor, array))
+    before = psutil.Process(survivor.pid).num_fds()
+    victim.kill()
+    assert survivor(read, *array).bytes_from_storage
+    assert survivor(connects_within, 2) == 0
+    eventually(lambda: psutil.Process(survivor.pid).num_fds() < before)
+
+
+def test_a_dead_peer_whose_entry_stays_is_tried_ever_more_rarely(form, array):
+    survivor, victim = form(2, [{"lease_s": 1}, {}], data=array[0], peer_timeout_s=0.02)
     victim.kill()
     survivor(read, *array)
-    assert survivor(connects_within, 1) <= 7
+    assert 1 <= survivor(connects_within, 4) <= 9
+
+
+def break_next_send():
+    link = peers().exchange._link
+
+    def broken(peer, message):
+        del link.send
+        raise PeerError("the connection was reset")
+
+    link.send = broken
+
+
+def test_a_live_peer_is_taken_back_after_its_connection_broke(form, array):
+    reader, _ = form(2, [{"lease_s": 2}, {}], data=array[0], **HASTY)
+    eventually(lambda: is_served(reader, array))
+    reader(break_next_send)
+    assert reader(read, *array).bytes_from_storage
+    eventually(lambda: is_served(reader, array))
 
 
 def test_a_dead_rank_expires_and_the_others_take_its_chunks(form, etcd, name, array):
