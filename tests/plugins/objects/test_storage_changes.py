@@ -14,13 +14,15 @@ import damacy
 from damacy.agent import Agent, Settings
 from damacy.plugins import select_backend
 from damacy.plugins.objects.bucket import Bucket
+from damacy.plugins.objects.hedging import Hedging
 
 
 def tiles_pipeline(device=CPU, **fields):
     return pipeline_for(device, TILE, 16, dtype="uint16", drop_last=False, **fields)
 
 
-def test_overwritten_shard_is_not_read_with_the_old_index(place, tmp_path):
+def test_overwritten_shard_is_not_read_with_the_old_index(place, tmp_path, monkeypatch):
+    monkeypatch.setattr(Hedging, "spend", lambda *_: False)  # on a busy machine, a hedge would win
     old, device = write_moved(tmp_path / "0", 0), GPU if place.gds else CPU
     write_moved(tmp_path / "1", 1)
 
