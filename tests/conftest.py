@@ -14,6 +14,7 @@ GPU_PARAMETER = pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")
 
 
 def pytest_configure():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # else JAX takes most of the GPU's memory
     # A shell starts background jobs with SIGINT ignored, and our subprocesses would inherit that.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -101,8 +101,7 @@ def test_a_foreign_or_damaged_state_is_refused(stored, tmp_path):
 
 @pytest.mark.parametrize("output", ["torch", "cupy", "jax", "numpy"])
 @pytest.mark.parametrize("budget", [(256 + 3) << 10, 32 * MiB], ids=["tight", "ample"])
-def test_tensors_belong_to_the_user(real_device, stored, output, budget, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_tensors_belong_to_the_user(real_device, stored, output, budget):
     uri, values = stored
     fields = {"image": Field(), "half": Field("image", dtype="f16", std=64)}
     crops = RandomCrops(uri, (5, 6), n=120)
