@@ -230,9 +230,7 @@ class Exchange:
                 peer.connected = True
             self._link.send(agent, messages.encode(message))
         except PeerError as error:
-            self._delay_reconnecting(peer)
-            self._disconnect(peer)
-            self._give_up(peer, str(error))
+            self._lose_connection(peer, error)
 
     def _receive(self, sender: str, data: bytes, serve: Callable[[Member, Message], None]) -> None:
         if not (peer := self._peers.get(sender)):  # news of it may be on its way from the store
@@ -301,9 +299,7 @@ class Exchange:
             read.warn_at = time.monotonic() + self._warning_s
         except PeerError as error:
             place.let_go()
-            self._delay_reconnecting(peer)
-            self._disconnect(peer)
-            self._give_up(peer, str(error))
+            self._lose_connection(peer, error)
         return True
 
     def _end_read(self, number: int, problem: str) -> None:
@@ -388,6 +384,11 @@ class Exchange:
             callback(PeerError(reason))
         for callback in started:
             callback(ReadStuck(reason))
+
+    def _lose_connection(self, peer: _Peer, error: PeerError) -> None:
+        self._delay_reconnecting(peer)
+        self._disconnect(peer)
+        self._give_up(peer, str(error))
 
     def _delay_reconnecting(self, peer: _Peer) -> None:
         """UCX leaks a socket for each connect that is refused. So let a dead peer's lease run out.
