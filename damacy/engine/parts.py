@@ -112,8 +112,10 @@ class EngineParts:
 
 
 def _start_agent(config: Config, device: Device) -> Agent:
-    settings = replace(agent_settings(config), cpus=device.cpus, niceness=device.niceness)
-    agent = Agent(select_backend, replace(settings, gds=bool(device.direct)))
+    settings = replace(
+        agent_settings(config), cpus=device.cpus, gds=bool(device.direct), niceness=device.niceness
+    )
+    agent = Agent(select_backend, settings)
     if device.direct:
         try:
             agent.backend("/")
