@@ -3,6 +3,7 @@
 import base64
 import gzip
 import itertools
+import math
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ import damacy
 from damacy.agent import Agent, AgentClosed, Settings, TransferError
 from damacy.agent.errors import AccessDenied, BlobChanged, StoreDown
 from damacy.plugins import select_backend
+from damacy.plugins.objects import urllib3_store
 
 KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}
 CHUNKED = {"transfer-encoding": "chunked"}
@@ -373,7 +375,10 @@ def test_listing_of_folders_that_is_cut_short_goes_on_or_is_an_error(server, buc
 
 
 @pytest.mark.parametrize("bucket", ["s3", "gs", "az"], indirect=True)
-def test_endless_empty_pages_end_at_the_deadline(server, bucket):
+def test_endless_empty_pages_end_at_the_deadline(server, bucket, monkeypatch):
+    # Each page has a deadline of its own, which a busy machine could miss first.
+    pieces = urllib3_store._pieces
+    monkeypatch.setattr(urllib3_store, "_pieces", lambda reply, _: pieces(reply, math.inf))
     (root, options), pages = bucket, itertools.count()
 
     def empty_page(request, reply):
@@ -387,8 +392,7 @@ def test_endless_empty_pages_end_at_the_deadline(server, bucket):
 
     server.alter = empty_page
     with agent_with(options, deadline_s=1) as agent:
-        # On a busy machine, one page alone may take that long.
-        with pytest.raises(TransferError, match=r"not end within deadline_s|sends too slowly"):
+        with pytest.raises(TransferError, match="listing does not end within deadline_s"):
             agent.backend(root).children(f"{root}/g", 9)
         before = next(pages)
         uris = [f"{root}/array/c/{y}/{x}" for y in range(3) for x in range(3)]
