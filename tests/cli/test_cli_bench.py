@@ -76,6 +76,30 @@ def test_bench_reuses_its_data_and_prints_tables(data, monkeypatch):
     assert written == {path: path.stat().st_mtime_ns for path in data.rglob("*")}
 
 
+def test_batch_size_holds_for_every_loader_on_the_same_data(data):
+    written = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+    assert shrunk(RAW.name).batch_size != 3
+    finished = call_damacy(*QUICK, "--batch-size", 3, "--json", "--data", data)
+    assert finished.returncode == 0, finished.stderr
+    outcomes = json.loads(finished.stdout)["outcomes"]
+    assert len(outcomes) == len(TimedLoader)
+    for each in outcomes:
+        assert each["samples_per_s"] == pytest.approx(3 * each["batches"] / each["seconds"])
+    assert written == {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+
+
+def test_budget_reaches_damacy(data):
+    too_small = "--batch-size", 4096, "--budget-mib", 1
+    finished = call_damacy(*QUICK, *too_small, "--loader", "damacy", "--data", data)
+    assert "max_gpu_memory_bytes=1048576 is too small" in error_of(finished)
+
+
+@pytest.mark.parametrize("option", ["--batch-size", "--budget-mib"])
+@pytest.mark.parametrize("mode", ["--step", "--rotate", "--sweep", "--cell=raw"])
+def test_sizes_are_refused_where_they_would_be_ignored(option, mode):
+    assert "do not go with" in error_of(call_damacy("bench", option, 2, mode))
+
+
 def test_bench_says_that_tensorstore_is_missing(data, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(CommandError, match="tensorstore is not installed"):

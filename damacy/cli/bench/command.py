@@ -6,6 +6,7 @@ import importlib.util
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,7 @@ from damacy.cli.options import DeviceChoice, DeviceOption, check_seconds, parse_
 from damacy.cli.terminal import STARTING, CommandError, print_line, spinner
 
 _SECONDS = {Size.SMALL: 1.0, Size.FULL: 3.0}
+_MAX_BATCH_SIZE, _MAX_BUDGET_MIB = 1 << 16, 1 << 20
 _NO_TENSORSTORE = "tensorstore is not installed; the extra `bench` has it: pip install tensorstore"
 
 
@@ -43,6 +45,21 @@ def bench(
     loaders: Annotated[
         list[TimedLoader] | None,
         typer.Option("--loader", "-l", metavar="NAME", help=_some_of(TimedLoader)),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=_MAX_BATCH_SIZE, help="Of every loader.", show_default="the workload's"
+        ),
+    ] = None,
+    budget_mib: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=_MAX_BUDGET_MIB,
+            help="damacy's max_gpu_memory_bytes, in MiB.",
+            show_default="its default for small, 6144 for full",
+        ),
     ] = None,
     device: DeviceOption = "auto",
     seconds: Annotated[
@@ -97,6 +114,10 @@ def bench(
     """Time damacy beside tensorstore and zarr-python, on the same crops of the same arrays."""
     choice = parse_device(device)
     seconds, data = seconds or _SECONDS[size], data and data.expanduser().absolute()
+    if (batch_size or budget_mib) and (step or rotate or sweep or cells):
+        raise CommandError(
+            "--batch-size and --budget-mib do not go with --step, --rotate, --sweep or --cell"
+        )
     if step:
         if loaders or sweep or cells or rotate:
             raise CommandError("--step takes no --loader, --sweep, --cell or --rotate")
@@ -114,6 +135,10 @@ def bench(
         _sweep(matching_cells(cells or []), choice, seconds, data, as_json)
         return
     workloads = [workload_of(name, size) for name in dict.fromkeys(workload_names or WorkloadName)]
+    if batch_size:
+        workloads = [replace(each, batch_size=batch_size) for each in workloads]
+    if budget_mib:
+        workloads = [replace(each, budget_bytes=budget_mib << 20) for each in workloads]
     loaders = _installed(loaders)
     chosen, device_name = _get_ready(workloads, choice, data)
     outcomes: list[Result | Failure] = []
