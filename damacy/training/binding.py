@@ -113,7 +113,8 @@ def bind(
     snapshots = snapshots_of(uri for each in uris for uri in each)
     is_mask_packed = mask is not None and any(is_packed(source[mask]) for source in sources)
     has_moved = bool(layout.starts or layout.free_axes or is_mask_packed)
-    identity = SamplerIdentity(sampling, locations, has_moved, snapshots)
+    edges = digest(draws.edges) if draws.edges else None
+    identity = SamplerIdentity(sampling, locations, has_moved, snapshots, edges)
     return Binding(layout, draws, identity, options)
 
 

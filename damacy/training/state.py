@@ -23,6 +23,7 @@ class SamplerIdentity(NamedTuple):
     locations: str  # of the arrays' URIs
     differs_in_version_1: bool = False  # which drew other samples, so its digest was another
     snapshots: tuple[tuple[str, str], ...] = ()  # each with its Icechunk repository first
+    edges: str | None = None  # of how near to them rotated or zoomed samples may come
 
 
 def digest(value: object) -> str:
@@ -51,7 +52,8 @@ def saved(place: EpochPosition, identity: SamplerIdentity, order: str | None) ->
     """Build a state. `order` is a digest of the list of samples, if they are a list."""
     digests = {"sampling": identity.sampling, "locations": identity.locations, "order": order}
     state = {"version": _VERSION, **place._asdict(), **digests}
-    return state | ({"snapshots": _snapshot_ids(identity)} if identity.snapshots else {})
+    optional = {"snapshots": _snapshot_ids(identity), "edges": identity.edges}
+    return state | {key: value for key, value in optional.items() if value}
 
 
 def restored(
@@ -84,6 +86,11 @@ def restored(
         raise refusal(
             "is from another data set or sampler: the arrays' number or shapes, the seed, n or"
             " another setting differs; restore those, or start an epoch with set_epoch"
+        )
+    if state.get("edges", identity.edges) != identity.edges:
+        raise refusal(
+            "is from other fields: a field's pad or offsets differ, and so rotated or zoomed"
+            " samples would lie elsewhere; restore those, or start an epoch with set_epoch"
         )
     if state.get("locations") != identity.locations and not moved:
         raise refusal(

@@ -20,6 +20,7 @@ class Draws(ABC):
 
     total: int | None  # samples in an epoch, if that is known
     settings: object  # all that the samples depend on, but for the sources and the epoch
+    edges: object = None  # and what keeps them further from the arrays' edges than the bounds do
     equal_steps = False  # rather drop a few samples than leave a rank a step short
     restarts = True  # else each pass goes on where the last one stopped
     are_computed = True  # by no code of the user's, so any thread may draw them

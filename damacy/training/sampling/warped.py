@@ -37,6 +37,7 @@ class WarpedDraws(RandomDraws):
             self._note_unpadded(layout, source)
             if is_unread:  # else its field may have a pad
                 self._note_within(layout, source)
+        self.edges = self._first, self._last, self._half
         reach = np.array(list(map(warps.farthest, self._half, self._sizes)))
         low, stop = self._origins(np.arange(len(reach)), reach)
         if len(cramped := np.argwhere(stop <= low)):
