@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -13,7 +15,16 @@ from damacy.devices.cuda import context, driver
 GPU_PARAMETER = pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--jax-on-gpu", action="store_true", help="let JAX use the GPU in this process"
+    )
+
+
+def pytest_configure(config):
+    # Once JAX has started on a GPU, a thread of its own polls its streams for good, and now and
+    # then ruins a global graph capture. So the tests that need it there get a process each.
+    os.environ["JAX_PLATFORMS"] = "" if config.option.jax_on_gpu else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # else JAX takes most of the GPU's memory
     # A shell starts background jobs with SIGINT ignored, and our subprocesses would inherit that.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -25,6 +36,19 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    config, marks = pyfuncitem.config, {mark.name for mark in pyfuncitem.iter_markers()}
+    if config.option.jax_on_gpu or not marks >= {"gpu", "jax"}:
+        return None
+    command = [sys.executable, "-m", "pytest", pyfuncitem.nodeid, "--jax-on-gpu", "-qrs"]
+    finished = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    for line in finished.stdout.splitlines():
+        if line.startswith("SKIPPED"):
+            pytest.skip(line.partition(": ")[2])
+    return True
 
 
 @pytest.fixture(scope="session")

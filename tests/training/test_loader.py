@@ -99,7 +99,9 @@ def test_a_foreign_or_damaged_state_is_refused(stored, tmp_path):
             loader.load_state_dict(state | change)
 
 
-@pytest.mark.parametrize("output", ["torch", "cupy", "jax", "numpy"])
+@pytest.mark.parametrize(
+    "output", ["torch", "cupy", pytest.param("jax", marks=pytest.mark.jax), "numpy"]
+)
 @pytest.mark.parametrize("budget", [(256 + 3) << 10, 32 * MiB], ids=["tight", "ample"])
 def test_tensors_belong_to_the_user(real_device, stored, output, budget):
     uri, values = stored

@@ -169,6 +169,7 @@ def test_dropped_batch_is_kept_for_a_stream_object_that_is_gone(uri, kind, budge
         assert numbers_in(results) == list(range(ROWS))
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize(("front", "keeps"), [("pipeline", 0), ("loader", 0), ("loader", 1)])
 def test_dropped_batch_is_kept_until_jax_has_read(uri, front, keeps, monkeypatch):
     jax = pytest.importorskip("jax")
