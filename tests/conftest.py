@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from cli_support import environment
 from pipeline_helpers import CPU, EMULATED, GPU, unavailable
 
 import damacy
@@ -39,11 +40,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    config, marks = pyfuncitem.config, {mark.name for mark in pyfuncitem.iter_markers()}
-    if config.option.jax_on_gpu or not marks >= {"gpu", "jax"}:
+    config, uses_jax = pyfuncitem.config, pyfuncitem.get_closest_marker("jax")
+    if config.option.jax_on_gpu or not (uses_jax and context.gpu_count()):
         return None
     command = [sys.executable, "-m", "pytest", pyfuncitem.nodeid, "--jax-on-gpu", "-qrs"]
-    finished = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
+    finished = subprocess.run(
+        command, cwd=config.rootpath, env=environment(), capture_output=True, text=True
+    )
     assert finished.returncode == 0, finished.stdout + finished.stderr
     for line in finished.stdout.splitlines():
         if line.startswith("SKIPPED"):

@@ -177,6 +177,7 @@ def test_a_batch_keeps_its_attributes_and_added_entries(uri):
         assert (places([other]), other["names"]) == (places([batch]), ["a", "b"])
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("output", ["jax", "numpy"])
 def test_a_batch_is_a_pytree_that_compiles_once(uri, output):
     import jax
